@@ -1,0 +1,1 @@
+"""What runs once the model is ready. Private: the public API is `launcher.__all__`."""

@@ -1,0 +1,1 @@
+"""Continuous batching: scheduler, KV pages, runner, graphs and sampler."""

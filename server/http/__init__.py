@@ -1,0 +1,1 @@
+"""Routes, schemas, probes and metrics. Never imports torch."""

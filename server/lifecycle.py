@@ -1,0 +1,79 @@
+"""All that the HTTP side knows of the launcher."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, Protocol, TypedDict
+
+if TYPE_CHECKING:
+    from server.client import EngineClient
+    from server.text.tokenizer import Tokenizer
+
+State = Literal["starting", "ready", "sleeping", "draining", "failed"]
+PhaseState = Literal["pending", "running", "done", "failed", "cancelled"]
+
+
+class PhaseReport(TypedDict):
+    name: str
+    state: PhaseState
+    executor: str
+    start_s: float | None
+    end_s: float | None
+    bytes_done: int
+    bytes_total: int
+
+
+class StartupReport(TypedDict):
+    """The body of `/startup`. Times are seconds since the process was created."""
+
+    state: State
+    mode: str
+    elapsed_s: float  # stands still once ready
+    phases: list[PhaseReport]  # the latest run of each
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    """The means to generate. Only a verification that passed makes one."""
+
+    name: str
+    engine: EngineClient
+    tokenizer: Tokenizer
+    vocab_size: int
+    context_length: int  # the most that a prompt and its output may total
+    info: Mapping[str, object]  # the body of `/model_info`
+
+
+@dataclass(frozen=True, kw_only=True)
+class HttpOptions:
+    version: str
+    api_key: str | None
+    admin_api_key: str | None
+    max_running_requests: int
+    max_queued_requests: int
+    incremental_streaming_output: bool
+    server_info: Mapping[str, object]  # every setting, keys already masked
+
+
+class Lifecycle(Protocol):
+    """The three operations raise `LaunchError` to refuse, and leave the server as it was."""
+
+    @property
+    def state(self) -> State:
+        """`failed` covers a dead engine and a hung one."""
+
+    @property
+    def current_model(self) -> ServedModel | None:
+        """The last verified model, without waiting; None until there is one."""
+
+    def report(self) -> StartupReport: ...
+
+    async def model(self) -> ServedModel:
+        """Wait out a start. Raises `UnavailableError`, with the cause, if failed or asleep."""
+
+    async def update_weights(self, model_path: str) -> None: ...
+
+    async def sleep(self) -> None: ...
+
+    async def wake(self) -> None: ...

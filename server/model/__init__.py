@@ -1,0 +1,1 @@
+"""One decoder for Llama, Mistral, Qwen2 and Qwen3."""

@@ -1,0 +1,77 @@
+"""What the front and the engine say to each other about requests."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Logprob = tuple[float, int]  # (log-probability, token id)
+
+
+class Sampling(Struct, frozen=True, kw_only=True):
+    """Checked by the front: the engine trusts every range and id."""
+
+    max_new_tokens: int = 128  # already cut to the room left in the context; may be 0
+    min_new_tokens: int = 0
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = -1
+    min_p: float = 0.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    stop_token_ids: tuple[int, ...] = ()  # with the model's end tokens, unless they are ignored
+    seed: int | None = None  # fits 64 bits
+    logit_bias: tuple[tuple[int, float], ...] = ()
+
+
+class Submit(Struct, frozen=True, kw_only=True, tag=True):
+    """One sequence to generate. The prompt is not empty, and fits the context."""
+
+    id: int
+    prompt: list[int]
+    sampling: Sampling
+    logprobs: int | None = None  # how many alternatives to report; None reports no logprob at all
+    prompt_logprobs_from: int | None = None  # first prompt position to score, at least 1
+
+
+class Abort(Struct, frozen=True, tag=True):
+    id: int
+
+
+class FlushCache(Struct, frozen=True, tag=True):
+    """Forget every cached prefix. Running sequences keep their pages."""
+
+
+class TokenLogprobs(Struct, frozen=True, array_like=True):
+    logprob: float
+    top: list[Logprob]
+
+
+class Output(Struct, omit_defaults=True):
+    """What one step gave one sequence. An output with `finish` set is its last."""
+
+    id: int
+    token: int | None = None  # absent when no token was asked for, and with an error
+    # "stop": `token` is a stop token. "error": this request failed. "unavailable": the server did.
+    finish: Literal["stop", "length", "error", "unavailable"] | None = None
+    message: str = ""
+    logprobs: TokenLogprobs | None = None
+    # These two come with the first output only.
+    cached_tokens: int = 0
+    prompt_logprobs: list[TokenLogprobs] | None = None
+
+
+class EngineStats(Struct, frozen=True, array_like=True):
+    running: int = 0
+    queued: int = 0
+    kv_tokens_used: int = 0  # in pages that sequences hold; cached prefixes count as free
+    kv_tokens_total: int = 0
+    prefix_hit_tokens: int = 0  # this and the next only grow
+    preemptions: int = 0
+
+
+class StepResult(Struct, frozen=True, tag=True):
+    """Sent after every step, with tokens or without: it is also the sign of life."""
+
+    outputs: list[Output]
+    stats: EngineStats

@@ -1,0 +1,28 @@
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def tiny():
+    """transformers' model behind `tiny_folder`. Do not change it."""
+    from tests.support.models import tiny_model
+
+    return tiny_model()
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tiny, tmp_path_factory):
+    """A two-layer float32 Llama with a byte tokenizer. Copy it to change it."""
+    from tests.support.models import save_model
+
+    return save_model(tiny, tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def smollm2_folder():
+    from huggingface_hub import snapshot_download
+
+    from tests.support.models import SMOLLM2
+
+    return Path(snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.safetensors"]))

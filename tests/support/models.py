@@ -1,0 +1,70 @@
+"""Small random checkpoints, built and saved by transformers, and its answers for them."""
+
+import shutil
+from pathlib import Path
+
+import torch
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+
+
+def save_byte_tokenizer(folder):
+    """Ids 0 to 255 are bytes, in the library's order; 256 is <s> and 257 is </s>."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({char: i for i, char in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=CHAT_TEMPLATE
+    ).save_pretrained(folder)
+
+
+def tiny_model(family="llama", seed=0, **overrides):
+    """A float32 model whose every weight, bias and norm matters to its logits."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = {
+        "vocab_size": 270,  # padded past the tokenizer's
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 16,
+        "max_position_embeddings": 4096,
+        "tie_word_embeddings": False,
+        "bos_token_id": 256,
+        "eos_token_id": 257,
+    }
+    if family == "mistral":
+        sizes["sliding_window"] = None
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | overrides))
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            parameter.normal_(1.0 if "norm" in name else 0.0, 0.15, generator=generator)
+    return model.float().eval()
+
+
+def save_model(model, folder, **options):
+    model.save_pretrained(folder, **options)
+    save_byte_tokenizer(folder)
+    return Path(folder)
+
+
+def copy_checkpoint(source, destination):
+    return Path(shutil.copytree(source, destination))
+
+
+def reference_logprobs(model, tokens):
+    """Row i is transformers' distribution of the token after `tokens[: i + 1]`."""
+    with torch.no_grad():
+        return model(torch.tensor([tokens])).logits[0].float().log_softmax(-1)

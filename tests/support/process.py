@@ -1,0 +1,99 @@
+"""The real command in a real process, on a loopback port."""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+
+import httpx
+import psutil
+
+COMMAND = [sys.executable, "-m", "launcher"]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def run_command(*args, env=None, timeout=120):
+    """For a command that ends by itself."""
+    return subprocess.run(
+        [*COMMAND, *map(str, args)],
+        env=os.environ | (env or {}),
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        check=False,
+    )
+
+
+def wait_for(condition, timeout=60):
+    """Poll until `condition` gives something true, and return that."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "timed out waiting"
+        time.sleep(0.02)
+    return value
+
+
+class ServerProcess:
+    """Starts at once. As a context manager, it kills on exit whatever is still running."""
+
+    def __init__(self, *args, env=None, command=COMMAND, **popen):
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [*command, "--port", str(self.port), *map(str, args)],
+            env=os.environ | (env or {}),
+            stdout=self._log,
+            stderr=self._log,
+            **popen,
+        )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.process.kill()
+        self.process.wait()
+        self.http.close()
+        self._log.close()
+
+    @property
+    def log(self):
+        return os.pread(self._log.fileno(), 1 << 24, 0).decode()
+
+    def ranks(self):
+        return sorted(psutil.Process(self.process.pid).children(), key=lambda child: child.pid)
+
+    def startup(self):
+        """The body of /startup, or None while the port is not open yet."""
+        assert self.process.poll() is None, self.log
+        try:
+            return self.http.get("/startup").json()
+        except httpx.TransportError:
+            return None
+
+    def wait_ready(self):
+        wait_for(lambda: (self.startup() or {}).get("state") == "ready", 120)
+        return self
+
+    def wait_settled(self):
+        """Ready, and done with what follows that, such as repacking."""
+        self.wait_ready()
+        busy = {"pending", "running"}
+        wait_for(lambda: not busy & {phase["state"] for phase in self.startup()["phases"]}, 120)
+        return self
+
+    def generate(self, prompt, **sampling):
+        """Greedy, unless told otherwise. The prompt is text or ids."""
+        key = "text" if isinstance(prompt, str) else "input_ids"
+        sampling = {"temperature": 0, "max_new_tokens": 8} | sampling
+        response = self.http.post("/generate", json={key: prompt, "sampling_params": sampling})
+        assert response.status_code == 200, response.text
+        return response.json()
