@@ -1,0 +1,141 @@
+"""The steps between a layer's matrix products, each in one pass and computed in float32."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_ACTIVATION_BLOCK = 1024
+_HEADS_PER_PROGRAM = 8
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return _rms_norm(x, None, weight, eps)
+
+
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Adds x to `residual` in place, and returns the norm of the sum."""
+    assert residual.is_contiguous()
+    return _rms_norm(x, residual, weight, eps)
+
+
+def silu_mul(gate_up: Tensor) -> Tensor:
+    """[T, 2 I], gates before ups, to [T, I]."""
+    tokens, size = gate_up.shape[0], gate_up.shape[1] // 2
+    out = gate_up.new_empty((tokens, size))
+    _silu_mul_kernel[tokens, triton.cdiv(size, _ACTIVATION_BLOCK)](
+        gate_up.contiguous(), out, SIZE=size, BLOCK=_ACTIVATION_BLOCK,
+        num_warps=4, enable_fp_fusion=True,
+    )  # fmt: skip
+    return out
+
+
+def rope_and_store(
+    qkv: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    cache: Tensor,
+    slots: Tensor,
+    num_heads: int,
+    q_norm: Tensor | None,
+    k_norm: Tensor | None,
+    eps: float,
+) -> None:
+    """Norms and rotates queries and keys. Queries stay in `qkv`; the rest go to `cache[slots]`.
+
+    `cos` and `sin` are float32 [T, D / 2], for rotate-half RoPE. The norm weights are [D].
+    """
+    assert qkv.is_contiguous()
+    tokens, all_heads, head_dim = qkv.shape
+    _rope_and_store_kernel[tokens, triton.cdiv(all_heads, _HEADS_PER_PROGRAM)](
+        qkv, cos, sin, cache, slots, q_norm, k_norm, cos.stride(0), sin.stride(0), float(eps),
+        HEADS=num_heads, KV_HEADS=cache.shape[1] // 2, HALF=head_dim // 2,
+        BLOCK_H=_HEADS_PER_PROGRAM, BLOCK_HALF=triton.next_power_of_2(head_dim // 2),
+        num_warps=2, enable_fp_fusion=True,
+    )  # fmt: skip
+
+
+def _rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+    size = x.shape[-1]
+    block = triton.next_power_of_2(size)
+    out = x.new_empty(x.shape)
+    _rms_norm_kernel[(x.numel() // size,)](
+        x.contiguous(), residual, weight, out, float(eps), SIZE=size, BLOCK=block,
+        num_warps=min(max(block // 512, 1), 16), enable_fp_fusion=True,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit
+def _rms_norm_kernel(
+    x_ptr, residual_ptr, weight_ptr, out_ptr, eps, SIZE: tl.constexpr, BLOCK: tl.constexpr
+):
+    columns = tl.arange(0, BLOCK)
+    offsets = tl.program_id(0).to(tl.int64) * SIZE + columns
+    mask = columns < SIZE
+    x = tl.load(x_ptr + offsets, mask=mask, other=0.0).to(tl.float32)
+    if residual_ptr is not None:
+        x += tl.load(residual_ptr + offsets, mask=mask, other=0.0).to(tl.float32)
+        # The norm sees the sum as it is stored, as it does when the two steps are apart.
+        rounded = x.to(residual_ptr.dtype.element_ty)
+        tl.store(residual_ptr + offsets, rounded, mask=mask)
+        x = rounded.to(tl.float32)
+    weight = tl.load(weight_ptr + columns, mask=mask, other=0.0).to(tl.float32)
+    tl.store(out_ptr + offsets, x * tl.rsqrt(tl.sum(x * x, 0) / SIZE + eps) * weight, mask=mask)
+
+
+@triton.jit
+def _silu_mul_kernel(gate_up_ptr, out_ptr, SIZE: tl.constexpr, BLOCK: tl.constexpr):
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    mask = columns < SIZE
+    gate_ptrs = gate_up_ptr + token * (2 * SIZE) + columns
+    gate = tl.load(gate_ptrs, mask=mask, other=0.0).to(tl.float32)
+    up = tl.load(gate_ptrs + SIZE, mask=mask, other=0.0).to(tl.float32)
+    tl.store(out_ptr + token * SIZE + columns, gate * tl.sigmoid(gate) * up, mask=mask)
+
+
+@triton.jit
+def _norm_heads(low, high, weight_ptr, selected, eps, HALF: tl.constexpr, BLOCK_HALF: tl.constexpr):
+    """The RMS norm of the selected heads, which are given and returned in two halves."""
+    dims = tl.arange(0, BLOCK_HALF)[None, :]
+    scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + eps)[:, None]
+    low_weight = tl.load(weight_ptr + dims, mask=dims < HALF, other=0.0).to(tl.float32)
+    high_weight = tl.load(weight_ptr + HALF + dims, mask=dims < HALF, other=0.0).to(tl.float32)
+    return (
+        tl.where(selected, low * scale * low_weight, low),
+        tl.where(selected, high * scale * high_weight, high),
+    )
+
+
+@triton.jit(do_not_specialize=["slots_ptr"])
+def _rope_and_store_kernel(
+    qkv_ptr, cos_ptr, sin_ptr, cache_ptr, slots_ptr, q_norm_ptr, k_norm_ptr,
+    cos_stride, sin_stride, eps,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr,
+    BLOCK_H: tl.constexpr, BLOCK_HALF: tl.constexpr,
+):  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    heads = (tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H))[:, None]
+    dims = tl.arange(0, BLOCK_HALF)[None, :]
+    is_query, is_value = heads < HEADS, heads >= HEADS + KV_HEADS
+    mask = (heads < HEADS + 2 * KV_HEADS) & (dims < HALF)
+    sources = qkv_ptr + (token * (HEADS + 2 * KV_HEADS) + heads) * (2 * HALF) + dims
+    low = tl.load(sources, mask=mask, other=0.0).to(tl.float32)
+    high = tl.load(sources + HALF, mask=mask, other=0.0).to(tl.float32)
+
+    if q_norm_ptr is not None:
+        low, high = _norm_heads(low, high, q_norm_ptr, is_query, eps, HALF, BLOCK_HALF)
+    if k_norm_ptr is not None:
+        is_key = ~(is_query | is_value)
+        low, high = _norm_heads(low, high, k_norm_ptr, is_key, eps, HALF, BLOCK_HALF)
+    cos = tl.load(cos_ptr + token * cos_stride + dims, mask=dims < HALF, other=0.0)
+    sin = tl.load(sin_ptr + token * sin_stride + dims, mask=dims < HALF, other=0.0)
+    new_low = tl.where(is_value, low, low * cos - high * sin)
+    new_high = tl.where(is_value, high, high * cos + low * sin)
+
+    tl.store(sources, new_low, mask=mask & is_query)
+    tl.store(sources + HALF, new_high, mask=mask & is_query)
+    slot = tl.load(slots_ptr + token).to(tl.int64)
+    targets = cache_ptr + (slot * (2 * KV_HEADS) + heads - HEADS) * (2 * HALF) + dims
+    tl.store(targets, new_low, mask=mask & ~is_query)
+    tl.store(targets + HALF, new_high, mask=mask & ~is_query)
