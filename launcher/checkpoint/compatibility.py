@@ -1,0 +1,56 @@
+"""Settings that only the model's config can judge."""
+
+from launcher.checkpoint.config import StoredConfig
+from launcher.checkpoint.quantization import METHODS
+from launcher.settings import Settings
+from server.errors import LaunchError
+from server.model.config import ModelConfig, shard
+
+
+def check_settings(settings: Settings, stored: StoredConfig) -> None:
+    _check_quantization(settings.quantization, stored)
+    _check_context(settings.context_length, stored)
+    model = stored.model
+    if not _can_split(model, settings.tp_size):
+        sizes = [str(size) for size in range(1, 65) if _can_split(model, size)]
+        raise LaunchError(
+            f"--tp-size {settings.tp_size} cannot split the {model.num_heads} query heads and "
+            f"{model.num_kv_heads} KV heads of {stored.path}. Use one of {', '.join(sizes)}."
+        )
+
+
+def _can_split(model: ModelConfig, size: int) -> bool:
+    last_shards = (shard(n, size - 1, size) for n in (model.vocab_size, model.intermediate_size))
+    return (
+        model.num_heads % size == 0
+        and (model.num_kv_heads % size == 0 or size % model.num_kv_heads == 0)
+        and all(start < stop for start, stop in last_shards)
+    )
+
+
+def _check_quantization(asked: str | None, stored: StoredConfig) -> None:
+    method = stored.quantization.method if stored.quantization else None
+    if asked is None or asked == method:
+        return
+    if asked not in METHODS:
+        raise LaunchError(
+            f"--quantization {asked} is not supported. Use {' or '.join(METHODS)}, or leave it out."
+        )
+    raise LaunchError(
+        f"--quantization {asked} does not match the weights of {stored.path.parent}, which are "
+        f"{f'in {method}' if method else 'not quantized'}. Leave the flag out."
+    )
+
+
+def _check_context(asked: int | None, stored: StoredConfig) -> None:
+    positions, window = stored.model.max_positions, stored.sliding_window
+    if asked and asked > positions:
+        raise LaunchError(
+            f"--context-length {asked} is past the {positions} positions of {stored.path}. "
+            "Lower it, or add RoPE scaling to that file."
+        )
+    if window and window < (asked or positions):
+        raise LaunchError(
+            f"{stored.path} uses a sliding window of {window} tokens, which is not supported. "
+            f"Give --context-length {window} or less, within which it changes nothing."
+        )

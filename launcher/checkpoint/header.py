@@ -1,0 +1,131 @@
+"""The start of a weight file: a safetensors header, or the signs of a sound pickled one.
+
+The plan needs byte offsets before torch exists, and the safetensors library does not give them.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Annotated
+
+import msgspec
+
+from launcher.checkpoint.plan import StoredTensor, WeightFile
+from server.errors import LaunchError
+
+MAX_HEADER_BYTES = 32 << 20
+MAX_TENSORS = 100_000
+FIRST_READ = 64 << 10  # most headers fit, so one range request is enough
+
+_AGAIN = "Download or copy it again."
+_DTYPES = {  # torch's name, bits
+    "BOOL": ("bool", 8),
+    "U8": ("uint8", 8),
+    "I8": ("int8", 8),
+    "U16": ("uint16", 16),
+    "I16": ("int16", 16),
+    "U32": ("uint32", 32),
+    "I32": ("int32", 32),
+    "U64": ("uint64", 64),
+    "I64": ("int64", 64),
+    "F4": ("float4_e2m1fn", 4),
+    "F6_E2M3": ("float6_e2m3fn", 6),
+    "F6_E3M2": ("float6_e3m2fn", 6),
+    "F8_E4M3": ("float8_e4m3fn", 8),
+    "F8_E4M3FNUZ": ("float8_e4m3fnuz", 8),
+    "F8_E5M2": ("float8_e5m2", 8),
+    "F8_E5M2FNUZ": ("float8_e5m2fnuz", 8),
+    "F8_E8M0": ("float8_e8m0fnu", 8),
+    "F16": ("float16", 16),
+    "BF16": ("bfloat16", 16),
+    "F32": ("float32", 32),
+    "F64": ("float64", 64),
+    "C64": ("complex64", 64),
+}
+
+_Size = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+Head = Callable[[int], bytes]  # gives that many bytes from the start of the file
+
+
+class _Entry(msgspec.Struct):
+    dtype: str
+    shape: Annotated[tuple[_Size, ...], msgspec.Meta(max_length=64)]
+    data_offsets: tuple[_Size, _Size]
+
+
+def read_header(file: WeightFile, head: Head) -> list[StoredTensor]:
+    """In the order of their bytes, which must tile the rest of the file exactly."""
+    content = head(FIRST_READ)
+    _refuse_impostors(file, content)
+    start = 8 + int.from_bytes(content[:8], "little")
+    if start - 8 > MAX_HEADER_BYTES:
+        raise _invalid(file, f"its header claims {start - 8} bytes, past {MAX_HEADER_BYTES}")
+    if start > file.size:
+        raise _truncated(file, start)
+    if start > len(content):
+        content = head(start)
+
+    tensors, end = [], 0
+    for name, entry in _entries(file, content[8:start]):
+        if entry.dtype not in _DTYPES:
+            raise _invalid(file, f"{name} has the unknown type {entry.dtype}")
+        dtype, bits = _DTYPES[entry.dtype]
+        if entry.data_offsets[0] != end:
+            raise _invalid(file, f"{name} does not start where the tensor before it ends")
+        tensors.append(StoredTensor(name, dtype, entry.shape, start + end))
+        if (entry.data_offsets[1] - end) * 8 != math.prod(entry.shape) * bits:
+            raise _invalid(file, f"the bytes of {name} do not fit its shape and type")
+        end = entry.data_offsets[1]
+    if start + end > file.size:
+        raise _truncated(file, start + end)
+    if start + end < file.size:
+        raise _invalid(file, f"{file.size - start - end} bytes follow its last tensor")
+    return tensors
+
+
+def check_archive(file: WeightFile, head: Head) -> None:
+    """What can be known about a file of `torch.save` without torch."""
+    import zipfile
+
+    content = head(64)
+    _refuse_impostors(file, content)
+    if content.startswith(b"\x80"):
+        raise LaunchError(
+            f"{file.path} is a bare pickle, as torch wrote before 1.6, and cannot be read in "
+            "place. Convert it to safetensors, or save it again with a current torch."
+        )
+    if not content.startswith(b"PK\x03\x04"):
+        raise LaunchError(f"{file.path} was not written by torch.save. {_AGAIN}")
+    if file.mtime_ns and not zipfile.is_zipfile(file.path):
+        raise LaunchError(f"{file.path} is truncated: its zip directory is missing. {_AGAIN}")
+
+
+def _entries(file: WeightFile, header: bytes) -> list[tuple[str, _Entry]]:
+    decode_entry = msgspec.json.Decoder(_Entry).decode
+    try:
+        raw = msgspec.json.decode(header, type=dict[str, msgspec.Raw])
+        msgspec.json.decode(raw.pop("__metadata__", b"null"), type=dict[str, str] | None)
+        if len(raw) > MAX_TENSORS:
+            raise _invalid(file, f"it lists {len(raw)} tensors, past {MAX_TENSORS}")
+        entries = [(name, decode_entry(entry)) for name, entry in raw.items()]
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise _invalid(file, f"its header is malformed ({error})") from error
+    return sorted(entries, key=lambda item: item[1].data_offsets)
+
+
+def _refuse_impostors(file: WeightFile, content: bytes) -> None:
+    if content.startswith(b"version https://git-lfs"):
+        raise LaunchError(
+            f"{file.path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder."
+        )
+    if len(content) < 8:
+        raise _truncated(file, 8)
+
+
+def _truncated(file: WeightFile, needed: int) -> LaunchError:
+    return LaunchError(
+        f"{file.path} is truncated: it has {file.size} bytes and needs at least {needed}. {_AGAIN}"
+    )
+
+
+def _invalid(file: WeightFile, why: str) -> LaunchError:
+    return LaunchError(f"{file.path} is not a safetensors file that can be loaded: {why}. {_AGAIN}")

@@ -1,0 +1,61 @@
+"""Tensor names as people save them, brought to one spelling: transformers', less `model.`."""
+
+import re
+from typing import NamedTuple
+
+# Left by DistributedDataParallel, torch.compile, FSDP and activation checkpointing.
+_WRAPPERS = re.compile(r"(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_PREFIXES = re.compile(r"^((module|model|base_model)\.)+")
+_MTP = re.compile(r"mtp(?:[._]layers\.(\d+))?\.(.+)")
+_ROPE_TABLES = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
+
+_MISTRAL = {
+    "tok_embeddings": "embed_tokens",
+    "output": "lm_head",
+    "attention": "self_attn",
+    "attention_norm": "input_layernorm",
+    "ffn_norm": "post_attention_layernorm",
+    "feed_forward": "mlp",
+    "wq": "q_proj",
+    "wk": "k_proj",
+    "wv": "v_proj",
+    "wo": "o_proj",
+    "w1": "gate_proj",
+    "w2": "down_proj",
+    "w3": "up_proj",
+    "qscale_weight": "weight_scale",
+    "qscale_act": "input_scale",
+}
+DRAFT = "mtp."
+
+
+class TensorNames(NamedTuple):
+    mistral: bool = False
+    draft: int | None = None  # the multi-token-prediction layer to keep
+
+    def canonical(self, stored: str) -> str:
+        name = _unwrap(stored)
+        if mtp := _MTP.fullmatch(name):
+            return DRAFT + ("layers.0." if mtp[1] else "") + mtp[2]
+        if self.mistral:
+            return ".".join(_MISTRAL.get(part, part) for part in name.split("."))
+        return name
+
+    def stored(self, canonical: str) -> str:
+        """How a clean checkpoint spells it."""
+        if self.mistral:
+            theirs = {ours: theirs for theirs, ours in _MISTRAL.items()}
+            return ".".join(theirs.get(part, part) for part in canonical.split("."))
+        return canonical if canonical.startswith("lm_head.") else f"model.{canonical}"
+
+    def why_unused(self, stored: str) -> str | None:
+        if stored.endswith(_ROPE_TABLES):
+            return "RoPE tables, which are computed"
+        mtp = _MTP.fullmatch(_unwrap(stored)) if "mtp" in stored else None
+        if mtp and (self.draft is None or mtp[1] not in (None, str(self.draft))):
+            return "multi-token prediction"
+        return None
+
+
+def _unwrap(name: str) -> str:
+    return _PREFIXES.sub("", _WRAPPERS.sub("", name))

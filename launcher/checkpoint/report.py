@@ -1,0 +1,86 @@
+"""What `--dry-run` prints."""
+
+from collections import Counter
+
+from launcher.checkpoint.checkpoint import Checkpoint
+from launcher.checkpoint.names import DRAFT
+from launcher.checkpoint.plan import LoadPlan
+from launcher.checkpoint.planner import make_dummy_plan
+from launcher.checkpoint.prefetch import planned_ranges
+from launcher.settings import Settings
+
+
+def dry_run_report(checkpoint: Checkpoint, settings: Settings, device: str) -> str:
+    config, selection = checkpoint.config, checkpoint.selection
+    sized = checkpoint.plan or make_dummy_plan(checkpoint.stored, settings)
+    each = f" on each of {settings.tp_size} ranks" if settings.tp_size > 1 else ""
+    context = settings.context_length or config.max_positions
+    per_token = config.kv_bytes_per_token(settings.tp_size, device, sized.dtype)
+    taken = zip(selection.names, checkpoint.files, strict=True)
+    has_tokenizer = (checkpoint.tokenizer_folder / "tokenizer.json").exists()
+    sections = {
+        "model": [settings.model_path],
+        "commit": [checkpoint.commit] if checkpoint.commit else [],
+        "architecture": [
+            f"{config.model_type}, {config.num_layers} layers, hidden size {config.hidden_size}, "
+            f"{config.num_heads} query and {config.num_kv_heads} KV heads, "
+            f"{config.rope.kind} RoPE, {'tied' if config.tied_head else 'separate'} head"
+        ],
+        "tokenizer": [
+            str(checkpoint.tokenizer_folder)
+            if has_tokenizer
+            else f"no tokenizer.json in {checkpoint.tokenizer_folder}; see --tokenizer-path"
+        ],
+        "format": [checkpoint.format],
+        "files taken": [f"{name} ({_size(file.size)})" for name, file in taken],
+        "files skipped": [f"{name}: {why}" for name, why in selection.skipped.items()],
+        "to download": [_size(checkpoint.missing_bytes)] if checkpoint.missing_bytes else [],
+        "tensors": [_tensors(checkpoint.plan)],
+        "tensors skipped": [f"{n}: {why}" for why, n in checkpoint.skipped_tensors.items()],
+        "draft layer": [p.name for p in sized.ranks[0] if p.name.startswith(DRAFT)],
+        "dtype": [sized.dtype],
+        "quantization": [_quantization(checkpoint)],
+        "weights": [f"{_size(sized.weight_bytes(0))} in {sized.dtype}{each}"],
+        "KV cache": [
+            f"{_size(per_token)} a token{each} on {device}; "
+            f"{_size(per_token * context)} for a context of {context}"
+        ],
+    }
+    return "\n".join(
+        f"{'' if number else title:<17}{line}"
+        for title, lines in sections.items()
+        for number, line in enumerate(lines)
+    )
+
+
+def _tensors(plan: LoadPlan | None) -> str:
+    if plan is None:
+        return "not checked: describing a pickle takes torch, so the sizes below are the config's"
+    if plan.format == "dummy":
+        return "random, from the config alone"
+    dtypes = Counter(piece.source.dtype for p in plan.ranks[0] for piece in p.pieces)
+    nbytes = sum(stop - start for _, start, stop in planned_ranges(plan))
+    return (
+        ", ".join(f"{n} in {dtype}" for dtype, n in dtypes.items()) + f"; {_size(nbytes)} to read"
+    )
+
+
+def _quantization(checkpoint: Checkpoint) -> str:
+    quantization = checkpoint.stored.quantization
+    if quantization is None:
+        return "none"
+    kinds = set()
+    for parameter in checkpoint.plan.ranks[0] if checkpoint.plan else ():
+        for scale in (piece.scale for piece in parameter.pieces if piece.scale):
+            if scale.block in quantization.blocks:
+                kinds.add("{}x{} block".format(*scale.block))
+            else:
+                kinds.add("per-tensor" if scale.source.shape == (1, 1) else "per-channel")
+    return quantization.method + (f", {' and '.join(sorted(kinds))} scales" if kinds else "")
+
+
+def _size(nbytes: int) -> str:
+    for unit, name in ((1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB")):
+        if nbytes >= unit:
+            return f"{nbytes / unit:.1f} {name}"
+    return f"{nbytes} B"

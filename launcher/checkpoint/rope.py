@@ -1,0 +1,84 @@
+"""RoPE settings in any of their spellings, with transformers' defaults."""
+
+import math
+from pathlib import Path
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from launcher.checkpoint.jsonfile import parse
+from server.errors import LaunchError
+from server.model.config import RopeConfig
+
+_Positive = Annotated[float, Meta(gt=0, le=1e30)]
+_SHARED_KEYS = ("rope_theta", "partial_rotary_factor")  # inside the block, or beside it
+
+
+class _Rope(Struct):
+    rope_type: str | None = None
+    type: str = "default"
+    rope_theta: Annotated[float, Meta(gt=1, le=1e30)] = 10000.0
+    partial_rotary_factor: float = 1.0
+    factor: _Positive | None = None
+    original_max_position_embeddings: Annotated[int, Meta(gt=0)] | None = None
+    low_freq_factor: _Positive = 1.0
+    high_freq_factor: _Positive = 4.0
+    beta_fast: _Positive = 32.0
+    beta_slow: _Positive = 1.0
+    truncate: bool = True
+    attention_factor: _Positive | None = None
+    mscale: float = 0.0
+    mscale_all_dim: float = 0.0
+
+
+def read_rope(content: dict[str, Any], positions: int, path: Path) -> tuple[RopeConfig, int]:
+    """The settings, and how many positions the model has once they are applied."""
+    block = content.get("rope_scaling") or content.get("rope_parameters") or {}
+    if any(isinstance(value, dict) for value in block.values()):
+        raise LaunchError(f"{path} sets RoPE by layer type, which is not supported.")
+    merged = {key: content.get(key) for key in _SHARED_KEYS}
+    merged |= {key: value for key, value in block.items() if value is not None}
+    rope = parse(merged, _Rope, path)
+    if rope.partial_rotary_factor != 1:
+        raise LaunchError(f"{path} sets partial_rotary_factor; only 1 is supported.")
+
+    kind = rope.rope_type or rope.type
+    base = RopeConfig(theta=rope.rope_theta)
+    if kind == "default":
+        return base, positions
+    if kind not in ("linear", "llama3", "yarn"):
+        raise LaunchError(
+            f"{path} has the RoPE type {kind!r}. Use a model with default, linear, llama3 or yarn."
+        )
+    original = (
+        content.get("original_max_position_embeddings")
+        or rope.original_max_position_embeddings
+        or positions
+    )
+    factor = rope.factor or (positions / original if kind == "yarn" else None)
+    if factor is None:
+        raise LaunchError(f"{path} has the RoPE type {kind!r} but no factor. Add it.")
+    if kind == "linear":
+        return replace(base, kind=kind, factor=factor), int(positions * max(factor, 1))
+    base = replace(base, kind=kind, factor=factor, original_max_positions=original)
+    if kind == "llama3":
+        return replace(
+            base, low_freq_factor=rope.low_freq_factor, high_freq_factor=rope.high_freq_factor
+        ), positions
+    return replace(
+        base,
+        beta_fast=rope.beta_fast,
+        beta_slow=rope.beta_slow,
+        truncate=rope.truncate,
+        attention_factor=rope.attention_factor or _yarn_attention_factor(rope, factor),
+    ), max(positions, int(original * factor))
+
+
+def _yarn_attention_factor(rope: _Rope, factor: float) -> float:
+    def magnitude(mscale: float) -> float:
+        return 1.0 if factor <= 1 else 0.1 * mscale * math.log(factor) + 1.0
+
+    if rope.mscale > 0 and rope.mscale_all_dim > 0:
+        return magnitude(rope.mscale) / magnitude(rope.mscale_all_dim)
+    return magnitude(1)
