@@ -1,0 +1,65 @@
+"""The FastAPI app: every route but the probes."""
+
+import asyncio
+import functools
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+
+from server.errors import UnavailableError
+from server.http.asgi import App, Message, replay
+from server.http.errors import ApiError
+from server.http.jobs import Jobs
+from server.http.openapi import build_document
+from server.http.probes import Probes
+from server.http.responses import JsonResponse
+from server.http.routes import generate
+from server.http.traffic import Traffic
+from server.http.validation import JsonRoute
+from server.lifecycle import HttpOptions, Lifecycle
+
+
+def build_app(lifecycle: Lifecycle, options: HttpOptions, traffic: Traffic, probes: Probes) -> App:
+    """Call this off the event loop."""
+    app = FastAPI(
+        title="launch-server",
+        version=options.version,
+        description="SGLang's native API and OpenAI's, for one Llama or Qwen model.",
+        redoc_url=None,
+        redirect_slashes=False,
+        exception_handlers=dict.fromkeys(
+            (ApiError, UnavailableError, HTTPException, Exception), _error_response
+        ),
+    )
+    app.openapi = functools.cache(lambda: build_document(app, probes))  # type: ignore[method-assign]
+    app.router.route_class = JsonRoute
+    jobs = Jobs(lifecycle, traffic)
+    generate.add_routes(app.router, jobs, incremental=options.incremental_streaming_output)
+    asyncio.run(_warm_up(app))
+    return app
+
+
+async def _error_response(request: Request, cause: Exception) -> Response:
+    if isinstance(cause, ApiError):
+        error = cause
+    elif isinstance(cause, UnavailableError):
+        error = ApiError(503, str(cause))
+    elif isinstance(cause, HTTPException):
+        error = ApiError(cause.status_code, cause.detail)
+        error.headers.update(cause.headers or {})
+    else:  # A bug. Starlette raises it again, for uvicorn to log.
+        error = ApiError(500, "Internal server error. The server's log has the cause.")
+    return JsonResponse(error.reply, error.status, error.headers)
+
+
+async def _warm_up(app: App) -> None:
+    """FastAPI builds its middleware and reads the endpoint's source on the first request.
+
+    Spare the first client that, with a request that is refused before it needs the model.
+    """
+
+    async def discard(message: Message) -> None:
+        pass
+
+    scope = {"type": "http", "method": "POST", "path": "/generate", "query_string": b""}
+    await app({**scope, "headers": []}, replay(b"{}"), discard)

@@ -1,0 +1,106 @@
+"""One request and its response in bare ASGI, for what must work before FastAPI is imported."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable, Mapping, MutableMapping
+from typing import Any
+
+import msgspec
+
+from server.http import limits
+from server.http.errors import ApiError
+
+Scope = Message = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
+App = Callable[[Scope, Receive, Send], Awaitable[None]]
+
+_LINGER_S = 2
+
+
+class Exchange:
+    def __init__(
+        self, scope: Scope, receive: Receive, send: Send, is_last: Callable[[], bool]
+    ) -> None:
+        """`is_last` says, as the response begins, whether to close the connection after it."""
+        self.scope = scope
+        self.status: int | None = None
+        self._receive = receive
+        self._send = send
+        self._is_last = is_last
+        self._more_body = True
+
+    def header(self, name: bytes) -> bytes:
+        return next((value for key, value in self.scope["headers"] if key == name), b"")
+
+    async def read_body(self) -> bytes:
+        """Raises `ConnectionResetError` if the client leaves first."""
+        declared = int(self.header(b"content-length") or 0)
+        body = bytearray()
+        while max(declared, len(body)) <= limits.BODY_BYTES:
+            if not self._more_body:
+                return bytes(body)
+            body += await self._read_chunk()
+        raise ApiError(413, f"The request body is over the limit of {limits.BODY_BYTES} bytes.")
+
+    async def while_connected(self, work: Awaitable[None]) -> None:
+        """Cancel `work` if the client leaves. The body must have been read."""
+
+        async def watch() -> None:
+            while (await self._receive())["type"] != "http.disconnect":
+                pass
+            cancel_scope.reschedule(0)
+
+        try:
+            async with asyncio.timeout(None) as cancel_scope:
+                watcher = asyncio.create_task(watch())
+                try:
+                    await work
+                finally:
+                    watcher.cancel()
+        except TimeoutError:
+            if not cancel_scope.expired():
+                raise
+
+    async def send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self.status = message["status"]
+            if self._is_last():
+                message["headers"] = [*message["headers"], (b"connection", b"close")]
+        await self._send(message)
+
+    async def respond(self, status: int, body: bytes, headers: Mapping[str, str]) -> None:
+        fields = {**headers, "content-length": str(len(body))}
+        encoded = [(name.encode(), value.encode()) for name, value in fields.items()]
+        await self.send({"type": "http.response.start", "status": status, "headers": encoded})
+        await self.send({"type": "http.response.body", "body": body, "more_body": True})
+        if self._more_body:
+            # Closing on a client that is still sending would reset it before it read the answer.
+            with contextlib.suppress(TimeoutError, ConnectionResetError):
+                async with asyncio.timeout(_LINGER_S):
+                    while self._more_body:
+                        await self._read_chunk()
+        await self.send({"type": "http.response.body"})
+
+    async def respond_json(
+        self, status: int, content: object, headers: Mapping[str, str] | None = None
+    ) -> None:
+        fields = {"content-type": "application/json", **(headers or {})}
+        await self.respond(status, msgspec.json.encode(content), fields)
+
+    async def _read_chunk(self) -> bytes:
+        message = await self._receive()
+        if message["type"] == "http.disconnect":
+            raise ConnectionResetError
+        self._more_body = message["more_body"]
+        chunk: bytes = message["body"]
+        return chunk
+
+
+def replay(body: bytes) -> Receive:
+    """Hands an app a body that has already been read."""
+
+    async def receive() -> Message:
+        return {"type": "http.request", "body": body, "more_body": False}
+
+    return receive

@@ -1,0 +1,26 @@
+"""Bearer keys. Checked before the body is read, so that a stranger costs next to nothing."""
+
+import hmac
+import os
+
+from server.http.errors import ApiError
+from server.lifecycle import HttpOptions
+
+ADMIN_PATHS = frozenset(
+    {"/update_weights_from_disk", "/release_memory_occupation", "/resume_memory_occupation"}
+)
+
+
+def authorize(path: str, authorization: bytes, options: HttpOptions) -> None:
+    if path in ADMIN_PATHS:
+        if options.admin_api_key is None:
+            raise ApiError(403, "This route is off. Start the server with --admin-api-key.")
+        _check(authorization, options.admin_api_key, "admin key")
+    elif options.api_key is not None:
+        _check(authorization, options.api_key, "API key")
+
+
+def _check(authorization: bytes, key: str, name: str) -> None:
+    scheme, _, token = authorization.partition(b" ")
+    if scheme.lower() != b"bearer" or not hmac.compare_digest(token.strip(), os.fsencode(key)):
+        raise ApiError(401, f"Send the server's {name} as `Authorization: Bearer KEY`.")

@@ -1,0 +1,93 @@
+"""What every request passes through first. It answers probes itself, and guards the app."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Awaitable
+
+from server.errors import UnavailableError
+from server.http.asgi import App, Exchange, Receive, Scope, Send, replay
+from server.http.auth import authorize
+from server.http.errors import ApiError
+from server.http.probes import Probes
+from server.http.traffic import Traffic
+from server.lifecycle import HttpOptions, Lifecycle
+
+logger = logging.getLogger(__name__)
+
+_CLIENT_CLOSED = 499  # nginx's status for a client that left before its answer
+_SHUTTING_DOWN = "The server is shutting down."
+
+
+class Gateway:
+    def __init__(self, lifecycle: Lifecycle, options: HttpOptions, traffic: Traffic) -> None:
+        self.app: App | None = None
+        self.probes = Probes(lifecycle, traffic)
+        self.released = asyncio.Event()  # The app has come, or never will.
+        self.idle = asyncio.Event()
+        self.idle.set()
+        self._lifecycle = lifecycle
+        self._options = options
+        self._traffic = traffic
+        self._in_flight = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = Exchange(scope, receive, send, is_last=self._draining)
+        if scope["path"] in self.probes.routes:
+            await _reporting_errors(exchange, self.probes.answer(exchange))
+            return
+        started = time.monotonic()
+        self._in_flight += 1
+        self.idle.clear()
+        try:
+            with contextlib.suppress(ConnectionResetError):
+                await _reporting_errors(exchange, self._serve(exchange))
+        finally:
+            self._record(exchange, time.monotonic() - started)
+            self._in_flight -= 1
+            if not self._in_flight:
+                self.idle.set()
+
+    def _draining(self) -> bool:
+        return self._lifecycle.state == "draining"
+
+    async def _serve(self, exchange: Exchange) -> None:
+        authorize(exchange.scope["path"], exchange.header(b"authorization"), self._options)
+        if self._draining():
+            raise ApiError(503, _SHUTTING_DOWN)
+        body = await exchange.read_body()
+        # One rule for every route: a client that leaves cancels its handler, wherever that waits.
+        await exchange.while_connected(self._forward(exchange, body))
+
+    async def _forward(self, exchange: Exchange, body: bytes) -> None:
+        app = self.app or await self._wait_for_app()
+        await app(exchange.scope, replay(body), exchange.send)
+
+    async def _wait_for_app(self) -> App:
+        self._traffic.awaiting_app += 1
+        try:
+            await self.released.wait()
+        finally:
+            self._traffic.awaiting_app -= 1
+        if self.app is not None:
+            return self.app
+        if self._lifecycle.state == "failed":
+            await self._lifecycle.model()  # Raises the cause.
+        raise ApiError(503, _SHUTTING_DOWN)
+
+    def _record(self, exchange: Exchange, seconds: float) -> None:
+        scope, status = exchange.scope, exchange.status or _CLIENT_CLOSED
+        self._traffic.responses[status] += 1
+        client = scope["client"][0] if scope["client"] else "-"
+        # The path as it was sent: decoded, it could hold a line break or a terminal escape.
+        path = scope["raw_path"].decode("ascii")
+        logger.info('%s "%s %s" %d %.0f ms', client, scope["method"], path, status, seconds * 1e3)
+
+
+async def _reporting_errors(exchange: Exchange, work: Awaitable[None]) -> None:
+    try:
+        await work
+    except (ApiError, UnavailableError) as cause:
+        error = cause if isinstance(cause, ApiError) else ApiError(503, str(cause))
+        await exchange.respond_json(error.status, error.reply, error.headers)

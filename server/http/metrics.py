@@ -1,0 +1,101 @@
+"""The Prometheus page, made at each scrape from counts that are kept anyway."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from server.http.traffic import LATENCY_BOUNDS_S, Histogram, Traffic
+from server.lifecycle import Lifecycle
+from server.protocol import EngineStats
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_PREFIX = "launch_server_"
+
+
+def render(lifecycle: Lifecycle, traffic: Traffic) -> bytes:
+    registry = CollectorRegistry()
+    registry.register(_Collector(lifecycle, traffic))
+    return generate_latest(registry)
+
+
+class _Collector(Collector):
+    def __init__(self, lifecycle: Lifecycle, traffic: Traffic) -> None:
+        self._lifecycle = lifecycle
+        self._traffic = traffic
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._startup()
+        yield from self._engine()
+        yield from self._requests()
+
+    def _startup(self) -> Iterator[Metric]:
+        report = self._lifecycle.report()
+        yield _gauge("ready", "1 while verified and taking work.", report["state"] == "ready")
+        yield _gauge("startup_seconds", "From process creation to ready.", report["elapsed_s"])
+        seconds = GaugeMetricFamily(
+            _PREFIX + "startup_phase_seconds", "Length of each ended phase.", labels=["phase"]
+        )
+        moved = GaugeMetricFamily(
+            _PREFIX + "startup_phase_bytes", "Bytes that each phase has read.", labels=["phase"]
+        )
+        for phase in report["phases"]:
+            if phase["start_s"] is not None and phase["end_s"] is not None:
+                seconds.add_metric([phase["name"]], phase["end_s"] - phase["start_s"])
+            if phase["bytes_total"] or phase["bytes_done"]:
+                moved.add_metric([phase["name"]], phase["bytes_done"])
+        yield from (seconds, moved)
+
+    def _engine(self) -> Iterator[Metric]:
+        model = self._lifecycle.current_model
+        stats = model.engine.stats if model else EngineStats()
+        # By subtraction, since the engine knows nothing of what waits out a start or a pause.
+        queued = max(0, self._traffic.sequences - stats.running) + self._traffic.awaiting_app
+        yield _gauge("requests_running", "Sequences in the batch.", stats.running)
+        yield _gauge("requests_queued", "Sequences accepted and not in the batch.", queued)
+        yield _gauge("kv_tokens_used", "KV slots that sequences hold.", stats.kv_tokens_used)
+        yield _gauge("kv_tokens_capacity", "KV slots in the pool.", stats.kv_tokens_total)
+        yield _counter("prefix_hit_tokens", "Prompt tokens found cached.", stats.prefix_hit_tokens)
+        yield _counter("preemptions", "Sequences set back for want of pages.", stats.preemptions)
+
+    def _requests(self) -> Iterator[Metric]:
+        traffic = self._traffic
+        responses = CounterMetricFamily(
+            _PREFIX + "http_responses", "Responses by status, probes aside.", labels=["status"]
+        )
+        for status, count in sorted(traffic.responses.items()):
+            responses.add_metric([str(status)], count)
+        yield responses
+        yield _counter("prompt_tokens", "Prompt tokens processed.", traffic.prompt_tokens)
+        yield _counter("generation_tokens", "Tokens generated.", traffic.generation_tokens)
+        yield _histogram(
+            "time_to_first_token_seconds", "Arrival to first token.", traffic.first_token_latency
+        )
+        yield _histogram(
+            "inter_token_latency_seconds", "One token to the next.", traffic.inter_token_latency
+        )
+        yield _histogram(
+            "e2e_request_latency_seconds", "Arrival to last token.", traffic.request_latency
+        )
+
+
+def _gauge(name: str, meaning: str, value: float) -> Metric:
+    return GaugeMetricFamily(_PREFIX + name, meaning, value=value)
+
+
+def _counter(name: str, meaning: str, value: float) -> Metric:
+    return CounterMetricFamily(_PREFIX + name, meaning, value=value)
+
+
+def _histogram(name: str, meaning: str, histogram: Histogram) -> Metric:
+    bounds = map(floatToGoString, LATENCY_BOUNDS_S)
+    buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
+    return HistogramMetricFamily(_PREFIX + name, meaning, buckets, sum_value=histogram.total)

@@ -1,0 +1,1 @@
+"""The routes behind the gateway, one module for each API."""

@@ -1,0 +1,96 @@
+"""What the request bodies of all routes share."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic_core import PydanticCustomError
+
+from server.http import limits
+
+_Item = TypeVar("_Item")
+
+# Without fail_fast, a million wrong items would make a million errors.
+Items = Annotated[list[_Item], Field(fail_fast=True)]
+Batch = Annotated[list[_Item], Field(fail_fast=True, min_length=1, max_length=limits.BATCH_SIZE)]
+TokenIds = Items[int]
+Count = Annotated[int, Field(ge=0)]
+Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
+TopLogprobs = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
+Rid = Annotated[str, Field(min_length=1, max_length=limits.RID_CHARS)]
+_Stop = Annotated[str, Field(min_length=1, max_length=limits.STOP_STRING_CHARS)]
+_BiasedId = Annotated[str, Field(pattern="^[0-9]{1,10}$")]
+
+
+def refusal(key: str | None, reason: str) -> PydanticCustomError:
+    """A validation error about one key of the object being checked, or about all of it."""
+    return PydanticCustomError("refused", "{reason}", {"key": key, "reason": reason})
+
+
+class Body(BaseModel):
+    """Types are exact, null means the default, and an unknown key is refused by name."""
+
+    model_config = ConfigDict(strict=True, protected_namespaces=())
+
+    # Features that we lack, each with the values that do not ask for it.
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+    ignores_unknown_keys: ClassVar[bool] = False
+    meaningful_nulls: ClassVar[frozenset[str]] = frozenset()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _screen(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        fields, given = cls.model_fields, {}
+        for key, value in data.items():
+            if value is None and key not in cls.meaningful_nulls:
+                continue
+            if key in fields:
+                given[key] = value
+            elif key in cls.unsupported:
+                if value not in cls.unsupported[key]:
+                    raise refusal(key, "This server does not support it")
+            elif not cls.ignores_unknown_keys:
+                raise refusal(key[:100], "This server has no such parameter")
+        return given
+
+
+class SamplingFields(Body):
+    """The sampling keys that have the same name in SGLang's API and OpenAI's."""
+
+    temperature: float = Field(1.0, ge=0, description="Near zero is greedy.")
+    top_p: float = Field(1.0, gt=0, le=1)
+    top_k: int = Field(-1, ge=-1, description="-1 is no limit; otherwise at least 1.")
+    min_p: float = Field(0.0, ge=0, le=1)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    repetition_penalty: float = Field(1.0, gt=0, le=2)
+    stop: _Stop | Annotated[Items[_Stop], Field(max_length=limits.STOP_STRINGS)] = []
+    stop_token_ids: TokenIds = Field([], max_length=limits.STOP_TOKEN_IDS)
+    no_stop_trim: bool = Field(False, description="Keep the stop string or token in the text.")
+    ignore_eos: bool = False
+    n: int = Field(1, ge=1, le=limits.SAMPLES, description="Samples for each prompt.")
+    logit_bias: dict[_BiasedId, Annotated[float, Field(ge=-100, le=100)]] = Field(
+        {}, description="Added to the logit of each token id."
+    )
+    skip_special_tokens: bool = True
+
+    @property
+    def stops(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop
+
+    @field_validator("top_k")
+    @classmethod
+    def _not_zero(cls, top_k: int) -> int:
+        if top_k == 0:
+            raise refusal(None, "Input should be -1 or at least 1")
+        return top_k
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _not_too_many(cls, biases: Any) -> Any:
+        # max_length would check every entry before it counted them.
+        if isinstance(biases, dict) and len(biases) > limits.LOGIT_BIASES:
+            raise refusal(None, f"Input should have at most {limits.LOGIT_BIASES} entries")
+        return biases

@@ -1,0 +1,229 @@
+"""The real HTTP side on a loopback port, over a lifecycle and an engine that tests direct."""
+
+import asyncio
+import json
+import socket
+import threading
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+from server.client import EngineClient
+from server.errors import LaunchError, UnavailableError
+from server.http.serving import HttpServer
+from server.lifecycle import HttpOptions, ServedModel
+from server.protocol import Abort, EngineStats, Output, StepResult, Submit, TokenLogprobs
+
+CONTEXT_LENGTH = 8192
+VOCAB_SIZE = 270
+BOS, EOS = 256, 257
+
+
+class ScriptedEngine:
+    """Gives every sequence the tokens of `script`, over and over, one a step."""
+
+    def __init__(self, script):
+        self.client = EngineClient(self._receive)
+        self.script = script
+        self.step_limit = None  # A sequence that has this many tokens gets no more.
+        self.fail_at = None  # A sequence fails in place of this token.
+        self.submitted = []
+        self.flushes = 0
+        self.running = {}
+        self._scheduled = False
+
+    def _receive(self, message):
+        if isinstance(message, Submit):
+            self.submitted.append(message)
+            self.running[message.id] = (message, 0)
+        elif isinstance(message, Abort):
+            self.running.pop(message.id, None)
+        else:
+            self.flushes += 1
+        self.wake()
+
+    def wake(self):
+        if not self._scheduled:
+            self._scheduled = True
+            asyncio.get_running_loop().call_soon(self._step)
+
+    def _step(self):
+        self._scheduled = False
+        active = [each for each in self.running.values() if each[1] != self.step_limit]
+        outputs = [self._output(*each) for each in active]
+        for (submit, count), output in zip(active, outputs, strict=True):
+            self.running[submit.id] = (submit, count + 1)
+            if output.finish:
+                del self.running[submit.id]
+        stats = EngineStats(running=len(self.running), kv_tokens_total=CONTEXT_LENGTH)
+        self.client.receive(StepResult(outputs, stats))
+        if outputs:
+            self.wake()
+
+    def _output(self, submit, count):
+        if count == self.fail_at:
+            return Output(submit.id, finish="error", message="The logits are not finite.")
+        output, sampling = Output(submit.id), submit.sampling
+        if count == 0 and submit.prompt_logprobs_from is not None:
+            scored = submit.prompt[submit.prompt_logprobs_from :]
+            output.prompt_logprobs = [scores(token, submit.logprobs) for token in scored]
+        if sampling.max_new_tokens:
+            output.token = self.script[count % len(self.script)]
+            if submit.logprobs is not None:
+                output.logprobs = scores(output.token, submit.logprobs)
+        if output.token in sampling.stop_token_ids:
+            output.finish = "stop"
+        elif count + 1 >= sampling.max_new_tokens:
+            output.finish = "length"
+        return output
+
+
+def scores(token, alternatives):
+    """A token's logprob is minus its id, and its runners-up are the next ids."""
+    top = [(-float(token + rank), (token + rank) % VOCAB_SIZE) for rank in range(alternatives)]
+    return TokenLogprobs(-float(token), top)
+
+
+class ScriptedLifecycle:
+    def __init__(self, model):
+        self.state = "starting"
+        self.current_model = None
+        self.operations = []
+        self.gate = asyncio.Event()  # Operations wait here half-way.
+        self.gate.set()
+        self._model = model
+        self._settled = asyncio.Event()
+
+    def become(self, state):
+        self.state = state
+        if state == "ready":
+            self.current_model = self._model
+        self._settled.set()
+
+    def report(self):
+        phase = {"name": "commit", "state": "done", "executor": "ranks", "start_s": 1.0}
+        phase |= {"end_s": 1.5, "bytes_done": 64, "bytes_total": 64}
+        return {"state": self.state, "mode": "overlap", "elapsed_s": 2.0, "phases": [phase]}
+
+    async def model(self):
+        await self._settled.wait()
+        if self.state in ("failed", "sleeping"):
+            raise UnavailableError(f"The model is {self.state}: scripted cause.")
+        return self._model
+
+    async def update_weights(self, model_path):
+        if model_path != "good":
+            raise LaunchError("There is no such checkpoint.")
+        await self._operate("update")
+
+    async def sleep(self):
+        await self._operate("sleep")
+
+    async def wake(self):
+        await self._operate("wake")
+
+    async def _operate(self, name):
+        self.operations.append(f"begin {name}")
+        await self.gate.wait()
+        self.operations.append(f"end {name}")
+
+
+class ScriptedServer:
+    """Runs its own event loop on a thread; `call` runs something there."""
+
+    def __init__(self, tokenizer, *, ready=True, load_app=True, **options):
+        self.tokenizer = tokenizer
+        self.engine = ScriptedEngine([EOS])
+        model = ServedModel(
+            "tiny", self.engine.client, tokenizer, VOCAB_SIZE, CONTEXT_LENGTH, {"model_path": "x"}
+        )
+        self.lifecycle = ScriptedLifecycle(model)
+        defaults = {
+            "version": "1.2.3",
+            "api_key": None,
+            "admin_api_key": None,
+            "max_running_requests": 8,
+            "max_queued_requests": 256,
+            "incremental_streaming_output": False,
+            "server_info": {"api_key": "********"},
+        }
+        sock = socket.create_server(("127.0.0.1", 0))
+        self.port = sock.getsockname()[1]
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False, verify=False)
+        self.server = HttpServer(sock, self.lifecycle, HttpOptions(**defaults | options))
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever)
+        self._thread.start()
+        self.spawn(self.server.start()).result()
+        if load_app:
+            self.server.load_app()
+        if ready:
+            self.call(self.lifecycle.become, "ready")
+
+    def close(self):
+        self.http.close()
+        self.spawn(self.server.stop()).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    def spawn(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+
+    def call(self, function, *args):
+        async def run():
+            return function(*args)
+
+        return self.spawn(run()).result()
+
+    def say(self, text, then=(EOS,)):
+        """Script the answer. With the byte tokenizer, each byte of it is a token."""
+        self.engine.script = [*self.tokenizer.encode(text, add_special_tokens=False), *then]
+        return self.engine.script
+
+    def limit_steps(self, limit):
+        self.engine.step_limit = limit
+        self.call(self.engine.wake)
+
+    def generate(self, sampling=None, **body):
+        body = (
+            {"sampling_params": sampling} | ({} if "input_ids" in body else {"text": "Hi"}) | body
+        )
+        return self.http.post("/generate", json=body)
+
+
+def send_raw(port, path, body, headers=""):
+    """A request whose answer is the caller's to read, or not."""
+    content = json.dumps(body).encode()
+    connection = socket.create_connection(("127.0.0.1", port), timeout=60)
+    head = f"POST {path} HTTP/1.1\r\nHost: test\r\n{headers}Content-Length: {len(content)}\r\n\r\n"
+    connection.sendall(head.encode() + content)
+    return connection
+
+
+def events(response):
+    """The JSON events of a finished stream."""
+    assert response.headers["content-type"].startswith("text/event-stream"), response.text
+    *frames, done, rest = response.text.split("\n\n")
+    assert (done, rest) == ("data: [DONE]", "")
+    return [json.loads(frame.removeprefix("data: ")) for frame in frames]
+
+
+def metrics(http):
+    """Values by name, without the prefix; labelled ones by name and label value."""
+    return {
+        ":".join(
+            [sample.name.removeprefix("launch_server_"), *sample.labels.values()]
+        ): sample.value
+        for family in text_string_to_metric_families(http.get("/metrics").text)
+        for sample in family.samples
+    }
+
+
+def error_of(response, status):
+    assert response.status_code == status, response.text
+    error = response.json()["error"]
+    assert error.keys() == {"message", "type", "param", "code"}
+    assert error["code"] == status
+    return error
