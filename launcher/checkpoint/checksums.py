@@ -27,7 +27,7 @@ def read_records(repository: Repository, names: Sequence[str]) -> list[str]:
         if record is None:
             raise LaunchError(
                 f"--verify-checksums has no record of {repository.folder / name}. In a copy "
-                f"that you trust, run `sha256sum {name} >> SHA256SUMS`, and put that file beside it."
+                f"that you trust, run `sha256sum {name} >> SHA256SUMS`, and put that beside it."
             )
         records.append(record)
     return records

@@ -77,7 +77,7 @@ def planned_ranges(plan: LoadPlan) -> list[ByteRange]:
 
 
 def read_through(byte_range: ByteRange) -> None:
-    """`sendfile` to the null device fills the page cache with no copy, at half the CPU of `read`."""
+    """`sendfile` to the null device fills the page cache without copying a byte."""
     path, position, stop = byte_range
     with open(path, "rb", buffering=0) as file, open(os.devnull, "wb", buffering=0) as null:
         while position < stop:

@@ -18,12 +18,15 @@ TOKENIZER_FILES = (
     r"tokenizer\.json|tokenizer_config\.json|special_tokens_map\.json"
     r"|chat_template\.(jinja|json)|additional_chat_templates/[^/]+\.jinja"
 )
-MODEL_FILES = r"(config|generation_config|params|adapter_config)\.json|[^/]+\.index\.json"
+_LAYOUT_FILES = r"(params|adapter_config)\.json|[^/]+\.index\.json"  # only some formats need them
+MODEL_FILES = rf"config\.json|generation_config\.json|{_LAYOUT_FILES}"
 _HUB_NAME = r"\w[\w.-]*/\w[\w.-]*"
 
 
 class CachedRepository(Repository):
     """What the cache holds of a hub model."""
+
+    commit: str
 
     def __init__(self, cache: HubCache, commit: str) -> None:
         super().__init__(cache.snapshot(commit))
@@ -37,7 +40,8 @@ class CachedRepository(Repository):
     def has_all(self, pattern: str) -> bool:
         """With no listing on record, a tokenizer is the sign that the small files were fetched."""
         names = self._listing or ["tokenizer.json"]
-        return all(self.is_here(name) for name in names if re.fullmatch(pattern, name))
+        wanted = [name for name in names if re.fullmatch(pattern, name)]
+        return all(self.is_here(name) or re.fullmatch(_LAYOUT_FILES, name) for name in wanted)
 
 
 def open_repository(
@@ -70,7 +74,7 @@ def open_repository(
         return _ask_hub(cache, revision, small_files)
     if not cached.has_all(small_files):
         try:
-            return _ask_hub(cache, revision, small_files)
+            return _ask_hub(cache, cached.commit, small_files)
         except LaunchError as error:
             logger.warning("The cache may lack some of the small files of %s. %s", name, error)
     logger.info("Using %s at commit %s from the cache; --download-only refreshes it", name, commit)

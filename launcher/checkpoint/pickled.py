@@ -1,0 +1,105 @@
+"""Where each tensor of a `torch.save` file lies. Runs in a rank, since it needs torch."""
+
+import pickle
+import re
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from launcher.checkpoint.plan import StoredTensor
+from server.errors import LaunchError
+
+_STATE_DICT_KEYS = ("state_dict", "model_state_dict", "model", "module")
+_RESAVE = "Save the model's state dict alone, or convert it to safetensors."
+
+
+class _Mapping(NamedTuple):
+    start: int
+    stop: int
+    offset: int  # in the file
+
+
+def describe(path: str) -> list[StoredTensor]:
+    """The file is mapped and no weight is read: a tensor's address gives its offset."""
+    state = _state_dict(_load(path), path)
+    mappings = _file_mappings()
+    described = []
+    for name, tensor in state.items():
+        address = tensor.data_ptr() if tensor.layout == torch.strided else 0
+        mapping = next((m for m in mappings if m.start <= address < m.stop), None)
+        if mapping is None:
+            raise LaunchError(f"{name} in {path} is not a dense tensor with values. {_RESAVE}")
+        described.append(
+            StoredTensor(
+                name=name,
+                dtype=str(tensor.dtype).removeprefix("torch."),
+                shape=tuple(tensor.shape),
+                offset=mapping.offset + address - mapping.start,
+                stride=None if tensor.is_contiguous() else tensor.stride(),
+            )
+        )
+    return described
+
+
+def _load(path: str) -> object:
+    try:
+        _check_readable_in_place(path)
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except LaunchError:
+        raise
+    except pickle.UnpicklingError as error:
+        name = re.search(r"GLOBAL (\S+)", str(error))
+        what = f"pickled code ({name[1]})" if name else "more than weights"
+        raise LaunchError(f"{path} holds {what}, which is never run. {_RESAVE}") from error
+    except zipfile.BadZipFile as error:
+        raise LaunchError(
+            f"{path} is truncated, or in the format that torch wrote before 1.6. "
+            "Download it again, or convert it to safetensors."
+        ) from error
+    except Exception as error:  # a damaged pickle can fail in any way
+        cause = str(error).partition("\n")[0] or type(error).__name__
+        raise LaunchError(f"{path} cannot be read: {cause}. Download it again.") from error
+
+
+def _check_readable_in_place(path: str) -> None:
+    """torch maps a compressed archive without complaint, and its tensors are then noise."""
+    with zipfile.ZipFile(path) as archive:
+        for record in archive.infolist():
+            if record.compress_type != zipfile.ZIP_STORED:
+                raise LaunchError(f"{path} is compressed, or is TorchScript. {_RESAVE}")
+            if record.filename.endswith("/byteorder") and archive.read(record) != b"little":
+                raise LaunchError(f"{path} is big-endian. {_RESAVE}")
+
+
+def _state_dict(content: object, path: str) -> dict[str, torch.Tensor]:
+    """Trainers nest it under a key, beside the optimizer's state and a step count."""
+    while isinstance(content, Mapping):
+        nested = [key for key, value in content.items() if isinstance(value, Mapping) and value]
+        if known := [key for key in _STATE_DICT_KEYS if key in nested]:
+            content = content[known[0]]
+        elif tensors := {
+            str(name): value
+            for name, value in content.items()
+            if isinstance(value, torch.Tensor) and value.numel()
+        }:
+            return tensors
+        elif len(nested) > 1:
+            keys = ", ".join(map(str, nested))
+            raise LaunchError(f"{path} could have its weights under any of {keys}. {_RESAVE}")
+        else:
+            content = content[nested[0]] if nested else None
+    raise LaunchError(f"{path} holds no state dict. {_RESAVE}")
+
+
+def _file_mappings() -> list[_Mapping]:
+    """torch does not tell where it mapped the file; the kernel does."""
+    mappings = []
+    for line in Path("/proc/self/maps").read_bytes().splitlines():
+        addresses, _, offset, _, inode, *_ = line.split()
+        if int(inode):
+            start, stop = addresses.split(b"-")
+            mappings.append(_Mapping(int(start, 16), int(stop, 16), int(offset, 16)))
+    return mappings
