@@ -4,7 +4,7 @@ import errno
 import logging
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -113,18 +113,6 @@ class HubRepository(Repository):
             counted += nbytes
             progress.advance(nbytes)
 
-        class Bar(tqdm):
-            """The library reports bytes only to a progress bar."""
-
-            def __init__(self, *args: Any, **options: Any) -> None:
-                super().__init__(disable=True)
-
-            def update(self, n: float = 1) -> None:
-                count(int(n))
-
-            def update_transfer(self, n: float = 1) -> None:
-                """Xet counts network bytes apart; without this, they too would reach `update`."""
-
         lock = self._cache.locks / f"{file.blob}.launch-server.lock"
         with self._explained(name), shared_lock(lock, progress):
             if not self.is_here(name):
@@ -135,7 +123,7 @@ class HubRepository(Repository):
                     revision=self.commit,
                     cache_dir=self._cache.root,
                     endpoint=self._api.endpoint,
-                    tqdm_class=Bar,
+                    tqdm_class=counting_bar(count),
                 )
         count(file.size)
 
@@ -194,3 +182,21 @@ class HubRepository(Repository):
             f"{subject} cannot be fetched from {hub}: {cause}. "
             "Check the network and HF_ENDPOINT, or give a local folder."
         )
+
+
+def counting_bar(count: Callable[[int], None]) -> type[tqdm]:
+    """The library reports bytes only to a progress bar. This one shows nothing."""
+
+    class Bar(tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(disable=True)  # type: ignore[no-untyped-call]
+
+        def update(self, n: float = 1) -> None:
+            count(int(n))
+
+        def update_transfer(self, *args: Any, **options: Any) -> None:
+            """Without this hook, Xet would count bytes twice: as received, and as written."""
+
+        set_transfer_postfix_str = update_transfer
+
+    return Bar

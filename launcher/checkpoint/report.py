@@ -18,7 +18,7 @@ def dry_run_report(checkpoint: Checkpoint, settings: Settings, device: str) -> s
     per_token = config.kv_bytes_per_token(settings.tp_size, device, sized.dtype)
     taken = zip(selection.names, checkpoint.files, strict=True)
     has_tokenizer = (checkpoint.tokenizer_folder / "tokenizer.json").exists()
-    sections = {
+    sections: dict[str, list[str]] = {
         "model": [settings.model_path],
         "commit": [checkpoint.commit] if checkpoint.commit else [],
         "architecture": [

@@ -1,0 +1,121 @@
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import torch
+
+from launcher.checkpoint import prefetch as prefetching
+from launcher.checkpoint.prefetch import planned_ranges, prefetch
+from launcher.progress import CancelledWorkError, Progress
+from server.errors import LaunchError
+from tests.checkpoint.editing import (
+    EMBED,
+    HEAD,
+    add_mtp_layers,
+    edit_config,
+    edit_tensors,
+    to_fp8,
+    to_pickle,
+)
+from tests.support.process import wait_for
+
+MIB = 1 << 20
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """Each range that prefetch reads, as start and stop."""
+    reads, sendfile = [], os.sendfile
+
+    def record(target, source, offset, count):
+        reads.append((offset, offset + count))
+        return sendfile(target, source, offset, count)
+
+    monkeypatch.setattr(os, "sendfile", record)
+    return reads
+
+
+def run(checkpoint, progress=None, *, threads=4, window=1 << 40, consumed=lambda: 0):
+    progress = progress or Progress()
+    prefetch(checkpoint, progress, threads=threads, window=window, consumed=consumed)
+    return progress
+
+
+def nbytes(reads):
+    return sum(stop - start for start, stop in reads)
+
+
+@pytest.mark.parametrize("tp_size", [1, 4])
+def test_small_tensors_make_one_read_for_all_ranks(tiny_folder, tiny, resolve, reads, tp_size):
+    progress = run(resolve(tiny_folder, tp_size=tp_size))
+    assert len(reads) == 1
+    assert nbytes(reads) == progress.done == progress.total == tiny.num_parameters() * 4
+
+
+def test_draft_layers_are_never_read(folder, tiny, resolve, reads):
+    add_mtp_layers(folder, size=256)
+    run(resolve(folder))
+    assert nbytes(reads) == tiny.num_parameters() * 4
+
+
+def test_scales_are_read_with_their_weights(folder, resolve):
+    to_fp8(folder, "fp8", "channel")
+    assert len(planned_ranges(resolve(folder).plan)) == 21 + 14
+
+
+def test_a_pickle_is_read_whole_until_it_is_described(folder, resolve, reads):
+    size = to_pickle(folder).stat().st_size
+    run(resolve(folder))
+    assert reads == [(0, size)]
+
+
+def test_reads_follow_the_order_of_use(tiny_folder, resolve, reads, monkeypatch):
+    monkeypatch.setattr(prefetching, "PIECE_BYTES", 256)
+    checkpoint = resolve(tiny_folder)
+    run(checkpoint, threads=1)
+    wanted = [range(start, stop, 256) for _, start, stop in planned_ranges(checkpoint.plan)]
+    assert [start for start, _ in reads] == [start for starts in wanted for start in starts]
+
+
+def test_what_commit_has_passed_is_skipped(tiny_folder, resolve, reads):
+    progress = run(resolve(tiny_folder), consumed=lambda: 1 << 30)
+    assert (reads, progress.done) == ([], progress.total)
+
+
+def test_a_checkpoint_twice_the_window_is_read_once_and_never_too_early(folder, resolve, reads):
+    edit_config(folder, vocab_size=1 << 17)
+    with edit_tensors(folder) as tensors:
+        tensors[EMBED], tensors[HEAD] = torch.zeros(1 << 17, 64), torch.zeros(1 << 17, 64)
+    checkpoint, window, consumed = resolve(folder), 32 * MIB, 0
+    with open(checkpoint.files[0].path, "rb") as file:
+        os.fsync(file.fileno())
+    checkpoint.drop_cache()
+    before, progress = psutil.Process().io_counters().read_bytes, Progress()
+    with ThreadPoolExecutor() as pool:
+        done = pool.submit(run, checkpoint, progress, window=window, consumed=lambda: consumed)
+        while not done.done():
+            limit = consumed + window
+            wait_for(lambda limit=limit: done.done() or progress.done >= limit)
+            assert nbytes(reads) <= limit + MIB // 64  # gaps of under a page are read too
+            consumed += 16 * MIB
+        done.result()
+    assert progress.total <= nbytes(reads) < progress.total * 1.01
+    assert psutil.Process().io_counters().read_bytes - before < progress.total * 1.1
+
+
+def test_waiting_at_the_window_can_be_cancelled(tiny_folder, resolve, reads):
+    progress = Progress()
+    with ThreadPoolExecutor() as pool:
+        done = pool.submit(run, resolve(tiny_folder), progress, window=8192)
+        wait_for(lambda: progress.done)
+        progress.cancelled.set()
+        assert isinstance(done.exception(), CancelledWorkError)
+    assert nbytes(reads) == 8192
+
+
+def test_a_file_that_shrank_is_an_error(folder, resolve):
+    checkpoint = resolve(folder)
+    os.truncate(folder / "model.safetensors", 9999)
+    with pytest.raises(LaunchError, match="has shrunk"):
+        run(checkpoint)
