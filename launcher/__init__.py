@@ -1,3 +1,11 @@
-"""An inference server for Llama and Qwen models with a fast, verified cold start."""
+"""An inference server for Llama and Qwen models with a fast, verified cold start.
+
+The names in `__all__` are the public API. Every submodule, and all of `server`, is private.
+"""
+
+from launcher.api import Server, launch, serve
+from launcher.settings import Settings
+from server.errors import LaunchError
 
 __version__ = "0.1.0"
+__all__ = ["LaunchError", "Server", "Settings", "launch", "serve"]

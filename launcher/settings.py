@@ -110,7 +110,8 @@ class Settings:
         0, _DEVICE, int, "The GPU of rank 0; the other ranks take the next ones.", low=0)
     mem_fraction_static: float | None = _option(
         None, _DEVICE, float,
-        "The share of memory for weights and the KV pool; 0.85 on CUDA, 0.7 on the CPU.",
+        "The share of memory for weights and the KV pool; 0.85 on CUDA. On the CPU the pool "
+        "otherwise takes half of what the weights leave, and at most four contexts.",
         low=0.001, high=1)
     max_total_tokens: int | None = _option(
         None, _DEVICE, int, "Tokens in the KV pool; computed from memory if not given.", low=16)

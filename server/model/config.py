@@ -6,6 +6,8 @@ from msgspec import Struct
 
 DType = Literal["bfloat16", "float16", "float32"]
 
+PAGE_SIZE = 16  # tokens in a KV page
+
 
 class RopeConfig(Struct, frozen=True, kw_only=True):
     kind: Literal["default", "linear", "llama3", "yarn"] = "default"

@@ -1,0 +1,182 @@
+"""Ways to get a piece of the plan into a host tensor. All are safe to share between threads."""
+
+import ctypes
+import mmap
+import os
+import threading
+import zlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from launcher.checkpoint.plan import ITEMSIZE, LoadPlan, Piece, Scale, Source, Span, WeightFile
+from server.errors import LaunchError
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
+
+
+def host_bytes(tensor: Tensor) -> memoryview:
+    """A contiguous host tensor's memory. Good only while the tensor lives."""
+    return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
+
+
+def is_verbatim(piece: Piece, dtype: torch.dtype) -> bool:
+    """Whether one run of the file's bytes is, as it stands, what the parameter needs."""
+    source, width = piece.source, piece.source.shape[1]
+    return (
+        source.file >= 0
+        and torch_dtype(source.dtype) == dtype
+        and piece.columns == (0, width)
+        and source.stride[0] == width
+        and (source.stride[1] == 1 or width == 1)
+        and piece.scale is None
+        and not piece.interleaved
+    )
+
+
+class OpenFiles:
+    """The weight files, held open: renaming or deleting one no longer matters, but writing does."""
+
+    def __init__(self, files: tuple[WeightFile, ...]) -> None:
+        self.files = files
+        self.descriptors: list[int] = []
+        for file in files:
+            try:
+                self.descriptors.append(os.open(file.path, os.O_RDONLY))
+            except OSError as error:
+                raise LaunchError(f"Cannot read {file.path}: {error.strerror}.") from error
+        self.check_unchanged()
+
+    def __del__(self) -> None:
+        for descriptor in self.descriptors:
+            os.close(descriptor)
+
+    def check_unchanged(self) -> None:
+        for file, descriptor in zip(self.files, self.descriptors, strict=True):
+            status = os.fstat(descriptor)
+            if (status.st_size, status.st_mtime_ns) != (file.size, file.mtime_ns):
+                raise LaunchError(
+                    f"{file.path} changed while its weights were in use. "
+                    "Write a new checkpoint to a new folder, or rename its files into place."
+                )
+
+
+class Reader:
+    """By plain reads."""
+
+    def __init__(self, files: OpenFiles) -> None:
+        self.files = files
+
+    def fill(self, piece: Piece, out: Tensor) -> None:
+        """Write the piece, cast, scaled and reordered as planned, into a contiguous host tensor."""
+        try:
+            self._fill(piece, out)
+        except (OSError, ValueError) as error:
+            self.files.check_unchanged()  # the likeliest cause, and the better message
+            path = self.files.files[piece.source.file].path
+            raise LaunchError(f"Cannot read {piece.source.name} from {path}: {error}") from error
+
+    def _fill(self, piece: Piece, out: Tensor) -> None:
+        if type(self) is Reader and is_verbatim(piece, out.dtype):
+            self._read_into(piece.source, piece.rows, out)
+            return
+        values = self._rows(piece.source, piece.rows)[:, slice(*piece.columns)]
+        if piece.scale is not None:
+            values = values.float().mul_(self._scales(piece.scale, piece.rows, piece.columns))
+        if piece.interleaved:
+            values = values.unflatten(0, (-1, piece.interleaved // 2, 2)).transpose(1, 2)
+        out.view(values.shape).copy_(values)
+
+    def _rows(self, source: Source, rows: Span) -> Tensor:
+        start, stop = source.byte_span(rows)
+        raw = torch.empty(stop - start, dtype=torch.uint8)
+        self._read_into(source, rows, raw)
+        return _as_rows(raw, source, rows)
+
+    def _read_into(self, source: Source, rows: Span, out: Tensor) -> None:
+        buffer, offset = host_bytes(out), source.byte_span(rows)[0]
+        while buffer:
+            if not (count := os.preadv(self.files.descriptors[source.file], [buffer], offset)):
+                raise OSError("the file ends too soon")
+            buffer, offset = buffer[count:], offset + count
+
+    def _scales(self, scale: Scale, rows: Span, columns: Span) -> Tensor:
+        """Indexed by place in the whole tensor, so that a slice may begin or end inside a block."""
+        table = Reader._rows(self, scale.source, (0, scale.source.shape[0])).float()
+        table = table[torch.arange(*rows) // scale.block[0]]
+        return table if table.shape[1] == 1 else table[:, torch.arange(*columns) // scale.block[1]]
+
+
+class MappedReader(Reader):
+    """Maps each piece only while it is copied, so that no more than those count as resident."""
+
+    def _rows(self, source: Source, rows: Span) -> Tensor:
+        start, stop = source.byte_span(rows)
+        if start % ITEMSIZE[source.dtype]:
+            return super()._rows(source, rows)
+        skip = start % mmap.PAGESIZE
+        memory = mmap.mmap(
+            self.files.descriptors[source.file],
+            stop - start + skip,
+            access=mmap.ACCESS_COPY,
+            offset=start - skip,
+        )
+        return _as_rows(torch.frombuffer(memory, dtype=torch.uint8, offset=skip), source, rows)
+
+
+class FastSafetensorsReader(Reader):
+    """The library loads a whole file at once; we hold one at a time."""
+
+    def __init__(self, files: OpenFiles) -> None:
+        super().__init__(files)
+        self._lock = threading.Lock()
+        self._loaded: tuple[int, Any] | None = None
+
+    def _rows(self, source: Source, rows: Span) -> Tensor:
+        from fastsafetensors import SafeTensorsFileLoader
+
+        with self._lock:
+            if self._loaded is None or self._loaded[0] != source.file:
+                self._loaded = None
+                loader = SafeTensorsFileLoader(None, "cpu", nogds=True)
+                loader.add_filenames({0: [self.files.files[source.file].path]})
+                self._loaded = source.file, loader.copy_files_to_device()
+                loader.close()
+            tensor: Tensor = self._loaded[1].get_tensor(source.name)
+        return tensor.view(-1).as_strided(source.shape, source.stride)[slice(*rows)]
+
+
+class DummyReader(Reader):
+    """Each row is a window on one pool of noise, so any slice can be made again, on any rank."""
+
+    _STEP, _STARTS = 7, 1 << 16
+
+    def __init__(self, files: OpenFiles, plan: LoadPlan, seed: int) -> None:
+        super().__init__(files)
+        longest = max(max(piece.source.shape) for p in plan.ranks[0] for piece in p.pieces)
+        noise = torch.randn(
+            self._STARTS + longest * (self._STEP + 1), generator=torch.Generator().manual_seed(seed)
+        )
+        self._pool = (noise * 0.02).to(torch_dtype(plan.dtype))
+
+    def _rows(self, source: Source, rows: Span) -> Tensor:
+        start = zlib.crc32(source.name.encode()) % self._STARTS
+        values = self._pool.as_strided(source.shape, (self._STEP, 1), start)[slice(*rows)]
+        return values + 1 if source.name.endswith("norm.weight") else values
+
+
+def open_reader(plan: LoadPlan, files: OpenFiles, *, plain: bool, seed: int) -> Reader:
+    if plan.format == "dummy":
+        return DummyReader(files, plan, seed)
+    if plain:
+        return Reader(files)
+    return FastSafetensorsReader(files) if plan.format == "fastsafetensors" else MappedReader(files)
+
+
+def _as_rows(raw: Tensor, source: Source, rows: Span) -> Tensor:
+    shape = (rows[1] - rows[0], source.shape[1])
+    return raw.view(torch_dtype(source.dtype)).as_strided(shape, source.stride)

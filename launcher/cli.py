@@ -1,0 +1,38 @@
+"""The `launch-server` command."""
+
+import gc
+import os
+import signal
+import sys
+from typing import NoReturn
+
+from launcher.options import parse
+from launcher.run import run
+from server.errors import LaunchError, UsageError
+
+
+def main() -> NoReturn:
+    # PID 1 ignores a signal that has no handler. The service installs its own once it can drain.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: os._exit(0))
+    gc.set_threshold(200_000)  # imports make many objects and no garbage
+    try:
+        settings = parse(sys.argv[1:], os.environ)
+    except UsageError as error:
+        print(f"launch-server: {error}", file=sys.stderr)
+        _exit(2)
+    try:
+        run(settings, own_process=True)
+    except LaunchError as error:
+        from launcher.logs import log_failure
+
+        log_failure(settings, error)
+        _exit(2 if isinstance(error, UsageError) else 1)
+    _exit(0)
+
+
+def _exit(status: int) -> NoReturn:
+    """Without waiting for a thread that is stuck in a read."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)

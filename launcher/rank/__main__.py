@@ -1,0 +1,51 @@
+"""python -m launcher.rank RANK FRONT_PID LISTENER FRONT [PEER ...], the last three descriptors."""
+
+import ctypes
+import gc
+import os
+import signal
+import sys
+from types import ModuleType
+
+_PR_SET_PDEATHSIG = 1
+
+
+def _bind_to(front_pid: int) -> None:
+    """Only the front decides when a rank ends, and a rank never outlives it, even when frozen."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != front_pid:
+        os._exit(0)
+
+
+def _import_torch() -> None:
+    """Without the Python shape functions, which serve `torch.compile` and meta tensors.
+
+    We use neither, and registering them is a fifth of torch's import. Whoever imports the module
+    later gets the real one.
+    """
+    name = "torch._meta_registrations"
+    sys.modules[name] = ModuleType(name)
+    import torch  # noqa: F401
+
+    del sys.modules[name]
+
+
+def main() -> None:
+    rank, front_pid, listener, front, *peers = map(int, sys.argv[1:])
+    _bind_to(front_pid)
+    gc.disable()  # imports make many objects and no garbage
+    _import_torch()
+    from launcher.rank.channel import Channel
+    from launcher.rank.worker import Worker
+
+    gc.freeze()
+    gc.enable()
+    channels = [Channel(peer) for peer in peers]
+    Worker(rank, Channel(front), channels, listener if listener >= 0 else None).run()
+    signal.pause()  # it has reported why it stopped; exiting would read as a second failure
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,205 @@
+"""One generation of a rank's storage, and the phases that take it from zeros to verified."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+
+from launcher.checkpoint.commit import PinnedRing, Transfer, for_each, transfers, write
+from launcher.checkpoint.plan import LoadPlan
+from launcher.checkpoint.readers import OpenFiles, Reader, open_reader
+from launcher.messages import Allocation, RankConfig
+from launcher.rank import kv_pool, verify
+from launcher.rank.layout import Entry, describe_fp8, fp8_products, lay_out
+from launcher.rank.manifest import Manifest
+from launcher.rank.memory import trim_heap
+from launcher.rank.repack import bytes_to_repack, repack
+from launcher.rank.storage import Storage, choose_offloaded
+from server.engine.graphs import CudaRecorder, DecodeGraphs, Recorder
+from server.engine.runner import Runner, build_inputs
+from server.errors import LaunchError
+from server.model.backends import load_backend
+from server.model.decoder import Decoder
+from server.model.parallel import Group
+
+Report = Callable[[int, int], None]  # bytes done, and in all
+
+
+class Generation:
+    """Making one is the `allocate` phase. `capture` and `commit` may then run side by side."""
+
+    def __init__(
+        self,
+        plan: LoadPlan,
+        config: RankConfig,
+        device: torch.device,
+        group: Group,
+        *,
+        mapped: bool = False,
+        kv_tokens: int | None = None,
+        recorder: Callable[[], Recorder] = CudaRecorder,
+    ) -> None:
+        self._config, self._device, self._group = config, device, group
+        self._products = fp8_products(plan, device)
+        layout = self._lay_out(plan)
+        notes = describe_fp8(plan, layout, required=config.require_fp8)
+        offloaded = choose_offloaded(layout, config.offload_bytes)
+        if kv_tokens is None:
+            resident = sum(e.nbytes for name, e in layout.items() if name not in offloaded)
+            if device.type == "cpu" and plan.config.tied_head:
+                resident += layout["embed.weight"].nbytes  # the head's packed copy
+            kv_tokens = kv_pool.size_pool(plan, config, resident, device, group)
+        context = kv_pool.fit_context(plan, config, kv_tokens)
+        self.storage: Storage | None = Storage(
+            layout, device, map_files=plan.files if mapped else (), offloaded=offloaded
+        )
+        model = Decoder(plan.config, self.storage, load_backend(config.attention_backend), group)
+        self.runner = Runner(model, kv_pool.allocate_pool(plan, kv_tokens, device, group.size))
+        if config.graph_max_batch:
+            self.runner.graphs = DecodeGraphs(
+                self.runner.forward,
+                recorder(),
+                largest=config.graph_max_batch,
+                context_length=context,
+                vocab_size=plan.config.vocab_size,
+                device=device,
+            )
+        self._ring = None
+        if device.type == "cuda":
+            self._ring = PinnedRing(config.commit_threads + 2, device)
+            torch.cuda.synchronize()  # the zeros must land before another stream brings weights
+        repacks = device.type == "cpu" and not config.graph_max_batch
+        self.allocation = Allocation(context, kv_tokens, repacks, notes)
+        self._manifest: Manifest | None = None
+        self._written: list[Transfer] = []
+        self._reader: Reader | None = None  # open for as long as the files matter
+
+    def capture(self, *, defer: bool = False) -> bool:
+        """Record the graphs, or warm up. Returns whether some are left for `settle`."""
+        runner, graphs = self.runner, self.runner.graphs
+        for row in verify.canary_prompt(runner):
+            # The layers are alike, so the first brings in every kernel.
+            runner.model(build_inputs([row], self._device), runner.kv_pool[:1])
+        if graphs is not None:
+            # Any batch can be padded up to the largest graph.
+            for size in sorted({graphs.sizes[0], 1}, reverse=True) if defer else graphs.sizes:
+                graphs.capture(size)
+        self._manifest = Manifest(runner)
+        return graphs is not None and len(graphs.replays) < len(graphs.sizes)
+
+    def commit(self, plan: LoadPlan, report: Report, *, plain_reads: bool = False) -> None:
+        storage = self._storage()
+        storage.layout = self._same_layout(plan)
+        files, seed = OpenFiles(plan.files), self._config.seed or 0
+        self._reader = open_reader(plan, files, plain=True, seed=seed)
+        plain = plain_reads or not (self._config.use_mmap or plan.format == "fastsafetensors")
+        reader = open_reader(plan, files, plain=plain, seed=seed)
+        for region, descriptor in zip(storage.file_regions, files.descriptors, strict=False):
+            region.map_file(descriptor)
+        work = storage.transfers()
+        self._written = [transfer for transfer in work if transfer.parameter in storage.mapped]
+        work = [transfer for transfer in work if transfer.parameter not in storage.mapped]
+        if plan.format == "fastsafetensors":
+            work.sort(key=lambda transfer: transfer.piece.source.file)
+
+        def copy(transfer: Transfer) -> None:
+            write(reader, transfer.piece, storage.target(transfer), self._ring)
+
+        done, total = 0, sum(transfer.nbytes for transfer in work)
+        for transfer in for_each(copy, work, self._config.commit_threads):
+            self._written.append(transfer)
+            done += transfer.nbytes
+            report(done, total)
+        if self._ring is not None:
+            self._ring.wait()
+        files.check_unchanged()
+
+    def check_storage(self) -> None:
+        """Identity and coverage."""
+        assert self._manifest is not None
+        if self._device.type == "cuda":
+            torch.cuda.synchronize()
+        self._manifest.check(self.runner)
+        if self.storage is not None:
+            verify.check_coverage(self.storage, self._written)
+
+    def check_values(self) -> bool:
+        """Canary and content. False if the logits are not finite, though these weights are."""
+        # The canary goes first: over mapped files, it keeps pace with the disk.
+        finite = verify.run_canary(self.runner)
+        if finite and self.runner.graphs is not None:
+            for size in self.runner.graphs.replays:
+                verify.check_graph(self.runner, size)
+        storage, reader = self.storage, self._reader
+        if storage is not None and reader is not None:
+            verify.check_content(storage, self._written, reader)
+            # The canary reads one row of an embedding that is not also the head.
+            unseen = () if self.runner.model.config.tied_head else ("embed.weight",)
+            for transfer in self._written:
+                if not finite or transfer.parameter in unseen:
+                    verify.check_finite(transfer, storage.target(transfer), reader)
+        self.check_files()
+        if storage is None or not storage.mapped:
+            self._reader = None
+        return finite
+
+    def check_files(self) -> None:
+        """While weights are mapped, a write to their file shows through."""
+        if self._reader is not None:
+            self._reader.files.check_unchanged()
+
+    def settle(self, report: Report) -> Iterator[None]:
+        """What was put off, in pieces. Steps may run between them."""
+        runner = self.runner
+        if (graphs := runner.graphs) is not None:
+            for size in [size for size in graphs.sizes if size not in graphs.replays]:
+                graphs.capture(size)
+                verify.check_graph(runner, size)
+                yield
+            return
+        self.check_storage()
+        self._manifest = None  # it would keep the old weights alive
+        done, total = 0, bytes_to_repack(runner.model, self._storage())
+        for moved in repack(runner.model, self._storage()):
+            self.check_files()
+            done += moved
+            report(done, total)
+            yield
+        self.storage, self._manifest = None, Manifest(runner)
+        trim_heap()
+
+    def scan(self, plan: LoadPlan, report: Report) -> None:
+        """Refuse a checkpoint that would not verify, before any of it is written."""
+        layout = self._lay_out(plan) if self.allocation.repacks else self._same_layout(plan)
+        reader = open_reader(plan, OpenFiles(plan.files), plain=True, seed=self._config.seed or 0)
+
+        def look(transfer: Transfer) -> None:
+            entry = layout[transfer.parameter]
+            values = torch.empty(transfer.height, entry.parameter.shape[1], dtype=entry.dtype)
+            reader.fill(transfer.piece, values)
+            verify.check_finite(transfer, values, reader)
+
+        work = [t for entry in layout.values() for t in transfers(entry.parameter, entry.dtype)]
+        done, total = 0, sum(transfer.nbytes for transfer in work)
+        # On a CPU, every thread here is taken from the requests being served.
+        for transfer in for_each(look, work, self._config.commit_threads if self._ring else 1):
+            done += transfer.nbytes
+            report(done, total)
+
+    def _storage(self) -> Storage:
+        assert self.storage is not None, "the weights have been repacked"
+        return self.storage
+
+    def _lay_out(self, plan: LoadPlan) -> dict[str, Entry]:
+        return lay_out(plan, self._group.rank, self._device, self._products)
+
+    def _same_layout(self, plan: LoadPlan) -> dict[str, Entry]:
+        def forms(layout: dict[str, Entry]) -> set[tuple[str, tuple[int, int], torch.dtype]]:
+            return {(name, e.parameter.shape, e.dtype) for name, e in layout.items()}
+
+        layout = self._lay_out(plan)
+        if differing := forms(layout) ^ forms(self._storage().layout):
+            raise LaunchError(
+                f"{min(name for name, _, _ in differing)} is quantized differently in the new "
+                "checkpoint, so it cannot be written in place. Start a new server for it."
+            )
+        return layout

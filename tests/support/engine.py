@@ -1,0 +1,108 @@
+"""A rank's work inside the test's own process, which saves starting a server."""
+
+import tempfile
+from pathlib import Path
+
+import torch
+from msgspec.structs import replace
+
+from launcher.checkpoint.pickled import describe
+from launcher.checkpoint.resolve import resolve
+from launcher.messages import RankConfig
+from launcher.rank.generation import Generation
+from launcher.settings import Settings
+from server.engine.batch import RESERVED_PAGES, Row
+from server.engine.runner import build_inputs
+from server.engine.scheduler import Scheduler
+from server.model.parallel import Group
+from server.protocol import Sampling, Submit
+
+CPU = torch.device("cpu")
+CONFIG = RankConfig(
+    device="cpu", attention_backend="sparse", host_memory=8 << 30, max_running=8, chunk_size=256
+)
+
+
+def plan_for(folder, **settings):
+    settings = Settings(model_path=str(folder), **settings)
+    checkpoint = resolve(settings, Path(settings.cache_dir or tempfile.gettempdir()))
+    if checkpoint.plan is None:
+        checkpoint.describe([describe(file.path) for file in checkpoint.files])
+    return checkpoint.plan
+
+
+def ignore_progress(done, total):
+    pass
+
+
+@torch.inference_mode()
+def allocate(plan, *, device=CPU, mapped=False, recorder=None, **config):
+    """A generation with placeholder weights. `config` overrides fields of `RankConfig`."""
+    more = {"recorder": recorder} if recorder else {}
+    return Generation(plan, replace(CONFIG, **config), device, Group(), mapped=mapped, **more)
+
+
+@torch.inference_mode()
+def verify(generation):
+    generation.check_storage()
+    assert generation.check_values()
+
+
+@torch.inference_mode()
+def load(plan, *, settle=False, **options):
+    """A verified generation."""
+    generation = allocate(plan, **options)
+    generation.capture()
+    generation.commit(plan, ignore_progress)
+    verify(generation)
+    if settle:
+        list(generation.settle(ignore_progress))
+        verify(generation)
+    return generation
+
+
+@torch.inference_mode()
+def forward(generation, tokens):
+    """Row i is the distribution of the token after `tokens[: i + 1]`."""
+    row = Row(list(tokens), 0, list(range(RESERVED_PAGES, RESERVED_PAGES + len(tokens) // 16 + 1)))
+    runner = generation.runner
+    return runner.forward(build_inputs([row], runner.device)).log_softmax(-1).cpu()
+
+
+def logprobs(folder, tokens, *, mapped=False, **settings):
+    """`forward` on a checkpoint, loaded and verified under those `Settings`."""
+    generation = load(
+        plan_for(folder, **settings),
+        mapped=mapped,
+        use_mmap=not settings.get("weight_loader_disable_mmap"),
+        seed=settings.get("random_seed"),
+    )
+    return forward(generation, tokens)
+
+
+def scheduler_for(generation, **options):
+    defaults = {"max_running": 8, "chunk_size": 256, "prefix_cache": True, "seed": 0}
+    return Scheduler(generation.allocation.kv_tokens // 16, **defaults | options)
+
+
+def request(id, prompt, logprobs=0, prompt_logprobs_from=None, **sampling):
+    return Submit(
+        id=id,
+        prompt=list(prompt),
+        sampling=Sampling(**{"temperature": 0, "max_new_tokens": 8} | sampling),
+        logprobs=logprobs,
+        prompt_logprobs_from=prompt_logprobs_from,
+    )
+
+
+@torch.inference_mode()
+def generate(generation, *requests, **options):
+    """Each request's outputs, all submitted together."""
+    scheduler = scheduler_for(generation, **options)
+    outputs = {request.id: [] for request in requests}
+    for each in requests:
+        scheduler.submit(each)
+    while scheduler.has_work:
+        for output in scheduler.step(generation.runner.run):
+            outputs[output.id].append(output)
+    return list(outputs.values())
