@@ -13,7 +13,7 @@ from server.http.jobs import Jobs
 from server.http.openapi import build_document
 from server.http.probes import Probes
 from server.http.responses import JsonResponse
-from server.http.routes import generate
+from server.http.routes import admin, chat, completions, generate, info
 from server.http.traffic import Traffic
 from server.http.validation import JsonRoute
 from server.lifecycle import HttpOptions, Lifecycle
@@ -35,6 +35,10 @@ def build_app(lifecycle: Lifecycle, options: HttpOptions, traffic: Traffic, prob
     app.router.route_class = JsonRoute
     jobs = Jobs(lifecycle, traffic)
     generate.add_routes(app.router, jobs, incremental=options.incremental_streaming_output)
+    completions.add_routes(app.router, jobs)
+    chat.add_routes(app.router, jobs)
+    info.add_routes(app.router, lifecycle, options)
+    admin.add_routes(app.router, lifecycle, jobs)
     asyncio.run(_warm_up(app))
     return app
 
@@ -47,8 +51,9 @@ async def _error_response(request: Request, cause: Exception) -> Response:
     elif isinstance(cause, HTTPException):
         error = ApiError(cause.status_code, cause.detail)
         error.headers.update(cause.headers or {})
-    else:  # A bug. Starlette raises it again, for uvicorn to log.
+    else:  # A bug. Starlette raises it again, for uvicorn to log it and hang up.
         error = ApiError(500, "Internal server error. The server's log has the cause.")
+        error.headers["connection"] = "close"
     return JsonResponse(error.reply, error.status, error.headers)
 
 

@@ -12,7 +12,7 @@ ADMIN_PATHS = frozenset(
 
 
 def authorize(path: str, authorization: bytes, options: HttpOptions) -> None:
-    if path in ADMIN_PATHS:
+    if path.rstrip() in ADMIN_PATHS:  # A route's pattern may end in `$`, which admits a newline.
         if options.admin_api_key is None:
             raise ApiError(403, "This route is off. Start the server with --admin-api-key.")
         _check(authorization, options.admin_api_key, "admin key")

@@ -25,9 +25,10 @@ class Chat:
     variables: Mapping[str, object]
 
     def __len__(self) -> int:
-        """Roughly the length of the rendered text."""
+        """Roughly the length of the rendered text. A variable that is not a switch may be huge."""
         texts = (len(text) + 16 for message in self.messages for text in message.values())
-        return sum(texts) + len(repr(self.variables))
+        switches_only = all(isinstance(value, bool) for value in self.variables.values())
+        return sum(texts) + (0 if switches_only else _INLINE_SIZE)
 
 
 @dataclass(frozen=True, kw_only=True)

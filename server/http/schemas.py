@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_validator, model_validator
 from pydantic_core import PydanticCustomError
 
 from server.http import limits
@@ -18,6 +18,8 @@ Count = Annotated[int, Field(ge=0)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 TopLogprobs = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
 Rid = Annotated[str, Field(min_length=1, max_length=limits.RID_CHARS)]
+# Features that we lack, each with the values that do not ask for it.
+Unsupported = Mapping[str, tuple[object, ...]]
 _Stop = Annotated[str, Field(min_length=1, max_length=limits.STOP_STRING_CHARS)]
 _BiasedId = Annotated[str, Field(pattern="^[0-9]{1,10}$")]
 
@@ -27,13 +29,17 @@ def refusal(key: str | None, reason: str) -> PydanticCustomError:
     return PydanticCustomError("refused", "{reason}", {"key": key, "reason": reason})
 
 
+def example(**body: JsonValue) -> ConfigDict:
+    """The body that the OpenAPI page offers to send. A test sends each."""
+    return ConfigDict(json_schema_extra={"examples": [body]})
+
+
 class Body(BaseModel):
     """Types are exact, null means the default, and an unknown key is refused by name."""
 
     model_config = ConfigDict(strict=True, protected_namespaces=())
 
-    # Features that we lack, each with the values that do not ask for it.
-    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+    unsupported: ClassVar[Unsupported] = {}
     ignores_unknown_keys: ClassVar[bool] = False
     meaningful_nulls: ClassVar[frozenset[str]] = frozenset()
 
@@ -59,20 +65,22 @@ class Body(BaseModel):
 class SamplingFields(Body):
     """The sampling keys that have the same name in SGLang's API and OpenAI's."""
 
-    temperature: float = Field(1.0, ge=0, description="Near zero is greedy.")
-    top_p: float = Field(1.0, gt=0, le=1)
-    top_k: int = Field(-1, ge=-1, description="-1 is no limit; otherwise at least 1.")
-    min_p: float = Field(0.0, ge=0, le=1)
-    frequency_penalty: float = Field(0.0, ge=-2, le=2)
-    presence_penalty: float = Field(0.0, ge=-2, le=2)
-    repetition_penalty: float = Field(1.0, gt=0, le=2)
+    temperature: float = Field(default=1.0, ge=0, description="Near zero is greedy.")
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    top_k: int = Field(default=-1, ge=-1, description="-1 is no limit; otherwise at least 1.")
+    min_p: float = Field(default=0.0, ge=0, le=1)
+    frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
+    presence_penalty: float = Field(default=0.0, ge=-2, le=2)
+    repetition_penalty: float = Field(default=1.0, gt=0, le=2)
     stop: _Stop | Annotated[Items[_Stop], Field(max_length=limits.STOP_STRINGS)] = []
-    stop_token_ids: TokenIds = Field([], max_length=limits.STOP_TOKEN_IDS)
-    no_stop_trim: bool = Field(False, description="Keep the stop string or token in the text.")
+    stop_token_ids: TokenIds = Field(default=[], max_length=limits.STOP_TOKEN_IDS)
+    no_stop_trim: bool = Field(
+        default=False, description="Keep the stop string or token in the text."
+    )
     ignore_eos: bool = False
-    n: int = Field(1, ge=1, le=limits.SAMPLES, description="Samples for each prompt.")
+    n: int = Field(default=1, ge=1, le=limits.SAMPLES, description="Samples for each prompt.")
     logit_bias: dict[_BiasedId, Annotated[float, Field(ge=-100, le=100)]] = Field(
-        {}, description="Added to the logit of each token id."
+        default={}, description="Added to the logit of each token id."
     )
     skip_special_tokens: bool = True
 

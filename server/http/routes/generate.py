@@ -6,7 +6,7 @@ from typing import ClassVar, Self, TypeVar
 
 from fastapi import APIRouter, Response
 from msgspec import UNSET, Struct, UnsetType
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
 
 from server.http.errors import BadRequestError
 from server.http.jobs import Jobs
@@ -23,6 +23,8 @@ from server.http.schemas import (
     Seed,
     TokenIds,
     TopLogprobs,
+    Unsupported,
+    example,
     refusal,
 )
 from server.protocol import TokenLogprobs
@@ -33,12 +35,14 @@ _Entry = tuple[float | None, int, str | None]  # logprob, token id, text
 
 
 class SamplingParams(SamplingFields):
-    max_new_tokens: Count | None = Field(128, description="null runs to the end of the context.")
+    max_new_tokens: Count | None = Field(
+        default=128, description="null runs to the end of the context."
+    )
     min_new_tokens: Count = 0
     sampling_seed: Seed | None = None
 
     meaningful_nulls = frozenset({"max_new_tokens"})
-    unsupported: ClassVar = {
+    unsupported: ClassVar[Unsupported] = {
         **dict.fromkeys(("json_schema", "regex", "ebnf", "structural_tag"), ()),
         "stop_regex": ([],),
         "custom_params": ({},),
@@ -53,31 +57,26 @@ class SamplingParams(SamplingFields):
 
 
 class GenerateRequest(Body):
-    model_config = ConfigDict(
-        json_schema_extra={
-            "examples": [
-                {
-                    "text": "The capital of France is",
-                    "sampling_params": {"temperature": 0, "max_new_tokens": 16},
-                }
-            ]
-        }
+    model_config = example(
+        text="The capital of France is", sampling_params={"temperature": 0, "max_new_tokens": 16}
     )
 
     text: str | Batch[str] | None = None
     input_ids: TokenIds | Batch[TokenIds] | None = None
     sampling_params: SamplingParams | Batch[SamplingParams] = Field(default_factory=SamplingParams)
     stream: bool = False
-    rid: Rid | Batch[Rid] | None = Field(None, description="A name to give /abort_request.")
+    rid: Rid | Batch[Rid] | None = Field(default=None, description="A name to give /abort_request.")
     return_logprob: bool = False
     logprob_start_len: int = Field(
-        -1, ge=-1, description="The first prompt position to report; -1 reports the output only."
+        default=-1,
+        ge=-1,
+        description="The first prompt position to report; -1 reports the output only.",
     )
     top_logprobs_num: TopLogprobs = 0
     return_text_in_logprobs: bool = False
 
     ignores_unknown_keys = True
-    unsupported = dict.fromkeys(
+    unsupported: ClassVar[Unsupported] = dict.fromkeys(
         (
             *("lora_path", "lora_id", "image_data", "video_data", "audio_data", "input_embeds"),
             *("token_ids_logprob", "custom_logit_processor", "session_params"),

@@ -1,0 +1,103 @@
+"""Routes that act on the server. The gateway has checked the key that each needs."""
+
+import asyncio
+from collections.abc import Awaitable
+from typing import ClassVar
+
+from fastapi import APIRouter, Response
+from msgspec import UNSET, Struct, UnsetType
+from pydantic import Field
+
+from server.errors import LaunchError
+from server.http.errors import BadRequestError, ErrorDetail
+from server.http.jobs import Jobs
+from server.http.openapi import replies
+from server.http.responses import JsonResponse
+from server.http.schemas import Body, Unsupported, example
+from server.lifecycle import Lifecycle
+
+
+class AbortRequest(Body):
+    model_config = example(rid="my-request")
+
+    rid: str = ""
+    abort_all: bool = False
+
+
+class UpdateWeightsRequest(Body):
+    model_config = example(model_path="HuggingFaceTB/SmolLM2-135M-Instruct")
+
+    model_path: str = Field(min_length=1, max_length=4096, pattern=r"^[^\x00-\x1f]+$")
+
+    unsupported: ClassVar[Unsupported] = {
+        "load_format": ("auto",),
+        "abort_all_requests": (False,),
+        "flush_cache": (True,),
+    }
+
+
+class MemoryRequest(Body):
+    """Weights and KV pool go and come back together."""
+
+    model_config = example()
+
+    unsupported: ClassVar[Unsupported] = {
+        "tags": ([], ["weights", "kv_cache"], ["kv_cache", "weights"])
+    }
+
+
+class Outcome(Struct):
+    success: bool
+    message: str
+    error: ErrorDetail | UnsetType = UNSET  # A refusal is SGLang's shape and ours at once.
+
+
+def add_routes(router: APIRouter, lifecycle: Lifecycle, jobs: Jobs) -> None:
+    @router.post("/abort_request", tags=["Control"])
+    @replies(Outcome)
+    async def abort_request(request: AbortRequest) -> Response:
+        """End a request, or all of them. Each answers with what it has so far."""
+        if not request.rid and not request.abort_all:
+            raise BadRequestError("rid", "Give rid, or set abort_all.")
+        jobs.abort(None if request.abort_all else request.rid)
+        return JsonResponse(Outcome(True, "Every matching request has been aborted."))
+
+    @router.get("/flush_cache", include_in_schema=False)
+    @router.post("/flush_cache", tags=["Control"])
+    @replies(Outcome)
+    async def flush_cache() -> Response:
+        """Forget every cached prefix. Running requests go on."""
+        (await lifecycle.model()).engine.flush_cache()
+        return JsonResponse(Outcome(True, "The prefix cache has been flushed."))
+
+    @router.post("/update_weights_from_disk", tags=["Admin"])
+    @replies(Outcome)
+    async def update_weights_from_disk(request: UpdateWeightsRequest) -> Response:
+        """Swap in another checkpoint of the same model config, with no restart."""
+        update = lifecycle.update_weights(request.model_path)
+        return await _see_through(update, "The new weights are verified and serving.")
+
+    @router.post("/release_memory_occupation", tags=["Admin"])
+    @replies(Outcome)
+    async def release_memory_occupation(request: MemoryRequest) -> Response:
+        """Give back the memory of the weights and the KV pool."""
+        return await _see_through(lifecycle.sleep(), "The memory has been released.")
+
+    @router.post("/resume_memory_occupation", tags=["Admin"])
+    @replies(Outcome)
+    async def resume_memory_occupation(request: MemoryRequest) -> Response:
+        """Load and verify the model again."""
+        return await _see_through(lifecycle.wake(), "The model is verified and serving.")
+
+
+async def _see_through(operation: Awaitable[None], success: str) -> Response:
+    async def run() -> Response:
+        try:
+            await operation
+        except LaunchError as refusal:
+            error = BadRequestError(None, str(refusal)).reply.error
+            return JsonResponse(Outcome(False, error.message, error), 400)
+        return JsonResponse(Outcome(True, success))
+
+    # A client that hangs up must not leave the weights half written.
+    return await asyncio.shield(run())
