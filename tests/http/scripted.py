@@ -4,6 +4,7 @@ import asyncio
 import json
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
@@ -13,6 +14,7 @@ from server.errors import LaunchError, UnavailableError
 from server.http.serving import HttpServer
 from server.lifecycle import HttpOptions, ServedModel
 from server.protocol import Abort, EngineStats, Output, StepResult, Submit, TokenLogprobs
+from tests.support.process import wait_for
 
 CONTEXT_LENGTH = 8192
 VOCAB_SIZE = 270
@@ -112,7 +114,7 @@ class ScriptedLifecycle:
         return self._model
 
     async def update_weights(self, model_path):
-        if model_path != "good":
+        if model_path == "bad":
             raise LaunchError("There is no such checkpoint.")
         await self._operate("update")
 
@@ -152,6 +154,7 @@ class ScriptedServer:
         self.url = f"http://127.0.0.1:{self.port}"
         self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False, verify=False)
         self.server = HttpServer(sock, self.lifecycle, HttpOptions(**defaults | options))
+        self._clients = ThreadPoolExecutor(8)
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever)
         self._thread.start()
@@ -162,8 +165,9 @@ class ScriptedServer:
             self.call(self.lifecycle.become, "ready")
 
     def close(self):
-        self.http.close()
         self.spawn(self.server.stop()).result()
+        self._clients.shutdown()
+        self.http.close()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
@@ -181,6 +185,18 @@ class ScriptedServer:
         """Script the answer. With the byte tokenizer, each byte of it is a token."""
         self.engine.script = [*self.tokenizer.encode(text, add_special_tokens=False), *then]
         return self.engine.script
+
+    def reset(self):
+        self.say("ok")
+        self.engine.step_limit = self.engine.fail_at = None
+        self.engine.submitted.clear()
+        self.lifecycle.operations.clear()
+
+    def wait_until_empty(self):
+        wait_for(lambda: not self.engine.running and metrics(self.http)["requests_queued"] == 0)
+
+    def in_background(self, function, *args, **kwargs):
+        return self._clients.submit(function, *args, **kwargs)
 
     def limit_steps(self, limit):
         self.engine.step_limit = limit
