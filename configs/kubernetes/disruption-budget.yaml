@@ -1,0 +1,9 @@
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: launch-server
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/name: launch-server}
+  maxUnavailable: 1 # minAvailable would block a node's drain when there is one replica
+  unhealthyPodEvictionPolicy: AlwaysAllow

@@ -1,0 +1,25 @@
+# Needs Prometheus, and an adapter that serves these gauges on the custom metrics API.
+# Apply this or to-zero.yaml, not both.
+apiVersion: autoscaling/v2
+kind: HorizontalPodAutoscaler
+metadata:
+  name: launch-server
+spec:
+  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: launch-server}
+  minReplicas: 2
+  maxReplicas: 8
+  metrics:
+    - type: Pods
+      pods:
+        metric: {name: launch_server_requests_queued}
+        target: {type: AverageValue, averageValue: "8"}
+    # Pods that just keep up have an empty queue. This keeps them from being taken away.
+    - type: Pods
+      pods:
+        metric: {name: launch_server_requests_running}
+        target: {type: AverageValue, averageValue: "96"}
+  behavior:
+    scaleDown:
+      stabilizationWindowSeconds: 300
+      policies:
+        - {type: Pods, value: 1, periodSeconds: 60}

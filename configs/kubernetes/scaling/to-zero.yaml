@@ -1,0 +1,41 @@
+# Needs KEDA, and its HTTP add-on from 0.14, in the namespace `keda`. A Service sends nothing to
+# an unready pod, so clients call launch-server-proxy, which holds their requests until one is.
+# Apply this or queue-length.yaml, not both.
+apiVersion: v1
+kind: Service
+metadata:
+  name: launch-server-proxy
+spec:
+  type: ExternalName
+  externalName: keda-add-ons-http-interceptor-proxy.keda.svc.cluster.local
+  ports:
+    - {name: http, port: 8080}
+---
+apiVersion: http.keda.sh/v1beta1
+kind: InterceptorRoute
+metadata:
+  name: launch-server
+spec:
+  target: {service: launch-server, port: 80}
+  rules:
+    - hosts: [launch-server-proxy] # add each name that clients use
+  scalingMetric:
+    concurrency: {targetValue: 96}
+  timeouts:
+    readiness: 10m # a new node and the image's pull included
+    responseHeader: 10m # without streaming, the header follows the last token
+---
+apiVersion: keda.sh/v1alpha1
+kind: ScaledObject
+metadata:
+  name: launch-server
+spec:
+  scaleTargetRef: {name: launch-server}
+  minReplicaCount: 0
+  maxReplicaCount: 8
+  cooldownPeriod: 300
+  triggers:
+    - type: external-push
+      metadata:
+        scalerAddress: keda-add-ons-http-external-scaler.keda:9090
+        interceptorRoute: launch-server

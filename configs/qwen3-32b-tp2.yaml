@@ -1,0 +1,8 @@
+# Two GPUs of 80 GB. Each holds 33 GB of weights, and 4 GiB of KV for each full context.
+model-path: Qwen/Qwen3-32B
+device: cuda
+dtype: bfloat16
+tp-size: 2
+context-length: 32768
+max-running-requests: 128
+weight-loader-prefetch-num-threads: 8

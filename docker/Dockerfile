@@ -1,0 +1,59 @@
+# Both images, built from the repository's root. See docs/kubernetes.md.
+
+# Any Debian or Ubuntu whose python3 is 3.11 or 3.12. It needs no CUDA toolkit: torch's wheels
+# bring the libraries, Triton brings ptxas, and the container runtime mounts the driver.
+ARG BASE_IMAGE=debian:bookworm-slim
+# cuda or cpu
+ARG DEVICE=cuda
+
+# hadolint ignore=DL3006
+FROM ${BASE_IMAGE} AS common
+ARG DEBIAN_FRONTEND=noninteractive
+# The base is a choice, so its packages' versions cannot be pinned.
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends ca-certificates python3 python3-venv \
+    && rm -rf /var/lib/apt/lists/* \
+    && python3 -m venv /opt/launch-server
+ENV PATH=/opt/launch-server/bin:$PATH
+
+FROM common AS cpu
+# Named in full, so that a build without this wheel fails instead of taking gigabytes of CUDA.
+ENV TORCH_BUILD=+cpu
+
+FROM common AS cuda
+ARG DEBIAN_FRONTEND=noninteractive
+# Triton compiles a C extension to launch its kernels.
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends gcc libc6-dev python3-dev \
+    && rm -rf /var/lib/apt/lists/*
+# Some clusters mount the driver at this path and leave the linker's cache alone.
+ENV TORCH_BUILD="" \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+
+# hadolint ignore=DL3006
+FROM ${DEVICE}
+ARG TORCH_VERSION=2.13.0
+# Where pip also looks for torch, besides the folder wheels/.
+ARG PIP_EXTRA_INDEX_URL=""
+# The root is read-only at run time, so bytecode that is not made here is compiled at every start.
+# Unchecked hashes keep it valid in a build that rewrites timestamps.
+# hadolint ignore=DL3013
+RUN --mount=type=bind,target=/source,rw \
+    pip install --no-cache-dir --no-compile --find-links /source/wheels \
+        "torch==${TORCH_VERSION}${TORCH_BUILD}" /source \
+    && python -m compileall -q -f -j 0 --invalidation-mode unchecked-hash \
+        -x /torch/testing/_internal/py312 /opt/launch-server/lib \
+    && install -d -m 1777 /models /cache
+COPY configs/*.yaml /etc/launch-server/
+
+# Nothing depends on this UID, a home or a passwd entry: any other user works too.
+USER 10001:10001
+ENV LAUNCH_SERVER_HOST=0.0.0.0 \
+    LAUNCH_SERVER_DOWNLOAD_DIR=/models \
+    LAUNCH_SERVER_CACHE_DIR=/cache \
+    HF_HOME=/cache/huggingface
+EXPOSE 30000
+ENTRYPOINT ["launch-server"]

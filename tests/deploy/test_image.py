@@ -1,0 +1,29 @@
+import shutil
+import subprocess
+import sysconfig
+
+import pytest
+
+from tests.deploy.manifests import PRESETS_IN_IMAGE, ROOT, container_of, find, pod_of
+
+DOCKERFILE = ROOT / "docker" / "Dockerfile"
+
+
+def test_hadolint_finds_nothing():
+    scripts = sysconfig.get_path("scripts")
+    hadolint = shutil.which("hadolint", path=scripts) or shutil.which("hadolint")
+    if not hadolint:
+        pytest.skip("hadolint is not installed")
+    result = subprocess.run([hadolint, DOCKERFILE], capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_the_image_has_what_the_deployment_expects():
+    deployment = find("Deployment")
+    user, container = pod_of(deployment)["securityContext"], container_of(deployment)
+    assert {
+        f"COPY configs/*.yaml {PRESETS_IN_IMAGE}/",
+        f"USER {user['runAsUser']}:{user['runAsGroup']}",
+        f"EXPOSE {container['ports'][0]['containerPort']}",
+        f'ENTRYPOINT ["{container["command"][0]}"]',
+    } <= set(DOCKERFILE.read_text().splitlines())

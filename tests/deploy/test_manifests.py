@@ -1,0 +1,103 @@
+import kubernetes_validate
+import pytest
+
+from launcher.options import parse
+from tests.deploy.manifests import arguments, container_of, find, pod_of, resources, variables
+
+# Kubernetes publishes no schemas for these: only what they refer to is checked.
+KEDA_KINDS = {"InterceptorRoute", "ScaledObject"}
+OLDEST, NEWEST = "1.30", "1.37"  # the pre-stop sleep is on by default from 1.30
+
+DEPLOYMENT, JOB = find("Deployment"), find("Job", "launch-server-download")
+SERVER = container_of(DEPLOYMENT)
+
+
+def settings_of(workload):
+    container = container_of(workload)
+    return parse(arguments(container), variables(container))
+
+
+def mounted_at(workload, path):
+    (mount,) = [m for m in container_of(workload)["volumeMounts"] if m["mountPath"] == path]
+    (volume,) = [v for v in pod_of(workload)["volumes"] if v["name"] == mount["name"]]
+    return find("PersistentVolumeClaim", volume["persistentVolumeClaim"]["claimName"])
+
+
+@pytest.mark.parametrize("version", [OLDEST, NEWEST])
+@pytest.mark.parametrize(
+    "resource", [r for r in resources() if r["kind"] not in KEDA_KINDS], ids=lambda r: r["kind"]
+)
+def test_resource_fits_the_published_schema(resource, version):
+    assert kubernetes_validate.validate(resource, version, strict=True) == version
+
+
+def test_the_schemas_catch_a_misspelt_field():
+    deployment = find("Deployment")
+    container_of(deployment)["startupProbe"]["periodSecond"] = 1
+    with pytest.raises(kubernetes_validate.ValidationError):
+        kubernetes_validate.validate(deployment, NEWEST, strict=True)
+
+
+@pytest.mark.parametrize("workload", [DEPLOYMENT, JOB], ids=lambda workload: workload["kind"])
+def test_pod_meets_the_restricted_security_standard(workload):
+    pod = pod_of(workload)
+    assert pod["securityContext"]["runAsNonRoot"]
+    assert pod["securityContext"]["seccompProfile"] == {"type": "RuntimeDefault"}
+    assert container_of(workload)["securityContext"] == {
+        "allowPrivilegeEscalation": False,
+        "readOnlyRootFilesystem": True,
+        "capabilities": {"drop": ["ALL"]},
+    }
+    assert {key for v in pod["volumes"] for key in v} == {
+        "name",
+        "emptyDir",
+        "persistentVolumeClaim",
+    }
+
+
+def test_the_service_and_the_budget_select_the_pod_where_it_listens():
+    settings, service = settings_of(DEPLOYMENT), find("Service")["spec"]
+    labels = DEPLOYMENT["spec"]["template"]["metadata"]["labels"]
+    assert service["selector"] == labels
+    assert find("PodDisruptionBudget")["spec"]["selector"] == {"matchLabels": labels}
+    assert SERVER["ports"] == [
+        {"name": service["ports"][0]["targetPort"], "containerPort": settings.port}
+    ]
+    assert settings.host == "0.0.0.0"
+    assert SERVER["resources"]["limits"]["nvidia.com/gpu"] == settings.tp_size
+
+
+def test_readiness_is_probed_every_second():
+    for probe in SERVER["startupProbe"], SERVER["readinessProbe"]:
+        assert (probe["httpGet"]["path"], probe["periodSeconds"]) == ("/readyz", 1)
+    assert SERVER["livenessProbe"]["httpGet"]["path"] == "/livez"
+
+
+def test_kubernetes_waits_longer_than_the_server_does():
+    settings, startup = settings_of(DEPLOYMENT), SERVER["startupProbe"]
+    patience = startup["periodSeconds"] * startup["failureThreshold"]
+    assert settings.startup_timeout < patience < DEPLOYMENT["spec"]["progressDeadlineSeconds"]
+    drain = SERVER["lifecycle"]["preStop"]["sleep"]["seconds"] + settings.shutdown_timeout
+    assert drain < pod_of(DEPLOYMENT)["terminationGracePeriodSeconds"]
+
+
+def test_the_job_downloads_what_the_deployment_loads():
+    job, server = settings_of(JOB), settings_of(DEPLOYMENT)
+    assert job.download_only
+    assert (job.model_path, job.revision) == (server.model_path, server.revision)
+    assert mounted_at(JOB, job.download_dir) == mounted_at(DEPLOYMENT, server.download_dir)
+
+
+def test_compiled_kernels_outlive_the_pod():
+    claim = mounted_at(DEPLOYMENT, settings_of(DEPLOYMENT).cache_dir)
+    assert claim["spec"]["accessModes"] == ["ReadWriteMany"]
+
+
+def test_scaling_refers_to_what_exists():
+    scaled, autoscaler = find("ScaledObject")["spec"], find("HorizontalPodAutoscaler")["spec"]
+    for spec in scaled, autoscaler:
+        assert find("Deployment", spec["scaleTargetRef"]["name"]) == DEPLOYMENT
+    route = find("InterceptorRoute", scaled["triggers"][0]["metadata"]["interceptorRoute"])["spec"]
+    service = find("Service", route["target"]["service"])["spec"]
+    assert route["target"]["port"] == service["ports"][0]["port"]
+    assert find("Service", route["rules"][0]["hosts"][0])["spec"]["type"] == "ExternalName"
