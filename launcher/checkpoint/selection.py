@@ -15,7 +15,7 @@ from launcher.checkpoint.sources import GGUF_REMEDY
 from server.errors import LaunchError
 
 _SHARD = re.compile(r"(.+)-(\d+)-of-(\d{1,5})(\.\w+)")
-_STANDARD = re.compile(r"(model|pytorch_model|consolidated)(-\d+-of-\d+)?\.\w+(\.index\.json)?")
+_STANDARD = re.compile(r"(model|pytorch_model)(-\d+-of-\d+)?\.\w+(\.index\.json)?")
 _WEIGHT_LIKE = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".ckpt", ".h5", ".onnx", "/")
 _NEVER_WEIGHTS = (
     (re.compile(r"\..*"), "hidden"),
