@@ -38,12 +38,20 @@ FROM ${DEVICE}
 ARG TORCH_VERSION=2.13.0
 # Where pip also looks for torch, besides the folder wheels/.
 ARG PIP_EXTRA_INDEX_URL=""
+# A layer of its own, so that a change to the server does not make nodes pull torch again.
+RUN --mount=type=bind,target=/context \
+    pip install --no-cache-dir --no-compile --find-links /context/wheels \
+        "torch==${TORCH_VERSION}${TORCH_BUILD}"
+
+# Copied, not mounted: buildah's layer cache does not notice a change in a mount.
+COPY pyproject.toml requirements.txt README.md /source/
+COPY launcher /source/launcher
+COPY server /source/server
 # The root is read-only at run time, so bytecode that is not made here is compiled at every start.
 # Unchecked hashes keep it valid in a build that rewrites timestamps.
 # hadolint ignore=DL3013
-RUN --mount=type=bind,target=/source,rw \
-    pip install --no-cache-dir --no-compile --find-links /source/wheels \
-        "torch==${TORCH_VERSION}${TORCH_BUILD}" /source \
+RUN pip install --no-cache-dir --no-compile --constraint /source/requirements.txt /source \
+    && rm -r /source \
     && python -m compileall -q -f -j 0 --invalidation-mode unchecked-hash \
         -x /torch/testing/_internal/py312 /opt/launch-server/lib \
     && install -d -m 1777 /models /cache

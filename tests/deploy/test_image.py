@@ -1,3 +1,4 @@
+import re
 import shutil
 import subprocess
 import sysconfig
@@ -27,3 +28,8 @@ def test_the_image_has_what_the_deployment_expects():
         f"EXPOSE {container['ports'][0]['containerPort']}",
         f'ENTRYPOINT ["{container["command"][0]}"]',
     } <= set(DOCKERFILE.read_text().splitlines())
+
+
+def test_the_image_installs_the_pinned_torch():
+    (version,) = re.findall(r"^ARG TORCH_VERSION=(.+)$", DOCKERFILE.read_text(), re.MULTILINE)
+    assert f"torch=={version}" in (ROOT / "requirements.txt").read_text().splitlines()
