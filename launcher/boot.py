@@ -107,6 +107,9 @@ def _rank_environment(settings: Settings) -> dict[str, str]:
     defaults = {
         "OMP_NUM_THREADS": str(max(1, cores // settings.tp_size)),
         "OPENBLAS_NUM_THREADS": "1",  # NumPy would start a pool that we never use
+        # oneDNN keeps a kernel for each batch size that it meets, by default up to gigabytes.
+        "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64",
+        "LRU_CACHE_CAPACITY": "64",
     }
     loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     return defaults | dict(os.environ) | loopback | {"PYTHONPATH": os.pathsep.join(sys.path)}

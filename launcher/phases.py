@@ -146,7 +146,7 @@ class Load:
     async def _describe(self, progress: Progress) -> None:
         paths = [file.path for file in self.checkpoint.files]
         done = await self._ranks.call(m.Describe(paths), progress)
-        await in_thread(self.checkpoint.describe, done[0].tensors)
+        await in_thread(self.checkpoint.describe, done[0].tensors, progress)
 
     async def _allocate(self, progress: Progress) -> None:
         done = await self._ranks.call(m.Allocate(self.plan, self._mapped), progress)

@@ -92,8 +92,8 @@ class Startup:
 
     async def _time_out(self) -> None:
         limit, began = self._booted.settings.startup_timeout, self._timeline.now()
-        while (left := limit - self._spent(began)) > 0:
-            await asyncio.sleep(max(left, 0.05))
+        while self._spent(began) < limit:
+            await asyncio.sleep(0.25)
         raise LaunchError(
             f"--startup-timeout ({limit:g} s) ran out during {self._ranks.activity()}: "
             f"{self._ranks.suspects()}. Raise it if the storage is just slow."

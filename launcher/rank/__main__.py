@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import os
+import resource
 import signal
 import sys
 from types import ModuleType
@@ -35,6 +36,8 @@ def _import_torch() -> None:
 def main() -> None:
     rank, front_pid, listener, front, *peers = map(int, sys.argv[1:])
     _bind_to(front_pid)
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # npcache is a file for each tensor
     gc.disable()  # imports make many objects and no garbage
     _import_torch()
     from launcher.rank.channel import Channel

@@ -37,7 +37,7 @@ def start_device(config: RankConfig, rank: int) -> torch.device:
 def join_group(config: RankConfig, rank: int, device: torch.device, listener: int | None) -> None:
     """Rank 0 serves the rendezvous on a loopback socket that the front has already bound."""
     timeout = timedelta(days=1)  # the front's timeouts come first, and can name the rank at fault
-    store = dist.TCPStore(
+    store = dist.TCPStore(  # type: ignore[attr-defined]
         "127.0.0.1",
         config.rendezvous_port,
         config.tp_size,

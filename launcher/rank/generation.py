@@ -98,17 +98,21 @@ class Generation:
         work = storage.transfers()
         self._written = [transfer for transfer in work if transfer.parameter in storage.mapped]
         work = [transfer for transfer in work if transfer.parameter not in storage.mapped]
-        if plan.format == "fastsafetensors":
-            work.sort(key=lambda transfer: transfer.piece.source.file)
+        batches = [work]
+        if plan.format == "fastsafetensors":  # it holds one file at a time
+            batches = [
+                [t for t in work if t.piece.source.file == i] for i in range(len(plan.files))
+            ]
 
         def copy(transfer: Transfer) -> None:
             write(reader, transfer.piece, storage.target(transfer), self._ring)
 
         done, total = 0, sum(transfer.nbytes for transfer in work)
-        for transfer in for_each(copy, work, self._config.commit_threads):
-            self._written.append(transfer)
-            done += transfer.nbytes
-            report(done, total)
+        for batch in batches:
+            for transfer in for_each(copy, batch, self._config.commit_threads):
+                self._written.append(transfer)
+                done += transfer.nbytes
+                report(done, total)
         if self._ring is not None:
             self._ring.wait()
         files.check_unchanged()
