@@ -30,3 +30,12 @@ def smollm2_folder():
     from tests.support.models import SMOLLM2
 
     return Path(snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.safetensors"]))
+
+
+@pytest.fixture
+def inference_mode():
+    """As in a rank, whose tensors can be changed only there."""
+    import torch
+
+    with torch.inference_mode():
+        yield

@@ -4,7 +4,7 @@ import pytest
 
 from launcher.progress import Progress
 from server.errors import LaunchError
-from tests.checkpoint.editing import flip_last_byte, shard, write_sums
+from tests.support.editing import flip_last_byte, shard, write_sums
 
 
 @pytest.mark.parametrize("style", ["--text", "--binary", "--tag"])

@@ -2,8 +2,8 @@
 
 import os
 
-from tests.checkpoint.editing import flip_last_byte, to_pickle, write_sums
 from tests.checkpoint.fake_hub import NAME
+from tests.support.editing import flip_last_byte, to_pickle, write_sums
 from tests.support.models import reference_logprobs
 from tests.support.process import ServerProcess, free_port, run_command
 

@@ -13,7 +13,8 @@ from huggingface_hub import hf_hub_download, scan_cache_dir, snapshot_download
 from launcher.checkpoint.hub_cache import HubCache
 from launcher.progress import CancelledWorkError, Progress
 from server.errors import LaunchError
-from tests.checkpoint.editing import (
+from tests.checkpoint.fake_hub import NAME
+from tests.support.editing import (
     add_mtp_layers,
     described,
     edit_config,
@@ -22,7 +23,6 @@ from tests.checkpoint.editing import (
     shard,
     to_pickle,
 )
-from tests.checkpoint.fake_hub import NAME
 from tests.support.models import SMOLLM2
 from tests.support.process import wait_for
 

@@ -9,7 +9,8 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer
 
 from server.errors import LaunchError
-from tests.checkpoint.editing import (
+from tests.checkpoint.library_fp8 import SCHEMES, save_fp8
+from tests.support.editing import (
     EMBED,
     HEAD,
     INDEX,
@@ -25,7 +26,6 @@ from tests.checkpoint.editing import (
     to_mistral,
     to_pickle,
 )
-from tests.checkpoint.library_fp8 import SCHEMES, save_fp8
 from tests.support.engine import logprobs
 from tests.support.models import reference_logprobs, save_model, tiny_model
 

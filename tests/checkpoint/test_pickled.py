@@ -10,7 +10,7 @@ import torch
 from launcher.checkpoint import pickled
 from launcher.progress import Progress
 from server.errors import LaunchError
-from tests.checkpoint.editing import Q, described, flip_last_byte, to_pickle, write_sums
+from tests.support.editing import Q, described, flip_last_byte, to_pickle, write_sums
 
 
 def read(path, tensor):

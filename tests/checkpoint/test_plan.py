@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from launcher.checkpoint.report import dry_run_report
 from launcher.settings import Settings
 from server.errors import LaunchError
-from tests.checkpoint.editing import (
+from tests.support.editing import (
     EMBED,
     HEAD,
     add_mtp_layers,

@@ -9,7 +9,7 @@ from launcher.checkpoint import prefetch as prefetching
 from launcher.checkpoint.prefetch import planned_ranges, prefetch
 from launcher.progress import CancelledWorkError, Progress
 from server.errors import LaunchError
-from tests.checkpoint.editing import (
+from tests.support.editing import (
     EMBED,
     HEAD,
     add_mtp_layers,

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from server.errors import LaunchError
-from tests.checkpoint.editing import (
+from tests.support.editing import (
     EMBED,
     HEAD,
     INDEX,

@@ -39,7 +39,8 @@ def ignore_progress(done, total):
 def allocate(plan, *, device=CPU, mapped=False, recorder=None, **config):
     """A generation with placeholder weights. `config` overrides fields of `RankConfig`."""
     more = {"recorder": recorder} if recorder else {}
-    return Generation(plan, replace(CONFIG, **config), device, Group(), mapped=mapped, **more)
+    config = replace(CONFIG, device=device.type, **config)
+    return Generation(plan, config, device, Group(), mapped=mapped, **more)
 
 
 @torch.inference_mode()

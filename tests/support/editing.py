@@ -127,7 +127,7 @@ def to_fp8(folder, style, strategy, block=(128, 128)):
     with edit_tensors(folder) as tensors:
         restored = dict(tensors)
         for name in [name for name in tensors if name.endswith("proj.weight")]:
-            weight = tensors[name]
+            weight = tensors[name].float()
             rows, columns = weight.shape
             height, width = {"tensor": weight.shape, "channel": (1, columns)}.get(strategy, block)
             peaks = [[b.abs().max() for b in band.split(width, 1)] for band in weight.split(height)]

@@ -1,0 +1,146 @@
+"""The fault matrix: real processes, held inside each phase and then struck."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import httpx
+import psutil
+import pytest
+
+from tests.support.gate import Gate, is_gone
+from tests.support.models import copy_checkpoint
+from tests.support.process import ServerProcess, wait_for
+
+STARTING = ["resolve", "import", "allocate", "warmup", "commit", "verify"]
+PHASES = [*STARTING, "repack", "serving"]
+# Rank 1 of two where there are collectives for rank 0 to be stuck in.
+VICTIMS = [(phase, 0) for phase in PHASES] + [("allocate", 1), ("verify", 1), ("serving", 1)]
+BODY = {"input_ids": [1, 2, 3], "sampling_params": {"max_new_tokens": 4}}
+
+
+class Scene:
+    """A server held in a phase, with a client waiting on it."""
+
+    def __init__(self, server, gate, reply, weights):
+        self.server, self.gate, self.reply, self.weights = server, gate, reply, weights
+        self.ranks = server.ranks()
+
+    def ends_with(self, status, *words):
+        assert self.server.process.wait(20) == status, self.server.log
+        assert all(map(is_gone, self.ranks))
+        assert "Traceback" not in self.server.log
+        response = self.reply.result()
+        assert response.status_code == 503
+        for word in words:
+            assert word in self.server.log.splitlines()[-1]
+            assert word in response.json()["error"]["message"]
+
+
+@pytest.fixture
+def held(tiny_folder, tmp_path):
+    @contextmanager
+    def hold(phase, *flags, rank=0):
+        folder = copy_checkpoint(tiny_folder, tmp_path / "model")
+        gate = Gate(tmp_path, phase, rank)
+        flags = (folder, "--tp-size", rank + 1, "--shutdown-timeout", 0.2, *flags)
+        with ThreadPoolExecutor() as pool, ServerProcess(*flags, env=gate.env) as server:
+            if phase == "serving":
+                server.wait_settled()
+            else:
+                gate.wait(server)
+            wait_for(server.startup)
+            reply = pool.submit(httpx.post, f"{server.url}/generate", json=BODY, timeout=60)
+            gate.wait(server)
+            wait_for(lambda: is_waiting(server) or phase in ("repack", "serving"))
+            if phase == "repack":  # the request is with the engine, which is not listening
+                server.http.get("/v1/models")
+                wait_for(lambda: has_sent(server))
+            assert (server.http.get("/readyz").status_code == 200) == (phase not in STARTING)
+            yield Scene(server, gate, reply, folder / "model.safetensors")
+
+    return hold
+
+
+def is_waiting(server):
+    return "launch_server_requests_queued 1" in server.http.get("/metrics").text
+
+
+def has_sent(server):
+    connections = psutil.Process(server.process.pid).net_connections()
+    return sum(c.status == psutil.CONN_ESTABLISHED for c in connections) >= 2
+
+
+@pytest.mark.parametrize(("phase", "rank"), VICTIMS)
+def test_a_rank_is_killed(held, phase, rank):
+    with held(phase, rank=rank) as scene:
+        scene.ranks[rank].kill()
+        during = "during" if phase == "resolve" else f"during {phase}"
+        scene.ends_with(1, f"Rank {rank} was killed by SIGKILL {during}")
+
+
+@pytest.mark.parametrize(("phase", "rank"), VICTIMS)
+def test_a_rank_freezes(held, phase, rank):
+    with held(phase, rank=rank) as scene:
+        scene.ranks[rank].suspend()
+        wait_for(lambda: scene.ranks[rank].status() == "stopped")
+        assert scene.server.http.get("/livez").status_code == 200
+        scene.gate.skip_an_hour()
+        timeout = "--startup-timeout" if phase in STARTING else "--watchdog-timeout"
+        if phase not in STARTING:
+            wait_for(lambda: scene.server.http.get("/livez").status_code == 503)
+            assert scene.server.http.get("/readyz").status_code == 503
+        during = "during" if phase == "resolve" else f"during {phase}"
+        scene.ends_with(1, timeout, during, f"rank {rank} is stopped")
+
+
+@pytest.mark.parametrize("phase", PHASES)
+def test_the_front_is_killed(held, phase):
+    with held(phase) as scene:
+        scene.ranks[0].suspend()  # so it cannot be the rank that notices
+        scene.server.process.kill()
+        wait_for(lambda: all(map(is_gone, scene.ranks)), 10)
+        with pytest.raises(httpx.TransportError):
+            scene.reply.result()
+
+
+@pytest.mark.parametrize("phase", PHASES)
+def test_sigterm(held, phase):
+    with held(phase) as scene:
+        scene.server.process.send_signal(signal.SIGTERM)
+        scene.ends_with(0)
+
+
+@pytest.mark.parametrize(("phase", "rank"), [("commit", 0), ("commit", 1), ("verify", 0)])
+def test_a_read_fails(held, phase, rank):
+    with held(phase, "--startup-weight-load-mode", "overlap", rank=rank) as scene:
+        scene.gate.fail_reads()
+        scene.gate.open()
+        scene.ends_with(1, "Rank ", f"during {phase}", "model.safetensors", "Input/output error")
+
+
+@pytest.mark.parametrize(
+    ("phase", "mode"),
+    [(phase, "stream") for phase in PHASES[1:-1]] + [("commit", "overlap"), ("verify", "overlap")],
+)
+def test_a_file_shrinks(held, phase, mode):
+    with held(phase, "--startup-weight-load-mode", mode) as scene:
+        os.truncate(scene.weights, 4096)
+        scene.gate.open()
+        scene.ends_with(1, "Rank 0", "during", "model.safetensors", "changed")
+
+
+def test_a_write_to_a_mapped_file_stops_the_server_before_a_token_is_sent(tiny_folder, tmp_path):
+    folder, gate = copy_checkpoint(tiny_folder, tmp_path / "model"), Gate(tmp_path, "serving")
+    with ThreadPoolExecutor() as pool, ServerProcess(folder, env=gate.env) as server:
+        wait_for(server.startup)
+        body = BODY | {"sampling_params": {"max_new_tokens": 1}}
+        reply = pool.submit(httpx.post, f"{server.url}/generate", json=body, timeout=60)
+        gate.wait(server)  # held through the start, the request is ahead of the repacking
+        scene = Scene(server, gate, reply, folder / "model.safetensors")
+        with scene.weights.open("r+b") as file:
+            file.seek(-4, os.SEEK_END)
+            file.write(bytes(4))
+        gate.open()
+        scene.ends_with(1, "model.safetensors changed")

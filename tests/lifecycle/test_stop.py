@@ -1,0 +1,44 @@
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+
+from tests.support.gate import Gate, is_gone
+from tests.support.process import ServerProcess, wait_for
+
+BODY = {"input_ids": [1, 2], "sampling_params": {"max_new_tokens": 20, "ignore_eos": True}}
+
+
+@pytest.mark.parametrize("second_signal", [False, True])
+def test_sigterm_drains_and_a_second_signal_does_not(tiny_folder, tmp_path, second_signal):
+    gate = Gate(tmp_path, "serving")
+    flags = (tiny_folder, "--shutdown-timeout", 600)
+    with ThreadPoolExecutor() as pool, ServerProcess(*flags, env=gate.env) as server:
+        (rank,) = server.wait_ready().ranks()
+        accepted = pool.submit(httpx.post, f"{server.url}/generate", json=BODY, timeout=60)
+        gate.wait(server)
+        rank.terminate()  # as a supervisor that signals the whole group would
+        server.process.terminate()
+        wait_for(lambda: server.startup()["state"] == "draining")
+        assert server.http.get("/readyz").status_code == 503
+        assert server.http.get("/livez").status_code == 200
+        late = server.http.post("/generate", json=BODY)
+        assert (late.status_code, "retry-after" in late.headers) == (503, True)
+        if second_signal:
+            server.process.send_signal(signal.SIGINT)
+            assert accepted.result().status_code == 503
+        else:
+            gate.open()
+            assert len(accepted.result().json()["output_ids"]) == 20
+        assert server.process.wait(20) == 0
+        assert is_gone(rank)
+
+
+def test_clients_that_give_up_do_not_hide_a_hung_engine(tiny_folder):
+    with ServerProcess(tiny_folder, "--watchdog-timeout", 2) as server:
+        server.wait_settled().ranks()[0].suspend()
+        with pytest.raises(httpx.ReadTimeout):
+            server.http.post("/generate", json=BODY, timeout=0.3)
+        assert server.process.wait(20) == 1
+        assert "--watchdog-timeout" in server.log

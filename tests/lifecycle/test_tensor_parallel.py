@@ -1,0 +1,70 @@
+import psutil
+import pytest
+import torch
+
+from tests.support import engine
+from tests.support.editing import take_tensors, to_fp8
+from tests.support.models import reference_logprobs, save_model, tiny_model
+from tests.support.process import ServerProcess
+
+PROMPT = [3, 250, 17, 130, 68, 67, 200, 135, 134, 9] * 3  # from each rank's part of the vocabulary
+
+
+def served_logprobs(server, prompt=PROMPT):
+    body = {
+        "input_ids": prompt,
+        "sampling_params": {"max_new_tokens": 4, "temperature": 0, "ignore_eos": True},
+        "return_logprob": True,
+        "logprob_start_len": 0,
+    }
+    meta = server.http.post("/generate", json=body).json()["meta_info"]
+    entries = meta["input_token_logprobs"] + meta["output_token_logprobs"]
+    return [entry[1] for entry in entries], torch.tensor([entry[0] for entry in entries[1:]])
+
+
+def assert_matches(server, reference, prompt=PROMPT):
+    tokens, ours = served_logprobs(server, prompt)
+    expected = reference(tokens)[torch.arange(len(ours)), tokens[1:]]
+    torch.testing.assert_close(ours, expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("size", "mode", "family", "overrides"),
+    [
+        (2, "serial", "llama", {"attention_bias": True, "mlp_bias": True, "vocab_size": 259}),
+        (2, "overlap", "qwen2", {"intermediate_size": 97}),
+        (4, "stream", "qwen3", {"tie_word_embeddings": True}),  # two ranks to each KV head
+    ],
+)
+def test_small_models_match_transformers(size, mode, family, overrides, tmp_path):
+    model = tiny_model(family, **overrides)
+    flags = ("--tp-size", size, "--startup-weight-load-mode", mode, "--chunked-prefill-size", 16)
+    with ServerProcess(save_model(model, tmp_path), *flags) as server:
+        assert_matches(server.wait_ready(), lambda tokens: reference_logprobs(model, tokens))
+        assert_matches(server.wait_settled(), lambda tokens: reference_logprobs(model, tokens))
+        sockets = [c for rank in server.ranks() for c in rank.net_connections()]
+        assert any(c.status == psutil.CONN_LISTEN for c in sockets)
+        assert all(c.laddr.ip.endswith(("127.0.0.1", "::1")) for c in sockets)
+
+
+def test_fp8_slices_that_cut_through_scale_blocks_from_a_pickle(tmp_path):
+    model = tiny_model(hidden_size=128, intermediate_size=384, head_dim=64, num_hidden_layers=1)
+    to_fp8(save_model(model, tmp_path), "fp8", "block")
+    alone = engine.load(engine.plan_for(tmp_path))
+    torch.save(take_tensors(tmp_path), tmp_path / "pytorch_model.bin")
+    with ServerProcess(tmp_path, "--tp-size", 2, "--load-format", "pt") as server:
+        assert_matches(server.wait_ready(), lambda tokens: engine.forward(alone, tokens))
+
+
+def test_smollm2_on_three_ranks(smollm2_folder):
+    from transformers import AutoModelForCausalLM
+
+    plan = engine.plan_for(smollm2_folder, tp_size=3)
+    whole = engine.plan_for(smollm2_folder).weight_bytes(0)
+    assert [plan.weight_bytes(rank) / whole for rank in range(3)] == pytest.approx(
+        [1 / 3] * 3, 0.01
+    )
+    model = AutoModelForCausalLM.from_pretrained(smollm2_folder, dtype=torch.float32)
+    with ServerProcess(smollm2_folder, "--tp-size", 3, "--dtype", "float32") as server:
+        prompt = [504, 3575, 282, 4649, 314, 30000, 45000]
+        assert_matches(server.wait_ready(), lambda t: reference_logprobs(model, t), prompt)

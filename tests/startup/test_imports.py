@@ -1,0 +1,60 @@
+"""Every import on the start-up path costs the headline, and the packages keep to their layers."""
+
+import ast
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.support.process import ServerProcess, run_command
+
+ROOT = Path(__file__).parents[2]
+NEVER = {"transformers", "huggingface_hub", "filelock", "yaml", "rich", "httpx", "safetensors"}
+
+
+@pytest.mark.parametrize(
+    ("package", "barred"),
+    [
+        ("server", {"launcher", "transformers"}),
+        ("launcher", {"transformers"}),
+        ("server/http", {"torch", "numpy", "server.engine"}),
+        ("server/text", {"torch", "numpy", "server.engine", "server.http"}),
+        ("server/model", {"server.engine", "server.http"}),
+        ("server/engine/scheduler.py", {"torch"}),
+    ],
+)
+def test_layers(package, barred):
+    paths = [ROOT / package] if package.endswith(".py") else (ROOT / package).rglob("*.py")
+    for path in paths:
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                module = getattr(node, "module", None)
+                for name in [module] if module else [alias.name for alias in node.names]:
+                    assert not any(f"{name}.".startswith(f"{b}.") for b in barred), (path, name)
+
+
+def imported(log):
+    return set(re.findall(r"^import time: .*\| +(\S+)$", log, re.MULTILINE))
+
+
+def test_help_imports_nothing_heavy():
+    result = run_command("--help", env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert "--startup-weight-load-mode" in result.stdout
+    assert "launcher.boot" in imported(result.stderr)
+    assert not imported(result.stderr) & (NEVER | {"asyncio", "msgspec", "pydantic", "torch"})
+
+
+def test_a_dry_run_needs_no_torch(tiny_folder):
+    result = run_command(tiny_folder, "--dry-run", env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert (result.returncode, "Mode: " in result.stdout) == (0, True)
+    assert not imported(result.stderr) & (NEVER | {"torch", "numpy", "fastapi", "uvicorn"})
+
+
+def test_no_heavy_module_is_on_the_way_to_the_first_token(tiny_folder):
+    with ServerProcess(tiny_folder, env={"PYTHONPROFILEIMPORTTIME": "1"}) as server:
+        server.wait_ready().generate("Hello")
+        modules = imported(server.log)
+        assert "libtorch" not in Path(f"/proc/{server.process.pid}/maps").read_text()
+    assert {"torch", "fastapi"} <= modules
+    heavy = {"torch._dynamo", "torch._inductor", "torch._meta_registrations", "sympy", "triton"}
+    assert not modules & (NEVER | heavy)

@@ -1,0 +1,85 @@
+"""Put on a server's PYTHONPATH, this holds it inside a phase so that a test can strike there.
+
+FAULT_DIR is where the two meet. At FAULT_PHASE, the server creates `reached` and waits for `go`.
+Once `fail-reads` exists, every read of weights fails; once `later` does, an hour has passed.
+FAULT_RANK is the rank to hold.
+"""
+
+import errno
+import os
+import sys
+import time
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+FOLDER = Path(os.environ["FAULT_DIR"])
+GATES = {
+    "resolve": ("launcher.checkpoint.resolve", "resolve"),
+    "prefetch": ("launcher.checkpoint.prefetch", "prefetch"),
+    "tokenizer": ("server.text.tokenizer", "load_tokenizer"),
+    "import": ("launcher.rank.channel", "Channel.__init__"),
+    "allocate": ("launcher.rank.generation", "Generation.__init__"),
+    "warmup": ("launcher.rank.generation", "Generation.capture"),
+    "commit": ("launcher.rank.generation", "Generation.commit"),
+    "verify": ("launcher.rank.generation", "Generation.check_values"),
+    "repack": ("launcher.rank.repack", "bytes_to_repack"),
+    "serving": ("server.engine.runner", "Runner.run"),
+}
+
+
+def gated(function):
+    def wrapper(*args, **kwargs):
+        if (FOLDER / "armed").exists() and not (FOLDER / "reached").exists():
+            (FOLDER / "reached").touch()
+            while not (FOLDER / "go").exists():
+                time.sleep(0.01)
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+def failing(function):
+    def wrapper(self, piece, out):
+        flag = FOLDER / "fail-reads"
+        if flag.exists() and flag.read_text() in self.files.files[piece.source.file].path:
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        return function(self, piece, out)
+
+    return wrapper
+
+
+def warped(function):
+    return lambda: function() + 3600 * (FOLDER / "later").exists()
+
+
+class Patcher:
+    def __init__(self, patches):
+        self.patches = patches
+
+    def find_spec(self, name, path, target=None):
+        patches = [patch[1:] for patch in self.patches if patch[0] == name]
+        if not patches:
+            return None
+        spec = PathFinder.find_spec(name, path)
+        execute = spec.loader.exec_module
+
+        def execute_and_patch(module):
+            execute(module)
+            for dotted, wrap in patches:
+                owner, _, attribute = dotted.rpartition(".")
+                owner = getattr(module, owner) if owner else module
+                setattr(owner, attribute, wrap(getattr(owner, attribute)))
+
+        spec.loader.exec_module = execute_and_patch
+        return spec
+
+
+patches = [
+    ("launcher.checkpoint.readers", "Reader._fill", failing),
+    ("launcher.host", "now", warped),
+]
+words = sys.orig_argv
+rank = words[words.index("launcher.rank") + 1] if "launcher.rank" in words else None
+if (phase := os.environ.get("FAULT_PHASE")) and rank in (None, os.environ["FAULT_RANK"]):
+    patches.append((*GATES[phase], gated))
+sys.meta_path.insert(0, Patcher(patches))
