@@ -1,0 +1,62 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet
+
+.PHONY: serve test lint format bench gpu-wheels gpu-check gpu-bench
+
+serve: .venv/.serve
+	exec $(BIN)/launch-server $(ARGS)
+
+test: .venv/.dev
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+format: .venv/.dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+bench: .venv/.dev
+	$(BIN)/python -m benchmarks.startup --json .tools/startup.json
+	$(BIN)/python -m benchmarks.chart .tools/startup.json docs/startup.svg
+	$(BIN)/python -m benchmarks.decode
+
+.venv/.serve: requirements.txt pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(PIP) --requirement requirements.txt
+	$(PIP) --no-deps --editable .
+	touch $@
+
+# A CUDA build of torch brings its own Triton. A CPU build needs one for the kernels' tests.
+.venv/.dev: .venv/.serve requirements-dev.txt
+	$(PIP) --requirement requirements-dev.txt
+	$(BIN)/python -c "import triton" 2>/dev/null || $(PIP) triton==3.9.0
+	touch $@
+
+# The GPU targets run offline, on the machine's own Python, torch and Triton. What a machine
+# learning image tends to lack comes from wheels/, which gpu-wheels fills where there is a network.
+GPU_PYTHON_VERSION ?= 3.12
+GPU_PACKAGES := fastapi uvicorn pydantic httptools msgspec prometheus-client pytest pytest-timeout
+GPU_RUN := PYTHONPATH=$(CURDIR):$(CURDIR)/.tools/gpu$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON)
+
+gpu-wheels:
+	$(PYTHON) -m pip download --quiet --dest wheels --only-binary :all: \
+		--python-version $(GPU_PYTHON_VERSION) \
+		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
+		--constraint requirements-dev.txt $(GPU_PACKAGES)
+
+.tools/gpu: $(wildcard wheels/*.whl)
+	$(if $^,$(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target $@ $^)
+	mkdir -p $@ && touch $@
+
+gpu-check: .tools/gpu
+	$(GPU_RUN) -c "import torch; print(torch.__version__, torch.cuda.get_device_name())"
+	$(GPU_RUN) -m pytest -m gpu tests/gpu tests/kernels
+	$(GPU_RUN) -m benchmarks.gpu qwen3-8b
+
+gpu-bench: .tools/gpu
+	$(GPU_RUN) -m benchmarks.gpu $(or $(ARGS),qwen3-8b qwen3-14b) --rounds 2 \
+		--run serial serial+prefetch overlap stream cold-kernels

@@ -1,0 +1,133 @@
+"""The models that the benchmarks run: SmolLM2 from the hub, and random ones of Qwen3's shapes."""
+
+import itertools
+import json
+import math
+import os
+import shutil
+from pathlib import Path
+
+from launcher.settings import DEFAULT_MODEL
+
+HOME = Path(os.environ.get("BENCHMARK_DIR", Path(__file__).parents[1] / ".tools/models"))
+SHARD_BYTES = 4 << 30
+# hidden, layers, heads, KV heads, MLP, vocabulary, tied
+SHAPES = {
+    "tiny": (256, 2, 4, 2, 512, 1024, False),
+    "qwen3-1.7b": (2048, 28, 16, 8, 6144, 151936, True),
+    "qwen3-7b": (4096, 30, 32, 8, 12288, 151936, False),  # the 8B shape, cut to 14 GB
+    "qwen3-8b": (4096, 36, 32, 8, 12288, 151936, False),
+    "qwen3-14b": (5120, 40, 40, 8, 17408, 151936, False),
+}
+
+
+def model_folder(name):
+    """Made on first use."""
+    if name == "smollm2":
+        from huggingface_hub import snapshot_download
+
+        return Path(snapshot_download(DEFAULT_MODEL, allow_patterns=["*.json", "*.safetensors"]))
+    if name not in SHAPES:
+        return Path(name)
+    folder = HOME / name
+    if not folder.exists():
+        partial = HOME / f"{name}.partial"
+        shutil.rmtree(partial, ignore_errors=True)
+        generate(partial, *SHAPES[name])
+        partial.rename(folder)
+    return folder
+
+
+def generate(folder, hidden, layers, heads, kv_heads, mlp, vocab, tied):
+    folder.mkdir(parents=True)
+    config = {
+        "architectures": ["Qwen3ForCausalLM"],
+        "model_type": "qwen3",
+        "hidden_size": hidden,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": 128,
+        "intermediate_size": mlp,
+        "vocab_size": vocab,
+        "tie_word_embeddings": tied,
+        "max_position_embeddings": 40960,
+        "rope_theta": 1e6,
+        "rms_norm_eps": 1e-6,
+        "torch_dtype": "bfloat16",
+        "eos_token_id": vocab - 1,
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    layer = {
+        "input_layernorm": (hidden,),
+        "mlp.down_proj": (hidden, mlp),
+        "mlp.gate_proj": (mlp, hidden),
+        "mlp.up_proj": (mlp, hidden),
+        "post_attention_layernorm": (hidden,),
+        "self_attn.k_norm": (128,),
+        "self_attn.k_proj": (kv_heads * 128, hidden),
+        "self_attn.o_proj": (hidden, heads * 128),
+        "self_attn.q_norm": (128,),
+        "self_attn.q_proj": (heads * 128, hidden),
+        "self_attn.v_proj": (kv_heads * 128, hidden),
+    }
+    shapes = {"model.embed_tokens.weight": (vocab, hidden)}
+    for index in range(layers):
+        shapes |= {f"model.layers.{index}.{name}.weight": shape for name, shape in layer.items()}
+    shapes |= {"model.norm.weight": (hidden,)} | (
+        {} if tied else {"lm_head.weight": (vocab, hidden)}
+    )
+    save_weights(folder, shapes)
+    save_tokenizer(folder, vocab)
+
+
+def save_weights(folder, shapes):
+    """Sharded, and in each shard by name, as transformers leaves them."""
+    import torch
+    from safetensors.torch import save_file
+
+    generator = torch.Generator().manual_seed(0)
+    noise = (torch.randn(16_777_213, generator=generator) * 0.02).bfloat16()
+
+    def tensor(shape):
+        if len(shape) == 1:
+            return torch.ones(shape, dtype=torch.bfloat16)
+        count, start = math.prod(shape), int(torch.randint(len(noise), (), generator=generator))
+        return noise.roll(start).repeat(count // len(noise) + 1)[:count].view(shape)
+
+    ends = itertools.accumulate(2 * math.prod(shape) for shape in shapes.values())
+    numbers = {name: end // SHARD_BYTES + 1 for name, end in zip(shapes, ends, strict=True)}
+    count = max(numbers.values())
+    files = {name: f"model-{n:05}-of-{count:05}.safetensors" for name, n in numbers.items()}
+    if count == 1:
+        files = dict.fromkeys(files, "model.safetensors")
+    for file in dict.fromkeys(files.values()):
+        tensors = {name: tensor(shapes[name]) for name in shapes if files[name] == file}
+        save_file(tensors, folder / file, {"format": "pt"})
+    if count > 1:
+        index = {"metadata": {}, "weight_map": files}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+def save_tokenizer(folder, size):
+    """A byte-level BPE with a merge for each id, so that it takes a real one's time to load."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    letters = "etaoinshrdlucmfwypvbgkĠ"
+    words = (
+        w for n in itertools.count(2) for w in map("".join, itertools.product(letters, repeat=n))
+    )
+    merged = list(itertools.islice(words, size - len(alphabet) - 1))
+    vocab = {token: index for index, token in enumerate(alphabet + merged)}
+    tokenizer = Tokenizer(models.BPE(vocab, [(word[:-1], word[-1]) for word in merged]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|end|>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "eos_token": "<|end|>",
+        "chat_template": "{% for m in messages %}{{ m.role }}: {{ m.content }}<|end|>{% endfor %}",
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))

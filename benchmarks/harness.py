@@ -1,0 +1,131 @@
+"""What the benchmarks share: a timed process, a light HTTP client, and the order of runs."""
+
+import http.client
+import json
+import os
+import platform
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+
+LAUNCH_SERVER = [sys.executable, "-m", "launcher"]
+
+
+def latin_square(items, rounds):
+    """Each round starts one further on, so that no item always follows a drift or a neighbour."""
+    items = list(items)
+    for turn in range(rounds):
+        start = turn % len(items)
+        yield from items[start:] + items[:start]
+
+
+def machine():
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return (
+        f"{model[1] if model else platform.machine()}, {len(os.sched_getaffinity(0))} cores, "
+        f"torch {version('torch')}, Python {platform.python_version()}"
+    )
+
+
+def print_table(header, rows):
+    rows = [header, *([str(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * width for width in widths])
+    for row in rows:
+        print("| " + " | ".join(map(str.ljust, row, widths)) + " |")
+
+
+def request(port, path, body=None, headers=None):
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=1800)
+    try:
+        headers = {"Content-Type": "application/json"} | (headers or {})
+        connection.request(
+            "GET" if body is None else "POST", path, body and json.dumps(body), headers
+        )
+        response = connection.getresponse()
+        return response.status, response.read()
+    finally:
+        connection.close()
+
+
+class Process:
+    """Timed from just before its exec. `--port` is added to a server's command."""
+
+    def __init__(self, command, *, server=True, env=None, before_exec=None):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self.port = probe.getsockname()[1]
+        self.log = tempfile.TemporaryFile()  # noqa: SIM115
+        self.began = time.perf_counter()
+        self.child = subprocess.Popen(
+            [*map(str, command), *(["--port", str(self.port)] if server else [])],
+            stdout=self.log if server else subprocess.PIPE,
+            stderr=self.log,
+            env=os.environ | (env or {}),
+            preexec_fn=before_exec,  # noqa: PLW1509
+            process_group=0,
+        )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        with suppress(ProcessLookupError):
+            os.killpg(self.child.pid, signal.SIGKILL)
+        self.child.wait()
+        with suppress(ProcessLookupError):
+            while self._group_lives():
+                time.sleep(0.01)
+        self.log.close()
+
+    def _group_lives(self):
+        for stat in Path("/proc").glob("[0-9]*/stat"):
+            with suppress(OSError):
+                state, _, group = stat.read_text().rpartition(")")[2].split()[:3]
+                if int(group) == self.child.pid and state != "Z":
+                    return True
+        return False
+
+    def elapsed(self):
+        return time.perf_counter() - self.began
+
+    def wait_port(self):
+        while True:
+            self._check_alive()
+            with socket.socket() as probe:
+                if not probe.connect_ex(("127.0.0.1", self.port)):
+                    return self.elapsed()
+            time.sleep(0.005 if self.elapsed() < 1 else 0.02)
+
+    def until_ok(self, path, body=None, headers=None):
+        while (answer := request(self.port, path, body, headers))[0] == 503:
+            self._check_alive()
+            time.sleep(0.01)
+        if answer[0] != 200:
+            raise RuntimeError(f"{path}: {answer}")
+        return json.loads(answer[1] or "null")
+
+    def wait_settled(self):
+        """For launch-server: ready, and done repacking or capturing."""
+        self.wait_port()
+        self.until_ok("/readyz")
+        while any(p["end_s"] is None for p in self.until_ok("/startup")["phases"]):
+            time.sleep(0.1)
+
+    def private_bytes(self):
+        """Anonymous memory, of the process and its children."""
+        pid = self.child.pid
+        pids = [pid, *Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+        statuses = (Path(f"/proc/{each}/status").read_text() for each in pids)
+        return sum(int(re.search(r"RssAnon:\s*(\d+)", status)[1]) * 1024 for status in statuses)
+
+    def _check_alive(self):
+        if self.child.poll() is not None:
+            self.log.seek(0)
+            raise RuntimeError(f"{self.child.args} ended:\n{self.log.read().decode()[-3000:]}")
