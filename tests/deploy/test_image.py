@@ -3,18 +3,13 @@ import shutil
 import subprocess
 import sysconfig
 
-import pytest
-
 from tests.deploy.manifests import PRESETS_IN_IMAGE, ROOT, container_of, find, pod_of
 
 DOCKERFILE = ROOT / "docker" / "Dockerfile"
 
 
 def test_hadolint_finds_nothing():
-    scripts = sysconfig.get_path("scripts")
-    hadolint = shutil.which("hadolint", path=scripts) or shutil.which("hadolint")
-    if not hadolint:
-        pytest.skip("hadolint is not installed")
+    hadolint = shutil.which("hadolint", path=sysconfig.get_path("scripts"))
     result = subprocess.run([hadolint, DOCKERFILE], capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout + result.stderr
 
