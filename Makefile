@@ -37,18 +37,18 @@ bench: .venv/.dev
 	touch $@
 
 # The GPU targets run offline, on the machine's own Python, torch and Triton. What a machine
-# learning image tends to lack comes from wheels/, which gpu-wheels fills where there is a network.
+# learning image tends to lack comes from wheels/gpu, which gpu-wheels fills beforehand.
 GPU_PYTHON_VERSION ?= 3.12
 GPU_PACKAGES := fastapi uvicorn pydantic httptools msgspec prometheus-client pytest pytest-timeout
 GPU_RUN := PYTHONPATH=$(CURDIR):$(CURDIR)/.tools/gpu$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON)
 
 gpu-wheels:
-	$(PYTHON) -m pip download --quiet --dest wheels --only-binary :all: \
+	$(PYTHON) -m pip download --quiet --dest wheels/gpu --only-binary :all: \
 		--python-version $(GPU_PYTHON_VERSION) \
 		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
-		--constraint requirements-dev.txt $(GPU_PACKAGES)
+		--constraint requirements.txt $(GPU_PACKAGES)
 
-.tools/gpu: $(wildcard wheels/*.whl)
+.tools/gpu: $(wildcard wheels/gpu/*.whl)
 	$(if $^,$(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target $@ $^)
 	mkdir -p $@ && touch $@
 
@@ -58,5 +58,5 @@ gpu-check: .tools/gpu
 	$(GPU_RUN) -m benchmarks.gpu qwen3-8b
 
 gpu-bench: .tools/gpu
-	$(GPU_RUN) -m benchmarks.gpu $(or $(ARGS),qwen3-8b qwen3-14b) --rounds 2 \
+	$(GPU_RUN) -m benchmarks.gpu $(or $(ARGS),qwen3-8b qwen3-14b) --rounds 3 \
 		--run serial serial+prefetch overlap stream cold-kernels

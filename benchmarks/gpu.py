@@ -56,17 +56,16 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--device", default="cuda", help="cpu rehearses this script")
     args = parser.parse_args()
-    rows = []
     for model in args.models:
+        rows = []
         results = startup.measure(model, ["floor", *args.run], args.rounds, args.device)
         for name, result in results.items():
             ratio = f"{result['seconds'] / results['floor']['seconds']:.2f} times the floor"
             cached = "" if result["evicted"] else ", weights cached"
             rows.append([model, f"start, {name}{cached}", f"{result['seconds']:.2f} s", ratio])
-        rows += decode_rows(model, args.device)
+        print_table(["model", "measure", "median", "ratio"], rows + decode_rows(model, args.device))
         if len(args.models) > 1:
             shutil.rmtree(HOME / model, ignore_errors=True)  # two large ones may not fit the disk
-    print_table(["model", "measure", "median", "ratio"], rows)
 
 
 if __name__ == "__main__":

@@ -39,7 +39,7 @@ def print_table(header, rows):
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
     for row in rows:
-        print("| " + " | ".join(map(str.ljust, row, widths)) + " |")
+        print("| " + " | ".join(map(str.ljust, row, widths)) + " |", flush=True)
 
 
 def request(port, path, body=None, headers=None):
@@ -79,13 +79,12 @@ class Process:
         with suppress(ProcessLookupError):
             os.killpg(self.child.pid, signal.SIGKILL)
         self.child.wait()
-        with suppress(ProcessLookupError):
-            while self._group_lives():
-                time.sleep(0.01)
+        while self._group_lives():
+            time.sleep(0.01)
         self.log.close()
 
     def _group_lives(self):
-        for stat in Path("/proc").glob("[0-9]*/stat"):
+        for stat in Path("/proc").glob("[0-9]*/task/*/stat"):
             with suppress(OSError):
                 state, _, group = stat.read_text().rpartition(")")[2].split()[:3]
                 if int(group) == self.child.pid and state != "Z":

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from launcher import host
 from launcher.caches import cache_variables
+from launcher.rank.lean_torch import WHOLE_TORCH
 from launcher.settings import Settings, flag
 from server.errors import LaunchError, UsageError
 
@@ -46,7 +47,7 @@ def boot(requested: Settings, origin: float | None = None) -> Iterator[Booted]:
             address = f"[{settings.host}]" if ":" in settings.host else settings.host
             url = f"http://{address}:{listener.getsockname()[1]}"
         memory = host.available_memory()
-        variables, warnings = cache_variables(settings)
+        variables, warnings = cache_variables(settings, stack)
         ranks: list[RankProcess] = []
         stack.callback(_kill, ranks)
         port = _spawn(settings, _rank_environment(settings) | variables, ranks)
@@ -111,7 +112,9 @@ def _rank_environment(settings: Settings) -> dict[str, str]:
         "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64",
         "LRU_CACHE_CAPACITY": "64",
     }
-    loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    if settings.device == "cuda":
+        defaults[WHOLE_TORCH] = "1"  # the trimmed import has yet to be tried on a GPU
+    loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_RAS_ENABLE": "0"}
     return defaults | dict(os.environ) | loopback | {"PYTHONPATH": os.pathsep.join(sys.path)}
 
 

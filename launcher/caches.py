@@ -1,6 +1,7 @@
 """One directory for everything that is compiled or converted."""
 
 import os
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from launcher.settings import Settings
@@ -20,7 +21,7 @@ def cache_dir(settings: Settings) -> Path:
     return _temporary() if path.startswith("~") else Path(path).absolute()
 
 
-def cache_variables(settings: Settings) -> tuple[dict[str, str], list[str]]:
+def cache_variables(settings: Settings, cleanup: ExitStack) -> tuple[dict[str, str], list[str]]:
     """The ranks' variables, less those that the user has set, and any warning."""
     folder, warnings = cache_dir(settings), []
     # On the CPU nothing is compiled, so a directory that nobody asked for is not made.
@@ -31,7 +32,7 @@ def cache_variables(settings: Settings) -> tuple[dict[str, str], list[str]]:
             f"Cannot write to the cache directory {folder}, so what it lacks is compiled or "
             "converted at every start. Set --cache-dir to a writable one."
         )
-        folder = _writable_copy(folder)
+        folder = _writable_copy(folder, cleanup)
     variables = {name: str(folder / part) for name, part in _VARIABLES.items()}
     return {name: value for name, value in variables.items() if name not in os.environ}, warnings
 
@@ -44,14 +45,14 @@ def _is_writable(folder: Path) -> bool:
     return os.access(folder, os.W_OK | os.X_OK)
 
 
-def _writable_copy(folder: Path) -> Path:
+def _writable_copy(folder: Path, cleanup: ExitStack) -> Path:
     """Triton cannot run without somewhere to write. Kernels warmed into an image still count."""
     import shutil
     import tempfile
-    from contextlib import suppress
 
     with suppress(OSError):
         copy = Path(tempfile.mkdtemp(prefix="launch-server-"))
+        cleanup.callback(shutil.rmtree, copy, ignore_errors=True)
         with suppress(OSError):
             shutil.copytree(folder / "triton", copy / "triton", copy_function=shutil.copyfile)
         return copy

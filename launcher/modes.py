@@ -72,7 +72,8 @@ def choose_mode(settings: Settings, checkpoint: Checkpoint, memory: int) -> tupl
 
 def host_bytes_needed(settings: Settings, checkpoint: Checkpoint) -> int:
     """The host memory that serving takes, the KV pool aside."""
-    needed = (RUNTIME_BYTES + int(settings.cpu_offload_gb * 2**30)) * settings.tp_size
+    pinned = 2 * int(settings.cpu_offload_gb * 2**30)  # torch rounds each up to a power of two
+    needed = (RUNTIME_BYTES + pinned) * settings.tp_size
     if settings.device == "cpu" and (plan := checkpoint.plan) is not None:
         needed += sum(map(plan.weight_bytes, range(settings.tp_size)))
     return needed

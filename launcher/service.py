@@ -64,7 +64,7 @@ class Service:
 
     async def _run(self) -> None:
         settings = self._settings
-        default = " (the default; name another as MODEL)" * (settings.model_path == DEFAULT_MODEL)
+        default = " (the default model)" * (settings.model_path == DEFAULT_MODEL)
         logger.info("Starting %s%s on %s", settings.model_path, default, settings.device)
         for warning in self._booted.warnings:
             logger.warning("%s", warning)

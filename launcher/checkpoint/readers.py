@@ -158,9 +158,9 @@ class DummyReader(Reader):
     def __init__(self, files: OpenFiles, plan: LoadPlan, seed: int) -> None:
         super().__init__(files)
         longest = max(max(piece.source.shape) for p in plan.ranks[0] for piece in p.pieces)
-        noise = torch.randn(
-            self._STARTS + longest * (self._STEP + 1), generator=torch.Generator().manual_seed(seed)
-        )
+        # Not `torch.Generator()`, which needs a part of torch that a rank leaves out.
+        generator = torch.default_generator.clone_state().manual_seed(seed)
+        noise = torch.randn(self._STARTS + longest * (self._STEP + 1), generator=generator)
         self._pool = (noise * 0.02).to(torch_dtype(plan.dtype))
 
     def _rows(self, source: Source, rows: Span) -> Tensor:

@@ -6,7 +6,8 @@ import os
 import resource
 import signal
 import sys
-from types import ModuleType
+
+from launcher.rank import lean_torch
 
 _PR_SET_PDEATHSIG = 1
 
@@ -21,16 +22,12 @@ def _bind_to(front_pid: int) -> None:
 
 
 def _import_torch() -> None:
-    """Without the Python shape functions, which serve `torch.compile` and meta tensors.
-
-    We use neither, and registering them is a fifth of torch's import. Whoever imports the module
-    later gets the real one.
-    """
-    name = "torch._meta_registrations"
-    sys.modules[name] = ModuleType(name)
-    import torch  # noqa: F401
-
-    del sys.modules[name]
+    if lean_torch.WHOLE_TORCH not in os.environ:
+        try:
+            lean_torch.import_torch()
+        except Exception:
+            # Half an import cannot be undone. Starting over costs time, and nothing else.
+            os.execve(sys.executable, sys.orig_argv, os.environ | {lean_torch.WHOLE_TORCH: "1"})
 
 
 def main() -> None:

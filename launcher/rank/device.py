@@ -1,6 +1,8 @@
 """Starts a rank's device and joins the process group."""
 
+import gc
 import os
+import threading
 from datetime import timedelta
 from importlib.util import find_spec
 from shutil import which
@@ -9,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from launcher.messages import RankConfig
+from launcher.rank.memory import trim_heap
 from server.errors import LaunchError
 
 
@@ -28,10 +31,25 @@ def start_device(config: RankConfig, rank: int) -> torch.device:
             "The triton attention backend needs the triton package and a C compiler. "
             "Install them, or use --attention-backend torch_native."
         )
+    if config.attention_backend == "triton":
+        from triton.runtime.cache import triton_key
+
+        # Before its first launch Triton hashes its own 400 MB library. That can overlap the rest.
+        threading.Thread(target=triton_key, daemon=True).start()
     device = torch.device("cuda", config.base_gpu_id + rank)
     torch.cuda.set_device(device)
     torch.cuda.synchronize()  # makes the context here, so that its time shows in this phase
     return device
+
+
+def return_memory(device: torch.device) -> None:
+    """Hand back what the allocators keep for reuse."""
+    gc.collect()  # a runner and its graphs refer to each other
+    if device.type == "cuda":
+        torch._C._cuda_clearCublasWorkspaces()
+        torch.cuda.empty_cache()
+        torch._C._host_emptyCache()
+    trim_heap()
 
 
 def join_group(config: RankConfig, rank: int, device: torch.device, listener: int | None) -> None:

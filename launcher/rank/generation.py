@@ -14,12 +14,15 @@ from launcher.rank.manifest import Manifest
 from launcher.rank.memory import trim_heap
 from launcher.rank.repack import bytes_to_repack, repack
 from launcher.rank.storage import Storage, choose_offloaded
+from server.engine.batch import Draw
 from server.engine.graphs import CudaRecorder, DecodeGraphs, Recorder
 from server.engine.runner import Runner, build_inputs
+from server.engine.sampler import sample
 from server.errors import LaunchError
 from server.model.backends import load_backend
 from server.model.decoder import Decoder
 from server.model.parallel import Group
+from server.protocol import Sampling
 
 Report = Callable[[int, int], None]  # bytes done, and in all
 
@@ -79,6 +82,8 @@ class Generation:
         for row in verify.canary_prompt(runner):
             # The layers are alike, so the first brings in every kernel.
             runner.model(build_inputs([row], self._device), runner.kv_pool[:1])
+        if self._device.type == "cuda":  # its kernels load on first use
+            sample(torch.zeros(1, 1024, device=self._device), [Draw(Sampling(top_p=0.5), 1)])
         if graphs is not None:
             # Any batch can be padded up to the largest graph.
             for size in sorted({graphs.sizes[0], 1}, reverse=True) if defer else graphs.sizes:

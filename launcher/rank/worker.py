@@ -1,6 +1,5 @@
 """A rank's loop: take orders, run a step, do a chore."""
 
-import gc
 import threading
 import time
 import traceback
@@ -11,9 +10,8 @@ import torch
 
 from launcher import messages as m
 from launcher.rank.channel import Channel
-from launcher.rank.device import join_group, start_device
+from launcher.rank.device import join_group, return_memory, start_device
 from launcher.rank.generation import Generation, Report
-from launcher.rank.memory import trim_heap
 from server.engine.batch import Batch, RowResult
 from server.engine.scheduler import Scheduler
 from server.errors import LaunchError
@@ -157,10 +155,7 @@ class Worker:
             return
         self._generation = None
         self._scheduler.pool.flush()
-        gc.collect()  # the runner and its graphs refer to each other
-        if self._device.type == "cuda":
-            torch.cuda.empty_cache()
-        trim_heap()
+        return_memory(self._device)
 
     def _run_batch(self, batch: Batch) -> list[RowResult]:
         self._forward(batch)

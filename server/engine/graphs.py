@@ -1,5 +1,6 @@
 """Decode steps as CUDA graphs, one for each batch size, over buffers that never move."""
 
+import gc
 from collections.abc import Callable
 from typing import Protocol
 
@@ -33,9 +34,11 @@ class CudaRecorder:
             self._stream.synchronize()
             # Only this thread is held to capture's rules: commit goes on in others.
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            gc.disable()  # freeing an old graph now would invalidate this one
             try:
                 step()
             finally:
+                gc.enable()
                 graph.capture_end()
         return graph.replay
 

@@ -1,5 +1,6 @@
 """The CUDA path on a real device, against the CPU's float32, which is held to transformers."""
 
+import gc
 import threading
 
 import pytest
@@ -33,6 +34,12 @@ def checkpoint(parent, name):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return checkpoint(tmp_path_factory.mktemp("gpu"), "model")
+
+
+@pytest.fixture(autouse=True)
+def free_old_graphs():
+    yield
+    gc.collect()
 
 
 def assert_agrees(generation, folder, tolerance):

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -29,6 +30,8 @@ torch.testing.assert_close(run(sys.argv[2]), run("torch_native"), atol=1e-4, rto
 
 @pytest.mark.parametrize("backend", ["sparse", "triton"])
 def test_the_whole_model_agrees_with_sdpa(backend, tmp_path):
+    if backend == "triton" and version("triton").startswith("3.6"):
+        pytest.skip("this Triton's interpreter cannot loop over a loaded value")
     folder = save_model(tiny_model("qwen3"), tmp_path)
     environment = os.environ | {"TRITON_INTERPRET": "1"}
     command = [sys.executable, "-c", SCRIPT, folder, backend]

@@ -1,4 +1,5 @@
 import os
+from contextlib import ExitStack
 
 import pytest
 
@@ -42,7 +43,7 @@ def test_one_directory_holds_every_cache_but_those_that_the_user_placed(tmp_path
     monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
     monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
     monkeypatch.setenv("CUDA_CACHE_PATH", "/theirs")
-    variables, warnings = cache_variables(Settings(cache_dir=tmp_path))
+    variables, warnings = cache_variables(Settings(cache_dir=tmp_path), ExitStack())
     assert not warnings
     assert variables == {
         "TRITON_CACHE_DIR": str(tmp_path / "triton"),
@@ -56,7 +57,10 @@ def test_kernels_in_a_read_only_cache_are_still_found(tmp_path, monkeypatch):
     monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
     monkeypatch.setattr(os, "access", lambda *_: False)  # root may write anywhere
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    variables, (warning,) = cache_variables(Settings(cache_dir=tmp_path / "baked", device="cuda"))
+    settings, cleanup = Settings(cache_dir=tmp_path / "baked", device="cuda"), ExitStack()
+    variables, (warning,) = cache_variables(settings, cleanup)
     assert "Cannot write" in warning
     assert "baked" not in variables["TRITON_CACHE_DIR"]
     assert os.path.exists(variables["TRITON_CACHE_DIR"] + "/key/kernel.cubin")
+    cleanup.close()
+    assert not os.path.exists(variables["TRITON_CACHE_DIR"])

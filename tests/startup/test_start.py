@@ -52,6 +52,17 @@ def test_every_mode_gives_the_same_tokens(tiny, tiny_folder, flags, order):
         assert phases["prefetch"]["start_s"] < phases["import"]["end_s"]
 
 
+@pytest.mark.parametrize("load_format", ["dummy", "fastsafetensors"])
+def test_formats_with_readers_of_their_own_run_in_a_real_rank(tiny, tiny_folder, load_format):
+    with ServerProcess(tiny_folder, "--load-format", load_format) as server:
+        reply = server.wait_settled().generate(PROMPT, ignore_eos=True)
+        dummy = server.http.get("/model_info").json()["dummy_weights"]
+        assert dummy == ("dummy ones" in server.log) == (load_format == "dummy")
+    assert len(reply["output_ids"]) == 8
+    if not dummy:
+        assert_greedy(tiny, reply)
+
+
 def test_a_request_is_held_while_probes_answer_and_the_trace_shows_it_all(
     tiny, tiny_folder, tmp_path
 ):
