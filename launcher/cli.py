@@ -4,6 +4,7 @@ import gc
 import os
 import signal
 import sys
+from contextlib import suppress
 from typing import NoReturn
 
 from launcher.options import parse
@@ -14,7 +15,7 @@ from server.errors import LaunchError, UsageError
 def main() -> NoReturn:
     # PID 1 ignores a signal that has no handler. The service installs its own once it can drain.
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: os._exit(0))
+        signal.signal(number, lambda *_: sys.exit(0))
     gc.set_threshold(200_000)  # imports make many objects and no garbage
     try:
         settings = parse(sys.argv[1:], os.environ)
@@ -28,11 +29,13 @@ def main() -> NoReturn:
 
         log_failure(settings, error)
         _exit(2 if isinstance(error, UsageError) else 1)
+    except (SystemExit, BrokenPipeError):
+        pass  # a signal, or a reader of --dry-run that has seen enough
     _exit(0)
 
 
 def _exit(status: int) -> NoReturn:
     """Without waiting for a thread that is stuck in a read."""
-    sys.stdout.flush()
-    sys.stderr.flush()
+    with suppress(BrokenPipeError):
+        sys.stdout.flush()
     os._exit(status)

@@ -1,6 +1,7 @@
 """`--dry-run` and `--download-only`: the work that needs neither a rank nor a port."""
 
 import asyncio
+import logging
 
 from launcher.boot import settle_defaults
 from launcher.caches import cache_dir
@@ -9,10 +10,14 @@ from launcher.checkpoint.resolve import Checkpoint, resolve
 from launcher.display import show_progress
 from launcher.host import available_memory
 from launcher.logs import logging_to_stderr
-from launcher.modes import choose_mode
+from launcher.modes import check_memory, choose_mode
 from launcher.orchestrator import Orchestrator, Phase, in_thread
+from launcher.progress import Progress
 from launcher.settings import Settings
 from launcher.timeline import Timeline
+from server.errors import LaunchError
+
+logger = logging.getLogger(__name__)
 
 
 def run_errand(settings: Settings) -> None:
@@ -20,12 +25,31 @@ def run_errand(settings: Settings) -> None:
     with logging_to_stderr(settings):
         checkpoint = resolve(settings, cache_dir(settings), refresh=settings.download_only)
         if settings.download_only:
-            asyncio.run(_download(settings, checkpoint))
+            try:
+                asyncio.run(_download(settings, checkpoint))
+            except SystemExit:
+                logger.warning("Stopped before the download was complete")
+                raise
             print(checkpoint.folder)
-            return
-        mode, reason = choose_mode(settings, checkpoint, available_memory())
-        print(dry_run_report(checkpoint, settings, settings.device))
-        print(f"Mode: {mode} ({reason})")
+        else:
+            _dry_run(settings, checkpoint)
+
+
+def _dry_run(settings: Settings, checkpoint: Checkpoint) -> None:
+    memory = available_memory()
+    mode, reason = choose_mode(settings, checkpoint, memory)
+    if settings.chat_template:
+        from server.text.tokenizer import load_tokenizer
+
+        load_tokenizer(checkpoint.folder, checkpoint.tokenizer_folder, settings.chat_template)
+    if settings.verify_checksums and not checkpoint.missing_bytes:
+        checkpoint.verify_checksums(Progress())
+    print(dry_run_report(checkpoint, settings, settings.device))
+    print(f"Mode: {mode} ({reason})")
+    try:
+        check_memory(settings, checkpoint, memory)
+    except LaunchError as error:  # no fault of the checkpoint, which may be meant for elsewhere
+        logger.warning("On this machine: %s", error)
 
 
 async def _download(settings: Settings, checkpoint: Checkpoint) -> None:

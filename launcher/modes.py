@@ -61,9 +61,11 @@ def choose_mode(settings: Settings, checkpoint: Checkpoint, memory: int) -> tupl
         return "overlap", "stream has not been measured on CUDA"
     if unmappable:
         return "overlap", unmappable
+    if checkpoint.format == "dummy":
+        return "overlap", "dummy weights have no files to map"
     if (plan := checkpoint.plan) is not None:
         sources = [piece.source for parameter in plan.ranks[0] for piece in parameter.pieces]
-        if 2 * sum(s.file >= 0 and s.dtype == plan.dtype for s in sources) < len(sources):
+        if 2 * sum(s.dtype == plan.dtype for s in sources) < len(sources):
             return "overlap", f"the weights are not stored as {plan.dtype}, so cannot be mapped"
     if sum(file.size for file in checkpoint.files) > memory - RUNTIME_BYTES * settings.tp_size:
         return "overlap", "the files do not fit in the page cache"

@@ -69,6 +69,8 @@ def _from_flags(argv: list[str]) -> dict[str, Any]:
     models = [given.pop(key) for key in ("positional", "model_path") if key in given] + unknown
     if len(set(models)) > 1:
         raise UsageError(f"Give one model, not both {models[0]!r} and {models[-1]!r}.")
+    if models and models[0].endswith((".yaml", ".yml")):
+        raise UsageError(f"{models[0]} is not a model. Did you mean --config {models[0]}?")
     given |= {"model_path": models[0]} if models else {}
     for name, option in options().items():
         if isinstance(given.get(name), str):
@@ -93,6 +95,7 @@ def _from_file(path: str) -> dict[str, Any]:
         with open(path, "rb") as file:
             # As nodes, so that the setting and not YAML decides what `0123` or `no` means.
             root = yaml.compose(file, yaml.SafeLoader)
+        yaml.safe_load(yaml.serialize(root) if root else "")  # refuses an unknown tag
     except OSError as error:
         raise UsageError(f"Cannot read --config {path}: {error.strerror}.") from error
     except yaml.YAMLError as error:

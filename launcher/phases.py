@@ -60,10 +60,10 @@ class Load:
     def __init__(self, settings: Settings, ranks: Ranks, memory: int) -> None:
         self.settings = settings
         self.mode = "overlap"
-        self.plain_reads = False  # so that a file cut short is an error, and not a SIGBUS
+        self.plain_reads = False
         self._ranks, self._memory = ranks, memory
         self._committed = Progress()
-        self._graphs_deferred = False
+        self._put_off: str | None = None  # the phase that the latest generation still owes
 
     @property
     def plan(self) -> LoadPlan:
@@ -116,16 +116,14 @@ class Load:
         return Phase("scan", "ranks", run)
 
     def settling(self) -> Phase | None:
-        """The phase that follows ready, if there is one."""
+        """The phase that follows ready, if there is one and it has not been taken yet."""
 
         async def run(progress: Progress) -> None:
             await self._ranks.call(m.Settle(), progress)
-            self._graphs_deferred = False
             await self._verify(progress)
 
-        if self.allocation.repacks:
-            return Phase("repack", "ranks", run)
-        return Phase("capture_rest", "ranks", run) if self._graphs_deferred else None
+        name, self._put_off = self._put_off, None
+        return Phase(name, "ranks", run) if name else None
 
     async def _prefetch(self, progress: Progress) -> None:
         # What is read ahead must still be cached when its turn comes. Mapped weights are the cache.
@@ -157,7 +155,8 @@ class Load:
 
     async def _capture(self, progress: Progress) -> None:
         done = await self._ranks.call(m.Capture(defer=self.mode == "stream"), progress)
-        self._graphs_deferred = done[0].deferred
+        if self.allocation.repacks or done[0].deferred:
+            self._put_off = "repack" if self.allocation.repacks else "capture_rest"
 
     async def _commit(self, progress: Progress) -> None:
         self._committed = progress

@@ -147,7 +147,9 @@ class Ranks:
     def _died(self, rank: int) -> None:
         if self._closed:
             return
-        status = self._processes[rank].process.wait()
+        process = self._processes[rank].process
+        process.kill()  # so that the wait is short; a process already exiting keeps its status
+        status = process.wait()
         how = f"exited with status {status}"
         if status < 0:
             how = f"was killed by {signal.Signals(-status).name}"

@@ -84,7 +84,7 @@ class Service:
             supervisor.fail(error)
         finally:
             supervisor.drain()
-            supervisor.refuse("The server is shutting down.")
+            supervisor.refuse()
             await supervisor.close()
             if self._http is not None:
                 await self._http.stop()
@@ -155,9 +155,8 @@ class Service:
                 return
 
     async def _drain(self, supervisor: Supervisor) -> None:
-        serving = supervisor.state in ("ready", "sleeping")
         supervisor.drain()
-        if serving and self._http is not None:
+        if self._ready.is_set() and self._http is not None:
             limit = self._settings.shutdown_timeout
             logger.info("Stopping: accepted requests have %g s to finish", limit)
             await _first(

@@ -59,7 +59,7 @@ class Settings:
         choices=("auto", "bfloat16", "float16", "half", "float32"))
     context_length: int | None = _option(
         None, _MODEL, int, "The most tokens in a prompt and its output; the model's if not given.",
-        low=2)
+        aliases=("max_model_len",), low=2)
     quantization: str | None = _option(
         None, _MODEL, str,
         "Insist on running this method (fp8 or compressed-tensors) in 8 bits, or refuse to start.")
@@ -238,6 +238,8 @@ def _check_combinations(settings: Settings) -> None:
         raise UsageError("--draft-model-idx needs --dry-run: draft layers are planned, not served.")
     if settings.chunked_prefill_size == 0:
         raise UsageError("--chunked-prefill-size must be at least 1, or -1 for whole prompts.")
+    if (settings.context_length or 0) > (settings.max_total_tokens or 2**63):
+        raise UsageError("--context-length does not fit the KV pool: raise --max-total-tokens.")
     if settings.load_format == "dummy":
         for name in (
             "verify_checksums",

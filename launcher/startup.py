@@ -50,8 +50,30 @@ class Startup:
                 context,
                 most,
             )
+        return self.served_model(load)
+
+    def served_model(self, load: Load) -> ServedModel:
+        """For a load whose `verify` has passed. The name and the tokenizer never change."""
+        plan, settings = load.plan, self._booted.settings
         name = settings.served_model_name or settings.model_path
-        return served_model(name, load, self._ranks, self._tokenizer)
+        context = load.allocation.context_length
+        info = {
+            "model_path": load.settings.model_path,
+            "tokenizer_path": settings.tokenizer_path or settings.model_path,
+            "served_model_name": name,
+            "commit": load.checkpoint.commit,
+            "is_generation": True,
+            "model_type": plan.config.model_type,
+            "dtype": plan.dtype,
+            "quantization": plan.quantization,
+            "load_format": plan.format,
+            "dummy_weights": plan.format == "dummy",
+            "context_length": context,
+            "max_total_tokens": load.allocation.kv_tokens,
+            "config": to_builtins(plan.config),
+        }
+        engine = self._ranks.engine
+        return ServedModel(name, engine, self._tokenizer, plan.config.vocab_size, context, info)
 
     @asynccontextmanager
     async def phases(self, prefix: str) -> AsyncIterator[Orchestrator]:
@@ -107,25 +129,3 @@ class Startup:
             if span.name.endswith("download") and span.start is not None and span.start >= began
         )
         return now - began - downloads
-
-
-def served_model(name: str, load: Load, ranks: Ranks, tokenizer: "Tokenizer") -> ServedModel:
-    """For a load whose `verify` has just passed."""
-    plan, settings = load.plan, load.settings
-    info = {
-        "model_path": settings.model_path,
-        "tokenizer_path": settings.tokenizer_path or settings.model_path,
-        "served_model_name": name,
-        "commit": load.checkpoint.commit,
-        "is_generation": True,
-        "model_type": plan.config.model_type,
-        "dtype": plan.dtype,
-        "quantization": plan.quantization,
-        "load_format": plan.format,
-        "dummy_weights": plan.format == "dummy",
-        "context_length": load.allocation.context_length,
-        "max_total_tokens": load.allocation.kv_tokens,
-        "config": to_builtins(plan.config),
-    }
-    context = load.allocation.context_length
-    return ServedModel(name, ranks.engine, tokenizer, plan.config.vocab_size, context, info)

@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -10,9 +11,8 @@ from launcher import messages as m
 from launcher.boot import Booted
 from launcher.orchestrator import Orchestrator, Phase, in_thread
 from launcher.phases import LOAD, Load
-from launcher.progress import Progress
 from launcher.ranks import Ranks
-from launcher.startup import Startup, served_model
+from launcher.startup import Startup
 from launcher.timeline import Timeline
 from launcher.update import check_update, replace_weights
 from server.errors import LaunchError, UnavailableError
@@ -21,6 +21,7 @@ from server.lifecycle import ServedModel, StartupReport, State
 logger = logging.getLogger(__name__)
 
 _ASLEEP = "The server has released its memory. POST /resume_memory_occupation wakes it."
+_STOPPING = "The server is shutting down."
 
 
 class Supervisor:
@@ -34,6 +35,7 @@ class Supervisor:
         self._startup = Startup(booted, self._load, self.ranks, self.timeline)
         self._state: State = "starting"
         self._refusal: str | None = None  # why there will be no more generating
+        self._asleep = False  # the ranks hold no model, whatever the state has moved on to
         self._decided = asyncio.Event()  # clear while requests should wait for a start
         self._ready_at: float | None = None
         self._turn = asyncio.Lock()  # one operation on the weights at a time
@@ -65,8 +67,17 @@ class Supervisor:
     async def settle(self) -> None:
         """Finish what the last load put off. Requests are served meanwhile."""
         async with self._turn:
-            if self._state == "ready":
-                await self._settle()
+            if self._state != "ready":
+                return
+            try:
+                if phase := self._load.settling():
+                    async with Orchestrator(self.timeline) as phases:
+                        phases.start(phase)
+                        await phases.finish()
+                if self._booted.settings.weight_loader_drop_cache_after_load:
+                    await in_thread(self._load.checkpoint.drop_cache)
+            except LaunchError as error:
+                self.fail(error)
 
     async def update_weights(self, model_path: str) -> None:
         await self._operate(lambda: self._update(model_path))
@@ -80,7 +91,7 @@ class Supervisor:
     def drain(self) -> None:
         self._enter("draining")
 
-    def refuse(self, reason: str) -> None:
+    def refuse(self, reason: str = _STOPPING) -> None:
         """End every request, waiting or running, with this error."""
         self._refusal = self._refusal or reason
         self.ranks.engine.refuse(self._refusal)
@@ -114,10 +125,10 @@ class Supervisor:
     def _enter(self, state: State) -> None:
         if self._state not in ("draining", "failed"):
             self._state = state
-            if state == "starting":
-                self._decided.clear()
-            elif state != "draining":
-                self._decided.set()
+        if state == "starting":
+            self._decided.clear()
+        elif state != "draining":
+            self._decided.set()
 
     async def _operate(self, operation: Callable[[], Awaitable[None]]) -> None:
         """In a task of its own, so that a client who hangs up cannot leave it half done."""
@@ -125,6 +136,8 @@ class Supervisor:
         async def run() -> None:
             await self._decided.wait()
             async with self._turn:
+                if self._state in ("draining", "failed"):
+                    raise UnavailableError(_STOPPING)
                 try:
                     await operation()
                 except LaunchError as error:
@@ -135,77 +148,94 @@ class Supervisor:
         task.add_done_callback(lambda done: done.cancelled() or done.exception())
         await asyncio.wait([task])
         if task.cancelled() or self._refusal:
-            raise UnavailableError(self._refusal or "The server is stopping.")
+            raise UnavailableError(self._refusal or _STOPPING)
         task.result()
 
-    async def _settle(self) -> None:
-        try:
-            if phase := self._load.settling():
-                await self._run_alone(phase)
-            if self._booted.settings.weight_loader_drop_cache_after_load:
-                await in_thread(self._load.checkpoint.drop_cache)
-        except LaunchError as error:
-            self.fail(error)
-
     async def _update(self, model_path: str) -> None:
-        if self._state != "ready" or self.current_model is None:
-            raise LaunchError(f"The weights cannot be updated while the server is {self._state}.")
         old = self._load
         settings = replace(
             old.settings,
             model_path=model_path,
             revision=None,
             tokenizer_path=None,
+            load_format="auto",
             dtype=old.plan.dtype,
         )
         new = Load(settings, self.ranks, self._booted.memory)
+        self.timeline.forget("update.", "restore.")
         await check_update(new, old, self._startup)
-        await self.ranks.engine.pause()
+        if self._asleep:
+            self._load = new
+            logger.info("The weights of %r will be loaded on waking", model_path)
+            return
+        await self._pause("update.")
         self._load, refusal = await replace_weights(new, old, self._startup, self.fail)
         if not self._refusal:
-            model = self.current_model
-            self.current_model = served_model(model.name, self._load, self.ranks, model.tokenizer)
-            self.ranks.engine.flush_cache()
-            self.ranks.engine.resume()
-            self.spawn(self.settle())
+            self._resume()
         if refusal is not None:
             raise refusal
         logger.info("Now serving the weights of %r", model_path)
 
     async def _sleep(self) -> None:
-        if self._state != "ready":
+        if self._asleep:
             return
         self._enter("sleeping")
-        await self.ranks.engine.pause()
-        self.ranks.engine.refuse(_ASLEEP)
-
-        async def release(progress: Progress) -> None:
-            await self.ranks.call(m.Release(), progress)
-
         try:
-            async with self._startup.phases("") as phases:
-                phases.start(Phase("release", "ranks", release))
-        except LaunchError as error:
-            self.fail(error)
+            await self._pause("sleep.")
+        except LaunchError:
+            self._enter("ready")
+            raise
+        self._asleep = True
+        self.ranks.engine.refuse(_ASLEEP)
+        async with self._or_fail("sleep.") as phases:
+            phases.start(Phase("release", "ranks", lambda p: self.ranks.call(m.Release(), p)))
         logger.info("Released the weights and the KV pool")
 
     async def _wake(self) -> None:
-        if self._state != "sleeping":
+        if not self._asleep:
             return
-        await in_thread(self._load.checkpoint.check_unchanged)
-        self._enter("starting")
         try:
-            async with self._startup.phases("wake.") as phases:
-                self._load.schedule(phases, LOAD)
+            await in_thread(self._load.checkpoint.check_unchanged)
+        except LaunchError as error:
+            raise LaunchError(f"{error} To take it as it is now, update the weights.") from error
+        self._enter("starting")
+        self._load.mode = self._startup.mode
+        async with self._or_fail("wake.") as phases:
+            self._load.schedule(phases, LOAD)
+        self._asleep = False
+        self._resume()
+        self._enter("ready")
+        logger.info("Awake")
+
+    async def _pause(self, prefix: str) -> None:
+        """Hold new requests until the running ones end, or give up: one may have no end."""
+        engine, limit = self.ranks.engine, self._booted.settings.watchdog_timeout
+        if engine.busy:
+            logger.info("Waiting for running requests to finish; new ones are held")
+        try:
+            async with asyncio.timeout(limit), Orchestrator(self.timeline, prefix) as phases:
+                phases.start(Phase("pause", "front", lambda _: engine.pause()))
+                await phases.finish()
+        except TimeoutError:
+            engine.resume()
+            raise LaunchError(
+                f"Requests were still running after {limit:g} s (--watchdog-timeout). "
+                "End them with /abort_request, and try again."
+            ) from None
+
+    def _resume(self) -> None:
+        """After a load has been verified."""
+        self.current_model = self._startup.served_model(self._load)
+        self.ranks.engine.flush_cache()
+        self.ranks.engine.resume()
+        self.spawn(self.settle())
+
+    @asynccontextmanager
+    async def _or_fail(self, prefix: str) -> AsyncIterator[Orchestrator]:
+        """Phases whose failure leaves no model to go back to."""
+        try:
+            async with self._startup.phases(prefix) as phases:
+                yield phases
         except LaunchError as error:
             self.fail(error)
             raise
-        self.ranks.engine.resume()
-        self._enter("ready")
-        self.spawn(self.settle())
-        logger.info("Awake")
-
-    async def _run_alone(self, phase: Phase) -> None:
-        async with Orchestrator(self.timeline) as phases:
-            phases.start(phase)
-            await phases.finish()

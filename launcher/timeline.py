@@ -43,6 +43,9 @@ class Timeline:
         self._spans.pop(span.name, None)
         self._spans[span.name] = span
 
+    def forget(self, *prefixes: str) -> None:
+        self._spans = {n: span for n, span in self._spans.items() if not n.startswith(prefixes)}
+
     def spans(self) -> list[Span]:
         return list(self._spans.values())
 

@@ -7,6 +7,7 @@ from msgspec import structs
 from launcher.phases import FETCH, Load
 from launcher.startup import Startup
 from server.errors import LaunchError
+from server.model.config import ModelConfig
 
 
 async def check_update(new: Load, old: Load, startup: Startup) -> None:
@@ -14,16 +15,24 @@ async def check_update(new: Load, old: Load, startup: Startup) -> None:
     async with startup.phases("update.") as phases:
         phases.start(new.resolving())
         await phases.finish("resolve")
+        # Only the tensors settle whether the head is tied, and a pickle's are not known yet.
+        early = structs.replace(new.checkpoint.config, tied_head=old.plan.config.tied_head)
+        _check_same_model(new, early, old.plan.config)
         new.schedule(phases, FETCH)
         await phases.finish()
-        before, after = structs.asdict(old.plan.config), structs.asdict(new.plan.config)
-        if changes := [f"{k} is {after[k]}, not {v}" for k, v in before.items() if after[k] != v]:
-            raise LaunchError(
-                f"{new.settings.model_path} is another model: {'; '.join(changes)}. "
-                "Start a new server for it."
-            )
+        _check_same_model(new, new.plan.config, old.plan.config)
         new.schedule(phases, ["prefetch"])
         phases.start(new.scanning())
+    new.allocation = old.allocation
+
+
+def _check_same_model(new: Load, config: ModelConfig, serving: ModelConfig) -> None:
+    before, after = structs.asdict(serving), structs.asdict(config)
+    if changes := [f"{k} is {after[k]}, not {v}" for k, v in before.items() if after[k] != v]:
+        raise LaunchError(
+            f"{new.settings.model_path} is another model: {'; '.join(changes)}. "
+            "Start a new server for it."
+        )
 
 
 async def replace_weights(
@@ -33,7 +42,6 @@ async def replace_weights(
 
     If neither can be verified it calls `fail`, since the storage may hold a mix of both.
     """
-    new.allocation = old.allocation
     try:
         await _write(new, startup, "update.")
     except LaunchError as error:
@@ -52,6 +60,7 @@ async def _write(load: Load, startup: Startup, prefix: str) -> None:
     # Packed weights cannot be written in place, so the CPU begins a new generation. It has no
     # graphs to lose. A GPU keeps its storage, and with it the graphs.
     names = ["allocate", "capture"] * load.allocation.repacks + ["commit", "verify"]
-    load.plain_reads = True
+    # Copied by plain reads, so that the files may go, and one cut short is an error, not a SIGBUS.
+    load.mode, load.plain_reads = "overlap", True
     async with startup.phases(prefix) as phases:
         load.schedule(phases, names)

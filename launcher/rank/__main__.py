@@ -43,8 +43,9 @@ def main() -> None:
     gc.freeze()
     gc.enable()
     channels = [Channel(peer) for peer in peers]
-    Worker(rank, Channel(front), channels, listener if listener >= 0 else None).run()
-    signal.pause()  # it has reported why it stopped; exiting would read as a second failure
+    worker = Worker(rank, Channel(front), channels, listener if listener >= 0 else None)
+    worker.run()
+    signal.pause()  # it has reported why it stopped; closing its sockets would read as a death
 
 
 if __name__ == "__main__":

@@ -21,9 +21,12 @@ def start_device(config: RankConfig, rank: int) -> torch.device:
         return torch.device("cpu")
     needed, found = config.base_gpu_id + config.tp_size, torch.cuda.device_count()
     if found < needed:
+        wanted = "CUDA needs a GPU"
+        if needed > 1:
+            wanted = f"--base-gpu-id and --tp-size call for {needed} GPUs"
         raise LaunchError(
-            f"--base-gpu-id and --tp-size call for {needed} GPU(s), and torch {torch.__version__} "
-            f"sees {found}. Check the driver and CUDA_VISIBLE_DEVICES, or use --device cpu."
+            f"{wanted}, and torch {torch.__version__} sees {found}. "
+            "Check the driver and CUDA_VISIBLE_DEVICES, or use --device cpu."
         )
     compiler = os.environ.get("CC") or which("gcc") or which("clang")
     if config.attention_backend == "triton" and not (find_spec("triton") and compiler):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from launcher.checkpoint.commit import PinnedRing, Transfer, for_each, transfers, write
+from launcher.checkpoint.commit import PinnedRing, Transfer, for_each, write
 from launcher.checkpoint.plan import LoadPlan
 from launcher.checkpoint.readers import OpenFiles, Reader, open_reader
 from launcher.messages import Allocation, RankConfig
@@ -176,23 +176,9 @@ class Generation:
         self.storage, self._manifest = None, Manifest(runner)
         trim_heap()
 
-    def scan(self, plan: LoadPlan, report: Report) -> None:
-        """Refuse a checkpoint that would not verify, before any of it is written."""
-        layout = self._lay_out(plan) if self.allocation.repacks else self._same_layout(plan)
-        reader = open_reader(plan, OpenFiles(plan.files), plain=True, seed=self._config.seed or 0)
-
-        def look(transfer: Transfer) -> None:
-            entry = layout[transfer.parameter]
-            values = torch.empty(transfer.height, entry.parameter.shape[1], dtype=entry.dtype)
-            reader.fill(transfer.piece, values)
-            verify.check_finite(transfer, values, reader)
-
-        work = [t for entry in layout.values() for t in transfers(entry.parameter, entry.dtype)]
-        done, total = 0, sum(transfer.nbytes for transfer in work)
-        # On a CPU, every thread here is taken from the requests being served.
-        for transfer in for_each(look, work, self._config.commit_threads if self._ring else 1):
-            done += transfer.nbytes
-            report(done, total)
+    def layout_of_update(self, plan: LoadPlan) -> dict[str, Entry]:
+        """Refuses a plan that would have to go into this storage and does not fit it."""
+        return self._lay_out(plan) if self.allocation.repacks else self._same_layout(plan)
 
     def _storage(self) -> Storage:
         assert self.storage is not None, "the weights have been repacked"

@@ -62,4 +62,7 @@ def _real(placeholder: ModuleType) -> ModuleType:
 
 
 def _forwarder(placeholder: ModuleType, name: str) -> Any:
-    return lambda *args, **kwargs: getattr(_real(placeholder), name)(*args, **kwargs)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return getattr(_real(placeholder), name)(*args, **kwargs)
+
+    return forward

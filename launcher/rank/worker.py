@@ -9,9 +9,12 @@ from contextlib import suppress
 import torch
 
 from launcher import messages as m
+from launcher.checkpoint.plan import LoadPlan
 from launcher.rank.channel import Channel
 from launcher.rank.device import join_group, return_memory, start_device
 from launcher.rank.generation import Generation, Report
+from launcher.rank.layout import lay_out
+from launcher.rank.scan import scan
 from server.engine.batch import Batch, RowResult
 from server.engine.scheduler import Scheduler
 from server.errors import LaunchError
@@ -123,7 +126,7 @@ class Worker:
                 self._chore_due = time.monotonic() + _CHORE_GRACE
                 return None
             case m.Scan(plan):
-                self._current().scan(plan, self._reporter(id))
+                self._scan(plan, self._reporter(id))
             case m.Release():
                 self._release()
         return m.Done(id)
@@ -149,6 +152,16 @@ class Worker:
             seed=config.seed,
         )
         return allocation
+
+    def _scan(self, plan: LoadPlan, report: Report) -> None:
+        if self._generation is None:  # asleep
+            layout = lay_out(plan, self._rank, self._device, frozenset())
+        else:
+            layout = self._generation.layout_of_update(plan)
+        # On a CPU, every thread here is taken from the requests being served.
+        scan(
+            plan, layout, self._config.commit_threads if self._device.type == "cuda" else 1, report
+        )
 
     def _release(self) -> None:
         if self._generation is None or self._scheduler is None:

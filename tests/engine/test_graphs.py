@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from launcher.rank.scan import scan
 from server.engine.graphs import graph_sizes
 from server.errors import LaunchError
 from tests.support import engine
@@ -100,7 +101,7 @@ def test_new_weights_are_served_by_the_same_graphs(plan, tmp_path):
     generation = engine.load(plan, **GRAPHS)
     replays = dict(generation.runner.graphs.replays)
     other = engine.plan_for(save_model(tiny_model(seed=1), tmp_path))
-    generation.scan(other, engine.ignore_progress)
+    scan(other, generation.layout_of_update(other), 1, engine.ignore_progress)
     generation.commit(other, engine.ignore_progress, plain_reads=True)
     engine.verify(generation)
     assert generation.runner.graphs.replays == replays

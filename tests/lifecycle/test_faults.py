@@ -131,9 +131,15 @@ def test_a_file_shrinks(held, phase, mode):
         scene.ends_with(1, "Rank 0", "during", "model.safetensors", "changed")
 
 
-def test_a_write_to_a_mapped_file_stops_the_server_before_a_token_is_sent(tiny_folder, tmp_path):
+@pytest.mark.parametrize("tp_size", [1, 2])
+def test_a_write_to_a_mapped_file_stops_the_server_before_a_token_is_sent(
+    tiny_folder, tmp_path, tp_size
+):
     folder, gate = copy_checkpoint(tiny_folder, tmp_path / "model"), Gate(tmp_path, "serving")
-    with ThreadPoolExecutor() as pool, ServerProcess(folder, env=gate.env) as server:
+    with (
+        ThreadPoolExecutor() as pool,
+        ServerProcess(folder, "--tp", tp_size, env=gate.env) as server,
+    ):
         wait_for(server.startup)
         body = BODY | {"sampling_params": {"max_new_tokens": 1}}
         reply = pool.submit(httpx.post, f"{server.url}/generate", json=body, timeout=60)

@@ -55,6 +55,32 @@ def test_an_update_under_load_never_serves_a_mix(tiny, tiny_folder, other, other
         assert is_from(other, server.wait_settled().generate(PROMPT))
 
 
+def test_operations_take_turns_from_the_start_and_while_asleep(tiny_folder, other, other_folder):
+    flags = (tiny_folder, *KEY, "--load-format", "dummy")
+    with ServerProcess(*flags) as server, ThreadPoolExecutor() as pool:
+        wait_for(server.startup)
+        updates = pool.map(lambda _: update(server, tiny_folder).status_code, range(3))
+        assert list(updates) == [200] * 3
+        routes = ["/release_memory_occupation", "/resume_memory_occupation"] * 3
+        assert {r.status_code for r in pool.map(lambda r: admin(server, r), routes)} == {200}
+        assert admin(server, routes[0]).status_code == 200
+        assert update(server, other_folder).status_code == 200
+        assert server.http.get("/readyz").status_code == 503
+        assert admin(server, routes[1]).status_code == 200
+        assert is_from(other, server.wait_settled().generate(PROMPT))
+        assert not server.http.get("/model_info").json()["dummy_weights"]
+
+
+def test_an_update_gives_up_on_requests_that_do_not_end(tiny, tiny_folder, other_folder):
+    endless = {"max_new_tokens": None, "ignore_eos": True, "n": 64}
+    with ServerProcess(tiny_folder, *KEY, "--watchdog-timeout", 1.5) as server:
+        body = {"input_ids": [1], "sampling_params": endless, "stream": True}
+        with server.wait_settled().http.stream("POST", "/generate", json=body):
+            response = update(server, other_folder)
+        assert (response.status_code, "still running" in response.text) == (400, True)
+        assert is_from(tiny, server.generate(PROMPT))
+
+
 def test_a_bad_update_leaves_the_old_weights_serving(tiny, tiny_folder, other_folder, tmp_path):
     poisoned = tiny_model(seed=2)
     with torch.no_grad():

@@ -62,5 +62,5 @@ def test_a_product_is_trusted_only_if_it_gives_the_right_answer(scaling, monkeyp
 
 
 def test_a_method_named_by_flag_must_really_run(wide_folder):
-    with pytest.raises(LaunchError, match=r"--quantization fp8 needs a GPU of capability 8\.9"):
+    with pytest.raises(LaunchError, match=r"--quantization .* needs a GPU of capability 8\.9"):
         engine.allocate(engine.plan_for(quantize(wide_folder, "tensor")), require_fp8=True)

@@ -128,7 +128,7 @@ def assert_refused(result, status, message):
         (["--startup-weight-load-mode=stream", "--weight-loader-disable-mmap"], 2, "forbids"),
         (["--startup-trace", "/no/such/trace.json"], 1, "Cannot write --startup-trace"),
         (["--startup-timeout", "0.01"], 1, "--startup-timeout (0.01 s) ran out during import"),
-        (["--device", "cuda", "--base-gpu-id", "63"], 1, "call for 64 GPU(s)"),
+        (["--device", "cuda", "--base-gpu-id", "63"], 1, "call for 64 GPUs"),
         (["--tp-size", "3"], 1, "1, 2"),
     ],
 )
