@@ -42,13 +42,14 @@ class SdpaAttention:
 
     def __call__(self, qkv: Tensor, cache: Tensor, norm: QKNorm | None) -> Tensor:
         """[tokens, query, key and value heads, head size] to [tokens, heads * head size]."""
-        qk = qkv[:, : self.heads + self.kv_heads]
+        wide = qkv.to(cache.dtype)  # once: an operator over mixed types casts each operand anew
+        qk = wide[:, : self.heads + self.kv_heads]
         if norm is not None:
             for part, weight in zip(qk.split(self.heads, 1), norm[:2], strict=True):
                 part.copy_(rms_norm(part, weight, norm[2]))
         torch.addcmul(qk * self._cos, qk.roll(qk.shape[2] // 2, 2), self._sin, out=qk)
-        cache.index_copy_(0, self._slots, qkv[:, self.heads :].to(cache.dtype))
-        q = qkv[:, : self.heads].to(cache.dtype)
+        q, kv = wide.split_with_sizes((self.heads, 2 * self.kv_heads), 1)
+        cache.index_copy_(0, self._slots, kv)
         if not self._chunks:
             return self._decode(q, cache).to(qkv.dtype)
         parts = [self._decode(q[: self.decodes], cache)] if self.decodes else []

@@ -39,7 +39,8 @@ def multiply(x: Tensor, block: Block) -> Tensor:
     if not isinstance(block, Tensor):
         return block(x)
     if block.dtype == x.dtype:
-        return linear(x, block)
+        lone = len(x) == 1 and x.is_cpu and x.dtype == torch.bfloat16
+        return _without_onednn(x, block) if lone else linear(x, block)
     # 16-bit weights on a CPU with no 16-bit arithmetic, where torch's own matrix product is
     # eight times slower than float32's. Widen a tile at a time, while it stays in cache.
     if len(x) <= _FEW_ROWS:
@@ -47,3 +48,13 @@ def multiply(x: Tensor, block: Block) -> Tensor:
     tiles = block.split(max(1, _TILE_ELEMENTS // block.shape[1]))
     wide = x.new_empty(tiles[0].shape)
     return torch.cat([linear(x, wide[: len(tile)].copy_(tile)) for tile in tiles], 1)
+
+
+def _without_onednn(x: Tensor, block: Tensor) -> Tensor:
+    """oneDNN repacks a plain matrix at each call. For one row, torch's own kernel is quicker."""
+    enabled = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        return linear(x, block)
+    finally:
+        torch._C._set_mkldnn_enabled(enabled)
