@@ -1,19 +1,24 @@
 """The `prefetch` phase: pulls the planned bytes into the page cache, ahead of `commit`."""
 
-import os
-import threading
+import marshal
+import select
+import sys
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from contextlib import contextmanager
+from pathlib import Path
+from subprocess import PIPE, Popen
+from typing import IO, NamedTuple
 
 from launcher.checkpoint.checkpoint import Checkpoint
 from launcher.checkpoint.plan import LoadPlan
-from launcher.checkpoint.threads import map_threads
 from launcher.progress import Progress
 from server.errors import LaunchError
 
 PIECE_BYTES = 16 << 20
 _PAGE = 4096  # a smaller gap between two ranges is read with them anyway
-_WINDOW_POLL_SECONDS = 0.01
+_QUEUE = 256  # pieces sent ahead, to keep a fast disk busy while this thread lacks the GIL
+_POLL_MILLISECONDS = 10
 
 
 class ByteRange(NamedTuple):
@@ -45,22 +50,18 @@ def prefetch(
         ranges = [ByteRange(file.path, 0, file.size) for file in checkpoint.files]
     progress.total = sum(stop - start for _, start, stop in ranges)
     window = max(window, _PAGE)
-    over = threading.Event()
-
-    def pull(batch: _Batch) -> None:
-        while batch.stop > consumed() + window:
-            progress.advance()
-            if over.wait(_WINDOW_POLL_SECONDS):
-                return
-        if batch.stop > consumed():
-            for byte_range in _coalesce(batch.ranges):
-                read_through(byte_range)
-        progress.advance(batch.stop - batch.start)
-
-    try:
-        map_threads(pull, list(_batches(ranges, min(PIECE_BYTES, window))), threads, progress)
-    finally:
-        over.set()
+    waiting = deque(_batches(ranges, min(PIECE_BYTES, window)))
+    sent: deque[int] = deque()  # sizes
+    with _reader(threads) as (orders, replies):
+        while waiting or sent:
+            while waiting and len(sent) < _QUEUE and waiting[0].stop <= consumed() + window:
+                batch = waiting.popleft()
+                if batch.stop > consumed():
+                    _send(orders, _coalesce(batch.ranges))
+                    sent.append(batch.stop - batch.start)
+                else:
+                    progress.advance(batch.stop - batch.start)
+            progress.advance(sum(sent.popleft() for _ in range(_count_done(replies))))
 
 
 def planned_ranges(plan: LoadPlan) -> list[ByteRange]:
@@ -76,15 +77,34 @@ def planned_ranges(plan: LoadPlan) -> list[ByteRange]:
     return list(dict.fromkeys(ranges))
 
 
-def read_through(byte_range: ByteRange) -> None:
-    """`sendfile` to the null device fills the page cache without copying a byte."""
-    path, position, stop = byte_range
-    with open(path, "rb", buffering=0) as file, open(os.devnull, "wb", buffering=0) as null:
-        while position < stop:
-            sent = os.sendfile(null.fileno(), file.fileno(), position, stop - position)
-            if not sent:
-                raise LaunchError(f"{path} has shrunk since its header was read.")
-            position += sent
+@contextmanager
+def _reader(threads: int) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
+    script = Path(__file__).with_name("prefetch_process.py")
+    command = [sys.executable, "-I", "-S", str(script), str(threads)]
+    # A group of its own keeps Ctrl-C from it.
+    with Popen(command, bufsize=0, stdin=PIPE, stdout=PIPE, process_group=0) as process:
+        assert process.stdin
+        assert process.stdout
+        try:
+            yield process.stdin, process.stdout
+        finally:
+            process.kill()
+
+
+def _send(orders: IO[bytes], ranges: list[ByteRange]) -> None:
+    orders.write(marshal.dumps([tuple(each) for each in ranges]))
+
+
+def _count_done(replies: IO[bytes]) -> int:
+    poll = select.poll()
+    poll.register(replies, select.POLLIN)
+    if not poll.poll(_POLL_MILLISECONDS):
+        return 0
+    lines = replies.read(1 << 16)
+    if not lines or lines.strip():
+        failure = lines.strip().partition(b"\n")[0].decode(errors="replace")
+        raise LaunchError(failure or "The process that reads ahead was killed.")
+    return len(lines)
 
 
 def _batches(ranges: Iterable[ByteRange], size: int) -> Iterator[_Batch]:

@@ -1,10 +1,12 @@
 import os
+import resource
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 import torch
 
+from benchmarks.page_cache import resident_fraction
 from launcher.checkpoint import prefetch as prefetching
 from launcher.checkpoint.prefetch import planned_ranges, prefetch
 from launcher.progress import CancelledWorkError, Progress
@@ -26,13 +28,13 @@ MIB = 1 << 20
 @pytest.fixture
 def reads(monkeypatch):
     """Each range that prefetch reads, as start and stop."""
-    reads, sendfile = [], os.sendfile
+    reads, send = [], prefetching._send
 
-    def record(target, source, offset, count):
-        reads.append((offset, offset + count))
-        return sendfile(target, source, offset, count)
+    def record(orders, ranges):
+        reads.extend((start, stop) for _, start, stop in ranges)
+        send(orders, ranges)
 
-    monkeypatch.setattr(os, "sendfile", record)
+    monkeypatch.setattr(prefetching, "_send", record)
     return reads
 
 
@@ -40,6 +42,15 @@ def run(checkpoint, progress=None, *, threads=4, window=1 << 40, consumed=lambda
     progress = progress or Progress()
     prefetch(checkpoint, progress, threads=threads, window=window, consumed=consumed)
     return progress
+
+
+def reader_process():
+    (reader,) = (c for c in psutil.Process().children() if "-S" in c.cmdline())
+    return reader
+
+
+def read_by_children():
+    return resource.getrusage(resource.RUSAGE_CHILDREN).ru_inblock * 512
 
 
 def nbytes(reads):
@@ -91,7 +102,7 @@ def test_a_checkpoint_twice_the_window_is_read_once_and_never_too_early(folder, 
     with open(checkpoint.files[0].path, "rb") as file:
         os.fsync(file.fileno())
     checkpoint.drop_cache()
-    before, progress = psutil.Process().io_counters().read_bytes, Progress()
+    before, progress = read_by_children(), Progress()
     with ThreadPoolExecutor() as pool:
         done = pool.submit(run, checkpoint, progress, window=window, consumed=lambda: consumed)
         while not done.done():
@@ -101,7 +112,8 @@ def test_a_checkpoint_twice_the_window_is_read_once_and_never_too_early(folder, 
             consumed += 16 * MIB
         done.result()
     assert progress.total <= nbytes(reads) < progress.total * 1.01
-    assert psutil.Process().io_counters().read_bytes - before < progress.total * 1.1
+    assert read_by_children() - before < progress.total * 1.1
+    assert resident_fraction(checkpoint.files[0].path) > 0.99
 
 
 def test_waiting_at_the_window_can_be_cancelled(tiny_folder, resolve, reads):
@@ -109,9 +121,26 @@ def test_waiting_at_the_window_can_be_cancelled(tiny_folder, resolve, reads):
     with ThreadPoolExecutor() as pool:
         done = pool.submit(run, resolve(tiny_folder), progress, window=8192)
         wait_for(lambda: progress.done)
+        reader = reader_process()
         progress.cancelled.set()
         assert isinstance(done.exception(), CancelledWorkError)
     assert nbytes(reads) == 8192
+    assert not reader.is_running()
+
+
+def test_a_killed_reader_is_an_error(tiny_folder, resolve):
+    progress = Progress()
+    with ThreadPoolExecutor() as pool:
+        done = pool.submit(run, resolve(tiny_folder), progress, window=8192)
+        wait_for(lambda: progress.done)
+        reader_process().kill()
+        assert "was killed" in str(done.exception())
+
+
+def test_the_reader_ends_when_its_front_has_gone():
+    with prefetching._reader(4) as (orders, replies):
+        orders.close()
+        assert replies.read() == b""
 
 
 def test_a_file_that_shrank_is_an_error(folder, resolve):

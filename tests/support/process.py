@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 
 import httpx
 import psutil
@@ -69,7 +70,11 @@ class ServerProcess:
         return os.pread(self._log.fileno(), 1 << 24, 0).decode()
 
     def ranks(self):
-        return sorted(psutil.Process(self.process.pid).children(), key=lambda child: child.pid)
+        ranks = []
+        for child in psutil.Process(self.process.pid).children():
+            with suppress(psutil.NoSuchProcess):  # the one that prefetches may just have ended
+                ranks += [child] * ("launcher.rank" in child.cmdline())
+        return sorted(ranks, key=lambda child: child.pid)
 
     def startup(self):
         """The body of /startup, or None while the port is not open yet."""
