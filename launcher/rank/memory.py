@@ -19,15 +19,16 @@ def _libc() -> ctypes.CDLL:
 class Region:
     """Address space that reads as zeros, and costs nothing until it is written."""
 
-    def __init__(self, size: int, *, huge_pages: bool = False) -> None:
+    def __init__(self, size: int) -> None:
         self._size = size
         # Whole huge pages, which the kernel then aligns, for a file's pages too.
         self._memory = mmap.mmap(
             -1, (size // _HUGE_PAGE + 1) * _HUGE_PAGE, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE
         )
         self._address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+        # On a virtual machine fresh huge pages are slower to fill, and one token would touch 2 MB.
         if os.path.exists("/sys/kernel/mm/transparent_hugepage"):
-            self._memory.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
+            self._memory.madvise(mmap.MADV_NOHUGEPAGE)
 
     def tensor(self, offset: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         count = torch.Size(shape).numel()

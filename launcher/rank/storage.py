@@ -38,7 +38,7 @@ class Storage:
         self._buffers: dict[tuple[object, ...], Tensor] = {}
         private = {n: _whole_pages(e.nbytes) for n, e in layout.items() if n not in self.mapped}
         on_host = device.type == "cpu"
-        self._arena = Region(sum(private.values()) if on_host else 0, huge_pages=not self.mapped)
+        self._arena = Region(sum(private.values()) if on_host else 0)
         offset = 0
         for name, entry in layout.items():
             shape, dtype = entry.parameter.shape, entry.dtype
