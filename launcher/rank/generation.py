@@ -133,21 +133,17 @@ class Generation:
 
     def check_values(self) -> bool:
         """Canary and content. False if the logits are not finite, though these weights are."""
-        # The canary goes first: over mapped files, it keeps pace with the disk.
+        # In the order that the bytes arrive, so that over mapped files it keeps pace with the disk.
+        if not self.runner.model.config.tied_head:  # the canary reads one row of this embedding
+            embedding = [t for t in self._written if t.parameter == "embed.weight"]
+            self._check_written(embedding, scan=True)
         finite = verify.run_canary(self.runner)
         if finite and self.runner.graphs is not None:
             for size in self.runner.graphs.replays:
                 verify.check_graph(self.runner, size)
-        storage, reader = self.storage, self._reader
-        if storage is not None and reader is not None:
-            verify.check_content(storage, self._written, reader)
-            # The canary reads one row of an embedding that is not also the head.
-            unseen = () if self.runner.model.config.tied_head else ("embed.weight",)
-            for transfer in self._written:
-                if not finite or transfer.parameter in unseen:
-                    verify.check_finite(transfer, storage.target(transfer), reader)
+        self._check_written(self._written, scan=not finite)
         self.check_files()
-        if storage is None or not storage.mapped:
+        if self.storage is None or not self.storage.mapped:
             self._reader = None
         return finite
 
@@ -179,6 +175,12 @@ class Generation:
     def layout_of_update(self, plan: LoadPlan) -> dict[str, Entry]:
         """Refuses a plan that would have to go into this storage and does not fit it."""
         return self._lay_out(plan) if self.allocation.repacks else self._same_layout(plan)
+
+    def _check_written(self, written: list[Transfer], *, scan: bool) -> None:
+        if self.storage is not None and self._reader is not None:
+            verify.check_content(self.storage, written, self._reader)
+            for transfer in written if scan else ():
+                verify.check_finite(transfer, self.storage.target(transfer), self._reader)
 
     def _storage(self) -> Storage:
         assert self.storage is not None, "the weights have been repacked"
