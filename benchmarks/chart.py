@@ -60,7 +60,7 @@ def draw(model, results, machine):
     for name, result in results.items():
         if "phases" not in result:
             continue
-        row(y, name, result["seconds"])
+        row(y, f"{result['mode']} (default)" if name == "default" else name, result["seconds"])
         spans = {p["name"]: (p["start_s"], p["end_s"]) for p in result["phases"] if p["end_s"]}
         for phase, (lane, colour) in PHASES.items():
             if phase in spans:

@@ -1,6 +1,6 @@
 """Exec to first token with the weights evicted: the modes, the floor and the peers, interleaved.
 
-Every server gets the same one-token prompt at /v1/completions, as soon as its port accepts.
+Every server gets the same prompt at /v1/completions, as soon as its port accepts.
 """
 
 import argparse
@@ -28,10 +28,10 @@ OURS = {
     "tp2": ["--tp-size", "2"],
     "cold-kernels": [],
 }
-DEFAULTS = ["floor", "serial", "serial+prefetch", "overlap", "stream", "transformers", "llama.cpp"]
+DEFAULTS = ["floor", "serial", "serial+prefetch", "overlap", "default", "transformers", "llama.cpp"]
 
 
-def run_once(name, model, folder, device="cpu", before_exec=None):
+def run_once(name, model, folder, device="cpu", before_exec=None, prompt_tokens=1):
     files = list(folder.glob("*.safetensors"))
     if name == "llama.cpp":
         files = [gguf_copy(model, folder)]
@@ -54,16 +54,18 @@ def run_once(name, model, folder, device="cpu", before_exec=None):
             if name in OURS:
                 server.until_ok("/livez")
                 result["probe_s"] = server.elapsed()
-            body = {"model": str(folder), "prompt": "a", "max_tokens": 1, "temperature": 0}
+            prompt = "a" + " a" * (prompt_tokens - 1)
+            body = {"model": str(folder), "prompt": prompt, "max_tokens": 1, "temperature": 0}
             usage = server.until_ok("/v1/completions", body)["usage"]
             result["seconds"] = server.elapsed()
-            assert usage["prompt_tokens"] == usage["completion_tokens"] == 1, usage
+            assert (usage["prompt_tokens"], usage["completion_tokens"]) == (prompt_tokens, 1), usage
             if name in OURS:
-                result["phases"] = server.until_ok("/startup")["phases"]
+                report = server.until_ok("/startup")
+                result |= {"mode": report["mode"], "phases": report["phases"]}
     return result
 
 
-def measure(model, names, rounds, device="cpu", throttle=None):
+def measure(model, names, rounds, device="cpu", throttle=None, prompt_tokens=1):
     """Each contender's median run, with the range of them all."""
     folder = model_folder(model)
     runs = {name: [] for name in names}
@@ -72,7 +74,7 @@ def measure(model, names, rounds, device="cpu", throttle=None):
             run_once(name, model, folder, device)
     with throttled(folder, int(throttle * 1e6)) if throttle else nullcontext() as enter:
         for name in latin_square(names, rounds):
-            runs[name].append(run_once(name, model, folder, device, enter))
+            runs[name].append(run_once(name, model, folder, device, enter, prompt_tokens))
     return {name: summarize(each) for name, each in runs.items()}
 
 
@@ -108,7 +110,7 @@ def report(model, results):
     for what, before, after in [
         ("Prefetch gains", "serial", "serial+prefetch"),
         ("Overlap adds", "serial+prefetch", "overlap"),
-        ("Stream adds", "overlap", "stream"),
+        ("The default mode adds", "overlap", "default"),
     ]:
         if before in results and after in results:
             print(f"{what} {results[before]['seconds'] - results[after]['seconds']:.2f} s")
@@ -120,15 +122,16 @@ def main():
     parser.add_argument("--run", nargs="+", choices=[*{*DEFAULTS, *OURS, "read"}], default=DEFAULTS)
     parser.add_argument("--rounds", type=int, help="default: one for each contender")
     parser.add_argument("--throttle", type=float, metavar="MB_PER_S", help="needs root")
+    parser.add_argument("--prompt-tokens", type=int, default=1, help="the floor's is always 1")
     parser.add_argument("--json", type=Path, help="where to save the results, for the chart")
     args = parser.parse_args()
     names = [name for name in args.run if name != "llama.cpp" or shutil.which("llama-server")]
     if names != args.run:
         print("llama-server is not on the PATH, so llama.cpp is left out")
     print(machine())
-    results = {}
+    results, rounds = {}, args.rounds or len(names)
     for model in args.models:
-        results[model] = measure(model, names, args.rounds or len(names), throttle=args.throttle)
+        results[model] = measure(model, names, rounds, "cpu", args.throttle, args.prompt_tokens)
         report(model, results[model])
     if args.json:
         saved = {"format_version": RESULTS_VERSION, "machine": machine(), "models": results}
