@@ -24,12 +24,14 @@ def run_errand(settings: Settings) -> None:
     settings = settle_defaults(settings)
     with logging_to_stderr(settings):
         checkpoint = resolve(settings, cache_dir(settings), refresh=settings.download_only)
+        checkpoint.load_tokenizer()
         if settings.download_only:
             try:
                 asyncio.run(_download(settings, checkpoint))
             except SystemExit:
                 logger.warning("Stopped before the download was complete")
                 raise
+            checkpoint.make_current()
             print(checkpoint.folder)
         else:
             _dry_run(settings, checkpoint)
@@ -38,11 +40,9 @@ def run_errand(settings: Settings) -> None:
 def _dry_run(settings: Settings, checkpoint: Checkpoint) -> None:
     memory = available_memory()
     mode, reason = choose_mode(settings, checkpoint, memory)
-    if settings.chat_template:
-        from server.text.tokenizer import load_tokenizer
-
-        load_tokenizer(checkpoint.folder, checkpoint.tokenizer_folder, settings.chat_template)
-    if settings.verify_checksums and not checkpoint.missing_bytes:
+    if settings.verify_checksums and checkpoint.missing_bytes:
+        logger.warning("No checksum was compared: the weights have not been downloaded")
+    elif settings.verify_checksums:
         checkpoint.verify_checksums(Progress())
     print(dry_run_report(checkpoint, settings, settings.device))
     print(f"Mode: {mode} ({reason})")

@@ -65,10 +65,10 @@ def available_memory(root: str = "") -> int:
 
 
 def format_bytes(count: float) -> str:
-    for unit, size in (("GB", 1e9), ("MB", 1e6)):
+    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if count >= size:
             return f"{count / size:.{1 if count < 100 * size else 0}f} {unit}"
-    return f"{count / 1e3:.0f} kB"
+    return f"{count:.0f} B"
 
 
 def _cgroups(controller: str, root: str) -> Iterator[str]:

@@ -43,6 +43,7 @@ class Startup:
                 phases.start(phase, [earlier.name for earlier in front])
             await self._schedule(phases)
             phases.start(Phase("tokenizer", "front", self._tokenize), ("resolve", "probes"))
+        load.checkpoint.make_current()
         context, most = load.allocation.context_length, load.plan.config.max_positions
         if settings.context_length is None and context < most:
             logger.warning(
@@ -98,19 +99,7 @@ class Startup:
         await self._ranks.call(m.Start(rank_config(self._booted)), progress)
 
     async def _tokenize(self, _: Progress) -> None:
-        checkpoint = self._load.checkpoint
-
-        def load() -> "Tokenizer":
-            from server.text.tokenizer import load_tokenizer
-
-            return load_tokenizer(
-                checkpoint.folder,
-                checkpoint.tokenizer_folder,
-                self._booted.settings.chat_template,
-                required=checkpoint.format != "dummy",
-            )
-
-        self._tokenizer = await in_thread(load)
+        self._tokenizer = await in_thread(self._load.checkpoint.load_tokenizer)
 
     async def _time_out(self) -> None:
         limit, began = self._booted.settings.startup_timeout, self._timeline.now()

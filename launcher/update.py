@@ -23,6 +23,7 @@ async def check_update(new: Load, old: Load, startup: Startup) -> None:
         _check_same_model(new, new.plan.config, old.plan.config)
         new.schedule(phases, ["prefetch"])
         phases.start(new.scanning())
+    new.checkpoint.make_current()
     new.allocation = old.allocation
 
 

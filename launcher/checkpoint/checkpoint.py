@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -22,6 +23,9 @@ from launcher.progress import Progress
 from launcher.settings import Settings
 from server.errors import LaunchError
 from server.model.config import ModelConfig
+
+if TYPE_CHECKING:
+    from server.text.tokenizer import Tokenizer
 
 IO_THREADS = 8
 
@@ -84,7 +88,16 @@ class Checkpoint:
                 )
         if self.plan:
             self.plan = replace(self.plan, files=self.files)
-        self._repository.mark_complete()
+
+    def make_current(self) -> None:
+        """Once every check has passed, so that a failed refresh leaves the old commit in use."""
+        self._repository.make_current(replace=self.format != "dummy")  # which fetched no weights
+
+    def load_tokenizer(self) -> "Tokenizer":
+        from server.text.tokenizer import load_tokenizer
+
+        template, required = self._settings.chat_template, self.format != "dummy"
+        return load_tokenizer(self.folder, self.tokenizer_folder, template, required=required)
 
     def describe(self, tensors: list[list[StoredTensor]], progress: Progress | None = None) -> None:
         """Plan a pickled checkpoint from what `pickled.describe` found in each of its files."""
@@ -106,7 +119,7 @@ class Checkpoint:
         with as_launch_error():
             records = checksums.read_records(self._repository, self.selection.names)
             expected = dict(zip(self.files, records, strict=True)) | self._converted_sha256
-            checksums.verify(expected, progress)
+            checksums.verify(expected, progress, self._repository)
 
     def check_unchanged(self) -> None:
         for file in self._all_files():

@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from launcher.checkpoint.plan import WeightFile
 from launcher.checkpoint.repository import Repository
@@ -33,7 +34,7 @@ def read_records(repository: Repository, names: Sequence[str]) -> list[str]:
     return records
 
 
-def verify(expected: Mapping[WeightFile, str], progress: Progress) -> None:
+def verify(expected: Mapping[WeightFile, str], progress: Progress, repository: Repository) -> None:
     progress.total = sum(file.size for file in expected)
 
     def check(file: WeightFile) -> None:
@@ -43,9 +44,12 @@ def verify(expected: Mapping[WeightFile, str], progress: Progress) -> None:
                 digest.update(buffer[:length])
                 progress.advance(length)
         if digest.hexdigest() != expected[file]:
+            remedy = f"Delete {os.path.realpath(file.path)} and get it again."
+            if repository.discard(Path(file.path)):
+                remedy = "It has been deleted, so the next try will download it again."
             raise LaunchError(
                 f"{file.path} is corrupt: its SHA-256 is {digest.hexdigest()}, but the record says "
-                f"{expected[file]}. Delete {os.path.realpath(file.path)} and get it again."
+                f"{expected[file]}. {remedy}"
             )
 
     map_threads(check, list(expected), THREADS, progress)

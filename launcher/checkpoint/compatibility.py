@@ -9,6 +9,11 @@ from server.model.config import ModelConfig, shard
 
 def check_settings(settings: Settings, stored: StoredConfig) -> None:
     _check_quantization(settings.quantization, stored)
+    if settings.quantization and settings.device == "cpu" and not settings.download_only:
+        raise LaunchError(
+            f"--quantization {settings.quantization} needs a GPU. "
+            "Leave the flag out, and the CPU dequantizes the weights."
+        )
     _check_context(settings.context_length, stored)
     model = stored.model
     if not _can_split(model, settings.tp_size):

@@ -5,11 +5,11 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from launcher.checkpoint.jsonfile import parse, read_json
 from launcher.checkpoint.params import params_as_config
 from launcher.checkpoint.quantization import Quantization, read_quantization
 from launcher.checkpoint.rope import read_rope
 from server.errors import LaunchError
+from server.files import parse, read_json
 from server.model.config import ModelConfig
 
 MAX_LAYERS = 4096

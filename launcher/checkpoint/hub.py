@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
@@ -54,6 +55,13 @@ class HubRepository(Repository):
     def has(self, name: str) -> bool:
         return name in self._files
 
+    def is_here(self, name: str) -> bool:
+        """A weight file of the wrong size has to be fetched again."""
+        file = self._files.get(name)
+        if not super().is_here(name):
+            return False
+        return not (file and file.lfs_sha256) or super().stat(name).size == file.size
+
     def stat(self, name: str) -> WeightFile:
         if self.is_here(name):
             return super().stat(name)
@@ -87,11 +95,18 @@ class HubRepository(Repository):
         progress.total = sum(self._files[name].size for name in missing)
         map_threads(lambda name: self._fetch(name, progress), missing, DOWNLOAD_THREADS, progress)
 
-    def mark_complete(self) -> None:
-        # Only now does the revision move, so a refresh that fails leaves the old commit in use.
+    def discard(self, path: Path) -> bool:
+        if path.is_relative_to(self.folder):
+            with suppress(OSError):
+                path.resolve().unlink()  # the blob, or the library would link it again
+                path.unlink(missing_ok=True)
+        return not path.exists()
+
+    def make_current(self, *, replace: bool) -> None:
         try:
             self._cache.save_listing(self.commit, self._files)
-            self._cache.save_commit(self._revision, self.commit)
+            if replace or self._cache.commit(self._revision) is None:
+                self._cache.save_commit(self._revision, self.commit)
         except OSError as error:
             logger.warning("The next start will ask the hub again: %s", error)
 
@@ -116,6 +131,7 @@ class HubRepository(Repository):
         lock = self._cache.locks / f"{file.blob}.launch-server.lock"
         with self._explained(name), shared_lock(lock, progress):
             if not self.is_here(name):
+                (self.folder / name).unlink(missing_ok=True)
                 self._clear_leftovers(file)
                 hf_hub_download(
                     self._cache.model,
@@ -129,6 +145,9 @@ class HubRepository(Repository):
 
     def _clear_leftovers(self, file: HubFile) -> None:
         """A killed download leaves a partial file, and a lock that other users cannot open."""
+        blob = self._cache.folder / "blobs" / file.blob
+        if file.lfs_sha256 and blob.exists() and blob.stat().st_size != file.size:
+            blob.unlink()
         lock = self._cache.locks / f"{file.blob}.lock"
         if not os.access(lock, os.W_OK):
             lock.unlink(missing_ok=True)

@@ -5,8 +5,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from launcher.checkpoint.jsonfile import parse
 from server.errors import LaunchError
+from server.files import parse
 
 _UNSUPPORTED = ("moe", "vision_encoder", "multimodal", "llama_4_scaling", "use_scaled_rope")
 

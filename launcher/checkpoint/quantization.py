@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from launcher.checkpoint.jsonfile import parse
 from server.errors import LaunchError
+from server.files import parse
 
 METHODS = ("fp8", "compressed-tensors")
 _REMEDY = "Use the model's FP8 (e4m3) or unquantized checkpoint."

@@ -7,6 +7,7 @@ from launcher.checkpoint.names import DRAFT
 from launcher.checkpoint.plan import LoadPlan
 from launcher.checkpoint.planner import make_dummy_plan
 from launcher.checkpoint.prefetch import planned_ranges
+from launcher.host import format_bytes
 from launcher.settings import Settings
 
 
@@ -26,24 +27,20 @@ def dry_run_report(checkpoint: Checkpoint, settings: Settings, device: str) -> s
             f"{config.num_heads} query and {config.num_kv_heads} KV heads, "
             f"{config.rope.kind} RoPE, {'tied' if config.tied_head else 'separate'} head"
         ],
-        "tokenizer": [
-            str(checkpoint.tokenizer_folder)
-            if has_tokenizer
-            else f"no tokenizer.json in {checkpoint.tokenizer_folder}; see --tokenizer-path"
-        ],
+        "tokenizer": [str(checkpoint.tokenizer_folder) if has_tokenizer else "none"],
         "format": [checkpoint.format],
-        "files taken": [f"{name} ({_size(file.size)})" for name, file in taken],
+        "files taken": [f"{name} ({format_bytes(file.size)})" for name, file in taken],
         "files skipped": [f"{name}: {why}" for name, why in selection.skipped.items()],
-        "to download": [_size(checkpoint.missing_bytes)] if checkpoint.missing_bytes else [],
+        "to download": [format_bytes(checkpoint.missing_bytes)] if checkpoint.missing_bytes else [],
         "tensors": [_tensors(checkpoint.plan)],
         "tensors skipped": [f"{n}: {why}" for why, n in checkpoint.skipped_tensors.items()],
         "draft layer": [p.name for p in sized.ranks[0] if p.name.startswith(DRAFT)],
         "dtype": [sized.dtype],
         "quantization": [_quantization(checkpoint)],
-        "weights": [f"{_size(sized.weight_bytes(0))} in {sized.dtype}{each}"],
+        "weights": [f"{format_bytes(sized.weight_bytes(0))} in {sized.dtype}{each}"],
         "KV cache": [
-            f"{_size(per_token)} a token{each} on {device}; "
-            f"{_size(per_token * context)} for a context of {context}"
+            f"{format_bytes(per_token)} a token{each} on {device}; "
+            f"{format_bytes(per_token * context)} for a context of {context}"
         ],
     }
     return "\n".join(
@@ -61,7 +58,8 @@ def _tensors(plan: LoadPlan | None) -> str:
     dtypes = Counter(piece.source.dtype for p in plan.ranks[0] for piece in p.pieces)
     nbytes = sum(stop - start for _, start, stop in planned_ranges(plan))
     return (
-        ", ".join(f"{n} in {dtype}" for dtype, n in dtypes.items()) + f"; {_size(nbytes)} to read"
+        ", ".join(f"{n} in {dtype}" for dtype, n in dtypes.items())
+        + f"; {format_bytes(nbytes)} to read"
     )
 
 
@@ -77,10 +75,3 @@ def _quantization(checkpoint: Checkpoint) -> str:
             else:
                 kinds.add("per-tensor" if scale.source.shape == (1, 1) else "per-channel")
     return quantization.method + (f", {' and '.join(sorted(kinds))} scales" if kinds else "")
-
-
-def _size(nbytes: int) -> str:
-    for unit, name in ((1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB")):
-        if nbytes >= unit:
-            return f"{nbytes / unit:.1f} {name}"
-    return f"{nbytes} B"

@@ -48,8 +48,12 @@ class Repository:
     def fetch(self, names: Sequence[str], progress: Progress) -> None:
         """Bring the files here. In a folder, they are."""
 
-    def mark_complete(self) -> None:
-        """Note that all that a start needs is here. A folder keeps no such note."""
+    def discard(self, path: Path) -> bool:
+        """Delete a damaged file, if it can be fetched again."""
+        return False
+
+    def make_current(self, *, replace: bool) -> None:
+        """Have later starts use this commit; unless `replace`, only if they have no other."""
 
 
 def stat_file(path: str) -> WeightFile:

@@ -1,5 +1,6 @@
 """The `resolve` phase: from the settings to a planned checkpoint, reading no weight."""
 
+import logging
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from launcher.settings import Settings
 from server.errors import LaunchError
 
 __all__ = ["Checkpoint", "resolve"]
+
+logger = logging.getLogger(__name__)
 
 
 def resolve(settings: Settings, cache_dir: Path, *, refresh: bool = False) -> Checkpoint:
@@ -28,12 +31,9 @@ def resolve(settings: Settings, cache_dir: Path, *, refresh: bool = False) -> Ch
         stored = read_config(config_path, dummy=selection.format == "dummy")
         check_settings(settings, stored)
         tokenizer_folder = _tokenizer_folder(settings, refresh) or repository.folder
-        checkpoint = Checkpoint(
-            settings, repository, selection, stored, tokenizer_folder, cache_dir
-        )
-    if not checkpoint.missing_bytes:
-        repository.mark_complete()
-    return checkpoint
+        if repository.has("adapter_config.json"):
+            logger.warning("The LoRA adapter in %s is not applied: merge it", repository.folder)
+        return Checkpoint(settings, repository, selection, stored, tokenizer_folder, cache_dir)
 
 
 def _open_model(settings: Settings, refresh: bool) -> Repository:
@@ -81,5 +81,5 @@ def _tokenizer_folder(settings: Settings, refresh: bool) -> Path | None:
         )
     except LaunchError as error:
         raise LaunchError(f"--tokenizer-path: {error}") from error
-    repository.mark_complete()
+    repository.make_current(replace=True)
     return repository.folder

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from launcher.checkpoint.jsonfile import parse
 from server.errors import LaunchError
+from server.files import parse
 from server.model.config import RopeConfig
 
 _Positive = Annotated[float, Meta(gt=0, le=1e30)]

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from launcher.checkpoint.jsonfile import parse, read_json
 from launcher.checkpoint.names import TensorNames
 from launcher.checkpoint.plan import Format
 from launcher.checkpoint.repository import Repository
 from launcher.checkpoint.sources import GGUF_REMEDY
 from server.errors import LaunchError
+from server.files import parse, read_json
 
 _SHARD = re.compile(r"(.+)-(\d+)-of-(\d{1,5})(\.\w+)")
 _STANDARD = re.compile(r"(model|pytorch_model)(-\d+-of-\d+)?\.\w+(\.index\.json)?")
@@ -177,6 +177,10 @@ def _why_no_weights(repository: Repository, names: list[str], load_format: str) 
         )
     if "snapshots/" in names:
         return f"{folder} is a hub cache. Give the model's name, or a folder under snapshots/."
+    if saves := [name for name in names if name.startswith("checkpoint-") and name[-1] == "/"]:
+        return (
+            f"{folder} holds a training run. Give one of its saves, such as {folder / saves[-1]}."
+        )
     return (
         f"{folder} has no weights (*.safetensors, *.bin or *.pt). Give the folder that holds "
         "them, or use --load-format dummy for random ones."

@@ -33,7 +33,7 @@ class ChatTemplate:
         except TemplateSyntaxError as error:
             raise LaunchError(
                 f"The chat template in {origin} has an error on line {error.lineno}: "
-                f"{error.message} {_REMEDY}"
+                f"{str(error.message).rstrip('.')}. {_REMEDY}"
             ) from error
         except Exception as error:
             raise LaunchError(

@@ -6,21 +6,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import msgspec
 import tokenizers
 from tokenizers.models import BPE
 
 from server.errors import LaunchError
+from server.files import read_text
 from server.text.chat_template import ChatTemplate
-from server.text.errors import TextError
-from server.text.files import (
-    GenerationConfig,
-    ModelConfig,
+from server.text.configs import (
+    EndTokens,
     SpecialTokens,
     TokenizerConfig,
-    read_config,
-    read_text,
+    read_optional,
+    read_sampling_defaults,
 )
+from server.text.errors import TextError
 
 # Byte-level BPE spells a printable byte as itself, and the others as U+0100 onwards.
 _PRINTABLE = (*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100))
@@ -82,13 +81,13 @@ def load_tokenizer(
         )
     backend = _load_backend(path) if has_vocabulary else tokenizers.Tokenizer(BPE())
 
-    config = read_config(tokenizer_folder / "tokenizer_config.json", TokenizerConfig)
-    legacy = read_config(tokenizer_folder / "special_tokens_map.json", SpecialTokens)
+    config = read_optional(tokenizer_folder / "tokenizer_config.json", TokenizerConfig)
+    legacy = read_optional(tokenizer_folder / "special_tokens_map.json", SpecialTokens)
     special_tokens = legacy.by_name() | config.by_name()
-    generation = read_config(model_folder / "generation_config.json", GenerationConfig)
+    generation = model_folder / "generation_config.json"
     end_token_ids = {
-        *_as_list(read_config(model_folder / "config.json", ModelConfig).eos_token_id),
-        *_as_list(generation.eos_token_id),
+        *_as_list(read_optional(model_folder / "config.json", EndTokens).eos_token_id),
+        *_as_list(read_optional(generation, EndTokens).eos_token_id),
     }
     if "eos_token" in special_tokens:
         end_token_ids.update(_as_list(backend.token_to_id(special_tokens["eos_token"])))
@@ -100,7 +99,7 @@ def load_tokenizer(
         has_vocabulary=has_vocabulary,
         special_ids=frozenset(token_id for token_id, token in added.items() if token.special),
         end_token_ids=frozenset(end_token_ids),
-        sampling_defaults=_sampling_defaults(generation),
+        sampling_defaults=read_sampling_defaults(generation),
         chat_template=ChatTemplate(*template, special_tokens) if template else None,
     )
 
@@ -144,14 +143,6 @@ def _choose_template(
         f"--chat-template {choice!r} is neither a file nor one of the tokenizer's templates "
         f"({names}). Give the path of a Jinja file."
     )
-
-
-def _sampling_defaults(config: GenerationConfig) -> dict[str, float]:
-    values = msgspec.structs.asdict(config)
-    del values["eos_token_id"]
-    if config.top_k == 0:  # transformers' word for no limit
-        del values["top_k"]
-    return {name: value for name, value in values.items() if value is not None}
 
 
 def _as_list(ids: int | list[int] | None) -> list[int]:

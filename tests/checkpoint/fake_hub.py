@@ -20,6 +20,7 @@ class FakeHub(ThreadingHTTPServer):
         self.token = None  # if set, the files are gated
         self.status = None  # if set, the answer to everything
         self.honours_ranges = True
+        self.garbles = False  # if set, weights arrive with their last byte wrong
         self.flowing = threading.Event()  # while clear, weight downloads stop half-way
         self.flowing.set()
 
@@ -90,6 +91,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self.reply(404, headers={"x-error-code": "EntryNotFound"})
         entry = _tree_entry(name, content)
         headers = {"x-repo-commit": commit, "etag": f'"{entry.get("lfs", entry)["oid"]}"'}
+        if hub.garbles and _is_large(name):
+            content = content[:-1] + bytes([content[-1] ^ 0x55])
         part = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["range"] or "")
         if part and hub.honours_ranges:
             first, last = int(part[1]), min(int(part[2] or len(content)), len(content) - 1)

@@ -2,6 +2,8 @@
 
 import os
 
+import pytest
+
 from tests.checkpoint.fake_hub import NAME
 from tests.support.editing import flip_last_byte, to_pickle, write_sums
 from tests.support.models import reference_logprobs
@@ -36,3 +38,38 @@ def test_a_dry_run_prints_the_plan_or_one_refusal(folder):
     assert result.returncode == 1
     assert "is truncated" in result.stderr
     assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "generation_config.json"])
+def test_a_dry_run_refuses_what_the_tokenizer_phase_would(folder, name):
+    (folder / name).write_text("{")
+    result = run_command(folder, "--dry-run")
+    assert (result.returncode, name in result.stderr) == (1, True)
+
+
+def test_a_refresh_that_cannot_be_served_leaves_the_old_commit_in_use(hub, folder, resolve):
+    def refresh(*flags):
+        return run_command(NAME, "--download-only", *flags)
+
+    old = hub.publish(folder)
+    assert refresh().returncode == 0
+    flip_last_byte(folder / "model.safetensors")
+    (folder / "chat_template.jinja").write_text("{% if %}")
+    hub.publish(folder)
+    assert "chat template" in refresh().stderr
+    (folder / "chat_template.jinja").unlink()
+    new = hub.publish(folder)
+    assert refresh("--load-format", "dummy").returncode == 0
+    hub.garbles = True
+    assert "is corrupt" in refresh("--verify-checksums").stderr
+    assert resolve(NAME).commit == old
+    hub.garbles = False
+    assert refresh("--verify-checksums").returncode == 0
+    assert resolve(NAME).commit == new
+
+
+def test_a_refresh_mends_a_truncated_file(hub, folder, resolve):
+    hub.publish(folder)
+    run_command(NAME, "--download-only")
+    os.truncate(resolve(NAME).files[0].path, 9999)
+    assert run_command(NAME, "--download-only", "--verify-checksums").returncode == 0

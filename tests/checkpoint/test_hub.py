@@ -35,6 +35,7 @@ from launcher.settings import Settings
 {before}
 checkpoint = resolve(Settings(model_path=sys.argv[1]), Path("/nonexistent"))
 checkpoint.download(Progress())
+checkpoint.make_current()
 print(json.dumps(list(sys.modules)))
 """
 
@@ -46,6 +47,7 @@ def launch(model=NAME, before=""):
 
 def downloaded(checkpoint):
     checkpoint.download(Progress())
+    checkpoint.make_current()
     return checkpoint
 
 

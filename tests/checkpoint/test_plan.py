@@ -180,7 +180,7 @@ def test_the_report_says_what_is_taken_and_skipped(folder, resolve, tiny):
     assert "training_args.bin: a training leftover" in text
     assert "3: multi-token prediction" in text
     assert "fp8, 128x128 block scales" in text
-    assert f"weights {tiny.num_parameters() * 4 / 1024:.1f} KiB in float32" in text
+    assert f"weights {tiny.num_parameters() * 4 / 1000:.0f} kB in float32" in text
     assert "512 B a token" in text
 
 

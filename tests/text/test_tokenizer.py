@@ -87,7 +87,8 @@ def test_files_from_windows_read_like_clean_ones(folder):
         ("tokenizer.json", b'{"model": ', "--tokenizer-path"),
         ("tokenizer.json", b"\xff\xfe", "not UTF-8"),
         ("tokenizer_config.json", b"{", "not valid"),
-        ("generation_config.json", b'{"top_p": 7}', "top_p"),
+        ("generation_config.json", b'{"eos_token_id": "end"}', "eos_token_id"),
+        ("config.json", LFS_POINTER, "git lfs pull"),
         ("chat_template.jinja", b"\n{% if %}", "line 2"),
         ("chat_template.jinja", b"{{ messages | no_such_filter }}", "no_such_filter"),
         ("chat_template.jinja", b"{{ ''.__class__.__mro__ }}", "unsafe"),
@@ -100,6 +101,12 @@ def test_a_bad_file_is_named_with_its_cause(folder, name, content, words):
         load_tokenizer(folder, folder, None)
     assert str(folder / name) in str(caught.value)
     assert words in str(caught.value)
+
+
+def test_an_unusable_sampling_default_is_dropped_with_a_warning(folder, caplog):
+    write(folder, "generation_config.json", temperature=0.6, top_p=0.0)
+    assert load_tokenizer(folder, folder, None).sampling_defaults == {"temperature": 0.6}
+    assert "top_p in" in caplog.text
 
 
 def test_a_missing_tokenizer(tmp_path):

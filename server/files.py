@@ -1,4 +1,4 @@
-"""A checkpoint's JSON files, read into typed values."""
+"""A checkpoint's small files, read as text or into typed values."""
 
 import json
 from pathlib import Path
@@ -11,13 +11,17 @@ from server.errors import LaunchError
 T = TypeVar("T")
 
 
+def read_text(path: Path) -> str:
+    try:
+        return _read_bytes(path).decode("utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError as error:
+        raise LaunchError(f"{path} is not UTF-8 text. Download or save it again.") from error
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
-    except OSError as error:
-        raise LaunchError(
-            f"{path} cannot be read: {error.strerror}. Restore the file, or its permissions."
-        ) from error
+        # Python's own writer emits Infinity and NaN, which only its own reader takes.
+        content = json.loads(_read_bytes(path))
     except (ValueError, RecursionError) as error:
         raise LaunchError(
             f"{path} is not valid JSON: {error}. Correct it, or download it again."
@@ -36,3 +40,15 @@ def parse(content: dict[str, Any], kind: type[T], path: Path) -> T:
         raise LaunchError(
             f"{path} is not as expected: {error}. Correct it, or download it again."
         ) from error
+
+
+def _read_bytes(path: Path) -> bytes:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise LaunchError(
+            f"{path} cannot be read: {error.strerror}. Restore the file, or its permissions."
+        ) from error
+    if content.startswith(b"version https://git-lfs"):
+        raise LaunchError(f"{path} is a Git LFS pointer, not the file. Run `git lfs pull` there.")
+    return content
