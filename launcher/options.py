@@ -6,7 +6,7 @@ from dataclasses import fields
 from typing import Any, NoReturn
 
 from launcher import __version__
-from launcher.settings import Option, Settings, expected, flag, options
+from launcher.settings import Option, Settings, check_value, expected, flag, options
 from server.errors import UsageError
 
 _PREFIX = "LAUNCH_SERVER_"
@@ -82,8 +82,10 @@ def _from_variables(environ: Mapping[str, str]) -> dict[str, Any]:
     """Unknown ones pass: Kubernetes injects several for a Service named like this program."""
     values, known = {}, options()
     for alias, name in _spellings().items():
-        text = environ.get(variable := _PREFIX + alias.upper(), "")
-        if text and not (name == "port" and "://" in text):  # as is LAUNCH_SERVER_PORT=tcp://...
+        text = environ.get(variable := _PREFIX + alias.upper())
+        if text is None or (name == "port" and "://" in text):  # as is LAUNCH_SERVER_PORT=tcp://...
+            continue
+        if text or known[name].secret:  # an empty key is refused, lest it leave the API open
             values[name] = _convert(text, known[name], variable)
     return values
 
@@ -123,12 +125,15 @@ def _convert(text: str, option: Option, where: str) -> object:
         if option.kind is dict:
             import json
 
-            return json.loads(text)
-        if option.kind is bool:
-            return _TRUTH[text.lower()]
-        return option.kind(text.lower() if option.choices else text)
+            value = json.loads(text)
+        elif option.kind is bool:
+            value = _TRUTH[text.lower()]
+        else:
+            value = option.kind(text.lower() if option.choices else text)
     except (ValueError, KeyError):
         raise UsageError(f"{where} must be {expected(option)}, not {text!r}.") from None
+    check_value(where, option, value)
+    return value
 
 
 def _suggestion(word: str, known: Iterable[str]) -> str:

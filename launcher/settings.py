@@ -172,7 +172,7 @@ class Settings:
                 value = os.fspath(value)
                 object.__setattr__(self, setting.name, value)
             if value is not None or setting.default is not None:
-                _check_value(flag(setting.name), setting.metadata["option"], value)
+                check_value(flag(setting.name), setting.metadata["option"], value)
         commit_threads(self)
         _check_combinations(self)
 
@@ -202,8 +202,8 @@ def commit_threads(settings: Settings) -> int:
             f"{where} has the unknown key {next(iter(extra))!r}; "
             "it takes enable_multithread_load and num_threads."
         )
-    _check_value(f"enable_multithread_load in {where}", Option("", bool, ""), enabled)
-    _check_value(f"num_threads in {where}", Option("", int, "", low=1, high=256), threads)
+    check_value(f"enable_multithread_load in {where}", Option("", bool, ""), enabled)
+    check_value(f"num_threads in {where}", Option("", int, "", low=1, high=256), threads)
     assert isinstance(threads, int)
     return threads if enabled else 1
 
@@ -219,11 +219,11 @@ def expected(option: Option) -> str:
     return text if option.low is None else f"{text}, at least {option.low}"
 
 
-def _check_value(name: str, option: Option, value: Any) -> None:
+def check_value(name: str, option: Option, value: Any) -> None:
     kinds = (int, float) if option.kind is float else (option.kind,)
     if not (
         type(value) in kinds
-        and value != ""
+        and str(value).strip()
         and (not option.choices or value in option.choices)
         and (option.low is None or value >= option.low)
         and (option.high is None or value <= option.high)

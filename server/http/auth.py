@@ -9,6 +9,7 @@ from server.lifecycle import HttpOptions
 ADMIN_PATHS = frozenset(
     {"/update_weights_from_disk", "/release_memory_occupation", "/resume_memory_occupation"}
 )
+_MANUAL_PATHS = ("/docs", "/openapi.json")  # A browser cannot send a key until it has the page.
 
 
 def authorize(path: str, authorization: bytes, options: HttpOptions) -> None:
@@ -16,11 +17,12 @@ def authorize(path: str, authorization: bytes, options: HttpOptions) -> None:
         if options.admin_api_key is None:
             raise ApiError(403, "This route is off. Start the server with --admin-api-key.")
         _check(authorization, options.admin_api_key, "admin key")
-    elif options.api_key is not None:
+    elif options.api_key is not None and path not in _MANUAL_PATHS:
         _check(authorization, options.api_key, "API key")
 
 
 def _check(authorization: bytes, key: str, name: str) -> None:
     scheme, _, token = authorization.partition(b" ")
-    if scheme.lower() != b"bearer" or not hmac.compare_digest(token.strip(), os.fsencode(key)):
+    wanted = os.fsencode(key).strip()  # A Secret made from a file ends in a newline.
+    if scheme.lower() != b"bearer" or not hmac.compare_digest(token.strip(), wanted):
         raise ApiError(401, f"Send the server's {name} as `Authorization: Bearer KEY`.")

@@ -69,7 +69,7 @@ def _path(error: Mapping[str, Any], content: Any) -> list[str]:
         else:
             continue
         content = content[step]
-    if error["type"] == "missing":
+    if error["type"] == "missing" and content is not None:  # A null is on the path already.
         path.append(f".{error['loc'][-1]}")
     elif error["type"] == "refused" and error["ctx"]["key"] is not None:
         path.append(f".{error['ctx']['key']}")

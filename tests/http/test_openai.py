@@ -134,6 +134,13 @@ def test_echo_scores_a_prompt_without_generating(server, lenient_client):
     assert choice.logprobs.top_logprobs[::3] == [None, {"b": -a - 1, "c": -a - 2}]
 
 
+def test_echoed_offsets_count_a_special_token_that_was_typed(lenient_client):
+    (choice,) = lenient_client.completions.create(
+        model="tiny", prompt="<s>ab", max_tokens=0, echo=True, logprobs=0
+    ).choices
+    assert (choice.text, choice.logprobs.text_offset[-2:]) == ("<s>ab", [3, 4])
+
+
 def test_defaults_come_from_the_checkpoint_for_openai_routes_only(start, byte_tokenizer):
     defaults = {"temperature": 0.6, "top_k": 20}
     server = start(dataclasses.replace(byte_tokenizer, sampling_defaults=defaults))
@@ -166,6 +173,7 @@ def test_neutral_values_pass(server, client):
         ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs.messages"),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "user"}]}, "messages[0].content"),
+        ({"messages": [{"role": "user", "content": None}]}, "messages[0].content"),
         ({"messages": [{"role": "<|system|>", "content": "a"}]}, "messages[0].role"),
         ({"messages": [{"role": "user", "content": "a" * 9000}]}, "messages"),
         (

@@ -231,6 +231,13 @@ def test_keys(start):
         assert server.http.post(path, headers=bearer("admin")).json()["success"]
 
 
+def test_a_key_from_a_file_works_and_the_manual_needs_none(start):
+    server = start(api_key="secret\n")
+    assert server.http.get("/v1/models", headers=bearer("secret")).status_code == 200
+    assert server.http.get("/docs").status_code == 200
+    assert server.http.get("/openapi.json").json()["components"]["securitySchemes"]
+
+
 def test_admin_routes_are_off_without_an_admin_key(start):
     server = start(api_key="secret")
     for path in [*ADMIN_PATHS, "/update_weights_from_disk"]:

@@ -83,6 +83,7 @@ def test_a_bad_command_line_is_explained(argv, message):
         ("port: 1\ntp_sise: 2", "line 2: there is no key 'tp_sise'. Did you mean tp-size?"),
         ("tp: 1\ntp-size: 2", "line 2: tp-size is set a second time"),
         ("dry-run: maybe", "line 1: dry-run must be true or false"),
+        ("device: tpu", "line 1: device must be one of"),
         ("port: [1]", "--port must be a whole number"),
         ("- port", "one setting a line"),
         ("a:\n\tb: 1", "not valid YAML"),
@@ -92,6 +93,12 @@ def test_a_bad_file_is_explained(config, content, message):
     with pytest.raises(UsageError) as refusal:
         parse(config(content), {})
     assert message in str(refusal.value)
+
+
+@pytest.mark.parametrize("key", ["", "\n"])
+def test_an_empty_key_is_refused_and_does_not_open_the_api(key):
+    with pytest.raises(UsageError, match="LAUNCH_SERVER_API_KEY must be text that is not empty"):
+        parse([], {"LAUNCH_SERVER_API_KEY": key})
 
 
 def test_keys_are_never_shown():

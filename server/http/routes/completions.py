@@ -88,8 +88,11 @@ class _Format(OpenAIFormat):
         if self._request.logprobs is not None:
             logprobs = CompletionLogprobs()
             if delta.first:
-                self._cursor_at(0).write(logprobs, sample.scored_prompt())
-                self._cursors[sample.index] = self._cursor_at(len(echo))
+                skip = self._request.skip_special_tokens
+                typed = isinstance(sample.order.prompt, str)  # and so echoed with all its tokens
+                prompt = _Cursor(self.tokenizer, 0, skip and not typed)
+                prompt.write(logprobs, sample.scored_prompt())
+                self._cursors[sample.index] = _Cursor(self.tokenizer, len(echo), skip)
             scored = zip(delta.token_ids, delta.logprobs, strict=True)
             self._cursors[sample.index].write(logprobs, scored)
         return CompletionChoice(sample.index, echo + delta.text, logprobs, finish_reason(sample))
@@ -103,9 +106,6 @@ class _Format(OpenAIFormat):
             return sample.order.prompt
         skip = self._request.skip_special_tokens
         return self.tokenizer.decode(sample.prompt, skip_special_tokens=skip)
-
-    def _cursor_at(self, offset: int) -> "_Cursor":
-        return _Cursor(self.tokenizer, offset, self._request.skip_special_tokens)
 
 
 class _Cursor:
