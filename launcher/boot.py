@@ -2,6 +2,7 @@
 
 import errno
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -121,6 +122,9 @@ def _rank_environment(settings: Settings) -> dict[str, str]:
 def _spawn(settings: Settings, environment: dict[str, str], ranks: list[RankProcess]) -> int:
     """Returns the rendezvous port. Rank 0 gets that socket, and a pair to each other rank."""
     with ExitStack() as theirs:
+        # A rank inherits the mask, so that Ctrl-C cannot reach it before it has set its handlers.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
+        theirs.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
         rendezvous, port = -1, 0
         if settings.tp_size > 1:
             listener = theirs.enter_context(socket.create_server(("127.0.0.1", 0)))

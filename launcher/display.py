@@ -74,7 +74,7 @@ async def _live(timeline: Timeline) -> None:
     def table() -> Table:
         grid, now = Table.grid(padding=(0, 2)), timeline.now()
         for span in timeline.spans():
-            over = span.end is not None
+            over = span.state == "done"
             known = span.progress.total or (None if span.state == "running" else 1)
             done = (known or 0) if over else span.progress.done
             took = "" if span.start is None else f"{(span.end or now) - span.start:5.1f} s"

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import logging
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from dataclasses import dataclass
@@ -9,6 +10,9 @@ from typing import Any, Self, TypeVar
 
 from launcher.progress import Progress
 from launcher.timeline import Span, Timeline
+from server.errors import LaunchError
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -18,7 +22,7 @@ class Phase:
     name: str
     executor: str
     run: Callable[[Progress], Awaitable[object]]
-    optional: bool = False  # nothing waits for it, and it is cancelled once the others are done
+    optional: bool = False  # its failure only warns, and it is cancelled once the others are done
     started_at: float | None = None  # for work that began before there was an orchestrator
 
 
@@ -79,7 +83,9 @@ class Orchestrator:
         except BaseException as error:
             span.state = "cancelled" if isinstance(error, asyncio.CancelledError) else "failed"
             span.progress.cancelled.set()
-            raise
+            if not (phase.optional and isinstance(error, OSError | LaunchError)):
+                raise
+            logger.warning("%s stopped, which costs only time: %s", span.name, error)
         finally:
             span.end = self._timeline.now()
 

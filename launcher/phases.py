@@ -60,7 +60,7 @@ class Load:
     def __init__(self, settings: Settings, ranks: Ranks, memory: int) -> None:
         self.settings = settings
         self.mode = "overlap"
-        self.plain_reads = False
+        self._plain_reads = False
         self._ranks, self._memory = ranks, memory
         self._committed = Progress()
         self._put_off: str | None = None  # the phase that the latest generation still owes
@@ -73,6 +73,10 @@ class Load:
     @property
     def _mapped(self) -> bool:
         return self.mode == "stream" and self.settings.device == "cpu"
+
+    def copy_by_reads(self) -> None:
+        """The files may then go once it is verified, and a short one is an error, not a SIGBUS."""
+        self.mode, self._plain_reads = "overlap", True
 
     def resolving(self) -> Phase:
         async def run(_: Progress) -> None:
@@ -128,18 +132,15 @@ class Load:
     async def _prefetch(self, progress: Progress) -> None:
         # What is read ahead must still be cached when its turn comes. Mapped weights are the cache.
         spare = (self._memory - host_bytes_needed(self.settings, self.checkpoint)) // 2
-        try:
-            await in_thread(
-                lambda: prefetch(
-                    self.checkpoint,
-                    progress,
-                    threads=self.settings.weight_loader_prefetch_num_threads,
-                    window=self._memory if self._mapped else max(_LEAST_WINDOW, spare),
-                    consumed=lambda: 0 if self._mapped else self._committed.done,
-                )
+        await in_thread(
+            lambda: prefetch(
+                self.checkpoint,
+                progress,
+                threads=self.settings.weight_loader_prefetch_num_threads,
+                window=self._memory if self._mapped else max(_LEAST_WINDOW, spare),
+                consumed=lambda: 0 if self._mapped else self._committed.done,
             )
-        except (OSError, LaunchError) as error:
-            logger.warning("Prefetch stopped, which costs only time: %s", error)
+        )
 
     async def _describe(self, progress: Progress) -> None:
         paths = [file.path for file in self.checkpoint.files]
@@ -160,7 +161,7 @@ class Load:
 
     async def _commit(self, progress: Progress) -> None:
         self._committed = progress
-        task = m.Commit(self.plan, self.mode == "stream", self.plain_reads)
+        task = m.Commit(self.plan, self.mode == "stream", self._plain_reads)
         await self._ranks.call(task, progress)
 
     async def _verify(self, progress: Progress) -> None:

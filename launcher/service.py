@@ -69,7 +69,8 @@ class Service:
         for warning in self._booted.warnings:
             logger.warning("%s", warning)
         supervisor = Supervisor(self._booted)
-        self._write_trace(supervisor)  # a bad path should fail now
+        if settings.startup_trace:  # a bad path should fail now
+            write_trace(settings.startup_trace, supervisor.timeline, settings.tp_size)
         await supervisor.ranks.connect()
         try:
             life = supervisor.spawn(self._live(supervisor))
@@ -168,8 +169,11 @@ class Service:
         logger.info("Stopped")
 
     def _write_trace(self, supervisor: Supervisor) -> None:
-        if self._settings.startup_trace:
-            write_trace(self._settings.startup_trace, supervisor.timeline, self._settings.tp_size)
+        if path := self._settings.startup_trace:
+            try:
+                write_trace(path, supervisor.timeline, self._settings.tp_size)
+            except LaunchError as error:
+                logger.warning("%s", error)
 
 
 async def _first(*waits: Coroutine[Any, Any, Any] | asyncio.Future[Any]) -> None:

@@ -2,8 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import replace
 from typing import Any
 
@@ -20,7 +19,7 @@ from server.lifecycle import ServedModel, StartupReport, State
 
 logger = logging.getLogger(__name__)
 
-_ASLEEP = "The server has released its memory. POST /resume_memory_occupation wakes it."
+_ASLEEP = "The server is asleep. POST /resume_memory_occupation wakes it."
 _STOPPING = "The server is shutting down."
 
 
@@ -162,6 +161,7 @@ class Supervisor:
             dtype=old.plan.dtype,
         )
         new = Load(settings, self.ranks, self._booted.memory)
+        new.copy_by_reads()
         self.timeline.forget("update.", "restore.")
         await check_update(new, old, self._startup)
         if self._asleep:
@@ -187,9 +187,7 @@ class Supervisor:
             raise
         self._asleep = True
         self.ranks.engine.refuse(_ASLEEP)
-        async with self._or_fail("sleep.") as phases:
-            phases.start(Phase("release", "ranks", lambda p: self.ranks.call(m.Release(), p)))
-        logger.info("Released the weights and the KV pool")
+        await self._release()
 
     async def _wake(self) -> None:
         if not self._asleep:
@@ -199,9 +197,13 @@ class Supervisor:
         except LaunchError as error:
             raise LaunchError(f"{error} To take it as it is now, update the weights.") from error
         self._enter("starting")
-        self._load.mode = self._startup.mode
-        async with self._or_fail("wake.") as phases:
-            self._load.schedule(phases, LOAD)
+        try:
+            async with self._startup.phases("wake.") as phases:
+                self._load.schedule(phases, LOAD)
+        except LaunchError as error:
+            self._enter("sleeping")
+            await self._release()
+            raise LaunchError(f"{error} The server stays asleep.") from error
         self._asleep = False
         self._resume()
         self._enter("ready")
@@ -211,7 +213,7 @@ class Supervisor:
         """Hold new requests until the running ones end, or give up: one may have no end."""
         engine, limit = self.ranks.engine, self._booted.settings.watchdog_timeout
         if engine.busy:
-            logger.info("Waiting for running requests to finish; new ones are held")
+            logger.info("Waiting for running requests to finish")
         try:
             async with asyncio.timeout(limit), Orchestrator(self.timeline, prefix) as phases:
                 phases.start(Phase("pause", "front", lambda _: engine.pause()))
@@ -230,12 +232,11 @@ class Supervisor:
         self.ranks.engine.resume()
         self.spawn(self.settle())
 
-    @asynccontextmanager
-    async def _or_fail(self, prefix: str) -> AsyncIterator[Orchestrator]:
-        """Phases whose failure leaves no model to go back to."""
+    async def _release(self) -> None:
         try:
-            async with self._startup.phases(prefix) as phases:
-                yield phases
+            async with self._startup.phases("sleep.") as phases:
+                phases.start(Phase("release", "ranks", lambda p: self.ranks.call(m.Release(), p)))
         except LaunchError as error:
-            self.fail(error)
+            self.fail(error)  # there is no model to go back to
             raise
+        logger.info("Released the weights and the KV pool")

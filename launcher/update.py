@@ -48,6 +48,7 @@ async def replace_weights(
     except LaunchError as error:
         try:
             old.checkpoint.check_unchanged()
+            old.copy_by_reads()
             await _write(old, startup, "restore.")
         except LaunchError as second:
             fatal = LaunchError(f"{error} The old weights cannot be restored: {second}")
@@ -61,7 +62,5 @@ async def _write(load: Load, startup: Startup, prefix: str) -> None:
     # Packed weights cannot be written in place, so the CPU begins a new generation. It has no
     # graphs to lose. A GPU keeps its storage, and with it the graphs.
     names = ["allocate", "capture"] * load.allocation.repacks + ["commit", "verify"]
-    # Copied by plain reads, so that the files may go, and one cut short is an error, not a SIGBUS.
-    load.mode, load.plain_reads = "overlap", True
     async with startup.phases(prefix) as phases:
         load.schedule(phases, names)

@@ -18,10 +18,10 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
     tqdm,
 )
 
+from launcher.checkpoint.cache_files import file_lock
 from launcher.checkpoint.hub_cache import HubCache, HubFile
 from launcher.checkpoint.plan import WeightFile
 from launcher.checkpoint.repository import Repository
-from launcher.checkpoint.storage import shared_lock
 from launcher.checkpoint.threads import map_threads
 from launcher.progress import CancelledWorkError, Progress
 from server.errors import LaunchError
@@ -129,7 +129,7 @@ class HubRepository(Repository):
             progress.advance(nbytes)
 
         lock = self._cache.locks / f"{file.blob}.launch-server.lock"
-        with self._explained(name), shared_lock(lock, progress):
+        with self._explained(name), file_lock(lock, progress):
             if not self.is_here(name):
                 (self.folder / name).unlink(missing_ok=True)
                 self._clear_leftovers(file)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from launcher.checkpoint.storage import write_atomically
+from launcher.checkpoint.cache_files import write_atomically
 
 FORMAT_VERSION = 1
 

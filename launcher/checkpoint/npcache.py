@@ -16,9 +16,9 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from launcher.checkpoint.cache_files import file_lock, write_atomically
 from launcher.checkpoint.plan import ITEMSIZE, StoredTensor, WeightFile
 from launcher.checkpoint.repository import stat_file
-from launcher.checkpoint.storage import shared_lock, write_atomically
 from launcher.progress import Progress
 
 logger = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ def convert(
     """A cache that cannot be written costs only a warning."""
     folder = _folder(cache_dir, sources)
     try:
-        with shared_lock(folder.with_suffix(".lock"), progress):
+        with file_lock(folder.with_suffix(".lock"), progress):
             if load(cache_dir, sources) is None:
                 logger.info("Converting the checkpoint to NumPy files in %s", folder)
                 _build(folder, sources, tensors, progress)

@@ -5,9 +5,9 @@ import select
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from subprocess import PIPE, Popen
+from subprocess import DEVNULL, PIPE, Popen
 from typing import IO, NamedTuple
 
 from launcher.checkpoint.checkpoint import Checkpoint
@@ -82,7 +82,7 @@ def _reader(threads: int) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
     script = Path(__file__).with_name("prefetch_process.py")
     command = [sys.executable, "-I", "-S", str(script), str(threads)]
     # A group of its own keeps Ctrl-C from it.
-    with Popen(command, bufsize=0, stdin=PIPE, stdout=PIPE, process_group=0) as process:
+    with Popen(command, 0, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, process_group=0) as process:
         assert process.stdin
         assert process.stdout
         try:
@@ -92,7 +92,8 @@ def _reader(threads: int) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
 
 
 def _send(orders: IO[bytes], ranges: list[ByteRange]) -> None:
-    orders.write(marshal.dumps([tuple(each) for each in ranges]))
+    with suppress(BrokenPipeError):  # the end of its replies will tell
+        orders.write(marshal.dumps([tuple(each) for each in ranges]))
 
 
 def _count_done(replies: IO[bytes]) -> int:

@@ -24,7 +24,7 @@ from server.model.decoder import Decoder
 from server.model.parallel import Group
 from server.protocol import Sampling
 
-Report = Callable[[int, int], None]  # bytes done, and in all
+OnProgress = Callable[[int, int], None]  # bytes done, and in all
 
 
 class Generation:
@@ -91,7 +91,7 @@ class Generation:
         self._manifest = Manifest(runner)
         return graphs is not None and len(graphs.replays) < len(graphs.sizes)
 
-    def commit(self, plan: LoadPlan, report: Report, *, plain_reads: bool = False) -> None:
+    def commit(self, plan: LoadPlan, report: OnProgress, *, plain_reads: bool = False) -> None:
         storage = self._storage()
         storage.layout = self._same_layout(plan)
         files, seed = OpenFiles(plan.files), self._config.seed or 0
@@ -152,7 +152,7 @@ class Generation:
         if self._reader is not None:
             self._reader.files.check_unchanged()
 
-    def settle(self, report: Report) -> Iterator[None]:
+    def settle(self, report: OnProgress) -> Iterator[None]:
         """What was put off, in pieces. Steps may run between them."""
         runner = self.runner
         if (graphs := runner.graphs) is not None:

@@ -93,14 +93,16 @@ def run_canary(runner: Runner) -> bool:
 
 
 def check_graph(runner: Runner, size: int) -> None:
-    """After `run_canary`: its last step again, through a graph and without, at the same shape."""
+    """After `run_canary`: its last step again in every row, through a graph and without."""
     graphs = runner.graphs
     assert graphs is not None
     graphs.logits[:size] = torch.nan
-    replayed = graphs.run(build_inputs(canary_prompt(runner)[-1:], torch.device("cpu")), size)
-    eager = runner.forward(graphs.padded(size))[:1]
+    rows = canary_prompt(runner)[-1:] * size
+    replayed = graphs.run(build_inputs(rows, torch.device("cpu")), size)
+    eager = runner.forward(graphs.padded(size))
     # Not to the bit: NCCL and cuBLAS may choose other algorithms under capture.
-    if not (error := float((replayed - eager).norm())) <= 0.02 * float(eager.norm()):
+    error = float((replayed - eager).norm(dim=1).max())
+    if not error <= 0.02 * float(eager[0].norm()):
         raise LaunchError(
             f"The canary failed: the graph for batch size {size} gives other logits than the model "
             f"does (they differ by {error:.3g}). {_BUG} --disable-cuda-graph avoids it."

@@ -12,7 +12,7 @@ from launcher import messages as m
 from launcher.checkpoint.plan import LoadPlan
 from launcher.rank.channel import Channel
 from launcher.rank.device import join_group, return_memory, start_device
-from launcher.rank.generation import Generation, Report
+from launcher.rank.generation import Generation, OnProgress
 from launcher.rank.layout import lay_out
 from launcher.rank.scan import scan
 from server.engine.batch import Batch, RowResult
@@ -62,7 +62,7 @@ class Worker:
             self._publish(outputs)
         if chores and (start := time.monotonic()) >= self._chore_due:
             self._do_chore(finish=False)
-            # Under load, chores get half the time.
+            # Under load, chores get at most half the time.
             self._chore_due = 2 * time.monotonic() - start if self._busy() else 0.0
 
     def _busy(self) -> bool:
@@ -132,7 +132,8 @@ class Worker:
         return m.Done(id)
 
     def _allocate(self, task: m.Allocate) -> m.Allocation:
-        self._release()
+        if self._generation is not None:
+            self._release()
         config = self._config
         self._generation = Generation(
             task.plan,
@@ -153,7 +154,7 @@ class Worker:
         )
         return allocation
 
-    def _scan(self, plan: LoadPlan, report: Report) -> None:
+    def _scan(self, plan: LoadPlan, report: OnProgress) -> None:
         if self._generation is None:  # asleep
             layout = lay_out(plan, self._rank, self._device, frozenset())
         else:
@@ -164,10 +165,9 @@ class Worker:
         )
 
     def _release(self) -> None:
-        if self._generation is None or self._scheduler is None:
-            return
         self._generation = None
-        self._scheduler.pool.flush()
+        if self._scheduler is not None:
+            self._scheduler.pool.flush()
         return_memory(self._device)
 
     def _run_batch(self, batch: Batch) -> list[RowResult]:
@@ -199,7 +199,7 @@ class Worker:
         if self._rank == 0 and self._scheduler is not None:
             self._front.send(StepResult(outputs, self._scheduler.stats()))
 
-    def _reporter(self, id: int) -> Report:
+    def _reporter(self, id: int) -> OnProgress:
         due = 0.0
 
         def report(done: int, total: int) -> None:

@@ -7,6 +7,7 @@ from server.engine.batch import Draw
 from server.protocol import Sampling, TokenLogprobs
 
 _GREEDY_BELOW = 1e-5
+_ROWS_AT_ONCE = 64  # a row of a large vocabulary takes 3 MB of scratch memory
 _LIKELY_NUCLEUS = 256  # sorting the whole vocabulary is slow, and top-p seldom reaches past this
 
 
@@ -17,7 +18,9 @@ def sample(logits: Tensor, draws: list[Draw]) -> Tensor:
         for i in edited:
             _edit(logits[i], draws[i])
     tokens = logits.max(1).indices
-    if rows := [i for i, draw in enumerate(draws) if not _is_greedy(draw.sampling)]:
+    sampled = [i for i, draw in enumerate(draws) if not _is_greedy(draw.sampling)]
+    for start in range(0, len(sampled), _ROWS_AT_ONCE):
+        rows = sampled[start : start + _ROWS_AT_ONCE]
         tokens[rows] = _draw(logits[rows], [draws[i] for i in rows])
     return tokens
 

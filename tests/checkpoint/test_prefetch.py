@@ -137,8 +137,10 @@ def test_a_killed_reader_is_an_error(tiny_folder, resolve):
         assert "was killed" in str(done.exception())
 
 
-def test_the_reader_ends_when_its_front_has_gone():
-    with prefetching._reader(4) as (orders, replies):
+def test_a_stalled_reader_ends_when_its_front_has_gone(tmp_path):
+    os.mkfifo(tmp_path / "stalled")
+    with prefetching._reader(1) as (orders, replies):
+        prefetching._send(orders, [(str(tmp_path / "stalled"), 0, 1)])
         orders.close()
         assert replies.read() == b""
 

@@ -71,6 +71,30 @@ def test_operations_take_turns_from_the_start_and_while_asleep(tiny_folder, othe
         assert not server.http.get("/model_info").json()["dummy_weights"]
 
 
+def test_a_failed_resume_stays_asleep_and_a_later_one_lets_the_files_go(
+    tiny_folder, other, other_folder, tmp_path
+):
+    overflowing = tiny_model()
+    with torch.no_grad():
+        overflowing.model.norm.weight.fill_(torch.finfo(torch.float32).max)
+    folder, gate = (
+        copy_checkpoint(other_folder, tmp_path / "good"),
+        Gate(tmp_path, "repack", armed=False),
+    )
+    with ServerProcess(tiny_folder, *KEY, env=gate.env) as server:
+        admin(server.wait_settled(), "/release_memory_occupation")
+        assert "on resume" in update(server, save_model(overflowing, tmp_path / "bad")).text
+        refusal = admin(server, "/resume_memory_occupation")
+        assert (refusal.status_code, "canary failed" in refusal.text) == (400, True)
+        assert server.startup()["state"] == "sleeping"
+        update(server, folder)
+        gate.arm()
+        assert admin(server, "/resume_memory_occupation").status_code == 200
+        os.truncate(folder / "model.safetensors", 0)
+        gate.open()
+        assert is_from(other, server.wait_settled().generate(PROMPT))
+
+
 def test_an_update_gives_up_on_requests_that_do_not_end(tiny, tiny_folder, other_folder):
     endless = {"max_new_tokens": None, "ignore_eos": True, "n": 64}
     with ServerProcess(tiny_folder, *KEY, "--watchdog-timeout", 1.5) as server:

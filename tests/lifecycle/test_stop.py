@@ -1,3 +1,4 @@
+import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -42,3 +43,20 @@ def test_clients_that_give_up_do_not_hide_a_hung_engine(tiny_folder):
             server.http.post("/generate", json=BODY, timeout=0.3)
         assert server.process.wait(20) == 1
         assert "--watchdog-timeout" in server.log
+
+
+def test_ctrl_c_just_after_the_spawn_prints_no_traceback(tiny_folder):
+    with ServerProcess(tiny_folder, process_group=0) as server:
+        wait_for(server.ranks)
+        os.killpg(server.process.pid, signal.SIGINT)
+        assert server.process.wait(20) == 0
+        assert "Traceback" not in server.log
+
+
+def test_a_trace_that_can_no_longer_be_written_only_warns(tiny_folder, tmp_path):
+    with ServerProcess(tiny_folder, "--startup-trace", tmp_path / "trace.json") as server:
+        server.wait_settled()
+        tmp_path.rename(tmp_path.with_suffix(".moved"))
+        server.process.terminate()
+        assert server.process.wait(20) == 0
+        assert "Cannot write --startup-trace" in server.log

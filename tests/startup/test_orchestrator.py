@@ -51,3 +51,20 @@ def test_a_failure_cancels_the_rest_and_reaches_their_threads():
         asyncio.run(run())
     assert states(timeline) == {"thread": "cancelled", "fails": "failed", "later": "cancelled"}
     assert timeline.spans()[0].progress.cancelled.is_set()
+
+
+def test_an_optional_phase_that_fails_only_warns(caplog):
+    timeline = Timeline()
+
+    async def fail(progress):
+        raise OSError("the disk hiccuped")
+
+    async def run():
+        async with Orchestrator(timeline) as phases:
+            phases.start(Phase("extra", "io", fail, optional=True))
+            phases.start(Phase("needed", "io", lambda _: asyncio.sleep(0.01)))
+            await phases.finish()
+
+    asyncio.run(run())
+    assert states(timeline) == {"extra": "failed", "needed": "done"}
+    assert "the disk hiccuped" in caplog.text

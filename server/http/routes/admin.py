@@ -75,7 +75,8 @@ def add_routes(router: APIRouter, lifecycle: Lifecycle, jobs: Jobs) -> None:
     async def update_weights_from_disk(request: UpdateWeightsRequest) -> Response:
         """Swap in another checkpoint of the same model config, with no restart."""
         update = lifecycle.update_weights(request.model_path)
-        return await _see_through(update, "The weights have been updated.")
+        done = "will be loaded on resume" if lifecycle.state == "sleeping" else "have been updated"
+        return await _see_through(update, f"The weights {done}.")
 
     @router.post("/release_memory_occupation", tags=["Admin"])
     @replies(Outcome)

@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 
 
 @contextmanager
-def shared_lock(path: Path, progress: Progress) -> Iterator[None]:
+def file_lock(path: Path, progress: Progress) -> Iterator[None]:
     """The kernel releases it when its holder dies, so a lock file left behind means nothing."""
     from filelock import FileLock, Timeout
 
