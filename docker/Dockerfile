@@ -33,27 +33,36 @@ ENV TORCH_BUILD="" \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 
+# Only this is mounted below: Docker would rerun that step for a change to any mounted file.
+FROM scratch AS dependencies
+# A pattern, so that the folder may be absent.
+COPY requirements.txt wheel[s] /
+
 # hadolint ignore=DL3006
 FROM ${DEVICE}
 ARG TORCH_VERSION=2.13.0
 # Where pip also looks for torch, besides the folder wheels/.
 ARG PIP_EXTRA_INDEX_URL=""
-# A layer of its own, so that a change to the server does not make nodes pull torch again.
-RUN --mount=type=bind,target=/context \
-    pip install --no-cache-dir --no-compile --find-links /context/wheels \
-        "torch==${TORCH_VERSION}${TORCH_BUILD}"
-
 # Copied, not mounted: buildah's layer cache does not notice a change in a mount.
-COPY pyproject.toml requirements.txt README.md /source/
-COPY launcher /source/launcher
-COPY server /source/server
+COPY requirements.txt /source/
+# A layer of its own, so that a change to the server does not make nodes pull torch again.
 # The root is read-only at run time, so bytecode that is not made here is compiled at every start.
 # Unchecked hashes keep it valid in a build that rewrites timestamps.
-# hadolint ignore=DL3013
-RUN pip install --no-cache-dir --no-compile --constraint /source/requirements.txt /source \
-    && rm -r /source \
+RUN --mount=type=bind,from=dependencies,target=/wheels \
+    pip install --no-cache-dir --no-compile --find-links /wheels \
+        --requirement /source/requirements.txt "torch==${TORCH_VERSION}${TORCH_BUILD}" \
     && python -m compileall -q -f -j 0 --invalidation-mode unchecked-hash \
-        -x /torch/testing/_internal/py312 /opt/launch-server/lib \
+        -x /torch/testing/_internal/py312 /opt/launch-server/lib
+
+COPY pyproject.toml README.md /source/
+COPY launcher /source/launcher
+COPY server /source/server
+# hadolint ignore=DL3013
+RUN pip install --no-cache-dir --no-compile --no-deps /source \
+    && rm -r /source \
+    && python -m compileall -q --invalidation-mode unchecked-hash \
+        /opt/launch-server/lib/*/site-packages/launcher \
+        /opt/launch-server/lib/*/site-packages/server \
     && install -d -m 1777 /models /cache
 COPY configs/*.yaml /etc/launch-server/
 

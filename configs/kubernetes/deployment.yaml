@@ -39,7 +39,7 @@ spec:
             - {name: HF_HUB_OFFLINE, value: "1"}
             - name: LAUNCH_SERVER_API_KEY
               valueFrom:
-                secretKeyRef: {name: launch-server, key: api-key, optional: true}
+                secretKeyRef: {name: launch-server, key: api-key}
           ports:
             - {name: http, containerPort: 30000}
           # Every second: a pod that is ready waits for the next probe before it gets a request.

@@ -22,7 +22,7 @@ spec:
         - name: download
           image: launch-server:cuda
           command: [launch-server]
-          args: [--config, /etc/launch-server/qwen3-8b.yaml, --download-only]
+          args: [--config, /etc/launch-server/qwen3-8b.yaml, --download-only, --verify-checksums]
           env:
             - {name: LAUNCH_SERVER_DOWNLOAD_DIR, value: /models}
             - name: HF_TOKEN # for a gated or private model

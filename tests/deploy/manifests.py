@@ -33,5 +33,5 @@ def arguments(container):
 
 
 def variables(container):
-    """Without those from the Secret, which is optional."""
+    """Without those from the Secret."""
     return {entry["name"]: entry["value"] for entry in container["env"] if "value" in entry}
