@@ -46,7 +46,7 @@ def draw(model, results, machine):
 
     def row(y, label, seconds):
         text(LEFT - 12, y + 11, label, 'text-anchor="end"')
-        text(LEFT + seconds * scale + 8, y + 11, f"{seconds:.1f} s", 'font-weight="600"')
+        text(LEFT + seconds * scale + 8, y + 11, f"{seconds:.2f} s", 'font-weight="600"')
 
     title = f"Exec to first token: {model}, weights evicted from the page cache"
     text(20, 28, title, 'font-size="16" font-weight="600"')
