@@ -177,3 +177,11 @@ def test_the_python_api(tiny, tiny_folder, tmp_path):
     with pytest.raises(launcher.LaunchError, match="nothing"):
         asyncio.run(use(tmp_path / "nothing"))
     assert psutil.Process().children() == before
+
+
+def test_bfloat16_on_a_cpu_with_only_avx2(smollm2_folder):
+    with ServerProcess(smollm2_folder, env={"ONEDNN_MAX_CPU_ISA": "AVX2"}) as server:
+        for wait in (server.wait_ready, server.wait_settled):
+            assert (
+                wait().generate("The capital of France is", max_new_tokens=2)["text"] == " Paris."
+            )
