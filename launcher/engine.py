@@ -41,6 +41,8 @@ class Engine:
             settings["model_path"] = model_path
         checked = Settings(**settings)
         refuse_jobs(checked)
+        if checked.node_rank:
+            raise UsageError("Only node 0 takes requests. Run the other nodes with serve().")
         self._thread = thread = ServiceThread(partial(open_service, checked, listen=False))
         try:
             thread.start()

@@ -3,6 +3,7 @@
 This imports most of the launcher, so a start imports it only after the ranks are spawned.
 """
 
+import os
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -10,7 +11,7 @@ from msgspec.structs import replace
 
 from launcher import __version__, host
 from launcher.checkpoint.options import CheckpointOptions, LoraOptions
-from launcher.ipc.messages import RankConfig
+from launcher.ipc.messages import NodeConfig, RankConfig
 from launcher.ipc.rank_group import RankGroup
 from launcher.lifecycle.service import Service, ServiceOptions
 from launcher.lifecycle.supervisor import Supervisor
@@ -21,6 +22,7 @@ from launcher.settings.fields import (
     commit_threads,
     config_overrides,
     each_model,
+    local_ranks,
     masked,
     model_names,
 )
@@ -53,7 +55,35 @@ def make_service(resources: ServerResources) -> Service:
         watchdog_timeout=s.watchdog_timeout,
         shutdown_timeout=s.shutdown_timeout,
     )
+    if s.nnodes > 1:
+        return _make_node_service(resources, options)
     return Service(options, resources.listener, partial(_make_supervisor, resources))
+
+
+def _make_node_service(resources: ServerResources, options: ServiceOptions) -> Service:
+    from launcher.nodes.follower import Follower, FollowerService
+    from launcher.nodes.leader import Leader
+    from launcher.nodes.ranks import NodeRanks
+    from launcher.settings.nodes import shared_settings
+
+    s = resources.settings
+    start = start_options(s, resources.host_memory, resources.rendezvous_port)
+
+    def make_node() -> "Models":
+        assert resources.link is not None
+        return (Follower if s.node_rank else Leader)(
+            start,
+            NodeRanks(resources.ranks, resources.spawned_at, start.ranks),
+            resources.link,
+            {"launch-server": __version__} | shared_settings(s),
+            partial(service.stop, drain=True),
+            origin=resources.origin,
+            pause_timeout=s.watchdog_timeout,
+        )
+
+    kind = FollowerService if s.node_rank else Service
+    service: Service = kind(options, resources.listener, make_node)
+    return service
 
 
 def _make_supervisor(resources: ServerResources) -> "Models":
@@ -160,7 +190,7 @@ def load_options(s: Settings, host_memory: int) -> LoadOptions:
     return LoadOptions(
         mode=s.startup_weight_load_mode,
         platform=choose_platform(s.device),
-        tp_size=s.tp_size,
+        ranks=local_ranks(s),
         host_memory=host_memory,
         offload_bytes=_offload_bytes(s),
         use_mmap=not s.weight_loader_disable_mmap,
@@ -200,7 +230,18 @@ def rank_config(s: Settings, host_memory: int, rendezvous_port: int) -> RankConf
         low_priority_first=s.schedule_low_priority_values_first or s.scheduling_policy != "fcfs",
         prefix_cache=not s.disable_radix_cache,
         seed=s.random_seed,
+        node=_node_config(s) if s.nnodes > 1 else None,
     )
+
+
+def _node_config(s: Settings) -> NodeConfig:
+    from launcher.nodes.messages import LEADER_MAILBOX
+    from launcher.settings.nodes import meeting_point
+
+    address, port = meeting_point(s)
+    # Not by its rank, which another node may claim too.
+    mailbox = f"front/{os.urandom(8).hex()}" if s.node_rank else LEADER_MAILBOX
+    return NodeConfig(count=s.nnodes, rank=s.node_rank, host=address, port=port, mailbox=mailbox)
 
 
 def http_options(s: Settings) -> HttpOptions:
@@ -216,6 +257,7 @@ def http_options(s: Settings) -> HttpOptions:
         on_demand=_loads_on_demand(s),
         allowed_origins=allowed_origins(s),
         access_log=not s.disable_access_log,
+        node_rank=s.node_rank,
     )
 
 

@@ -44,6 +44,14 @@ class ModelReport(TypedDict):
     phases: list[PhaseReport]
 
 
+class NodeReport(TypedDict):
+    node_rank: int
+    host: str | None
+    state: PublicState | Literal["missing"]
+    mode: str | None
+    phases: list[PhaseReport]  # by that node's own clock
+
+
 class StartupReport(TypedDict):
     """The body of `/startup`. Times are seconds since the process was created."""
 
@@ -52,6 +60,7 @@ class StartupReport(TypedDict):
     elapsed_s: float  # stands still once ready
     phases: list[PhaseReport]  # the latest run of each
     models: NotRequired[list[ModelReport]]  # if they are loaded on demand
+    nodes: NotRequired[list[NodeReport]]  # on node 0 of several
 
 
 @dataclass(frozen=True)
@@ -86,6 +95,7 @@ class HttpOptions:
     on_demand: bool = False  # models are loaded when they are asked for
     allowed_origins: tuple[str, ...] = ()
     access_log: bool = True
+    node_rank: int = 0  # any other answers only probes
 
 
 class Lifecycle(Protocol):

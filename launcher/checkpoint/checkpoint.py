@@ -123,6 +123,14 @@ class Checkpoint:
                     f"Delete it and {os.path.realpath(new.path)}, and start again."
                 )
 
+    def peek(self, file: WeightFile, start: int, stop: int) -> bytes | None:
+        """A few bytes of a file of the plan. None if the whole of it would have to be fetched."""
+        if not self._remote or file.mtime_ns:
+            with open(file.path, "rb", buffering=0) as opened:
+                return os.pread(opened.fileno(), stop - start, start)
+        name = file.path.removeprefix(f"{self.folder}/")
+        return b"".join(self._remote.read(name, start, stop)) if self._remote.reads_ranges else None
+
     def make_current(self) -> None:
         """Have later starts use this commit. Call it last, so a failed refresh changes nothing."""
         # A dummy start fetched no weights, so it must not replace a commit that has them.

@@ -42,9 +42,12 @@ def prefetch(
     threads: int,
     window: int,
     consumed: Callable[[], int],
+    ranks: range | None = None,
 ) -> None:
     """Stays at most `window` bytes ahead of `consumed()`, so as not to evict unread pages."""
-    if checkpoint.plan:
+    if checkpoint.plan and ranks and len(ranks) < len(checkpoint.plan.ranks):
+        ranges = share_of(checkpoint.plan, ranks)
+    elif checkpoint.plan:
         ranges = planned_ranges(checkpoint.plan)
     else:
         ranges = [ByteRange(file.path, 0, file.size) for file in checkpoint.files]
@@ -74,6 +77,22 @@ def planned_ranges(plan: LoadPlan) -> list[ByteRange]:
         if source.file >= 0
     )
     ranges = (ByteRange(plan.files[s.file].path, *s.byte_span((0, s.shape[0]))) for s in sources)
+    return list(dict.fromkeys(ranges))
+
+
+def share_of(plan: LoadPlan, ranks: range) -> list[ByteRange]:
+    """The rows that those ranks read. A matrix that is split by columns is read whole."""
+    ranges = (
+        ByteRange(
+            plan.files[source.file].path,
+            *source.byte_span(piece.rows if len(piece.sources) == 1 else (0, source.shape[0])),
+        )
+        for parameters in zip(*(plan.ranks[rank] for rank in ranks), strict=True)
+        for parameter in parameters
+        for piece in parameter.pieces
+        for source in piece.sources
+        if source.file >= 0
+    )
     return list(dict.fromkeys(ranges))
 
 

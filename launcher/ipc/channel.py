@@ -3,10 +3,19 @@
 import select
 import socket
 import threading
+from typing import Protocol
 
 from launcher.ipc.messages import Deframer, ForModel, FromRank, ToRank, in_slot
 from server.framing import frame
 from server.protocol import StepResult
+
+
+class Sender(Protocol):
+    def send(self, message: ToRank | FromRank) -> None: ...
+
+
+class Receiver(Protocol):
+    def receive(self, timeout: float | None) -> list[ToRank]: ...
 
 
 class Channel:
@@ -17,6 +26,9 @@ class Channel:
         self._poll.register(self._socket, select.POLLIN)
         self._deframer = Deframer(ToRank)
         self._sending = threading.Lock()
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
 
     def send(self, message: ToRank | FromRank) -> None:
         with self._sending:
@@ -34,7 +46,7 @@ class Channel:
 class SlotChannel:
     """Sends on behalf of one model."""
 
-    def __init__(self, channel: Channel, slot: int) -> None:
+    def __init__(self, channel: Sender, slot: int) -> None:
         self._channel, self._slot = channel, slot
 
     def send(self, message: ForModel | StepResult) -> None:

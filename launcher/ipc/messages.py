@@ -2,6 +2,8 @@
 
 Every message goes to rank 0, which passes it on. All ranks therefore see one sequence of commands
 and batches, and meet in the same collectives. Each rank answers the front directly.
+
+With several nodes, a `LocalTask` comes from each node's own front, through that node's first rank.
 """
 
 from collections.abc import Iterator
@@ -18,6 +20,16 @@ from server.protocol import Abort, FlushCache, StepResult, Submit
 # `if_leased` maps the files only where no write can reach them before they have been copied.
 FileMapping = Literal["never", "if_leased", "always"]
 Deferred = Literal["detach", "capture_rest"]  # the phase that follows ready
+
+
+class NodeConfig(Struct, frozen=True, kw_only=True):
+    """One node's place among several."""
+
+    count: int
+    rank: int
+    host: str  # with the port, where node 0 has the store
+    port: int
+    mailbox: str  # the key in that store of the messages for this node's front
 
 
 class RankConfig(Struct, frozen=True, kw_only=True):
@@ -46,10 +58,23 @@ class RankConfig(Struct, frozen=True, kw_only=True):
     prefix_cache: bool = True
     seed: int | None = None
     has_several_models: bool = False
+    node: NodeConfig | None = None  # None if there is only one
+
+    @property
+    def local_size(self) -> int:
+        """How many of the ranks are on this node."""
+        return self.tp_size // (self.node.count if self.node else 1)
 
 
 class Start(Struct, frozen=True, tag=True):
     config: RankConfig
+
+
+class Join(Struct, frozen=True, tag=True):
+    """Form the process group with the other nodes, and settle on the smallest of their pools."""
+
+    store: str  # the address at which this node reaches it
+    peer: str  # the address of another node
 
 
 class Describe(Struct, frozen=True, tag=True):
@@ -138,6 +163,7 @@ class Ping(Struct, frozen=True, tag=True):
 
 Task = (
     Start
+    | Join
     | Describe
     | Measure
     | Allocate
@@ -163,7 +189,9 @@ Inspection = Describe | Scan | ReadAdapters
 BackgroundTask = Inspection | Commit | Detach
 # These have collectives. A rank that fails in one may leave the others waiting for ever, so it ends
 # the server. After any other task, the front hears from every rank before it sends the next.
-CollectiveTask = Capture | CheckValues | CheckAdapters
+CollectiveTask = Join | Capture | CheckValues | CheckAdapters
+# These name one node's files or addresses, so they never leave that node.
+LocalTask = Start | Join | Describe | Allocate | Commit | Scan | ReadAdapters
 
 
 class Command(Struct, frozen=True, tag=True):
@@ -203,6 +231,7 @@ class Done(Struct, frozen=True, tag=True):
     deferred: Deferred | None = None
     notes: list[str] = []
     warnings: list[str] = []
+    facts: dict[str, str] = {}  # of a started rank, which must be the same on every node
 
 
 class Advanced(Struct, frozen=True, tag=True):

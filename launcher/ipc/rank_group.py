@@ -35,6 +35,7 @@ class RankKilledError(LaunchError):
 class _Call:
     slot: int
     task: m.Task
+    ranks: range  # those that are to answer
     progress: Progress
     result: asyncio.Future[list[m.Done]]
     done: dict[int, m.Done] = field(default_factory=dict)
@@ -59,14 +60,15 @@ class RankGroup:
 
     _fail: Callable[[LaunchError], None]
 
-    def __init__(self, processes: list[RankProcess], spawned_at: float) -> None:
+    def __init__(self, processes: list[RankProcess], spawned_at: float, first: int = 0) -> None:
+        """`first` is the rank of the first process."""
         self.engines: list[EngineClient] = []  # by slot
         self._timelines: list[Timeline] = []
         # When we began to wait for the engine's next step result; None while none is due.
         self.awaiting_engine_since: float | None = None
         self.last_report = host.now()
-        self.count, self.spawned_at = len(processes), spawned_at
-        self._processes = processes
+        self.local, self.spawned_at = range(first, first + len(processes)), spawned_at
+        self._processes = dict(zip(self.local, processes, strict=True))
         self._transports: list[asyncio.Transport] = []
         self._calls: dict[int, _Call] = {}
         self._ids = itertools.count()
@@ -79,7 +81,7 @@ class RankGroup:
     async def connect(self, fail: Callable[[LaunchError], None]) -> None:
         """`fail` is called when a rank dies or cannot go on. Pending calls then never return."""
         self._fail = fail
-        for rank in range(self.count):
+        for rank in self.local:
             await self._connect(rank)
 
     def close(self) -> None:
@@ -90,14 +92,14 @@ class RankGroup:
     async def call(self, slot: int, task: m.Task, progress: Progress) -> list[m.Done]:
         id = next(self._ids)
         result = asyncio.get_running_loop().create_future()
-        call = self._calls[id] = _Call(slot, task, progress, result)
+        call = self._calls[id] = _Call(slot, task, self._performers(task), progress, result)
         progress.note_movement()
         self._send(m.in_slot(slot, m.Command(id, task)))
         try:
             return await call.result
         finally:
             del self._calls[id]
-            if len(call.done) < self.count:
+            if len(call.done) < len(call.ranks):
                 self._send(m.Cancel(id))
 
     def send_to_engine(self, slot: int, message: Submit | Abort | FlushCache) -> None:
@@ -129,14 +131,23 @@ class RankGroup:
         The kernel's view comes first, since healthy ranks also fall silent in a collective.
         """
         states = {"T": "is stopped", "t": "is stopped", "D": "is stuck waiting on a device"}
-        for rank, (process, _) in enumerate(self._processes):
+        for rank, (process, _) in self._processes.items():
             if state := states.get(host.process_state(process.pid)):
                 return f"rank {rank} {state}"
-        ranks = range(self.count)
-        late = {rank for call in self._calls.values() for rank in ranks if rank not in call.done}
+        late = {rank for call in self._calls.values() for rank in {*call.ranks} - {*call.done}}
         if not late and self.awaiting_engine_since is None:
             return "the ranks are idle"
-        return f"no word from rank {', '.join(map(str, sorted(late) or ranks))}"
+        return f"no word from rank {', '.join(map(str, sorted(late) or self.local))}"
+
+    def _performers(self, task: m.Task) -> range:
+        return self.local
+
+    def _name(self, rank: int) -> str:
+        return f"Rank {rank}"
+
+    @property
+    def _peer_error_delay(self) -> float:
+        return _PEER_ERROR_DELAY if len(self.local) > 1 else 0
 
     async def _connect(self, rank: int) -> None:
         connection = _Connection(lambda r: self._receive(rank, r), lambda: self._died(rank))
@@ -158,7 +169,7 @@ class RankGroup:
         elif isinstance(report, m.Failed):
             failed = None if report.id is None else self._calls.get(report.id)
             activity = self.activity(failed.slot if failed else None)
-            delay = 0 if report.expected or self.count == 1 else _PEER_ERROR_DELAY
+            delay = 0 if report.expected else self._peer_error_delay
             asyncio.get_running_loop().call_later(delay, self._failed, rank, report, activity)
         elif (call := self._calls.get(report.id)) is None or call.result.done():
             return
@@ -173,7 +184,7 @@ class RankGroup:
             for span in timeline.running():
                 if span.progress is call.progress:
                     span.rank_ends[rank] = timeline.now()
-            if len(call.done) == self.count:
+            if len(call.done) == len(call.ranks):
                 call.result.set_result([call.done[rank] for rank in sorted(call.done)])
 
     def _receive_step(self, slot: int, result: StepResult) -> None:
@@ -186,7 +197,7 @@ class RankGroup:
             return
         level = logging.DEBUG if report.expected else logging.ERROR
         logger.log(level, "Rank %d raised:\n%s", rank, report.traceback)
-        error = LaunchError(f"Rank {rank} failed during {activity}: {report.message}")
+        error = LaunchError(f"{self._name(rank)} failed during {activity}: {report.message}")
         if report.id is None:
             self._fail(error)
         elif (call := self._calls.get(report.id)) is not None and not call.result.done():

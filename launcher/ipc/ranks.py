@@ -13,7 +13,7 @@ class Ranks:
     def __init__(self, group: RankGroup, timeline: Timeline) -> None:
         self.group, self.slot = group, len(group.engines)
         self.engine = EngineClient(partial(group.send_to_engine, self.slot))
-        self.count, self.spawned_at = group.count, group.spawned_at
+        self.spawned_at = group.spawned_at
         self.activity, self.describe_stall = group.activity, group.describe_stall
         group.add_model(self.engine, timeline)
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from launcher.checkpoint.adapters.folder import AdapterFolder, open_listed
 from launcher.checkpoint.checkpoint import Checkpoint
 from launcher.checkpoint.options import LoraOptions
-from launcher.checkpoint.plan import LoadPlan, LoraCapacity
+from launcher.checkpoint.plan import AdapterPlan, LoadPlan, LoraCapacity
 from launcher.ipc import messages as m
 from launcher.lifecycle.states import FINAL_STATES, Event
 from launcher.startup.orchestrator import Phase, in_thread
@@ -68,6 +68,14 @@ class AdapterLoader(Adapters):
     async def load(self, name: str, path: str) -> None:
         await self._in_turn(lambda: self._load(name, path))
 
+    async def read_new(
+        self, name: str, adapter: Adapter, base: "CheckpointLoader", progress: Progress
+    ) -> None:
+        folder = await in_thread(AdapterFolder, name, adapter.path, base.checkpoint)
+        assert self.capacity is not None
+        folder.check_fits(self.capacity)
+        await self._read({adapter.id: folder}, base.plan, progress)
+
     async def unload(self, name: str) -> None:
         if name not in self.by_name:
             raise LaunchError(f"There is no adapter {name!r}. /v1/models lists them.")
@@ -82,13 +90,7 @@ class AdapterLoader(Adapters):
                 "allows. Unload one first."
             )
         base, adapter = await self._planned_base(), Adapter(next(self._ids), path)
-
-        async def read(progress: Progress) -> None:
-            folder = await in_thread(AdapterFolder, name, path, base.checkpoint)
-            assert self.capacity is not None
-            folder.check_fits(self.capacity)
-            await self._read({adapter.id: folder}, base.plan, progress)
-
+        read = partial(self.read_new, name, adapter, base)
         self._model.timeline.forget(Operation.ADAPTER)
         try:
             async with self._model.startup.phases(Operation.ADAPTER) as phases:
@@ -113,10 +115,15 @@ class AdapterLoader(Adapters):
     ) -> None:
         try:
             plans = {id: await in_thread(each.fetch, progress) for id, each in folders.items()}
-            await self._model.ranks.call(m.ReadAdapters(plans, base.config, base.dtype), progress)
+            await self._read_fetched(plans, base, progress)
         finally:
             for folder in folders.values():
                 folder.let_go()
+
+    async def _read_fetched(
+        self, plans: dict[int, AdapterPlan], base: LoadPlan, progress: Progress
+    ) -> None:
+        await self._model.ranks.call(m.ReadAdapters(plans, base.config, base.dtype), progress)
 
     async def _verify(self, names: Mapping[int, str], progress: Progress) -> None:
         done, *_ = await self._model.ranks.call(m.CheckAdapters(list(names)), progress)

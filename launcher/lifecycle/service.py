@@ -62,6 +62,7 @@ class Service:
         self._http: HttpServer | None = None
         self._stop = asyncio.Event()  # the first signal: drain, then stop
         self._stop_now = asyncio.Event()  # the second: cut the drain short
+        self._was_signalled = False  # another node may have begun the drain
 
     async def run_until_signal(self) -> bool:
         """Returns whether it came to its own end, as only --warm-cache does."""
@@ -83,7 +84,8 @@ class Service:
             self._stop_now.set()
 
     def _on_signal(self) -> None:
-        self.stop(drain=not self._stop.is_set())
+        self.stop(drain=not self._was_signalled)
+        self._was_signalled = True
 
     async def run(self, on_ready: Callable[[], None] = lambda: None) -> None:
         options = self._options
@@ -92,17 +94,17 @@ class Service:
             logger.warning("%s", warning)
         supervisor = self._make_supervisor()
         if options.trace_path:  # written now too, so that a bad path fails at once
-            write_trace(options.trace_path, supervisor.timeline, supervisor.ranks.count)
+            write_trace(options.trace_path, supervisor.timeline, supervisor.ranks.group.local)
         await supervisor.ranks.group.connect(supervisor.fail)
         try:
             serving = supervisor.spawn(self._start_and_serve(supervisor, on_ready))
-            await _wait_for_first(serving, supervisor.failure, self._stop.wait())
+            await wait_for_first(serving, supervisor.failure, self._stop.wait())
             if serving.done():
                 serving.result()
             elif not supervisor.failure.done():
                 await self._drain(supervisor)
             if supervisor.machine.state is State.HUNG:
-                await _wait_for_first(asyncio.sleep(_HUNG_LINGER), self._stop.wait())
+                await wait_for_first(asyncio.sleep(_HUNG_LINGER), self._stop.wait())
         except LaunchError as error:
             supervisor.fail(error)
         finally:
@@ -165,7 +167,7 @@ class Service:
             self._http.begin_drain()
             limit = self._options.shutdown_timeout
             logger.info("Stopping: accepted requests have %g s to finish", limit)
-            await _wait_for_first(
+            await wait_for_first(
                 self._http.drained(),
                 asyncio.sleep(limit),
                 self._stop_now.wait(),
@@ -176,12 +178,12 @@ class Service:
     def _write_trace(self, supervisor: "Models") -> None:
         if path := self._options.trace_path:
             try:
-                write_trace(path, supervisor.timeline, supervisor.ranks.count)
+                write_trace(path, supervisor.timeline, supervisor.ranks.group.local)
             except LaunchError as error:
                 logger.warning("%s", error)
 
 
-async def _wait_for_first(*waits: Coroutine[Any, Any, Any] | asyncio.Future[Any]) -> None:
+async def wait_for_first(*waits: Coroutine[Any, Any, Any] | asyncio.Future[Any]) -> None:
     """Wait for any one. Coroutines are cancelled afterwards; futures are left as they are."""
     futures = [asyncio.ensure_future(wait) for wait in waits]
     try:

@@ -8,16 +8,17 @@ import logging
 import signal
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
 from contextlib import asynccontextmanager, suppress
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec.structs import replace
 
+from launcher.checkpoint.options import CheckpointOptions, LoraOptions
 from launcher.ipc import messages as m
 from launcher.ipc.rank_group import RankGroup, RankKilledError
 from launcher.ipc.ranks import Ranks
 from launcher.lifecycle.states import FINAL_STATES, Event, State, StateMachine
 from launcher.lifecycle.update import WeightVersions, check_update, replace_weights
-from launcher.startup.options import StartOptions
+from launcher.startup.options import LoadOptions, StartOptions
 from launcher.startup.orchestrator import Orchestrator, Phase
 from launcher.startup.phases import LOAD, CheckpointLoader
 from launcher.startup.start import Startup
@@ -25,6 +26,9 @@ from launcher.startup.timeline import Operation, Timeline
 from server.errors import LaunchError, UnavailableError, UsageError
 from server.frontend.engine_client import EngineClient
 from server.lifecycle import Admission, ModelStatus, PublicState, ServedModel, StartupReport
+
+if TYPE_CHECKING:
+    from launcher.lifecycle.adapters import AdapterLoader
 
 logger = logging.getLogger(__name__)
 
@@ -46,11 +50,9 @@ class Supervisor:
         self.current_model: ServedModel | None = None
         self.machine = StateMachine(self._on_new_state)
         self._pause_timeout = pause_timeout
-        self._load = CheckpointLoader(options.checkpoint, options.load, self.ranks)
+        self._load = self._new_loader(options.checkpoint, options.load)
         if lora := options.checkpoint.lora:
-            from launcher.lifecycle.adapters import AdapterLoader
-
-            self._load.adapters = AdapterLoader(lora, self, self._operate, self._planned_load)
+            self._load.adapters = self._new_adapters(lora)
         self.adapters = self._load.adapters
         self.startup = Startup(options, self.ranks, self.timeline)
         self._versions = WeightVersions()
@@ -156,6 +158,14 @@ class Supervisor:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
+    def _new_loader(self, source: CheckpointOptions, options: LoadOptions) -> CheckpointLoader:
+        return CheckpointLoader(source, options, self.ranks)
+
+    def _new_adapters(self, options: LoraOptions) -> "AdapterLoader":
+        from launcher.lifecycle.adapters import AdapterLoader
+
+        return AdapterLoader(options, self, self._operate, self._planned_load)
+
     async def _do_deferred_work(self) -> None:
         if self.machine.state is not State.SERVING:
             return
@@ -166,6 +176,9 @@ class Supervisor:
                     await phases.finish()
         except LaunchError as error:
             self.fail(error)
+        await self._drop_cache()
+
+    async def _drop_cache(self) -> None:
         if self._load.options.drop_cache_after_load:
             with suppress(LaunchError):  # the model no longer needs the storage
                 await self.startup.on_storage(self._load.checkpoint.drop_cache)
@@ -211,12 +224,7 @@ class Supervisor:
     async def _planned_load(self) -> CheckpointLoader:
         return self._load
 
-    async def _update(
-        self, model_path: str, version: str | None, on_pause: Callable[[], None]
-    ) -> None:
-        if not model_path.strip():
-            raise UsageError(f"--model-path must be text that is not empty, not {model_path!r}.")
-        old = await self._planned_load()
+    def _successor(self, old: CheckpointLoader, model_path: str) -> CheckpointLoader:
         source = replace(
             old.source,
             model_path=model_path,
@@ -225,11 +233,23 @@ class Supervisor:
             load_format="auto",
             dtype=old.plan.dtype,
         )
-        new = CheckpointLoader(source, old.options, self.ranks)
+        new = self._new_loader(source, old.options)
         new.use_plain_reads()
-        new.weight_version = self._versions.propose(version)
+        return new
+
+    async def _check_update(self, new: CheckpointLoader, old: CheckpointLoader) -> None:
         self.timeline.forget(Operation.UPDATE, Operation.RESTORE)
         await check_update(new, old, self.startup)
+
+    async def _update(
+        self, model_path: str, version: str | None, on_pause: Callable[[], None]
+    ) -> None:
+        if not model_path.strip():
+            raise UsageError(f"--model-path must be text that is not empty, not {model_path!r}.")
+        old = await self._planned_load()
+        new = self._successor(old, model_path)
+        new.weight_version = self._versions.propose(version)
+        await self._check_update(new, old)
         new.adapters = self.adapters
         if not self.machine.can(Event.UPDATE):  # the ranks do not hold the model
             new.let_go()

@@ -52,6 +52,10 @@ class Settings(
         _check_urls(self)
         _check_models(self)
         _check_combinations(self)
+        if self.nnodes > 1 or self.node_rank or self.dist_init_addr:
+            from launcher.settings import nodes
+
+            nodes.check(self)
         if any(getattr(self, name) for name in groups.AdapterSettings.__annotations__):
             from launcher.settings import adapters
 
@@ -84,6 +88,12 @@ def commit_threads(settings: Settings) -> int:
     check_value(f"num_threads in {where}", Option(int, low=1, high=256), threads)
     assert isinstance(threads, int)
     return threads if enabled else 1
+
+
+def local_ranks(settings: Settings) -> range:
+    """The ranks of this node."""
+    count = settings.tp_size // settings.nnodes
+    return range(settings.node_rank * count, (settings.node_rank + 1) * count)
 
 
 def model_names(settings: Settings) -> tuple[str, ...]:

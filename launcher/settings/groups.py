@@ -157,9 +157,16 @@ class DeviceSettings:
         "auto", str, "Where to run; auto is CUDA if present, else the CPU.",
         choices=("auto", "cuda", "cpu"))
     tp_size: int = setting(
-        1, int, "How many ranks share the model by tensor parallelism.", low=1, high=64)
+        1, int, "How many ranks share the model by tensor parallelism, on all nodes together.",
+        low=1, high=64)
+    nnodes: int = setting(
+        1, int, "How many machines those ranks are spread over.", low=1, high=64)
+    node_rank: int = setting(
+        0, int, "This machine's number. Node 0 serves, and the others answer only probes.", low=0)
+    dist_init_addr: str | None = setting(
+        None, str, "HOST:PORT of node 0, at which the nodes meet. For a private network only.")
     base_gpu_id: int = setting(
-        0, int, "The GPU of rank 0; the other ranks take the next ones.", low=0)
+        0, int, "The GPU of a node's first rank; its other ranks take the next ones.", low=0)
     mem_fraction_static: float | None = setting(
         None, float,
         "The share of memory for weights and the KV pool; 0.85 on CUDA. On the CPU the pool "

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from launcher import host
 from launcher.ipc.spawn import RankProcess, rank_environment, spawn_ranks
 from launcher.settings.device_defaults import apply_device_defaults, device_warnings
-from launcher.settings.fields import Settings
+from launcher.settings.fields import Settings, local_ranks
 from launcher.startup.caches import cache_variables
 from server.errors import LaunchError
 from server.platforms import choose_platform
@@ -28,6 +28,7 @@ class ServerResources(NamedTuple):
     spawned_at: float  # by `host.now`
     rendezvous_port: int
     warnings: list[str]  # to log once logging is set up
+    link: socket.socket | None  # to the other nodes, if there are any
 
 
 @contextmanager
@@ -51,11 +52,17 @@ def boot(
             compilers=platform.cache_variables,
             warming=settings.warm_cache,
         )
-        environment = rank_environment(platform, settings.tp_size) | variables
-        ranks, port = stack.enter_context(spawn_ranks(settings.tp_size, environment))
+        numbers, link, node = local_ranks(settings), None, None
+        if settings.nnodes > 1:
+            from launcher.nodes.network import open_sockets
+            from launcher.settings.nodes import meeting_point
+
+            link, node = open_sockets(*meeting_point(settings), settings.node_rank, stack)
+        environment = rank_environment(platform, len(numbers), is_alone=not node) | variables
+        ranks, port = stack.enter_context(spawn_ranks(numbers, environment, node))
         warnings += device_warnings(settings, platform)
         yield ServerResources(
-            settings, origin, memory, listener, url, ranks, host.now(), port, warnings
+            settings, origin, memory, listener, url, ranks, host.now(), port, warnings, link
         )
 
 

@@ -91,7 +91,7 @@ def _why_not_map(options: LoadOptions, checkpoint: Checkpoint) -> str | None:
         pieces = [piece for parameter in plan.ranks[0] for piece in parameter.pieces]
         if 2 * sum(bool(p.scale) or p.source.dtype == plan.dtype for p in pieces) < len(pieces):
             return f"the weights are not stored as {plan.dtype}, so cannot be mapped"
-    page_cache = options.host_memory - RUNTIME_BYTES * options.tp_size
+    page_cache = options.host_memory - RUNTIME_BYTES * len(options.ranks)
     if sum(file.size for file in checkpoint.files) > page_cache:
         return "the files do not fit in the page cache"
     return None
@@ -100,9 +100,9 @@ def _why_not_map(options: LoadOptions, checkpoint: Checkpoint) -> str | None:
 def host_bytes_needed(options: LoadOptions, checkpoint: Checkpoint) -> int:
     """The host memory that serving takes, without the KV pool."""
     pinned = 2 * options.offload_bytes  # torch rounds each pinned tensor up to a power of two
-    needed = (RUNTIME_BYTES + pinned) * options.tp_size
+    needed = (RUNTIME_BYTES + pinned) * len(options.ranks)
     if options.platform.weights_on_host and (plan := checkpoint.plan) is not None:
-        needed += sum(map(plan.weight_bytes, range(options.tp_size)))
+        needed += sum(map(plan.weight_bytes, options.ranks))
     return needed
 
 

@@ -12,7 +12,7 @@ class LoadOptions(Struct, frozen=True, kw_only=True):
 
     mode: str  # as asked, so it may be "auto"
     platform: Platform
-    tp_size: int
+    ranks: range  # those of this node
     host_memory: int  # bytes available before the ranks took any
     offload_bytes: int  # for each rank
     use_mmap: bool

@@ -31,7 +31,7 @@ class Orchestrator:
     """Phases may be added while others run. None outlives the `async with` block."""
 
     def __init__(self, timeline: Timeline, operation: Operation = Operation.START) -> None:
-        self._timeline, self._operation = timeline, operation
+        self._timeline, self.operation = timeline, operation
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._spans: dict[str, Span] = {}
         self._required: list[str] = []
@@ -61,8 +61,8 @@ class Orchestrator:
     def start(self, phase: Phase, after: Iterable[str] = ()) -> None:
         """A dependency that this run does not have, such as a download, counts as met."""
         names = [name for name in after if name in self._tasks]
-        label, earlier = self._operation.value + phase.name, [self._spans[n] for n in names]
-        span = Span(label, self._operation, phase.executor, phase.deadline, earlier)
+        label, earlier = self.operation.value + phase.name, [self._spans[n] for n in names]
+        span = Span(label, self.operation, phase.executor, phase.deadline, earlier)
         self._timeline.add(span)
         self._spans[phase.name] = span
         waits = [self._tasks[name] for name in names]

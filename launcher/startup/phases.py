@@ -12,7 +12,7 @@ from launcher.checkpoint.prefetch import prefetch
 from launcher.checkpoint.resolve import Checkpoint, resolve
 from launcher.ipc import messages as m
 from launcher.ipc.ranks import Ranks
-from launcher.startup.modes import EDGES, choose_mapping, host_bytes_needed
+from launcher.startup.modes import EDGES, Edges, choose_mapping, host_bytes_needed
 from launcher.startup.options import LoadOptions
 from launcher.startup.orchestrator import Orchestrator, Phase, in_thread
 from launcher.startup.progress import Progress
@@ -85,7 +85,9 @@ class CheckpointLoader:
 
         return Phase("resolve", "io", run)
 
-    def schedule(self, orchestrator: Orchestrator, names: Collection[str]) -> None:
+    def schedule(
+        self, orchestrator: Orchestrator, names: Collection[str], edges: Edges | None = None
+    ) -> None:
         """Start those of the phases that this checkpoint and these options call for."""
         checkpoint, options = self.checkpoint, self.options
         if "download" in names or "commit" in names:
@@ -110,7 +112,7 @@ class CheckpointLoader:
             "verify": Phase("verify", "ranks", self._verify),
         }
         self._committed = Progress()
-        for name, after in EDGES[self.mode].items():
+        for name, after in (edges or EDGES[self.mode]).items():
             if name in names and name in phases and not unneeded.get(name):
                 waits = (each for each in after if not (self._stream and each == "download"))
                 orchestrator.start(phases[name], waits)
@@ -127,7 +129,7 @@ class CheckpointLoader:
 
             window = max(_MIN_WINDOW, min(self._window, host.available_memory() // 2))
             keeps = is_read_twice and checkpoint.missing_bytes <= window
-            readers = 0 if keeps else self.options.tp_size
+            readers = 0 if keeps else len(self.options.ranks)
             self._stream = Stream(checkpoint, readers=readers, window=window)
             run = self._stream.run
         orchestrator.start(Phase("download", "io", run, deadline=Deadline.PROGRESS), ["resolve"])
@@ -165,9 +167,14 @@ class CheckpointLoader:
                 progress,
                 threads=self.options.prefetch_threads,
                 window=memory if mapped else self._window,
-                consumed=lambda: 0 if mapped else self._committed.done,
+                consumed=lambda: 0 if mapped else self._consumed(progress),
+                ranks=self.options.ranks,
             )
         )
+
+    def _consumed(self, prefetched: Progress) -> int:
+        """How many of the bytes to prefetch lie behind commit."""
+        return self._committed.done
 
     async def _describe(self, progress: Progress) -> None:
         paths = [file.path for file in self.checkpoint.files]

@@ -29,6 +29,7 @@ class Startup:
     def __init__(self, options: StartOptions, ranks: Ranks, timeline: Timeline) -> None:
         self.mode = options.load.mode  # replaced by the chosen one, if it is "auto"
         self.tokenizer: Tokenizer | None = None
+        self.facts: dict[str, str] = {}  # what the ranks say of themselves, once imported
         self._options, self._ranks, self._timeline = options, ranks, timeline
 
     async def run(self, load: CheckpointLoader, front: list[Phase]) -> ServedModel:
@@ -129,6 +130,7 @@ class Startup:
 
     async def _import(self, progress: Progress) -> None:
         done = await self._ranks.call(m.Start(self._options.ranks), progress)
+        self.facts = done[0].facts
         for note in done[0].notes:
             logger.info("%s", note)
         for warning in done[0].warnings:
@@ -141,9 +143,11 @@ class Startup:
             self._timeline.check_progress(self._options.stall_timeout)
         activity = self._ranks.activity(self._ranks.slot)
         raise LaunchError(
-            f"--startup-timeout ({limit:g} s) ran out during {activity}: "
-            f"{self._ranks.describe_stall()}. Raise it if the storage is just slow."
+            f"--startup-timeout ({limit:g} s) ran out during {activity}: {self._explain_delay()}"
         )
+
+    def _explain_delay(self) -> str:
+        return f"{self._ranks.describe_stall()}. Raise it if the storage is just slow."
 
     def _time_counted(self, began: float) -> float:
         now = self._timeline.now()

@@ -9,9 +9,9 @@ from server.errors import LaunchError
 FORMAT_VERSION = 1
 
 
-def write_trace(path: str, timeline: Timeline, tp_size: int) -> None:
+def write_trace(path: str, timeline: Timeline, ranks: range) -> None:
     trace = {
-        "traceEvents": _events(timeline, tp_size),
+        "traceEvents": _events(timeline, ranks),
         "otherData": {"format_version": FORMAT_VERSION},
     }
     try:
@@ -21,10 +21,10 @@ def write_trace(path: str, timeline: Timeline, tp_size: int) -> None:
         raise LaunchError(f"Cannot write --startup-trace {path}: {error.strerror}.") from error
 
 
-def _events(timeline: Timeline, tp_size: int) -> list[dict[str, object]]:
+def _events(timeline: Timeline, ranks: range) -> list[dict[str, object]]:
     """A process for each executor and rank, with as many threads as it has phases at once."""
     events: list[dict[str, object]] = []
-    lanes = ["io", "front", *(f"rank {rank}" for rank in range(tp_size))]
+    lanes = ["io", "front", *(f"rank {rank}" for rank in ranks)]
     for pid, lane in enumerate(lanes, 1):
         events.append({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": lane}})
     busy_until: dict[int, dict[int, float]] = defaultdict(dict)
@@ -33,7 +33,7 @@ def _events(timeline: Timeline, tp_size: int) -> list[dict[str, object]]:
             continue
         ends: dict[str, float] = {span.executor: span.end}
         if span.executor == "ranks":
-            ends = {f"rank {rank}": span.rank_ends.get(rank, span.end) for rank in range(tp_size)}
+            ends = {f"rank {rank}": span.rank_ends.get(rank, span.end) for rank in ranks}
         for lane, end in ends.items():
             pid = lanes.index(lane) + 1
             rows = busy_until[pid]

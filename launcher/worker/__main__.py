@@ -1,4 +1,7 @@
-"""python -m launcher.worker RANK FRONT_PID LISTENER FRONT [PEER ...]; the last 3 are sockets."""
+"""python -m launcher.worker RANK FRONT_PID LISTENER LINK FRONT [PEER ...]
+
+The last four are sockets' descriptors, or -1 for none.
+"""
 
 import ctypes
 import gc
@@ -32,7 +35,7 @@ def _import_torch() -> None:
 
 
 def main() -> None:
-    rank, front_pid, listener, front, *peers = map(int, sys.argv[1:])
+    rank, front_pid, listener, link, front, *peers = map(int, sys.argv[1:])
     _bind_to(front_pid)
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # npcache is a file for each tensor
@@ -44,7 +47,8 @@ def main() -> None:
     gc.freeze()
     gc.enable()
     channels = [Channel(peer) for peer in peers]
-    worker = Worker(rank, Channel(front), channels, listener if listener >= 0 else None)
+    sockets = (each if each >= 0 else None for each in (listener, link))
+    worker = Worker(rank, Channel(front), channels, *sockets)
     worker.run()
     signal.pause()  # it has reported why it stopped; closing its sockets would read as a death
 

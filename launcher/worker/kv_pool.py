@@ -64,7 +64,7 @@ def size_pool(plan: LoadPlan, config: RankConfig, weight_bytes: int, device: Dev
             utilization=config.memory_utilization,
             working=_working_bytes(plan, config, context),
             has_size=wanted is not None,
-            host_free=config.host_memory // config.tp_size,
+            host_free=config.host_memory // config.local_size,
             host_reserve=RUNTIME_BYTES,
         )
     )

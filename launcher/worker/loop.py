@@ -2,29 +2,41 @@
 
 import time
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 
 from launcher.ipc import messages as m
-from launcher.ipc.channel import Channel
+from launcher.ipc.channel import Channel, Receiver, Sender
 from launcher.worker import lean_torch
 from launcher.worker.slot import Slot
 from launcher.worker.tasks import report_failure
 from server.platforms.device import Device, DeviceOptions, open_device
 
+if TYPE_CHECKING:
+    from launcher.nodes.relay import Relay
+
 
 class Worker:
-    """Rank 0 hears from the front, and passes on to the others what they must do too."""
+    """A node's first rank hears from the front, and passes on what the others must do too."""
 
     _config: m.RankConfig
     _device: Device
 
     def __init__(
-        self, rank: int, front: Channel, peers: list[Channel], listener: int | None
+        self,
+        rank: int,
+        front: Channel,
+        peers: list[Channel],
+        listener: int | None,
+        link: int | None = None,
     ) -> None:
-        self._rank, self._front, self._listener = rank, front, listener
-        self._inbox = peers[0] if rank else front
-        self._followers = [] if rank else peers
+        self._rank, self._front, self._listener, self._link = rank, front, listener, link
+        is_first = rank == 0 or link is not None
+        self._inbox: Receiver = front if is_first else peers[0]
+        self._local_followers = peers if is_first else []
+        self._followers: list[Sender] = [*self._local_followers]  # on rank 0, other nodes' too
+        self._relay: Relay | None = None
         self._slots: dict[int, Slot] = {}  # each is made when its model is first named
 
     def run(self) -> None:
@@ -63,6 +75,9 @@ class Worker:
             case m.Command(id, m.Start(config)):
                 self._forward(message)
                 self._start(id, config)
+            case m.Command(id, m.Join() as join):
+                self._forward(message)
+                self._join(id, join)
             case m.Command(id, task):
                 self._interrupt_steps(index, message)
                 slot = self._slot(index)
@@ -91,12 +106,29 @@ class Worker:
             config.tp_size,
             config.base_gpu_id,
             config.dequantize,
+            config.tp_size // config.local_size,
         )
-        self._device = open_device(config.device, options)
-        if config.tp_size > 1:
-            self._device.group.connect(config.rendezvous_port, self._listener)
-        warnings = lean_torch.warnings() + self._device.warnings
-        self._front.send(m.Done(id, notes=self._device.notes, warnings=warnings))
+        self._device = device = open_device(config.device, options)
+        if config.node is None and config.tp_size > 1:
+            device.group.connect(config.rendezvous_port, self._listener)
+        elif config.node is not None and self._link is not None:
+            from launcher.nodes.relay import Relay
+
+            # Not sooner: starting a GPU can hold the GIL, and so the heartbeats, for long.
+            self._relay = Relay(config.node, self._link, self._listener)
+            self._followers += [self._relay] * (self._rank == 0)
+        facts = {"torch": str(torch.__version__), "collectives": device.group.description}
+        warnings = lean_torch.warnings() + device.warnings
+        self._front.send(m.Done(id, notes=device.notes, warnings=warnings, facts=facts))
+
+    def _join(self, id: int, task: m.Join) -> None:
+        from launcher.nodes.relay import join_group
+
+        assert self._config.node is not None
+        join_group(self._device.group, task, self._config.node.port)
+        if self._relay is not None and self._rank:
+            self._inbox = self._relay.follow_rank_zero(self._front)
+        self._front.send(m.Done(id, allocation=self._slot(0).settle_pools()))
 
     def _slot(self, index: int) -> Slot:
         if index not in self._slots:
@@ -106,5 +138,6 @@ class Worker:
         return self._slots[index]
 
     def _forward(self, message: m.ToRank) -> None:
-        for follower in self._followers:
+        is_local = isinstance(message, m.Command) and isinstance(message.task, m.LocalTask)
+        for follower in self._local_followers if is_local else self._followers:
             follower.send(message)

@@ -5,9 +5,11 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from launcher.checkpoint.plan import LoadPlan
 from launcher.ipc import messages as m
-from launcher.ipc.channel import Channel, SlotChannel
+from launcher.ipc.channel import Channel, Sender, SlotChannel
 from launcher.worker.loaded_model import LoadedModel, lay_out
 from launcher.worker.stepper import Stepper
 from launcher.worker.tasks import Tasks
@@ -29,7 +31,7 @@ class Slot:
         config: m.RankConfig,
         device: Device,
         front: Channel,
-        followers: list[Channel],
+        followers: list[Sender],
         slots: Mapping[int, "Slot"],
     ) -> None:
         """`slots` are all of this rank's, this one too."""
@@ -47,7 +49,7 @@ class Slot:
     def perform(self, id: int, task: m.Task) -> m.Done | None:
         """None if the answer comes later."""
         match task:
-            case m.Describe(paths, use_mmap) if self._rank == 0:
+            case m.Describe(paths, use_mmap) if self._rank % self._config.local_size == 0:
                 from launcher.checkpoint.formats.pickle import describe
 
                 return m.Done(id, tensors=[describe(path, use_mmap=use_mmap) for path in paths])
@@ -88,6 +90,18 @@ class Slot:
                 self._hand_over(self._slots[heir])
         return m.Done(id)
 
+    def settle_pools(self) -> m.Allocation:
+        """Each rank sized its pools before the nodes met. Only what all of them have is used."""
+        loaded, least = self._current(), self._device.group.all_reduce_min
+        loaded.state_slots = least(loaded.state_slots)
+        loaded.allocation = replace(
+            loaded.allocation,
+            context_length=least(loaded.allocation.context_length),
+            kv_tokens=least(loaded.allocation.kv_tokens),
+        )
+        self.stepper.attach(loaded, self._config)
+        return loaded.allocation
+
     def capture_next(self) -> None:
         loaded = self._current()
         loaded.capture_next()
@@ -126,7 +140,8 @@ class Slot:
             kv_tokens=self.stepper.kv_tokens,
             lora=task.lora,
         )
-        self.stepper.attach(self.loaded, self._config)
+        if self._config.node is None or self._device.group.is_connected:
+            self.stepper.attach(self.loaded, self._config)
         return self.loaded.allocation
 
     def _scan(self, plan: LoadPlan, report: OnProgress) -> None:

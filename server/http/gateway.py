@@ -73,6 +73,8 @@ class Gateway:
             await exchange.respond_json(error.status, reply, error.headers)
 
     async def _serve(self, exchange: Exchange) -> None:
+        if node := self._options.node_rank:
+            raise ApiError(404, f"This is node {node}, which answers only probes. Node 0 serves.")
         authorize(exchange.scope, self._options)
         if exchange.scope["late"]:
             raise ApiError(503, _SHUTTING_DOWN)

@@ -6,31 +6,39 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+TIMEOUT = timedelta(days=1)  # the front's timeouts come first, and name the rank at fault
+
 
 class Group:
+    description = "torch's"  # ranks can work together only if theirs are the same
+
     def __init__(self, rank: int, size: int, device: torch.device) -> None:
         self.rank, self.size = rank, size
+        self.is_connected = False
         self._device = device
 
     def connect(self, port: int, listener: int | None) -> None:
         """Rank 0 serves the rendezvous on a loopback socket that the front has already bound."""
-        timeout = timedelta(days=1)  # the front's timeouts come first, and name the rank at fault
         store = dist.TCPStore(  # type: ignore[attr-defined]
             "127.0.0.1",
             port,
             self.size,
             is_master=self.rank == 0,
-            timeout=timeout,
+            timeout=TIMEOUT,
             master_listen_fd=listener,
         )
+        self.join(store)
+
+    def join(self, store: "dist.Store") -> None:  # type: ignore[name-defined]
         dist.init_process_group(
             dist.Backend.default_device_backend_map[self._device.type],
             store=store,
             rank=self.rank,
             world_size=self.size,
-            timeout=timeout,
+            timeout=TIMEOUT,
             device_id=None if self._device.index is None else self._device,
         )
+        self.is_connected = True
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """The sum, in place."""
@@ -39,7 +47,8 @@ class Group:
         return x
 
     def all_reduce_min(self, value: int) -> int:
-        if self.size == 1:
+        """Until the group is connected, a rank has only its own value."""
+        if not self.is_connected:
             return value
         x = torch.tensor([value], device=self._device)
         dist.all_reduce(x, dist.ReduceOp.MIN)

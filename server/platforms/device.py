@@ -25,6 +25,15 @@ class DeviceOptions(NamedTuple):
     tp_size: int = 1
     base_gpu_id: int = 0
     dequantize: bool = False  # even what the device could multiply by as it is stored
+    nnodes: int = 1
+
+    @property
+    def local_size(self) -> int:
+        return self.tp_size // self.nnodes
+
+    @property
+    def local_rank(self) -> int:
+        return self.rank % self.local_size
 
 
 class MemoryRequest(NamedTuple):

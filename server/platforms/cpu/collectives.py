@@ -8,6 +8,8 @@ from server.platforms.cpu.stream import Stream
 
 
 class StreamGroup(Group):
+    description = "those of the C kernels"
+
     def __init__(self, rank: int, size: int, stream: Stream) -> None:
         super().__init__(rank, size, torch.device("cpu"))
         self._stream = stream

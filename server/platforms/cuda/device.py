@@ -43,7 +43,7 @@ class CudaDevice(Device):
 
     def __init__(self, options: DeviceOptions) -> None:
         super().__init__()
-        self.torch_device = torch.device("cuda", options.base_gpu_id + options.rank)
+        self.torch_device = torch.device("cuda", options.base_gpu_id + options.local_rank)
         self.group = Group(options.rank, options.tp_size, self.torch_device)
         self._triton = options.attention_backend == "triton"
         self._dequantizes = options.dequantize

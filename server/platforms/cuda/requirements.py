@@ -16,7 +16,7 @@ _OLDEST_DRIVER = {"12": 525, "13": 580}  # by CUDA's major version
 
 def check_gpus(options: DeviceOptions, device: torch.device) -> None:
     """It also makes the device's context, so that its time shows in this phase."""
-    needed, found = options.base_gpu_id + options.tp_size, torch.cuda.device_count()
+    needed, found = options.base_gpu_id + options.local_size, torch.cuda.device_count()
     if found < needed:
         wanted = "CUDA needs a GPU"
         if needed > 1:

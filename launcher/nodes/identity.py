@@ -1,0 +1,105 @@
+"""What makes two nodes' checkpoints the same one, wherever each keeps it and however it is sharded.
+
+Reading every byte would double a start, so the weights are sampled. Training changes nearly all
+of a tensor that it touches, and --verify-checksums is there for damage.
+"""
+
+import os
+from collections.abc import Iterable
+from hashlib import blake2b
+
+from msgspec import Struct, msgpack
+from msgspec.structs import asdict
+
+from launcher.checkpoint.checkpoint import IO_THREADS, Checkpoint, as_launch_error
+from launcher.checkpoint.plan import AdapterPlan, LoadPlan
+from launcher.checkpoint.threads import map_threads
+from launcher.nodes.messages import Facts
+from launcher.startup.progress import Progress
+from server.layers.parameters import Source
+
+_SAMPLE_BYTES = 1024
+_MOST_TENSORS = 1024
+_MOST_REMOTE_TENSORS = 32  # each sample is a request
+_ADAPTER_SAMPLES = 256
+_ABOUT_FILES = ("files", "format", "ranks", "feed")  # every other field of a plan counts
+
+
+def identify(checkpoint: Checkpoint, progress: Progress) -> Facts:
+    """Blocks. A node that has yet to fetch the files samples only some of the same tensors."""
+    plan = checkpoint.plan
+    assert plan is not None
+    facts = _describe(plan, "the checkpoint's ")
+    facts["the checkpoint's weights"] = "dummy" if plan.format == "dummy" else "stored"
+    pieces = (piece for rank in plan.ranks for parameter in rank for piece in parameter.pieces)
+    by_name = {source.name: source for piece in pieces for source in piece.sources}
+    sources = [source for _, source in sorted(by_name.items()) if source.file >= 0]
+    listing = msgpack.encode([(each.name, each.dtype, each.shape) for each in sources])
+    facts["the checkpoint's list of tensors"] = _digest([listing])
+    sources = _thinned(sources, _MOST_TENSORS)
+    if checkpoint.missing_bytes:
+        sources = _thinned(sources, _MOST_REMOTE_TENSORS)
+
+    def sample(source: Source) -> Facts:
+        first, last = source.byte_span((0, source.shape[0]))
+        parts = [checkpoint.peek(plan.files[source.file], *span) for span in _spans(first, last, 3)]
+        read = [part for part in parts if part is not None]
+        return {f"the checkpoint's tensor {source.name}": _digest(read)} if read else {}
+
+    with as_launch_error():
+        for sampled in map_threads(sample, sources, IO_THREADS, progress):
+            facts |= sampled
+    return facts
+
+
+def identify_adapter(plan: AdapterPlan) -> Facts:
+    with as_launch_error(), open(plan.file.path, "rb", buffering=0) as file:
+        spans = _spans(0, plan.file.size, _ADAPTER_SAMPLES)
+        parts = [os.pread(file.fileno(), stop - start, start) for start, stop in spans]
+    return {f"the adapter {plan.name}": _digest([msgpack.encode(plan.modules), *parts])}
+
+
+def mismatch(node: str, ours: Facts, theirs: Facts, *, in_both: bool = True) -> str | None:
+    """For node 0 to say. Unless `in_both`, a fact that one side lacks is a difference."""
+    names = [name for name in ours | theirs if not in_both or (name in ours and name in theirs)]
+    if not (differing := [name for name in names if ours.get(name) != theirs.get(name)]):
+        return None
+    shown = "; ".join(
+        f"{name} is {theirs.get(name, 'not given')} there, "
+        f"and {ours.get(name, 'not given')} on node 0"
+        for name in differing[:3]
+    )
+    more = f"; and {len(differing) - 3} more" * (len(differing) > 3)
+    return (
+        f"{node} does not match node 0: {shown}{more}. "
+        "Give every node the same version, settings and files."
+    )
+
+
+def _describe(struct: Struct, prefix: str) -> Facts:
+    facts: Facts = {}
+    for name, value in asdict(struct).items():
+        if isinstance(struct, LoadPlan) and name in _ABOUT_FILES:
+            continue
+        if name == "config":
+            facts |= _describe(value, prefix)
+        else:
+            facts[prefix + name] = repr(value)
+    return facts
+
+
+def _thinned(sources: list[Source], most: int) -> list[Source]:
+    """Evenly spaced. The step is odd, so that it does not keep meeting one tensor of each layer."""
+    return sources[:: -(-len(sources) // most) | 1]
+
+
+def _spans(first: int, last: int, count: int) -> list[tuple[int, int]]:
+    """Samples from the first byte to the last."""
+    if (room := last - first - _SAMPLE_BYTES) <= (count - 1) * _SAMPLE_BYTES:
+        return [(first, last)]
+    starts = (first + room * place // (count - 1) for place in range(count))
+    return [(start, start + _SAMPLE_BYTES) for start in starts]
+
+
+def _digest(parts: Iterable[bytes]) -> str:
+    return blake2b(b"".join(parts), digest_size=8).hexdigest()

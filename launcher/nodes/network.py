@@ -1,0 +1,99 @@
+"""Addresses, interfaces and node 0's port. It is used before the ranks spawn, so imports little."""
+
+import errno
+import os
+import socket
+from contextlib import ExitStack
+
+from launcher.ipc.spawn import NodeSockets
+from server.errors import LaunchError
+
+
+def open_sockets(
+    host: str, port: int, node_rank: int, cleanup: ExitStack
+) -> tuple[socket.socket, NodeSockets]:
+    """The front's end of the link, and what its first rank inherits."""
+    rendezvous = None if node_rank else cleanup.enter_context(_listen(host, port))
+    ours, theirs = map(cleanup.enter_context, socket.socketpair())
+    return ours, NodeSockets(rendezvous, theirs)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    """A name is not looked up: a pod's may not resolve yet, and Debian's leads to loopback."""
+    address = "127.0.0.1" if host == "localhost" else host
+    if not _is_numeric(address):
+        address = "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
+    try:
+        return socket.create_server(
+            (address, port),
+            family=_family(address),
+            backlog=socket.SOMAXCONN,
+            dualstack_ipv6=address == "::",
+        )
+    except OSError as error:
+        remedy = "It must be an address of node 0: is this node's --node-rank right?"
+        if error.errno in (errno.EADDRINUSE, errno.EACCES):
+            remedy = "Choose another port, and check that only one node has --node-rank 0."
+        cause = os.strerror(error.errno or errno.EINVAL)
+        raise LaunchError(
+            f"Cannot listen on {host} port {port} (--dist-init-addr): {cause}. {remedy}"
+        ) from error
+
+
+def local_address(listener: int) -> str:
+    """Where this machine reaches a socket of its own."""
+    with socket.socket(fileno=os.dup(listener)) as copy:
+        address: str = copy.getsockname()[0]
+    return "127.0.0.1" if address in ("::", "0.0.0.0") else address
+
+
+def interface_towards(peer: str) -> str:
+    """The interface that has the address from which this machine would send to that one."""
+    with socket.socket(family := _family(peer), socket.SOCK_DGRAM) as probe:
+        probe.connect((peer, 9))  # it sends nothing, and only picks the route
+        ours = socket.inet_pton(family, probe.getsockname()[0].partition("%")[0])
+    if name := _interfaces().get(ours):
+        return name
+    raise LaunchError(
+        f"No interface has the address {socket.inet_ntop(family, ours)}, which leads to {peer}. "
+        "Set GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME."
+    )
+
+
+def _interfaces() -> dict[bytes, str]:
+    """By each of their addresses, from getifaddrs(3), which Gloo and NCCL read too."""
+    import ctypes
+
+    class Entry(ctypes.Structure):
+        _fields_ = (
+            ("next", ctypes.c_void_p),
+            ("name", ctypes.c_char_p),
+            ("flags", ctypes.c_uint),
+            ("address", ctypes.c_void_p),
+        )
+
+    # The offset and the size of the address, in a `sockaddr` of each family.
+    places: dict[int, tuple[int, int]] = {socket.AF_INET: (4, 4), socket.AF_INET6: (8, 16)}
+    libc, head, names = ctypes.CDLL(None), ctypes.c_void_p(), {}
+    pointer = None if libc.getifaddrs(ctypes.byref(head)) else head.value
+    while pointer:
+        entry = Entry.from_address(pointer)
+        if entry.address and (
+            place := places.get(ctypes.c_ushort.from_address(entry.address).value)
+        ):
+            names[ctypes.string_at(entry.address + place[0], place[1])] = os.fsdecode(entry.name)
+        pointer = entry.next
+    libc.freeifaddrs(head)
+    return names
+
+
+def _family(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
+def _is_numeric(host: str) -> bool:
+    try:
+        socket.inet_pton(_family(host), host)
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,152 @@
+"""Carries bytes between the nodes, through the queues of torch's TCP store.
+
+It runs on threads of each node's first rank, since a front has no torch. They never wait for that
+rank's loop, so heartbeats flow while it is stuck in a collective.
+"""
+
+import os
+import select
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import chain
+
+from msgspec import msgpack
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
+from launcher.ipc import messages as m
+from launcher.ipc.channel import Channel, Receiver
+from launcher.nodes import messages as n
+from launcher.nodes.network import interface_towards, local_address
+from server.framing import frame, read_frame
+from server.platforms.collectives import TIMEOUT, Group
+
+_LARGEST_VALUE = 4 << 20  # the store drops a client that sends over 8 MiB at once
+_CONNECT_SECONDS = 2.0
+_FIRST_RETRY, _LAST_RETRY = 0.02, 0.25
+
+
+class Relay:
+    _address: str  # of the store, once it is reached
+    _store: TCPStore  # for the rank's loop
+
+    def __init__(self, node: m.NodeConfig, link: int, listener: int | None) -> None:
+        """Node 0 serves the store on `listener`, which its front has bound."""
+        self._node, self._link = node, socket.socket(fileno=link)
+        self._sending = threading.Lock()
+        if listener is None:
+            self._spawn(self._find_store)
+            return
+        self._address = local_address(listener)
+        self._store = TCPStore(
+            self._address,
+            node.port,
+            is_master=True,
+            timeout=TIMEOUT,
+            wait_for_workers=False,
+            master_listen_fd=listener,
+        )
+        self._spawn(lambda: self._carry(self._client(), self._address))
+
+    def send(self, message: m.ToRank | m.FromRank) -> None:
+        """From rank 0 to the other nodes. The store is on this machine, so it waits for none."""
+        data = frame(message)
+        for node in range(1, self._node.count):
+            for start in range(0, len(data), _LARGEST_VALUE):
+                self._store.queue_push(_stream(node), data[start : start + _LARGEST_VALUE])
+
+    def follow_rank_zero(self, front: Channel) -> Receiver:
+        """What the front sends, and from now on also what rank 0 does."""
+        inlet, outlet = socket.socketpair()
+        self._inlet = inlet  # it outlives the thread: the front says why the group has ended
+
+        def pump() -> None:
+            store, key = self._client(), _stream(self._node.rank)
+            while True:
+                inlet.sendall(store.queue_pop(key))
+
+        self._spawn(pump)
+        return _Either(front, Channel(outlet.detach()))
+
+    def _find_store(self) -> None:
+        """torch's own retries come seconds apart, and do not say why they fail."""
+        pause = _FIRST_RETRY
+        while True:
+            try:
+                place = self._node.host, self._node.port
+                with socket.create_connection(place, _CONNECT_SECONDS) as probe:
+                    if probe.getsockname() == probe.getpeername():  # TCP can connect to itself
+                        raise ConnectionRefusedError("Connection refused")
+                    self._address, ours = probe.getpeername()[0], probe.getsockname()[0]
+                self._tell(n.Unreachable("its port is open, but it has not answered"))
+                store = self._client()
+                break
+            except (OSError, UnicodeError, RuntimeError) as error:
+                cause = getattr(error, "strerror", None) or str(error)
+                self._tell(n.Unreachable(cause.partition("\n")[0]))
+            time.sleep(pause := min(pause * 1.1, _LAST_RETRY))
+        self._carry(store, ours)
+
+    def _carry(self, store: TCPStore, our_address: str) -> None:
+        self._spawn(self._post)
+        self._tell(n.Linked(self._address, our_address))
+        while True:
+            self._tell(n.Delivered(store.queue_pop(self._node.mailbox)))
+
+    def _post(self) -> None:
+        store, posts = self._client(), self._link.makefile("rb")
+        decoder = msgpack.Decoder(n.Post)
+        while True:
+            post = decoder.decode(read_frame(posts))
+            store.queue_push(post.mailbox, post.body)
+            if post.confirm:
+                store.queue_len(post.mailbox)  # a push has no reply, and this comes after it
+                self._tell(n.Confirmed())
+
+    def _client(self) -> TCPStore:
+        """Each thread needs its own, since a client that waits does nothing else."""
+        return TCPStore(self._address, self._node.port, timeout=TIMEOUT)
+
+    def _tell(self, message: n.FromRelay) -> None:
+        with self._sending:
+            self._link.sendall(frame(message))
+
+    def _spawn(self, work: Callable[[], None]) -> None:
+        def run() -> None:
+            try:
+                work()
+            except (RuntimeError, OSError):  # the store has gone, or the front
+                with suppress(OSError):
+                    self._tell(n.Broken())
+
+        threading.Thread(target=run, name="relay", daemon=True).start()
+
+
+def join_group(group: Group, task: m.Join, port: int) -> None:
+    """Left to themselves, Gloo goes by the host's name and NCCL by the order of the interfaces."""
+    if not {"GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"} <= os.environ.keys():
+        interface = interface_towards(task.peer)
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        if "NCCL_SOCKET_IFNAME" not in os.environ:
+            os.environ["NCCL_SOCKET_IFNAME"] = f"={interface}"  # or it would be a prefix
+            os.environ.setdefault(
+                "NCCL_SOCKET_FAMILY", "AF_INET6" if ":" in task.peer else "AF_INET"
+            )
+    group.join(TCPStore(task.store, port, timeout=TIMEOUT))
+
+
+def _stream(node: int) -> str:
+    return f"ranks/{node}"
+
+
+class _Either:
+    def __init__(self, *channels: Channel) -> None:
+        self._channels, self._poll = channels, select.poll()
+        for channel in channels:
+            self._poll.register(channel, select.POLLIN)
+
+    def receive(self, timeout: float | None) -> list[m.ToRank]:
+        self._poll.poll(None if timeout is None else max(0, timeout) * 1000)
+        return list(chain.from_iterable(channel.receive(0) for channel in self._channels))
