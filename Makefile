@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
+CONDA_CREATE := micromamba create --quiet --yes --override-channels --channel conda-forge --prefix
 # The tests start hundreds of processes, and without bytecode each would compile the project anew.
 unexport PYTHONDONTWRITEBYTECODE
 C_SOURCES := $(wildcard server/platforms/cpu/csrc/*)
@@ -8,6 +9,7 @@ C_SOURCES := $(wildcard server/platforms/cpu/csrc/*)
 cuda_tests = tests/platforms/cuda $(shell grep -rlE '$(1)' tests --include='test_*.py' --exclude-dir=cuda)
 
 .PHONY: serve test test-slow test-clients test-quantizers lint format bench sim-check gpu-wheels gpu-check gpu-bench
+.PHONY: manifests
 
 serve: .venv/.built
 	exec $(BIN)/launch-server $(ARGS)
@@ -57,6 +59,12 @@ bench: .venv/.dev .venv/.built
 	$(BIN)/python -m benchmarks.startup --json .tools/startup.json
 	$(BIN)/python -m benchmarks.chart .tools/startup.json docs/startup.svg
 	$(BIN)/python -m benchmarks.decode
+
+manifests: .tools/helm
+	$(PYTHON) charts/render.py
+
+.tools/helm:
+	$(CONDA_CREATE) $(CURDIR)/$@ kubernetes-helm=4.2.0
 
 .venv/.serve: requirements.txt
 	$(PYTHON) -m venv .venv

@@ -1,10 +1,11 @@
-# A server that starts from a bucket, with no volume and no download Job. See docs/storage.md.
+# From charts/launch-server, by `make manifests`: launch-server-bucket --values examples/bucket.yaml
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  name: launch-server-bucket
+  name: "launch-server-bucket"
+  labels:
+    app.kubernetes.io/name: launch-server-bucket
   annotations:
-    # A role that may list the bucket and read the prefix. GKE needs no annotation, and AKS has its own.
     eks.amazonaws.com/role-arn: arn:aws:iam::111122223333:role/launch-server
 automountServiceAccountToken: false # the cloud's webhook mounts a token of its own
 ---
@@ -12,48 +13,75 @@ apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: launch-server-bucket
+  labels:
+    app.kubernetes.io/name: launch-server-bucket
 spec:
+  # No `replicas`: applying this again would undo the autoscaler's choice.
   selector:
-    matchLabels: {app.kubernetes.io/name: launch-server-bucket}
+    matchLabels:
+      app.kubernetes.io/name: launch-server-bucket
   strategy:
-    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0} # a rollout needs room for one more pod
   progressDeadlineSeconds: 2400
   template:
     metadata:
-      labels: {app.kubernetes.io/name: launch-server-bucket}
+      labels:
+        app.kubernetes.io/name: launch-server-bucket
+      annotations:
+        prometheus.io/port: "30000"
+        prometheus.io/scrape: "true"
     spec:
-      serviceAccountName: launch-server-bucket
-      terminationGracePeriodSeconds: 45
+      terminationGracePeriodSeconds: 45 # the pre-stop pause, --shutdown-timeout, and time to exit
+      automountServiceAccountToken: false
       enableServiceLinks: false
+      serviceAccountName: "launch-server-bucket"
       securityContext:
+        fsGroup: 10001
+        fsGroupChangePolicy: OnRootMismatch
+        runAsGroup: 10001
         runAsNonRoot: true
         runAsUser: 10001
-        runAsGroup: 10001
-        fsGroup: 10001 # to read that token
-        seccompProfile: {type: RuntimeDefault}
+        seccompProfile:
+          type: RuntimeDefault
+      affinity:
+        # It needs Ampere or later. NVIDIA's feature discovery sets this label, and a node without
+        # the label is not ruled out.
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions:
+                  - {key: nvidia.com/gpu.compute.major, operator: NotIn, values: ["5", "6", "7"]}
       containers:
         - name: server
-          image: launch-server:cuda
+          image: "launch-server:cuda"
           command: [launch-server]
           args:
-            - --config=/etc/launch-server/qwen3-8b.yaml
-            - --model-path=s3://my-models/qwen3-8b/v1 # a new prefix for each version is a rollout
-            - --served-model-name=Qwen/Qwen3-8B
-            - --object-cache-gb=0 # the weights pass through memory only
-            - --shutdown-timeout=30
+            - --config
+            - /etc/launch-server/qwen3-8b.yaml
+            - --model-path
+            - s3://my-models/qwen3-8b/v1
+            - --object-cache-gb
+            - "0"
+            - --shutdown-timeout
+            - "30"
+            - --served-model-name
+            - Qwen/Qwen3-8B
           env:
-            - {name: AWS_REGION, value: us-east-1}
             - {name: LAUNCH_SERVER_HOST, value: 0.0.0.0}
+            - {name: LAUNCH_SERVER_CACHE_DIR, value: /cache}
             - {name: LAUNCH_SERVER_LOG_FORMAT, value: json}
             - name: LAUNCH_SERVER_API_KEY
               valueFrom:
-                secretKeyRef: {name: launch-server, key: api-key}
+                secretKeyRef: {name: "launch-server", key: "api-key"}
+            - name: AWS_REGION
+              value: us-east-1
           ports:
             - {name: http, containerPort: 30000}
+          # Every second: a pod that is ready waits for the next probe before it gets a request.
           startupProbe:
             httpGet: {path: /readyz, port: http}
             periodSeconds: 1
-            failureThreshold: 1830
+            failureThreshold: 1830 # past --startup-timeout, whose error names the phase
           readinessProbe:
             httpGet: {path: /readyz, port: http}
             periodSeconds: 1
@@ -64,22 +92,28 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 3
           lifecycle:
-            preStop:
+            preStop: # proxies still send requests for a moment after a pod is deleted
               sleep: {seconds: 5}
           resources:
-            # The download runs ahead of the GPU by at most half of the spare memory.
-            requests: {cpu: "4", memory: 16Gi}
-            limits: {memory: 16Gi, nvidia.com/gpu: 1}
+            limits:
+              memory: 16Gi
+              nvidia.com/gpu: 1
+            requests:
+              cpu: "4"
+              memory: 16Gi
           securityContext:
             allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: false # for Triton's kernels. On the CPU it may be true.
+            readOnlyRootFilesystem: false
             capabilities: {drop: [ALL]}
 ---
 apiVersion: v1
 kind: Service
 metadata:
   name: launch-server-bucket
+  labels:
+    app.kubernetes.io/name: launch-server-bucket
 spec:
-  selector: {app.kubernetes.io/name: launch-server-bucket}
+  selector:
+    app.kubernetes.io/name: launch-server-bucket
   ports:
     - {name: http, port: 80, targetPort: http}

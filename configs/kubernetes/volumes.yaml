@@ -1,20 +1,22 @@
-# Pods on different nodes share these, so the storage class must offer ReadWriteMany.
-# The read speed of the first sets the cold start.
+# From charts/launch-server, by `make manifests`: launch-server --values examples/volume.yaml
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
   name: launch-server-models
+  labels:
+    app.kubernetes.io/name: launch-server
 spec:
   accessModes: [ReadWriteMany]
   resources:
     requests:
       storage: 100Gi
 ---
-# Compiled kernels: the first pod fills it, and the later ones compile nothing.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
   name: launch-server-cache
+  labels:
+    app.kubernetes.io/name: launch-server
 spec:
   accessModes: [ReadWriteMany]
   resources:

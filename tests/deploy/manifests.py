@@ -1,17 +1,33 @@
 """The files under configs/, and what a container would be started with."""
 
+import copy
+import functools
 from pathlib import Path
 
 import yaml
 
+from launcher.settings.parse import parse
+
 ROOT = Path(__file__).parents[2]
 CONFIGS = ROOT / "configs"
 PRESETS_IN_IMAGE = "/etc/launch-server"
+OLDEST, NEWEST = "1.30", "1.37"  # the pre-stop sleep is on by default from 1.30
+
+
+@functools.cache
+def _resources():
+    paths = sorted((CONFIGS / "kubernetes").rglob("*.yaml"))
+    return [resource for path in paths for resource in yaml.safe_load_all(path.read_text())]
 
 
 def resources():
-    paths = sorted((CONFIGS / "kubernetes").rglob("*.yaml"))
-    return [resource for path in paths for resource in yaml.safe_load_all(path.read_text())]
+    return copy.deepcopy(_resources())
+
+
+def built_in(resource):
+    """Kubernetes publishes no schemas for the others."""
+    group = resource["apiVersion"].rpartition("/")[0]
+    return "." not in group or group == "networking.k8s.io"
 
 
 def find(kind, name="launch-server"):
@@ -19,8 +35,14 @@ def find(kind, name="launch-server"):
     return found
 
 
+def template_of(workload):
+    if workload["kind"] == "LeaderWorkerSet":
+        return workload["spec"]["leaderWorkerTemplate"]["workerTemplate"]
+    return workload["spec"]["template"]
+
+
 def pod_of(workload):
-    return workload["spec"]["template"]["spec"]
+    return template_of(workload)["spec"]
 
 
 def container_of(workload):
@@ -35,3 +57,8 @@ def arguments(container):
 def variables(container):
     """Without those from the Secret."""
     return {entry["name"]: entry["value"] for entry in container["env"] if "value" in entry}
+
+
+def settings_of(workload):
+    container = container_of(workload)
+    return parse(arguments(container), variables(container))

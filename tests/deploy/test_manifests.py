@@ -1,20 +1,21 @@
 import kubernetes_validate
 import pytest
 
-from launcher.settings.parse import parse
-from tests.deploy.manifests import arguments, container_of, find, pod_of, resources, variables
-
-# Kubernetes publishes no schemas for these: only what they refer to is checked.
-KEDA_KINDS = {"InterceptorRoute", "ScaledObject"}
-OLDEST, NEWEST = "1.30", "1.37"  # the pre-stop sleep is on by default from 1.30
+from tests.deploy.manifests import (
+    NEWEST,
+    OLDEST,
+    built_in,
+    container_of,
+    find,
+    pod_of,
+    resources,
+    settings_of,
+    template_of,
+)
 
 DEPLOYMENT, JOB = find("Deployment"), find("Job", "launch-server-download")
+GROUP = find("LeaderWorkerSet", "launch-server-nodes")
 SERVER = container_of(DEPLOYMENT)
-
-
-def settings_of(workload):
-    container = container_of(workload)
-    return parse(arguments(container), variables(container))
 
 
 def mounted_at(workload, path):
@@ -24,9 +25,7 @@ def mounted_at(workload, path):
 
 
 @pytest.mark.parametrize("version", [OLDEST, NEWEST])
-@pytest.mark.parametrize(
-    "resource", [r for r in resources() if r["kind"] not in KEDA_KINDS], ids=lambda r: r["kind"]
-)
+@pytest.mark.parametrize("resource", [*filter(built_in, resources())], ids=lambda r: r["kind"])
 def test_resource_fits_the_published_schema(resource, version):
     assert kubernetes_validate.validate(resource, version, strict=True) == version
 
@@ -38,7 +37,9 @@ def test_the_schemas_catch_a_misspelt_field():
         kubernetes_validate.validate(deployment, NEWEST, strict=True)
 
 
-@pytest.mark.parametrize("workload", [DEPLOYMENT, JOB], ids=lambda workload: workload["kind"])
+@pytest.mark.parametrize(
+    "workload", [DEPLOYMENT, JOB, GROUP], ids=lambda workload: workload["kind"]
+)
 def test_pod_meets_the_restricted_security_standard(workload):
     pod = pod_of(workload)
     assert pod["securityContext"]["runAsNonRoot"]
@@ -48,7 +49,7 @@ def test_pod_meets_the_restricted_security_standard(workload):
         "readOnlyRootFilesystem": True,
         "capabilities": {"drop": ["ALL"]},
     }
-    assert {key for v in pod["volumes"] for key in v} == {
+    assert {key for v in pod["volumes"] for key in v} <= {
         "name",
         "emptyDir",
         "persistentVolumeClaim",
@@ -113,3 +114,27 @@ def test_a_pod_starts_from_a_bucket_with_no_volume():
     assert find("Service", name)["spec"]["selector"] == labels
     for key in ("ports", "startupProbe", "readinessProbe", "livenessProbe", "lifecycle"):
         assert container_of(deployment)[key] == SERVER[key]
+
+
+def test_a_groups_pod_fits_the_published_schema():
+    template = {"apiVersion": "v1", "kind": "PodTemplate", "metadata": GROUP["metadata"]}
+    template["template"] = template_of(GROUP)
+    assert kubernetes_validate.validate(template, NEWEST, strict=True) == NEWEST
+
+
+def test_only_a_groups_own_pods_reach_more_than_its_http_port():
+    policy = find("NetworkPolicy", "launch-server-nodes")["spec"]
+    pods = {"matchLabels": template_of(GROUP)["metadata"]["labels"]}
+    (http,) = container_of(GROUP)["ports"]
+    assert (policy["podSelector"], policy["policyTypes"]) == (pods, ["Ingress"])
+    assert policy["ingress"] == [
+        {"ports": [{"protocol": "TCP", "port": http["containerPort"]}]},
+        {"from": [{"podSelector": pods}]},
+    ]
+
+
+def test_the_released_selectors_stand():
+    """Kubernetes refuses to change them on a Deployment that runs."""
+    for name in "launch-server", "launch-server-bucket":
+        selector = find("Deployment", name)["spec"]["selector"]
+        assert selector == {"matchLabels": {"app.kubernetes.io/name": name}}

@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import httpx
+import pytest
 
 from tests.deploy.manifests import arguments, container_of, find, pod_of, variables
 from tests.support.process import ServerProcess, wait_for
@@ -86,6 +87,7 @@ def terminate(pod, endpoints):
     return json.loads(last)
 
 
+@pytest.mark.slow
 def test_no_request_fails_while_one_server_replaces_another(tiny_folder, tmp_path):
     endpoints, turns = [], itertools.count()
 

@@ -1,11 +1,16 @@
+# From charts/launch-server, by `make manifests`: launch-server --values examples/volume.yaml --set autoscaling.mode=queue-length
 # Needs Prometheus, and an adapter that serves these gauges on the custom metrics API.
-# Apply this or to-zero.yaml, not both.
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:
   name: launch-server
+  labels:
+    app.kubernetes.io/name: launch-server
 spec:
-  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: launch-server}
+  scaleTargetRef:
+    apiVersion: apps/v1
+    kind: Deployment
+    name: launch-server
   minReplicas: 2
   maxReplicas: 8
   metrics:

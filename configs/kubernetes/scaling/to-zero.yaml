@@ -1,6 +1,6 @@
-# Needs KEDA, and its HTTP add-on from 0.14, in the namespace `keda`. A Service sends nothing to
-# an unready pod, so clients call launch-server-proxy, which holds their requests until one is.
-# Apply this or queue-length.yaml, not both.
+# From charts/launch-server, by `make manifests`: launch-server --values examples/volume.yaml --set autoscaling.mode=to-zero
+# Needs KEDA, and its HTTP add-on from 0.14. A Service sends nothing to an unready pod, so
+# clients call this proxy, which holds their requests until one is ready.
 apiVersion: v1
 kind: Service
 metadata:
@@ -15,10 +15,13 @@ apiVersion: http.keda.sh/v1beta1
 kind: InterceptorRoute
 metadata:
   name: launch-server
+  labels:
+    app.kubernetes.io/name: launch-server
 spec:
   target: {service: launch-server, port: 80}
   rules:
-    - hosts: [launch-server-proxy] # add each name that clients use
+    - hosts: # each name that clients use
+        - launch-server-proxy
   scalingMetric:
     concurrency: {targetValue: 96}
   timeouts:
@@ -29,8 +32,13 @@ apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
 metadata:
   name: launch-server
+  labels:
+    app.kubernetes.io/name: launch-server
 spec:
-  scaleTargetRef: {name: launch-server}
+  scaleTargetRef:
+    apiVersion: apps/v1
+    kind: Deployment
+    name: launch-server
   minReplicaCount: 0
   maxReplicaCount: 8
   cooldownPeriod: 300

@@ -1,0 +1,9 @@
+# SmolLM2-135M with no GPU.
+image:
+  tag: cpu
+model:
+  preset: laptop-cpu
+gpus: 0
+resources:
+  requests: {cpu: 500m, memory: 2Gi}
+  limits: {memory: 2Gi}

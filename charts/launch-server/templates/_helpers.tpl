@@ -1,0 +1,59 @@
+{{- define "launch-server.name" -}}
+{{- if contains .Chart.Name .Release.Name -}}
+{{ .Release.Name }}
+{{- else -}}
+{{ .Release.Name }}-{{ .Chart.Name }}
+{{- end -}}
+{{- end -}}
+
+{{/* The one label that selects a release's pods. A Deployment's selector can never change. */}}
+{{- define "launch-server.labels" -}}
+app.kubernetes.io/name: {{ include "launch-server.name" . }}
+{{- end -}}
+
+{{/* The pods that take requests: of a group, only node 0. */}}
+{{- define "launch-server.servingLabels" -}}
+{{ include "launch-server.labels" . }}
+{{- if gt (int .Values.nodes) 1 }}
+leaderworkerset.sigs.k8s.io/worker-index: "0"
+{{- end }}
+{{- end -}}
+
+{{- define "launch-server.scaleTarget" -}}
+{{- if gt (int .Values.nodes) 1 -}}
+apiVersion: leaderworkerset.x-k8s.io/v1
+kind: LeaderWorkerSet
+{{- else -}}
+apiVersion: apps/v1
+kind: Deployment
+{{- end }}
+name: {{ include "launch-server.name" . }}
+{{- end -}}
+
+{{- define "launch-server.replicas" -}}
+{{- if kindIs "invalid" .Values.replicas -}}
+# No `replicas`: applying this again would undo the autoscaler's choice.
+{{- else -}}
+replicas: {{ int .Values.replicas }}
+{{- end -}}
+{{- end -}}
+
+{{- define "launch-server.startupTimeout" -}}
+{{ int (.Values.startupTimeout | default 1800) }}
+{{- end -}}
+
+{{- define "launch-server.modelsClaim" -}}
+{{ .Values.volume.existingClaim | default (printf "%s-models" (include "launch-server.name" .)) }}
+{{- end -}}
+
+{{- define "launch-server.cacheClaim" -}}
+{{ .Values.cache.existingClaim | default (printf "%s-cache" (include "launch-server.name" .)) }}
+{{- end -}}
+
+{{- define "launch-server.secret" -}}
+{{ .Values.secret.name | default (include "launch-server.name" .) }}
+{{- end -}}
+
+{{- define "launch-server.serviceAccount" -}}
+{{ .Values.serviceAccount.name | default (include "launch-server.name" .) }}
+{{- end -}}

@@ -1,0 +1,150 @@
+{{/* The server's flags, as a JSON list. The user's come last, and so win. */}}
+{{- define "launch-server.serverArgs" -}}
+{{- $args := include "launch-server.modelArgs" . | fromJsonArray -}}
+{{- $nodes := int .Values.nodes -}}
+{{- $ranks := mul $nodes (max .Values.gpus 1) -}}
+{{- if eq .Values.model.source "bucket" }}{{ $args = concat $args (list "--object-cache-gb" 0) }}{{ end -}}
+{{- if gt $ranks 1 }}{{ $args = concat $args (list "--tp-size" $ranks) }}{{ end -}}
+{{- if gt $nodes 1 -}}
+{{- $args = concat $args (list "--nnodes" $nodes "--node-rank" "$(NODE_RANK)") -}}
+{{- $args = concat $args (list "--dist-init-addr" "$(LWS_LEADER_ADDRESS):29500") -}}
+{{- end -}}
+{{- with .Values.startupTimeout }}{{ $args = concat $args (list "--startup-timeout" (int .)) }}{{ end -}}
+{{ concat $args (list "--shutdown-timeout" (int .Values.shutdownTimeout)) .Values.args | toStrings | toJson }}
+{{- end -}}
+
+{{/* The pod's volumes, as a YAML list in which each also has its mount. */}}
+{{- define "launch-server.volumes" -}}
+{{- if eq .Values.model.source "volume" }}
+- name: models
+  mount: {mountPath: /models, readOnly: true}
+  persistentVolumeClaim: {claimName: {{ include "launch-server.modelsClaim" . | quote }}, readOnly: true}
+{{- else if eq .Values.model.source "hub" }}
+- {name: models, mount: {mountPath: /models}, emptyDir: {}}
+{{- end }}
+{{- if eq .Values.cache.type "volume" }}
+- name: cache
+  mount: {mountPath: /cache}
+  persistentVolumeClaim: {claimName: {{ include "launch-server.cacheClaim" . | quote }}}
+{{- else if eq .Values.cache.type "emptyDir" }}
+- {name: cache, mount: {mountPath: /cache}, emptyDir: {}}
+{{- end }}
+{{- if ne .Values.cache.type "image" }}
+- {name: tmp, mount: {mountPath: /tmp}, emptyDir: {}} # Triton and its C compiler work here
+{{- end }}
+{{- if gt (mul .Values.nodes .Values.gpus) 1 }}
+- {name: shm, mount: {mountPath: /dev/shm}, emptyDir: {medium: Memory}} # for NCCL
+{{- end }}
+{{- end -}}
+
+{{- define "launch-server.podTemplate" -}}
+{{- $gpus := int .Values.gpus -}}
+{{- $volumes := include "launch-server.volumes" . | fromYamlArray -}}
+{{- $resources := deepCopy .Values.resources -}}
+{{- $affinity := .Values.affinity -}}
+{{- if $gpus -}}
+{{- $resources = merge $resources (dict "limits" (dict "nvidia.com/gpu" $gpus)) -}}
+{{- end -}}
+metadata:
+  labels:
+    {{- include "launch-server.labels" . | nindent 4 }}
+    {{- if .Values.inferencePool.enabled }}
+    inference.networking.k8s.io/engine-type: sglang # whose names for the metrics the picker reads
+    {{- end }}
+    {{- with .Values.podLabels }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
+  {{- with .Values.podAnnotations }}
+  annotations:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
+spec:
+  terminationGracePeriodSeconds: {{ add .Values.shutdownTimeout 15 }} # the pre-stop pause, --shutdown-timeout, and time to exit
+  {{- include "launch-server.podSettings" . | nindent 2 }}
+  {{- range $key := list "topologySpreadConstraints" "runtimeClassName" }}
+  {{- with get $.Values $key }}
+  {{- dict $key . | toYaml | nindent 2 }}
+  {{- end }}
+  {{- end }}
+  {{- if or $gpus $affinity }}
+  affinity:
+    {{- if and $gpus (not (hasKey $affinity "nodeAffinity")) }}
+    # It needs Ampere or later. NVIDIA's feature discovery sets this label, and a node without
+    # the label is not ruled out.
+    nodeAffinity:
+      requiredDuringSchedulingIgnoredDuringExecution:
+        nodeSelectorTerms:
+          - matchExpressions:
+              - {key: nvidia.com/gpu.compute.major, operator: NotIn, values: ["5", "6", "7"]}
+    {{- end }}
+    {{- with $affinity }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
+  {{- end }}
+  containers:
+    - name: server
+      {{- include "launch-server.command" . | nindent 6 }}
+      args:
+        {{- include "launch-server.serverArgs" . | fromJsonArray | toYaml | nindent 8 }}
+      env:
+        - {name: LAUNCH_SERVER_HOST, value: 0.0.0.0}
+        {{- if ne .Values.model.source "bucket" }}
+        - {name: LAUNCH_SERVER_DOWNLOAD_DIR, value: /models}
+        {{- end }}
+        - {name: LAUNCH_SERVER_CACHE_DIR, value: /cache}
+        - {name: LAUNCH_SERVER_LOG_FORMAT, value: json}
+        {{- if eq .Values.model.source "volume" }}
+        - {name: HF_HUB_OFFLINE, value: "1"}
+        {{- end }}
+        {{- range $name, $key := dict "API_KEY" .Values.secret.apiKey "ADMIN_API_KEY" .Values.secret.adminApiKey }}
+        {{- if $key }}
+        - name: LAUNCH_SERVER_{{ $name }}
+          valueFrom:
+            secretKeyRef: {name: {{ include "launch-server.secret" $ | quote }}, key: {{ quote $key }}}
+        {{- end }}
+        {{- end }}
+        {{- if gt (int .Values.nodes) 1 }}
+        - name: NODE_RANK
+          valueFrom:
+            fieldRef:
+              fieldPath: metadata.labels['leaderworkerset.sigs.k8s.io/worker-index']
+        {{- end }}
+        {{- include "launch-server.moreEnv" (dict "root" . "hub" (eq .Values.model.source "hub")) | replace "\n" "\n      " }}
+      ports:
+        - {name: http, containerPort: 30000}
+      # Every second: a pod that is ready waits for the next probe before it gets a request.
+      startupProbe:
+        httpGet: {path: /readyz, port: http}
+        periodSeconds: 1
+        failureThreshold: {{ add (include "launch-server.startupTimeout" .) 30 }} # past --startup-timeout, whose error names the phase
+      readinessProbe:
+        httpGet: {path: /readyz, port: http}
+        periodSeconds: 1
+        failureThreshold: 3
+      livenessProbe:
+        httpGet: {path: /livez, port: http}
+        periodSeconds: 10
+        timeoutSeconds: 5
+        failureThreshold: 3
+      lifecycle:
+        preStop: # proxies still send requests for a moment after a pod is deleted
+          sleep: {seconds: 5}
+      resources:
+        {{- toYaml $resources | nindent 8 }}
+      securityContext:
+        allowPrivilegeEscalation: false
+        readOnlyRootFilesystem: {{ ne .Values.cache.type "image" }}
+        capabilities: {drop: [ALL]}
+  {{- if $volumes }}
+      volumeMounts:
+        {{- range $volumes }}
+        - name: {{ .name }}
+          {{- toYaml .mount | nindent 10 }}
+        {{- end }}
+  volumes:
+    {{- range $volumes }}
+    - name: {{ .name }}
+      {{- omit . "name" "mount" | toYaml | nindent 6 }}
+    {{- end }}
+  {{- end }}
+{{- end -}}

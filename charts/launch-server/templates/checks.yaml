@@ -1,0 +1,42 @@
+{{- /* Values that fit the schema, but not each other. */ -}}
+{{- $model := .Values.model -}}
+{{- $isUrl := regexMatch "^(s3|gs|az)://" $model.path -}}
+{{- if not (or $model.preset $model.path) -}}
+{{ fail "Set model.path or model.preset." }}
+{{- end -}}
+{{- if and (eq $model.source "bucket") (not $isUrl) -}}
+{{ fail "model.source is bucket, so model.path must begin with s3://, gs:// or az://." }}
+{{- end -}}
+{{- if and (eq $model.source "hub") $isUrl -}}
+{{ fail "model.path is in a bucket, so set model.source to bucket." }}
+{{- end -}}
+{{- if and (hasPrefix "/models" $model.path) (or (ne $model.source "volume") .Values.volume.download) -}}
+{{ fail "model.path is a folder on a volume, so set model.source to volume and volume.download to false." }}
+{{- end -}}
+{{- if and (ne .Values.autoscaling.mode "none") (not (kindIs "invalid" .Values.replicas)) -}}
+{{ fail "Leave replicas unset with autoscaling, or each upgrade would undo the autoscaler's choice." }}
+{{- end -}}
+{{- if and .Values.inferencePool.enabled (not .Values.inferencePool.endpointPicker.name) -}}
+{{ fail "Set inferencePool.endpointPicker.name to the endpoint picker's Service." }}
+{{- end -}}
+{{- if gt (len (include "launch-server.name" .)) 45 -}}
+{{ fail "The release's name is too long: with launch-server in it, it may have 45 characters." }}
+{{- end -}}
+
+{{- $owned := dict
+  "--host" "the Service expects all addresses"
+  "--port" "set service.port"
+  "--api-key" "set secret.apiKey"
+  "--admin-api-key" "set secret.adminApiKey"
+  "--startup-timeout" "set startupTimeout"
+  "--shutdown-timeout" "set shutdownTimeout"
+  "--nnodes" "set nodes"
+  "--node-rank" "set nodes"
+  "--dist-init-addr" "set nodes"
+-}}
+{{- range .Values.args -}}
+{{- $flag := splitList "=" . | first | replace "_" "-" -}}
+{{- with get $owned $flag -}}
+{{ fail (printf "Leave %s out of args: %s." $flag .) }}
+{{- end -}}
+{{- end -}}

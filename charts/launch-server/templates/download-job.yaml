@@ -1,0 +1,53 @@
+{{- if and (eq .Values.model.source "volume") .Values.volume.download -}}
+# Fills the model volume, so that no pod waits for the hub while it holds a GPU.
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: {{ include "launch-server.name" . }}-download
+  labels:
+    {{- include "launch-server.labels" . | nindent 4 }}
+  {{- /* At the install it cannot be a hook, which would run before its volume exists. */}}
+  {{- if .Release.IsUpgrade }}
+  annotations:
+    helm.sh/hook: pre-upgrade # the rollout begins once the new weights are there
+    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+  {{- end }}
+spec:
+  backoffLimit: 4
+  ttlSecondsAfterFinished: 3600
+  template:
+    {{- with .Values.podLabels }}
+    metadata:
+      labels:
+        {{- toYaml . | nindent 8 }}
+    {{- end }}
+    spec:
+      restartPolicy: Never
+      {{- include "launch-server.podSettings" . | nindent 6 }}
+      containers:
+        - name: download
+          {{- include "launch-server.command" . | nindent 10 }}
+          args:
+            {{- $args := include "launch-server.modelArgs" . | fromJsonArray }}
+            {{- concat $args (list "--download-only" "--verify-checksums") .Values.args | toYaml | nindent 12 }}
+          env:
+            - {name: LAUNCH_SERVER_DOWNLOAD_DIR, value: /models}
+            {{- include "launch-server.moreEnv" (dict "root" . "hub" true) | replace "\n" "\n          " }}
+          resources:
+            {{- toYaml .Values.volume.downloadResources | nindent 12 }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: models, mountPath: /models}
+            - {name: cache, mountPath: /cache}
+            - {name: tmp, mountPath: /tmp}
+      volumes:
+        - name: models
+          persistentVolumeClaim: {claimName: {{ include "launch-server.modelsClaim" . | quote }}}
+        - name: cache
+          emptyDir: {}
+        - name: tmp
+          emptyDir: {}
+{{- end }}

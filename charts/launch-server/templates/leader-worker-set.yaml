@@ -1,0 +1,19 @@
+{{- if gt (int .Values.nodes) 1 -}}
+apiVersion: leaderworkerset.x-k8s.io/v1
+kind: LeaderWorkerSet
+metadata:
+  name: {{ include "launch-server.name" . }}
+  labels:
+    {{- include "launch-server.labels" . | nindent 4 }}
+spec:
+  {{ include "launch-server.replicas" . }}
+  startupPolicy: LeaderCreated # node 0 is not ready until the others have joined it
+  rolloutStrategy:
+    type: RollingUpdate
+    rollingUpdateConfiguration: {maxSurge: 1, maxUnavailable: 0} # needs room for one more group
+  leaderWorkerTemplate:
+    size: {{ int .Values.nodes }}
+    restartPolicy: RecreateGroupOnPodRestart # a node cannot join a group that has started
+    workerTemplate: # the leader's too
+      {{- include "launch-server.podTemplate" . | nindent 6 }}
+{{- end }}

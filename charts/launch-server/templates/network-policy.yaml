@@ -1,0 +1,21 @@
+{{- if and (gt (int .Values.nodes) 1) .Values.networkPolicy.enabled -}}
+# The nodes talk with no key and no encryption, on ports that Gloo and NCCL pick at random.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ include "launch-server.name" . }}
+  labels:
+    {{- include "launch-server.labels" . | nindent 4 }}
+spec:
+  podSelector:
+    matchLabels:
+      {{- include "launch-server.labels" . | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - ports:
+        - {protocol: TCP, port: 30000}
+    - from:
+        - podSelector:
+            matchLabels:
+              {{- include "launch-server.labels" . | nindent 14 }}
+{{- end }}

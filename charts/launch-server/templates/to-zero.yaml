@@ -1,0 +1,52 @@
+{{- if eq .Values.autoscaling.mode "to-zero" -}}
+{{- $settings := .Values.autoscaling.toZero -}}
+# Needs KEDA, and its HTTP add-on from 0.14. A Service sends nothing to an unready pod, so
+# clients call this proxy, which holds their requests until one is ready.
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ include "launch-server.name" . }}-proxy
+spec:
+  type: ExternalName
+  externalName: keda-add-ons-http-interceptor-proxy.{{ $settings.kedaNamespace }}.svc.cluster.local
+  ports:
+    - {name: http, port: 8080}
+---
+apiVersion: http.keda.sh/v1beta1
+kind: InterceptorRoute
+metadata:
+  name: {{ include "launch-server.name" . }}
+  labels:
+    {{- include "launch-server.labels" . | nindent 4 }}
+spec:
+  target: {service: {{ include "launch-server.name" . }}, port: {{ int .Values.service.port }}}
+  rules:
+    - hosts: # each name that clients use
+        - {{ include "launch-server.name" . }}-proxy
+        {{- range $settings.hosts }}
+        - {{ quote . }}
+        {{- end }}
+  scalingMetric:
+    concurrency: {targetValue: {{ int .Values.autoscaling.running }}}
+  timeouts:
+    readiness: 10m # a new node and the image's pull included
+    responseHeader: 10m # without streaming, the header follows the last token
+---
+apiVersion: keda.sh/v1alpha1
+kind: ScaledObject
+metadata:
+  name: {{ include "launch-server.name" . }}
+  labels:
+    {{- include "launch-server.labels" . | nindent 4 }}
+spec:
+  scaleTargetRef:
+    {{- include "launch-server.scaleTarget" . | nindent 4 }}
+  minReplicaCount: 0
+  maxReplicaCount: {{ int .Values.autoscaling.maxReplicas }}
+  cooldownPeriod: {{ int $settings.idleSeconds }}
+  triggers:
+    - type: external-push
+      metadata:
+        scalerAddress: keda-add-ons-http-external-scaler.{{ $settings.kedaNamespace }}:9090
+        interceptorRoute: {{ include "launch-server.name" . }}
+{{- end }}
