@@ -11,6 +11,7 @@ from launcher.settings.groups import DEFAULT_MODEL
 
 HOME = Path(os.environ.get("BENCHMARK_DIR", Path(__file__).parents[1] / ".tools/models"))
 SHARD_BYTES = 4 << 30
+HUB_MODELS = {"smollm2": DEFAULT_MODEL, "smollm2-360m": "HuggingFaceTB/SmolLM2-360M-Instruct"}
 # hidden, layers, heads, KV heads, MLP, vocabulary, tied, and perhaps (experts, those for a token)
 SHAPES = {
     "tiny": (256, 2, 4, 2, 512, 1024, False),
@@ -30,10 +31,10 @@ HYBRID_SHAPES = {
 
 def model_folder(name):
     """Made on first use."""
-    if name == "smollm2":
+    if name in HUB_MODELS:
         from huggingface_hub import snapshot_download
 
-        return Path(snapshot_download(DEFAULT_MODEL, allow_patterns=["*.json", "*.safetensors"]))
+        return Path(snapshot_download(HUB_MODELS[name], allow_patterns=["*.json", "*.safetensors"]))
     if name not in SHAPES | HYBRID_SHAPES:
         return Path(name)
     folder = HOME / name

@@ -25,6 +25,7 @@ from launcher.settings.fields import (
     local_ranks,
     masked,
     model_names,
+    speculative_algorithm,
 )
 from launcher.settings.groups import DEFAULT_MODEL, MOST_LOADED_MODELS
 from launcher.startup.boot import ServerResources
@@ -36,6 +37,8 @@ from server.platforms import choose_platform
 
 if TYPE_CHECKING:
     from launcher.lifecycle.service import Models
+
+_DRAFT_TOKENS = {None: 0, "NGRAM": 15, "STANDALONE": 4, "NEXTN": 4}
 
 
 def make_service(resources: ServerResources) -> Service:
@@ -167,7 +170,9 @@ def checkpoint_options(s: Settings) -> CheckpointOptions:
         quantization=s.quantization,
         context_length=s.context_length,
         config_overrides=config_overrides(s),
-        draft_model_idx=s.draft_model_idx,
+        draft_model_idx=s.draft_model_idx or 0 if speculative_algorithm(s) == "NEXTN" else None,
+        draft_model_path=s.speculative_draft_model_path,
+        lists_any_mtp=s.dry_run and not s.speculative_algorithm,
         lora=_lora_options(s) if s.enable_lora or s.lora_paths else None,
         tp_size=s.tp_size,
     )
@@ -206,7 +211,9 @@ def rank_config(s: Settings, host_memory: int, rendezvous_port: int) -> RankConf
     chunk_size = s.chunked_prefill_size
     if whole_prompts := chunk_size < 0:  # a step still needs a bound
         chunk_size = choose_platform(s.device).chunked_prefill_size
-    graph_limit = min(s.cuda_graph_max_bs or s.max_running_requests, s.max_running_requests)
+    draft_tokens = s.speculative_num_draft_tokens or _DRAFT_TOKENS[speculative_algorithm(s)]
+    most_rows = s.max_running_requests + draft_tokens
+    graph_limit = min(s.cuda_graph_max_bs or most_rows, most_rows)
     return RankConfig(
         device=s.device,
         attention_backend=s.attention_backend,
@@ -227,6 +234,7 @@ def rank_config(s: Settings, host_memory: int, rendezvous_port: int) -> RankConf
         max_running=s.max_running_requests,
         chunk_size=chunk_size,
         whole_prompts=whole_prompts,
+        draft_tokens=draft_tokens,
         low_priority_first=s.schedule_low_priority_values_first or s.scheduling_policy != "fcfs",
         prefix_cache=not s.disable_radix_cache,
         seed=s.random_seed,

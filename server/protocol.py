@@ -63,12 +63,15 @@ class FlushCache(Struct, frozen=True, tag=True):
 class MaskRequest(Struct, frozen=True, array_like=True):
     """From the engine to the grammar process."""
 
-    rows: list[tuple[int, int, list[int]]]  # a sequence, its grammar's handle, and its new tokens
+    # A sequence, its grammar's handle, its new tokens, and its draft.
+    rows: list[tuple[int, int, list[int], list[int]]]
     ended: list[int]  # sequences to forget
 
 
 class MaskReply(Struct, frozen=True, array_like=True):
-    masks: list[bytes]  # for each row with no error: a bit for each token, least significant first
+    # For each row with no error: a bit for each token, least significant first. One more such mask
+    # follows for each token of the draft.
+    masks: list[bytes]
     errors: dict[int, str]  # by sequence
 
 
@@ -116,6 +119,13 @@ class Output(Struct, omit_defaults=True, gc=False):
     pooled: bytes = b""  # float32: the prompt's vector, or a classifier's score
 
 
+class DraftStats(Struct, frozen=True, array_like=True):
+    drafted: int = 0  # tokens that were checked; this and the next only grow
+    accepted: int = 0
+    length: float = 0.0  # tokens drafted for a sequence in a step, of late
+    acceptance: float = 0.0  # the share of those that were accepted
+
+
 class EngineStats(Struct, frozen=True, array_like=True):
     running: int = 0
     queued: int = 0
@@ -123,6 +133,7 @@ class EngineStats(Struct, frozen=True, array_like=True):
     kv_tokens_total: int = 0
     prefix_hit_tokens: int = 0  # this and the next only grow
     preemptions: int = 0
+    drafts: DraftStats | None = None  # with speculation
 
 
 class StepResult(Struct, frozen=True, tag=True):

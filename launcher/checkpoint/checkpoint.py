@@ -51,49 +51,82 @@ class Checkpoint:
         self.selection, self.stored = selection, stored
         self.folder, self.commit = repository.folder, repository.commit
         self.tokenizer_folder = tokenizer_folder
-        self.files = tuple(map(repository.stat, selection.names))
-        self.plan: LoadPlan | None = None  # None until a pickled checkpoint is described
+        self._files = tuple(map(repository.stat, selection.names))
+        self._plan: LoadPlan | None = None
+        self.draft: Checkpoint | None = None  # a draft model's, which each step here takes along
+        self._joined: tuple[tuple[LoadPlan, LoadPlan], LoadPlan] | None = None
         self.skipped_tensors: Counter[str] = Counter()  # counts by reason
 
         self._headers = self._read_headers()
         if selection.format == "dummy":
-            self.plan = make_dummy_plan(stored, options)
+            self._plan = make_dummy_plan(stored, options)
         elif selection.format == "npcache":
             self._plan_from_npcache()
         elif selection.format != "pt":
-            self.plan = self._make_plan(selection.format, self.files, self._indexed(self._headers))
+            self._plan = self._make_plan(
+                selection.format, self._files, self._indexed(self._headers)
+            )
             if self.can_stream:
                 self._want_only_planned_bytes()
 
     @property
+    def files(self) -> tuple[WeightFile, ...]:
+        return self._files + (self.draft.files if self.draft else ())
+
+    @property
+    def plan(self) -> LoadPlan | None:
+        """None until any pickles are described."""
+        if self.draft is None or self._plan is None or self.draft.plan is None:
+            return None if self.draft else self._plan
+        parts = self._plan, self.draft.plan
+        if self._joined is None or self._joined[0] != parts:
+            from launcher.checkpoint.draft import joined
+
+            self._joined = parts, joined(*parts)
+        return self._joined[1]
+
+    @property
+    def undescribed(self) -> tuple[WeightFile, ...]:
+        """The pickles that `describe` has yet to hear about."""
+        return (() if self._plan else self._files) + (self.draft.undescribed if self.draft else ())
+
+    @property
     def config(self) -> ModelConfig:
         """Its `tied_head` is final only once there is a plan."""
-        return self.plan.config if self.plan else self.stored.model
+        return self._plan.config if self._plan else self.stored.model
 
     @property
     def format(self) -> Format:
-        return self.plan.format if self.plan else self.selection.format
+        return self._plan.format if self._plan else self.selection.format
 
     @property
     def missing_bytes(self) -> int:
+        return self._own_missing_bytes + (self.draft.missing_bytes if self.draft else 0)
+
+    @property
+    def _own_missing_bytes(self) -> int:
         # Some images date every file to the epoch, so a time of 0 alone does not mean missing.
-        return sum(f.size for f in self.files if self._remote and not f.mtime_ns)
+        return sum(f.size for f in self._files if self._remote and not f.mtime_ns)
 
     @property
     def can_stream(self) -> bool:
         """Whether the ranks can read its files while those arrive."""
         needs_whole_files = self.options.verify_checksums or self.format == "fastsafetensors"
         is_planned_from_headers = self.selection.format in ("safetensors", "mistral")
+        if self.draft and (self.draft.undescribed or not self._own_missing_bytes):
+            return False
         return bool(self._remote) and is_planned_from_headers and not needs_whole_files
 
     def stream(
         self, progress: Progress, on_open: Callable[["Feed"], None], *, readers: int, window: int
     ) -> None:
-        """Afterwards the files that no cache has taken are still missing."""
+        """Afterwards the files that no cache has taken are still missing. A draft comes first."""
         from launcher.checkpoint.feed.chunks import used_spans
 
-        assert self._remote and self.plan
-        names, used = self.selection.names, used_spans(self.plan)
+        assert self._remote and self._plan
+        if self.draft:
+            self.draft.download(progress)
+        names, used = self.selection.names, used_spans(self._plan)
 
         def opened(feed: "Feed") -> None:
             self._find_files()  # another launcher may have fetched some
@@ -104,19 +137,25 @@ class Checkpoint:
 
     def let_go(self) -> None:
         """Frees any files that are held in memory. Another load fetches them again."""
+        if self.draft:
+            self.draft.let_go()
         if self._remote and self._remote.holds_files:
             self._remote.let_go()
             self._find_files()
 
     def download(self, progress: Progress) -> None:
-        if not self.missing_bytes:
+        if self.draft:
+            self.draft.download(progress)
+        if not self._own_missing_bytes:
             return
-        planned = self.files
+        planned = self._files
         with as_launch_error():
             self._repository.fetch(self.selection.names, progress)
             self._find_files()
             landed = self._read_headers()
-        for old, new, before, after in zip(planned, self.files, self._headers, landed, strict=True):
+        for old, new, before, after in zip(
+            planned, self._files, self._headers, landed, strict=True
+        ):
             if (old.size, before) != (new.size, after):
                 raise LaunchError(
                     f"{new.path} is not the file that the hub described a moment ago. "
@@ -136,6 +175,8 @@ class Checkpoint:
         # A dummy start fetched no weights, so it must not replace a commit that has them.
         has_weights = self.format != "dummy"
         self._repository.make_current(replace=has_weights, required=self.options.must_cache)
+        if self.draft:
+            self.draft.make_current()
 
     def load_tokenizer(self) -> "Tokenizer":
         from server.frontend.text.tokenizer import load_tokenizer
@@ -150,10 +191,15 @@ class Checkpoint:
         )
 
     def describe(self, tensors: list[list[StoredTensor]], progress: Progress | None = None) -> None:
-        """Plan a pickled checkpoint from what `pickle.describe` found in each of its files."""
+        """Plan a pickled checkpoint from what `pickle.describe` found in each of `undescribed`."""
+        own = 0 if self._plan else len(self._files)
+        if self.draft and tensors[own:]:
+            self.draft.describe(tensors[own:], progress)
+        if not (tensors := tensors[:own]):
+            return
         tensors = self._indexed(tensors)
         # Plan from the pickles first, so that a faulty checkpoint is refused before conversion.
-        plan = self._make_plan("pt", self.files, tensors)
+        plan = self._make_plan("pt", self._files, tensors)
         if self.selection.format == "npcache" and self._remote and self._remote.holds_files:
             logger.warning("Reading the pickled files: npcache needs them in a --download-dir")
         elif self.selection.format == "npcache":
@@ -161,7 +207,7 @@ class Checkpoint:
 
             used = [[t for t in file if not self._names.why_unused(t.name)] for file in tensors]
             try:
-                npcache.convert(self.options.cache_dir, self.files, used, progress or Progress())
+                npcache.convert(self.options.cache_dir, self._files, used, progress or Progress())
             except OSError as error:
                 cause = f"{self.options.cache_dir} cannot be written: {error.strerror or error}"
                 if self.options.must_cache:
@@ -170,25 +216,29 @@ class Checkpoint:
                 logger.warning("Reading the pickled files, since %s", cause)
             if self._plan_from_npcache():
                 return
-        self.plan = plan
+        self._plan = plan
 
     def verify_checksums(self, progress: Progress) -> None:
         from launcher.checkpoint.sources import checksums
 
         with as_launch_error():
             records = checksums.read_records(self._repository, self.selection.names)
-            expected = dict(zip(self.files, records, strict=True)) | self._converted_sha256
+            expected = dict(zip(self._files, records, strict=True)) | self._converted_sha256
             urls = zip(
-                self.files, (str(self.folder / n) for n in self.selection.names), strict=True
+                self._files, (str(self.folder / n) for n in self.selection.names), strict=True
             )
             origins = {file: url for file, url in urls if "://" in url}
             checksums.verify(expected, progress, self._repository, origins)
+        if self.draft:
+            self.draft.verify_checksums(progress)
 
     def check_unchanged(self) -> None:
         """A remote file that no cache holds is asked after, since it is to be fetched again."""
+        if self.draft:
+            self.draft.check_unchanged()
         if self._remote:
             self._find_files()
-            named = zip(self.selection.names, self.files, strict=True)
+            named = zip(self.selection.names, self._files, strict=True)
             self._remote.check_unchanged([name for name, file in named if not file.mtime_ns])
         for file in self._all_files():
             try:
@@ -203,33 +253,35 @@ class Checkpoint:
             )
 
     def drop_cache(self) -> None:
+        if self.draft:
+            self.draft.drop_cache()
         for file in self._all_files():
             with suppress(OSError), open(file.path, "rb") as opened:
                 os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     def _all_files(self) -> tuple[WeightFile, ...]:
         """Those that are on this machine."""
-        here = (file for file in self.files if file.mtime_ns or not self._remote)
+        here = (file for file in self._files if file.mtime_ns or not self._remote)
         return (*here, *self._converted_sha256)
 
     def _find_files(self) -> None:
         """Notes which have come or gone. One that was here already must stay as it was."""
         with as_launch_error():
-            found = zip(self.files, map(self._repository.stat, self.selection.names), strict=True)
-            self.files = tuple(old if old.mtime_ns and new.mtime_ns else new for old, new in found)
-        if self.plan and self.plan.format != "npcache":
-            self.plan = replace(self.plan, files=self.files)
+            found = zip(self._files, map(self._repository.stat, self.selection.names), strict=True)
+            self._files = tuple(old if old.mtime_ns and new.mtime_ns else new for old, new in found)
+        if self._plan and self._plan.format != "npcache":
+            self._plan = replace(self._plan, files=self._files)
 
     def _want_only_planned_bytes(self) -> None:
         from launcher.checkpoint.feed.chunks import used_spans
 
-        assert self._remote and self.plan
+        assert self._remote and self._plan
         names = self.selection.names
         spans = {
             name: [(0, tensors[0].offset if tensors else file.size)]  # its header
-            for name, file, tensors in zip(names, self.files, self._headers, strict=True)
+            for name, file, tensors in zip(names, self._files, self._headers, strict=True)
         }
-        for index, span in used_spans(self.plan):
+        for index, span in used_spans(self._plan):
             spans[names[index]].append(span)
         self._remote.want_only(spans)
         self._find_files()
@@ -240,14 +292,14 @@ class Checkpoint:
             if self.selection.format in ("pt", "npcache"):
                 from launcher.checkpoint.formats.pickle import check_archive
 
-                check_archive(self.files[index], head)
+                check_archive(self._files[index], head)
                 return []
-            return read_header(self.files[index], head)
+            return read_header(self._files[index], head)
 
-        if len(self.files) == 1:
+        if len(self._files) == 1:
             return [read(0)]
         # On the hub and on network storage, each header is a round trip.
-        return map_threads(read, range(len(self.files)), IO_THREADS, Progress())
+        return map_threads(read, range(len(self._files)), IO_THREADS, Progress())
 
     def _indexed(self, tensors: list[list[StoredTensor]]) -> list[list[StoredTensor]]:
         """With an index, only the tensors that it lists, each from the file that it names."""
@@ -270,10 +322,10 @@ class Checkpoint:
     def _plan_from_npcache(self) -> bool:
         from launcher.checkpoint.formats import npcache
 
-        cached = npcache.load(self.options.cache_dir, self.files)
+        cached = npcache.load(self.options.cache_dir, self._files)
         if cached:
             files = [array.file for array in cached]
-            self.plan = self._make_plan("npcache", files, [array.tensors for array in cached])
+            self._plan = self._make_plan("npcache", files, [array.tensors for array in cached])
             self._converted_sha256 = {array.file: array.sha256 for array in cached}
         return bool(cached)
 

@@ -35,6 +35,8 @@ class CheckpointOptions(Struct, frozen=True, kw_only=True):
     quantization: str | None
     context_length: int | None
     config_overrides: dict[str, object]  # for the keys of config.json
-    draft_model_idx: int | None
+    draft_model_idx: int | None  # None unless an MTP layer is to draft
+    draft_model_path: str | None
+    lists_any_mtp: bool  # as a dry run with no algorithm does, even if it could not be served
     lora: LoraOptions | None  # None if there are no adapter slots
     tp_size: int

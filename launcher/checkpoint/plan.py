@@ -4,12 +4,13 @@ from typing import Literal
 
 from msgspec import Struct
 
-from server.layers.parameters import Parameter
+from server.layers.parameters import ITEMSIZE, Parameter
 from server.layers.quantization import QuantConfig
 from server.models.config import DType, ModelConfig
 from server.models.spec import ModelSpec
 
 Format = Literal["safetensors", "fastsafetensors", "pt", "npcache", "mistral", "dummy"]
+DRAFT_MODEL = "draft."  # what the names of a separate draft model's parameters begin with
 
 
 class WeightFile(Struct, frozen=True):
@@ -66,6 +67,15 @@ class FeedPlan(Struct, frozen=True):
     readers: int  # the ranks that report to it; 0 if every chunk is kept
 
 
+class Draft(Struct, frozen=True):
+    """The model that guesses tokens. Its parameters and files are in the plan with the others."""
+
+    config: ModelConfig
+    dtype: DType
+    quantization: QuantConfig | None
+    is_mtp: bool = False  # a layer of the served checkpoint
+
+
 class LoadPlan(Struct, frozen=True, kw_only=True):
     config: ModelConfig
     dtype: DType  # of the unquantized parameters, whatever the files hold
@@ -74,13 +84,22 @@ class LoadPlan(Struct, frozen=True, kw_only=True):
     files: tuple[WeightFile, ...]
     ranks: tuple[tuple[Parameter, ...], ...]  # each in the order of use
     feed: FeedPlan | None = None
+    draft: Draft | None = None
 
     def spec(self, rank: int = 0) -> ModelSpec:
         return ModelSpec(self.config, rank, len(self.ranks))
 
+    def kv_bytes_per_token(self) -> int:
+        """On each rank, with the draft's. An MTP layer keeps the model's output as well."""
+        nbytes = self.spec().kv_bytes_per_token(self.dtype)
+        if draft := self.draft:
+            nbytes += ModelSpec(draft.config, 0, len(self.ranks)).kv_bytes_per_token(draft.dtype)
+            nbytes += draft.is_mtp * draft.config.hidden_size * ITEMSIZE[draft.dtype]
+        return nbytes
+
     def weight_bytes(self, rank: int) -> int:
         """With the quantized ones as they are stored."""
-        if self.quantization is None:
+        if not (self.quantization or (self.draft and self.draft.quantization)):
             return sum(parameter.nbytes for parameter in self.ranks[rank])
         from server.layers.quantization.packed import stored_bytes
 

@@ -6,15 +6,15 @@ from typing import cast, get_args
 from msgspec.structs import replace
 
 from launcher.checkpoint.configs.config import StoredConfig
-from launcher.checkpoint.formats.names import DRAFT
 from launcher.checkpoint.inventory import Inventory
 from launcher.checkpoint.options import CheckpointOptions
-from launcher.checkpoint.plan import Format, LoadPlan, WeightFile
+from launcher.checkpoint.plan import Draft, Format, LoadPlan, WeightFile
 from server.errors import LaunchError
 from server.layers.parameters import Parameter, ParameterSpec, Part, Piece, Source, row_major
 from server.layers.quantization import quant_method
 from server.models.config import DType, ModelConfig
-from server.models.spec import EMBEDDING, HEAD, ModelSpec
+from server.models.family import find_family
+from server.models.spec import EMBEDDING, HEAD, MTP, ModelSpec, mtp_config
 
 
 def make_plan(
@@ -26,14 +26,16 @@ def make_plan(
 ) -> LoadPlan:
     config, embedding = _resolve_tied_head(stored, inventory)
     dtype = choose_dtype(options, stored, inventory.take(embedding).dtype)
-    method = quant_method(stored.quantization)
+    method, draft = quant_method(stored.quantization), _mtp_layer(config, dtype, stored, options)
 
     def parameters(rank: int) -> Iterator[Parameter]:
         for spec in ModelSpec(config, rank, options.tp_size).parameters(embedding):
             yield from method.plan(spec, inventory, spec.dtype or dtype)
         if options.draft_model_idx is not None:
-            for spec in _draft(stored, inventory, options.draft_model_idx):
-                yield from method.plan(spec, inventory, dtype)
+            _check_has_mtp(stored, inventory, options.draft_model_idx)
+            layer = draft and ModelSpec(draft.config, rank, options.tp_size)
+            for spec in layer.mtp_parameters() if layer else _mtp_as_stored(inventory):
+                yield from method.plan(spec, inventory, spec.dtype or dtype)
 
     ranks = tuple(tuple(parameters(rank)) for rank in range(options.tp_size))
     inventory.check_all_taken()
@@ -44,12 +46,14 @@ def make_plan(
         quantization=stored.quantization,
         files=tuple(files),
         ranks=ranks,
+        draft=draft,
     )
 
 
 def make_dummy_plan(stored: StoredConfig, options: CheckpointOptions) -> LoadPlan:
     """A plan from the config alone. It also sizes a checkpoint whose tensors are not known yet."""
     dtype = choose_dtype(options, stored)
+    draft = _mtp_layer(stored.model, dtype, stored, options)
 
     def parameter(spec: ParameterSpec) -> Parameter:
         pieces = tuple(
@@ -58,12 +62,19 @@ def make_dummy_plan(stored: StoredConfig, options: CheckpointOptions) -> LoadPla
         )
         return Parameter(spec.name, spec.kind, spec.dtype or dtype, pieces)
 
-    ranks = tuple(
-        tuple(map(parameter, ModelSpec(stored.model, rank, options.tp_size).parameters()))
-        for rank in range(options.tp_size)
-    )
+    def specs(rank: int) -> Iterator[ParameterSpec]:
+        yield from ModelSpec(stored.model, rank, options.tp_size).parameters()
+        if draft:
+            yield from ModelSpec(draft.config, rank, options.tp_size).mtp_parameters()
+
     return LoadPlan(
-        config=stored.model, dtype=dtype, format="dummy", quantization=None, files=(), ranks=ranks
+        config=stored.model,
+        dtype=dtype,
+        format="dummy",
+        quantization=None,
+        files=(),
+        ranks=tuple(tuple(map(parameter, specs(rank))) for rank in range(options.tp_size)),
+        draft=draft,
     )
 
 
@@ -102,15 +113,34 @@ def _resolve_tied_head(stored: StoredConfig, inventory: Inventory) -> tuple[Mode
     return config, HEAD if head and config.tied_head else EMBEDDING
 
 
-def _draft(stored: StoredConfig, inventory: Inventory, index: int) -> Iterator[ParameterSpec]:
-    """The layer's tensors as they are stored: no spec of ours gives them a shape."""
-    names = [name for name in inventory.entries if name.startswith(DRAFT)]
-    if not any(name.startswith(f"{DRAFT}layers.") for name in names):
+def _mtp_layer(
+    config: ModelConfig, dtype: DType, stored: StoredConfig, options: CheckpointOptions
+) -> Draft | None:
+    if options.draft_model_idx is None:
+        return None
+    family = find_family(config.model_type)
+    if family and family.has_mtp and config.head == "tokens":
+        return Draft(mtp_config(config), dtype, None, is_mtp=True)
+    if options.lists_any_mtp:
+        return None
+    raise LaunchError(
+        "NEXTN serves the MTP layer of a Qwen3.5 or Qwen3-Next model that makes text, and "
+        f"{stored.path} is not of one. Use --speculative-algorithm NGRAM or STANDALONE."
+    )
+
+
+def _check_has_mtp(stored: StoredConfig, inventory: Inventory, index: int) -> None:
+    if not any(name.startswith(f"{MTP}layers.") for name in inventory.entries):
         raise LaunchError(
             f"The weights in {stored.path.parent} have no multi-token-prediction layer {index}. "
-            "Check --draft-model-idx."
+            "Check --draft-model-idx. transformers drops the layer when it saves a model, and "
+            "--speculative-algorithm NGRAM needs none."
         )
-    for name in names:
-        if ".weight_" not in name:  # what a quantization method stores beside a weight
+
+
+def _mtp_as_stored(inventory: Inventory) -> Iterator[ParameterSpec]:
+    for name in inventory.entries:
+        # The others are what a quantization method stores beside a weight.
+        if name.startswith(MTP) and ".weight_" not in name:
             shape = inventory.take(name).shape
             yield ParameterSpec(name, "linear" if shape[1:] else "vector", (Part(name, shape),))

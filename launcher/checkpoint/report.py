@@ -3,13 +3,13 @@
 from collections import Counter
 
 from launcher.checkpoint.checkpoint import Checkpoint
-from launcher.checkpoint.formats.names import DRAFT
 from launcher.checkpoint.plan import LoadPlan
 from launcher.checkpoint.planner import make_dummy_plan
 from launcher.checkpoint.prefetch import planned_ranges
 from launcher.host import format_bytes
 from server.files import vocabulary_file
 from server.layers.quantization import quant_method
+from server.models.spec import MTP
 
 
 def dry_run_report(checkpoint: Checkpoint) -> str:
@@ -17,9 +17,9 @@ def dry_run_report(checkpoint: Checkpoint) -> str:
     sized = checkpoint.plan or make_dummy_plan(checkpoint.stored, options)
     each = f" on each of {options.tp_size} ranks" if options.tp_size > 1 else ""
     context = options.context_length or config.max_positions
-    per_token = sized.spec().kv_bytes_per_token(sized.dtype)
+    per_token = sized.kv_bytes_per_token()
     state = sized.spec().state_bytes()
-    taken = zip(selection.names, checkpoint.files, strict=True)
+    taken = zip(selection.names, checkpoint.files, strict=False)  # a draft's come last
     has_tokenizer = vocabulary_file(lambda name: (checkpoint.tokenizer_folder / name).exists())
     heads = {"tokens": "tied" if config.tied_head else "separate", "score": "score", "none": "no"}
     form = "as stored" if sized.quantization else f"in {sized.dtype}"
@@ -45,7 +45,8 @@ def dry_run_report(checkpoint: Checkpoint) -> str:
         "to download": [format_bytes(checkpoint.missing_bytes)] if checkpoint.missing_bytes else [],
         "tensors": [_tensors(checkpoint.plan)],
         "tensors skipped": [f"{n}: {why}" for why, n in checkpoint.skipped_tensors.items()],
-        "draft layer": [p.name for p in sized.ranks[0] if p.name.startswith(DRAFT)],
+        "draft layer": [p.name for p in sized.ranks[0] if p.name.startswith(MTP)],
+        "draft model": [_draft(checkpoint.draft)] if checkpoint.draft else [],
         "dtype": [sized.dtype],
         "quantization": [quant_method(checkpoint.stored.quantization).describe(sized.ranks[0])],
         "weights": [f"{format_bytes(sized.weight_bytes(0))} {form}{each}"],
@@ -60,6 +61,11 @@ def dry_run_report(checkpoint: Checkpoint) -> str:
         for title, lines in sections.items()
         for number, line in enumerate(lines)
     )
+
+
+def _draft(draft: Checkpoint) -> str:
+    config, size = draft.config, format_bytes(sum(file.size for file in draft.files))
+    return f"{draft.options.model_path}: {config.model_type}, {config.num_layers} layers, {size}"
 
 
 def _tensors(plan: LoadPlan | None) -> str:

@@ -42,7 +42,12 @@ def resolve(options: CheckpointOptions) -> Checkpoint:
             logger.warning(
                 "The LoRA adapter in %s is not applied: give it to --lora-paths", repository.folder
             )
-        return Checkpoint(options, repository, selection, stored, tokenizer_folder)
+        checkpoint = Checkpoint(options, repository, selection, stored, tokenizer_folder)
+    if options.draft_model_path is not None and stored.model.head == "tokens":
+        from launcher.checkpoint.draft import resolve_draft
+
+        checkpoint.draft = resolve_draft(checkpoint, resolve)
+    return checkpoint
 
 
 def _is_listed_as_adapter(options: CheckpointOptions) -> bool:

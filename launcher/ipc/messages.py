@@ -54,6 +54,7 @@ class RankConfig(Struct, frozen=True, kw_only=True):
     max_running: int
     chunk_size: int
     whole_prompts: bool = False
+    draft_tokens: int = 0  # the most for a sequence in a step; 0 turns speculation off
     low_priority_first: bool = False
     prefix_cache: bool = True
     seed: int | None = None

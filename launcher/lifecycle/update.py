@@ -42,6 +42,8 @@ async def check_update(new: CheckpointLoader, old: CheckpointLoader, startup: St
             "resolve", *(n for n in (*new.before_reading, "describe") if n in phases)
         )
         _check_same_model(new, new.plan.config, old.plan.config)
+        if new.plan.draft != old.plan.draft:
+            raise LaunchError("The draft model has changed its config. Start a new server.")
         new.schedule(phases, ["prefetch"])
         phases.start(new.scan_phase())
     await startup.on_storage(new.checkpoint.make_current)

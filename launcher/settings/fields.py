@@ -19,6 +19,7 @@ from server.errors import UsageError
 class Settings(
     groups.ModelSettings,
     groups.AdapterSettings,
+    groups.SpeculationSettings,
     groups.StartupSettings,
     groups.ExitSettings,
     groups.DeviceSettings,
@@ -52,6 +53,7 @@ class Settings(
         _check_urls(self)
         _check_models(self)
         _check_combinations(self)
+        _check_speculation(self)
         if self.nnodes > 1 or self.node_rank or self.dist_init_addr:
             from launcher.settings import nodes
 
@@ -132,6 +134,7 @@ def _check_urls(settings: Settings) -> None:
     for given in (
         settings.model_path,
         settings.tokenizer_path,
+        settings.speculative_draft_model_path,
         settings.models,
         settings.lora_paths,
     ):
@@ -181,11 +184,31 @@ def allowed_origins(settings: Settings) -> tuple[str, ...]:
     return origins
 
 
+def speculative_algorithm(settings: Settings) -> str | None:
+    """The one that was named, or that another flag implies."""
+    implied = "NEXTN" if settings.draft_model_idx is not None else None
+    implied = "STANDALONE" if settings.speculative_draft_model_path else implied
+    return settings.speculative_algorithm or implied
+
+
+def _check_speculation(settings: Settings) -> None:
+    algorithm = speculative_algorithm(settings)
+    for name, own in (("speculative_draft_model_path", "STANDALONE"), ("draft_model_idx", "NEXTN")):
+        if getattr(settings, name) is not None and algorithm != own:
+            raise UsageError(f"{flag(name)} is for --speculative-algorithm {own}, not {algorithm}.")
+    if algorithm == "STANDALONE" and not settings.speculative_draft_model_path:
+        raise UsageError("--speculative-algorithm STANDALONE needs --speculative-draft-model-path.")
+    if settings.speculative_num_draft_tokens and not algorithm:
+        raise UsageError("--speculative-num-draft-tokens needs --speculative-algorithm.")
+    if algorithm and settings.is_embedding:
+        raise UsageError("--is-embedding makes no tokens, so it goes with no speculation.")
+    if algorithm and settings.cuda_graph_max_bs == 1 and not settings.dry_run:
+        raise UsageError("--cuda-graph-max-bs 1 leaves no row for a draft's tokens. Raise it.")
+
+
 def _check_combinations(settings: Settings) -> None:
     if settings.dry_run + settings.download_only + settings.warm_cache > 1:
         raise UsageError("Give only one of --dry-run, --download-only and --warm-cache.")
-    if settings.draft_model_idx is not None and not settings.dry_run:
-        raise UsageError("--draft-model-idx needs --dry-run: draft layers are planned, not served.")
     if settings.dequantize and settings.quantization:
         raise UsageError("Give only one of --dequantize and --quantization.")
     if settings.mem_fraction_static and settings.gpu_memory_utilization:

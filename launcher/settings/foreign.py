@@ -62,6 +62,12 @@ FOREIGN = (
     Foreign("lora_backend", "triton csgmv", "Leave it out: each device has one set of kernels."),
     Foreign("lora_eviction_policy", "lru", "Leave it out: the least recently used slot is taken."),
     Foreign("fully_sharded_loras", "false", "Leave it out: an adapter is split as its layer is."),
+    # Speculation
+    Foreign("speculative_eagle_topk", "1", "Leave it out: a draft is a chain, not a tree."),
+    Foreign("speculative_num_steps", "",
+            "Leave it out: the number adapts, up to --speculative-num-draft-tokens."),
+    Foreign("speculative_config", "",
+            "Use --speculative-algorithm NGRAM, STANDALONE or NEXTN (MTP)."),
     # The API and the log
     Foreign("enable_auto_tool_choice", "true", 'Send tool_choice "none" with a request.'),
     Foreign("enable_reasoning", "true", "Leave out --reasoning-parser."),

@@ -104,6 +104,23 @@ class AdapterSettings:
 
 
 @_group
+class SpeculationSettings:
+    """Guessing the next tokens, and checking them in one step. It changes no output."""
+
+    speculative_algorithm: str | None = setting(
+        None, str,
+        "What guesses: a lookup in the text so far, a smaller model, or the model's own MTP layer.",
+        choices=("NGRAM", "STANDALONE", "NEXTN"))
+    speculative_draft_model_path: str | None = setting(
+        None, str, "The smaller model: a folder, a hub name or a prefix. It implies STANDALONE.")
+    draft_model_idx: int | None = setting(
+        None, int, "Which MTP layer; 0 if not given. It implies NEXTN.", low=0)
+    speculative_num_draft_tokens: int | None = setting(
+        None, int, "The most tokens to guess for a sequence in a step; 15 for NGRAM, else 4.",
+        low=1, high=64)
+
+
+@_group
 class StartupSettings:
     """How the weights are loaded."""
 
@@ -124,8 +141,6 @@ class StartupSettings:
     model_loader_extra_config: Mapping[str, object] | None = setting(
         None, dict,
         "JSON for the commit phase: enable_multithread_load (true) and num_threads (8).")
-    draft_model_idx: int | None = setting(
-        None, int, "With --dry-run: plan this multi-token-prediction layer.", low=0)
     verify_checksums: bool = setting(
         False, bool, "Compare each weight file's SHA-256 with the hub's or SHA256SUMS.")
     cache_dir: str | None = setting(
@@ -183,7 +198,8 @@ class DeviceSettings:
         0, float, "GiB of each rank's layers to keep in pinned host memory (CUDA).", low=0)
     cuda_graph_max_bs: int | None = setting(
         None, int,
-        "The largest decode batch with a graph; --max-running-requests if not given.", low=1)
+        "The largest decode batch with a graph; --max-running-requests, and one draft, if not "
+        "given.", low=1)
     disable_cuda_graph: bool = setting(
         False, bool, "Decode without graphs, on either device.")
     attention_backend: str = setting(
@@ -254,6 +270,7 @@ class IgnoredSettings:
 GROUPS: dict[str, type] = {
     "Model": ModelSettings,
     "Adapters": AdapterSettings,
+    "Speculation": SpeculationSettings,
     "Start-up": StartupSettings,
     "Do and exit": ExitSettings,
     "Device": DeviceSettings,

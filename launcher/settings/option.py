@@ -67,7 +67,7 @@ def from_text(text: str, option: Option, where: str) -> object:
         elif option.kind is bool:
             value = BOOLEANS[text.lower()]
         else:
-            value = option.kind(text.lower() if option.choices else text)
+            value = option.kind({c.lower(): c for c in option.choices}.get(text.lower(), text))
     except (ValueError, KeyError):
         raise UsageError(f"{where} must be {expected(option)}, not {text!r}.") from None
     check_value(where, option, value)

@@ -177,7 +177,7 @@ class CheckpointLoader:
         return self._committed.done
 
     async def _describe(self, progress: Progress) -> None:
-        paths = [file.path for file in self.checkpoint.files]
+        paths = [file.path for file in self.checkpoint.undescribed]
         use_mmap = self.options.use_mmap and not self._plain_reads
         done = await self._ranks.call(m.Describe(paths, use_mmap), progress)
         await in_thread(self.checkpoint.describe, done[0].tensors, progress)

@@ -41,7 +41,7 @@ def measure(
         tokens = min(tokens, max(share - share % PAGE_SIZE, context + -context % PAGE_SIZE))
     # A graph holds the config's numbers, such as the norms' epsilon, as well as addresses.
     forms = sorted((p.name, p.shape, p.dtype) for p in layout)
-    facts = plan.config, plan.dtype, plan.quantization, forms, tokens, lora
+    facts = plan.config, plan.dtype, plan.quantization, plan.draft, forms, tokens, lora
     shape = blake2b(msgpack.encode(facts))
     footprint = Footprint(fixed + sizes.nbytes(tokens), capacity, shape.hexdigest())
     return replace(config, max_total_tokens=tokens), footprint

@@ -13,11 +13,13 @@ from server.engine.runner import request_state_bytes
 from server.errors import LaunchError
 from server.layers.caches import KVCacheSpec, StateSpec
 from server.models.config import PAGE_SIZE
+from server.models.spec import ModelSpec
 from server.platforms.device import Device, MemoryRequest
 
 _RESERVED_TOKENS = RESERVED_PAGES * PAGE_SIZE
 _STATES_PER_REQUEST = 3  # its own, and a snapshot of its prompt and of its reply
 _FEWEST_STATES, _SPARE_STATES = 16, 32
+_MOST_DRAFT_STATES = 64  # a recurrent draft model takes two for each sequence that it drafts for
 
 
 class PoolSizes:
@@ -28,7 +30,11 @@ class PoolSizes:
     """
 
     def __init__(self, plan: LoadPlan, config: RankConfig) -> None:
-        self.per_token = plan.spec().kv_bytes_per_token(plan.dtype)
+        self.per_token, self._drafted = plan.kv_bytes_per_token(), config.draft_tokens
+        self._draft_bytes = 0
+        if plan.draft and (slots := draft_state_slots(plan, config)):
+            spec = ModelSpec(plan.draft.config, 0, config.tp_size)
+            self._draft_bytes = (slots + RESERVED_STATES) * spec.state_bytes()
         self._per_state, self._requests = plan.spec().state_bytes(), config.max_running
 
     def state_slots(self, tokens: int) -> int:
@@ -36,16 +42,21 @@ class PoolSizes:
             return 0
         busy = _STATES_PER_REQUEST * self._requests
         slots = tokens * self.per_token // self._per_state
-        return max(min(busy, _FEWEST_STATES), min(slots, busy + _SPARE_STATES))
+        return max(min(busy, _FEWEST_STATES), min(slots, busy + _SPARE_STATES)) + self._drafted
 
     def state_bytes(self, tokens: int) -> int:
-        return (self.state_slots(tokens) + RESERVED_STATES) * self._per_state
+        return (self.state_slots(tokens) + RESERVED_STATES) * self._per_state + self._draft_bytes
 
     def nbytes(self, tokens: int) -> int:
         return (tokens + _RESERVED_TOKENS) * self.per_token + self.state_bytes(tokens)
 
     def tokens_within(self, budget: int) -> int:
         return bisect_right(range(1, budget // self.per_token), budget, key=self.nbytes)
+
+
+def draft_state_slots(plan: LoadPlan, config: RankConfig) -> int:
+    is_recurrent = plan.draft is not None and plan.draft.config.delta_net is not None
+    return min(2 * config.max_running, _MOST_DRAFT_STATES) * is_recurrent
 
 
 def size_pool(plan: LoadPlan, config: RankConfig, weight_bytes: int, device: Device) -> int:
@@ -93,7 +104,7 @@ def _working_bytes(plan: LoadPlan, config: RankConfig, context: int) -> int:
     if net := model.delta_net:  # its projections, and their float32 copies
         width += 6 * net.channels // config.tp_size
     activations = tokens * width * torch_dtype(plan.dtype).itemsize
-    return activations + config.max_running * model.vocab_size * 8 * 4
+    return activations + (config.max_running + config.draft_tokens) * model.vocab_size * 8 * 4
 
 
 def fit_context(plan: LoadPlan, config: RankConfig, kv_tokens: int) -> int:
@@ -108,17 +119,17 @@ def fit_context(plan: LoadPlan, config: RankConfig, kv_tokens: int) -> int:
     return config.context_length
 
 
-def allocate_pool(plan: LoadPlan, kv_tokens: int, device: Device) -> Tensor:
-    caches = [cache for cache in plan.spec().caches() if isinstance(cache, KVCacheSpec)]
+def allocate_pool(spec: ModelSpec, dtype: str, kv_tokens: int, device: Device) -> Tensor:
+    caches = [cache for cache in spec.caches() if isinstance(cache, KVCacheSpec)]
     ((kv_heads, head_dim),) = set(caches)
     shape = (len(caches), kv_tokens + _RESERVED_TOKENS, 2 * kv_heads, head_dim)
-    return device.zeros(shape, torch_dtype(plan.dtype))
+    return device.zeros(shape, torch_dtype(dtype))
 
 
-def allocate_states(plan: LoadPlan, slots: int, device: Device) -> dict[int, Tensor]:
+def allocate_states(spec: ModelSpec, slots: int, device: Device) -> dict[int, Tensor]:
     """By the index of each recurrent layer."""
     return {
         layer: device.zeros((slots + RESERVED_STATES, cache.size), torch_dtype("float32"))
-        for layer, cache in enumerate(plan.spec().caches())
+        for layer, cache in enumerate(spec.caches())
         if isinstance(cache, StateSpec)
     }

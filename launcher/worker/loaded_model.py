@@ -1,8 +1,9 @@
 """A model in a rank's memory, and the phases that take it from placeholders to verified."""
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
-from launcher.checkpoint.plan import LoadPlan, LoraCapacity
+from launcher.checkpoint.plan import DRAFT_MODEL, LoadPlan, LoraCapacity
 from launcher.ipc.messages import Allocation, Deferred, FileMapping, RankConfig
 from launcher.worker import kv_pool
 from launcher.worker.verification import verify
@@ -22,11 +23,24 @@ from server.layers.weights import Weights
 from server.models.decoder import Decoder
 from server.platforms.device import Device
 
+if TYPE_CHECKING:
+    from server.engine.speculation.model import DraftModel
+
 _SLOWEST_COPY = 250e6  # bytes a second; a virtual machine can fill fresh memory at only 500e6
 
 
 def lay_out(plan: LoadPlan, device: Device) -> list[Parameter]:
-    return quant_method(plan.quantization).lay_out(plan.ranks[device.group.rank], device)
+    parameters, method = plan.ranks[device.group.rank], quant_method(plan.quantization)
+    if plan.draft is None:
+        return method.lay_out(parameters, device)
+    own = _served(parameters)
+    drafts = quant_method(plan.draft.quantization).lay_out(parameters[len(own) :], device)
+    return method.lay_out(own, device) + drafts
+
+
+def _served(parameters: Sequence[Parameter]) -> list[Parameter]:
+    """Those of the served checkpoint, which come first."""
+    return [each for each in parameters if not each.name.startswith(DRAFT_MODEL)]
 
 
 def adapter_slot_bytes(plan: LoadPlan, lora: LoraCapacity | None, device: Device) -> int:
@@ -54,7 +68,7 @@ class LoadedModel:
         self._dtype = plan.dtype
         self._layout = layout = lay_out(plan, device)
         quantization = quant_method(plan.quantization, layout)
-        notes = quantization.summarize(layout, required=config.require_quantization)
+        notes = quantization.summarize(_served(layout), required=config.require_quantization)
         offloaded = choose_offloaded(layout, config.offload_bytes)
         if kv_tokens is None:
             resident = sum(p.nbytes for p in layout if p.name not in offloaded)
@@ -64,6 +78,8 @@ class LoadedModel:
         self.state_slots = slots = kv_pool.PoolSizes(plan, config).state_slots(kv_tokens)
         if slots:
             notes.append(f"Recurrent state: {slots} slots, for running requests and snapshots")
+        if config.draft_tokens and plan.config.head != "tokens":
+            notes.append("No speculation for this model, which makes no tokens")
         self.allocation = Allocation(context, kv_tokens, notes)
 
         self.mapped = MappedFiles(plan.files, layout if mapping != "never" else ())
@@ -74,24 +90,31 @@ class LoadedModel:
             from launcher.worker.adapters import make_slots
 
             weights = weights._replace(lora=make_slots(plan, lora, device, kernels))
-        model = Decoder(plan.spec(device.group.rank), weights)
-        pool = kv_pool.allocate_pool(plan, kv_tokens, device)
-        states = kv_pool.allocate_states(plan, slots, device)
+        model = Decoder(spec := plan.spec(device.group.rank), weights)
+        pool = kv_pool.allocate_pool(spec, plan.dtype, kv_tokens, device)
+        states = kv_pool.allocate_states(spec, slots, device)
         self.runner = Runner(
             model, pool, device, requests=config.max_running, context_length=context, states=states
         )
+        self.draft: DraftModel | None = None
+        if plan.draft:
+            from launcher.worker.draft import attach_draft
+
+            self.draft = attach_draft(self.runner, plan, layout, weights, config, kv_tokens)
         decodes = plan.config.head == "tokens"
         if decodes and config.graph_max_batch and (recorder := device.recorder()):
-            self.runner.graphs = DecodeGraphs(
-                self.runner.forward,
-                recorder,
-                largest=config.graph_max_batch,
-                context_length=context,
-                device=device.torch_device,
-                recurrent=bool(states),
-                has_adapters=lora is not None,
-            )
-        self._canary = choose_canary(self.runner, device.canary_tokens)
+            for network in self.runner.networks:
+                network.graphs = DecodeGraphs(
+                    network.forward,
+                    recorder,
+                    largest=config.graph_max_batch,
+                    context_length=context,
+                    device=device.torch_device,
+                    recurrent=bool(network.recurrent_layers),
+                    has_adapters=network.model.lora is not None,
+                )
+        # An MTP layer's canary reads what the served model's has left, so the order matters.
+        self._canaries = [choose_canary(n, device.canary_tokens) for n in self.runner.networks]
         self._uploader = device.uploader(config.commit_threads)
         self._manifest: Manifest | None = None
         self._holds_placeholders = True
@@ -103,14 +126,16 @@ class LoadedModel:
         """What was put off to be ready sooner, and is still to do."""
         if self.mapped.is_attached:
             return "detach"
-        return "capture_rest" if self.runner.graphs and self.runner.graphs.missing else None
+        is_missing = any(each.graphs and each.graphs.missing for each in self._canaries)
+        return "capture_rest" if is_missing else None
 
     def capture(self, *, defer: bool = False) -> None:
         """Warms up and records the graphs; with `defer`, only those that serving needs."""
-        self._canary.warm_up()
+        for canary in self._canaries:
+            canary.warm_up()
         if self.runner.sampler is not None:
             self.runner.sampler.warm_up()
-        if (graphs := self.runner.graphs) is not None:
+        for graphs in (each.graphs for each in self._canaries if each.graphs):
             # Any batch can be padded up to the largest graph.
             needed = (graphs.sizes[0], graphs.sizes[-1]) if defer else graphs.sizes
             for size in dict.fromkeys(needed):
@@ -157,9 +182,11 @@ class LoadedModel:
 
     def check_values(self, after_collectives: Callable[[], None] = lambda: None) -> bool:
         """Canary and content. False if the logits are not finite, though these weights are."""
-        finite = self._canary.run()
-        for size in self.runner.graphs.captured if finite and self.runner.graphs else ():
-            self._canary.check_graph(size)
+        finite = True
+        for canary in self._canaries:
+            finite = finite and canary.run()
+            for size in canary.graphs.captured if finite and canary.graphs else ():
+                canary.check_graph(size)
         after_collectives()
         self._check_content()
         if not finite:
@@ -173,11 +200,11 @@ class LoadedModel:
 
     def capture_next(self) -> None:
         """One of the graphs that `capture` left. It passes the checks before it is used."""
-        graphs = self.runner.graphs
-        assert graphs is not None and self._manifest is not None
-        graphs.capture(size := graphs.missing[0])
+        canary = next(each for each in self._canaries if each.graphs and each.graphs.missing)
+        assert canary.graphs is not None and self._manifest is not None
+        canary.graphs.capture(size := canary.graphs.missing[0])
         self._manifest.check(self.runner)
-        self._canary.check_graph(size)
+        canary.check_graph(size)
 
     def detach(self) -> Iterator[int]:
         """Lets the files go, and yields the bytes of each piece. Steps may run meanwhile."""
@@ -230,6 +257,8 @@ class LoadedModel:
         if parameter.kind == "experts":  # the canary reads few of these
             blocks = self.storage.blocks[parameter.name]
             return parameter.dtype != self._dtype or not all(map(self._kernels.is_finite, blocks))
+        if parameter.name.startswith(DRAFT_MODEL):  # a draft's canary stops short of its head
+            return parameter.name.removeprefix(DRAFT_MODEL).startswith(("embed.", "head."))
         # It reads one row of an untied embedding.
         return parameter.name == "embed.weight" and not self.runner.model.config.tied_head
 

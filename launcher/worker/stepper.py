@@ -4,10 +4,31 @@ from launcher.ipc.channel import SlotChannel
 from launcher.ipc.messages import RankConfig
 from launcher.worker.loaded_model import LoadedModel
 from server.engine.batch import Batch
-from server.engine.core import EngineCore, Launched, Masks
+from server.engine.core import EngineCore, Launch, Launched, Masks
 from server.engine.scheduler import Scheduler
 from server.models.config import PAGE_SIZE
 from server.protocol import Abort, FlushCache, Output, StepResult, Submit
+
+
+def make_core(
+    loaded: LoadedModel, config: RankConfig, scheduler: Scheduler, launch: Launch
+) -> EngineCore:
+    run_ahead, most = loaded.runner.is_asynchronous, config.draft_tokens
+    if not most:
+        return EngineCore(scheduler, launch, run_ahead=run_ahead)
+    from server.engine.speculation.core import Drafter, SpeculativeCore
+
+    drafter: Drafter
+    if loaded.draft is None:
+        from server.engine.speculation.ngram import NgramDrafter
+
+        drafter = NgramDrafter(most)
+    else:
+        from server.engine.speculation.model import ModelDrafter
+
+        drafter = ModelDrafter(loaded.draft, launch, max_tokens=most, chunk_size=config.chunk_size)
+    max_rows = config.graph_max_batch or config.max_running + most
+    return SpeculativeCore(scheduler, launch, drafter, run_ahead=run_ahead, max_rows=max_rows)
 
 
 class Stepper:
@@ -43,15 +64,13 @@ class Stepper:
                 seed=config.seed,
                 state_slots=loaded.state_slots,
             )
-            self._core = EngineCore(
-                scheduler, self._launch, run_ahead=loaded.runner.is_asynchronous
-            )
+            self._core = make_core(loaded, config, scheduler, self._launch)
 
     def release(self) -> None:
         """Lets go of the model, and of the prefixes that were cached in its pool."""
         self._loaded = None
         if self._core is not None:
-            self._core.scheduler.flush()
+            self._core.flush()
 
     def handle(self, message: Submit | Abort | FlushCache | Batch) -> None:
         match message, self._core and self._core.scheduler:
@@ -62,8 +81,8 @@ class Stepper:
             case Abort(id), Scheduler() as scheduler:
                 scheduler.remove(id)
                 self.publish([])
-            case FlushCache(), Scheduler() as scheduler:
-                scheduler.flush()
+            case FlushCache(), _ if self._core is not None:
+                self._core.flush()
 
     def step(self) -> None:
         """Call it while `busy`."""
@@ -83,7 +102,7 @@ class Stepper:
 
     def publish(self, outputs: list[Output]) -> None:
         if self._rank == 0 and self._core is not None:
-            self._front.send(StepResult(outputs, self._core.scheduler.stats()))
+            self._front.send(StepResult(outputs, self._core.stats()))
 
     def _deliver(self, outputs: list[Output] | None) -> None:
         if outputs is not None:

@@ -17,6 +17,7 @@ RESERVED_PAGES = 2
 EMPTY_STATE = 0  # zeros, which nothing overwrites: as a slot to write, it means none
 CANARY_STATE = 1
 RESERVED_STATES = 2
+PREVIOUS_ROW = -1  # as a slot to read: the state that the row before leaves
 
 IN_FLIGHT = -1  # stands for the token that the step before samples, which only the device has yet
 EDITED_REQUESTS = 512  # only the indices below this have room for penalties and biases
@@ -42,14 +43,14 @@ class NewRequest(Struct, frozen=True):
 
 
 class StateSlots(Struct, frozen=True, array_like=True, gc=False):
-    """Where a row's recurrent state comes from, and goes. Only its last token may write `read`."""
+    """Where a row's recurrent state comes from, and goes."""
 
     read: int = EMPTY_STATE
     writes: tuple[tuple[int, int], ...] = ()  # a token of the row, and the slot for the state after
 
 
 class Row(Struct, frozen=True, array_like=True, gc=False):
-    """One sequence's share of a step."""
+    """One sequence's share of a step, or one token of a draft that is to be checked."""
 
     tokens: list[int]
     position: int  # of the first of them
@@ -64,12 +65,15 @@ class Row(Struct, frozen=True, array_like=True, gc=False):
     pooled: int = 0  # the model's outputs for so many of the last tokens are to be summed
     adapter: int = 0
     state: StateSlots | None = None  # for a model with recurrent layers
+    # Its token is a guess at what the row before will pick. If that is wrong, its result is void.
+    is_draft: bool = False
 
 
 class Batch(Struct, frozen=True, tag=True):
     rows: list[Row]  # those with one token first
     new_requests: list[NewRequest] = []
     page_copies: list[tuple[int, int]] = []  # from and to; made in order, before the rows run
+    for_draft: bool = False  # the draft model runs it, and each pick is its likeliest token
 
 
 class RowResult(Struct, gc=False):

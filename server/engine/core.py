@@ -7,10 +7,11 @@ from server.engine.batch import Batch, RowResult
 from server.engine.sampling.masks import MaskClient
 from server.engine.scheduler import Scheduler
 from server.engine.sequence import Sequence
-from server.protocol import Output
+from server.protocol import EngineStats, Output
 
 Launched = Callable[[], list[RowResult]]  # waits for a step, and gives its results
-# Waits for the tokens that grammars allow, one bit for each, and gives them by request index.
+# Waits for the tokens that grammars allow, one bit for each, and gives them by request index: a
+# mask for each of its rows in turn.
 Masks = Callable[[], dict[int, bytes]]
 
 
@@ -26,6 +27,13 @@ class EngineCore:
         self._launch, self._run_ahead = launch, run_ahead
         self._launched: list[Launched] = []
         self._masks = MaskClient()
+
+    def stats(self) -> EngineStats:
+        return self.scheduler.stats()
+
+    def flush(self) -> None:
+        """Forgets every cached prefix."""
+        self.scheduler.flush()
 
     def step(self) -> list[Output] | None:
         """The outputs of the step that this call finished, or None if it only launched one."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from server.engine.batch import EMPTY_STATE, IN_FLIGHT, Batch, Row
+from server.engine.batch import EMPTY_STATE, IN_FLIGHT, PREVIOUS_ROW, Batch, Row
 from server.engine.transfer import Upload
 from server.layers.forward_batch import Chunk, ForwardBatch, StateIndices
 from server.models.config import PAGE_SIZE
@@ -31,15 +31,24 @@ def stage_rows(
         lengths.append(first + count)
     a, b, c, d = map(upload.ints, (tokens, positions, slots, lengths))
     states = _stage_states(rows, upload) if rows[0].state else lambda: None
+    run = _longest_run(rows) if rows[0].state else 1
     if not chunks:
         return lambda table: ForwardBatch(
-            a(), b(), c(), d(), table, host_lengths=lengths, states=states()
+            a(), b(), c(), d(), table, host_lengths=lengths, states=states(), longest_run=run
         )
     edges = [chunk.start for chunk in chunks] + [len(tokens)]
     starts = upload.ints([edge - edges[0] for edge in edges])
     return lambda table: ForwardBatch(
-        a(), b(), c(), d(), table, tuple(chunks), starts(), lengths, states=states()
+        a(), b(), c(), d(), table, tuple(chunks), starts(), lengths, None, states(), run
     )
+
+
+def _longest_run(rows: list[Row]) -> int:
+    longest = run = 1
+    for row in rows:
+        run = run + 1 if row.state and row.state.read == PREVIOUS_ROW else 1
+        longest = max(longest, run)
+    return longest
 
 
 def _stage_states(rows: list[Row], upload: Upload) -> Callable[[], StateIndices]:
@@ -92,6 +101,9 @@ class RequestTable:
             return inputs
 
         return inputs
+
+    def slot(self, index: int, position: int) -> int:
+        return self._pages[index][position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE
 
     def keep_tokens(self, indices: Tensor, tokens: Tensor) -> None:
         """For the next step's `IN_FLIGHT` rows."""

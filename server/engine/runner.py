@@ -14,8 +14,8 @@ from torch import Tensor
 
 from server.engine.batch import SCRATCH_PAGE, Batch, Row, RowResult, StateSlots
 from server.engine.core import Launched, Masks
-from server.engine.graphs import DecodeGraphs
 from server.engine.inputs import RequestTable, stage_rows
+from server.engine.network import Network
 from server.engine.sampling.logprobs import Score, Scoring, stage_scores
 from server.engine.sampling.penalties import Penalties
 from server.engine.sampling.sampler import Mask, Sample, Sampler
@@ -27,6 +27,7 @@ from server.platforms.device import Device
 
 if TYPE_CHECKING:
     from server.engine.adapters import AdapterCache
+    from server.engine.speculation.runner import DraftRunner
 
 _SCORE_ROWS = 128  # a whole chunk's logits would take gigabytes
 
@@ -63,7 +64,7 @@ class _Step:
         return self.results
 
 
-class Runner:
+class Runner(Network):
     def __init__(
         self,
         model: Decoder,
@@ -74,26 +75,21 @@ class Runner:
         context_length: int,
         states: Mapping[int, Tensor] | None = None,
     ) -> None:
-        """`kv_pool` is [layers, slots, 2 * KV heads, head size]. `requests` may run at once.
-
-        A recurrent layer is not in that pool. `states` has its slots, by the layer's index.
-        """
-        self.model = model
-        self.caches = list(kv_pool)
-        for layer, slots in sorted((states or {}).items()):
-            self.caches.insert(layer, slots)
-        self.recurrent_layers = frozenset(states or ())
-        self.pages: Tensor = kv_pool.unflatten(1, (-1, PAGE_SIZE))
-        self.graphs: DecodeGraphs | None = None
+        """`requests` may run at once."""
+        super().__init__(model, kv_pool, states or {})
         self.adapters: AdapterCache | None = None
-        self.device = kv_pool.device
+        self.draft: DraftRunner | None = None
         self.is_asynchronous = device.is_asynchronous
         self._device = device
-        self._table = RequestTable(device, requests, context_length)
+        self.table = RequestTable(device, requests, context_length)
         self._scoring: dict[int, Scoring | None] = {}  # by request index
         self.sampler: Sampler | None = None  # rank 0 picks the tokens for all
         if device.group.rank == 0 and model.config.head == "tokens":
             self.sampler = Sampler(device, requests, context_length, model.config.vocab_size)
+
+    @property
+    def networks(self) -> list[Network]:
+        return [self, self.draft] if self.draft else [self]
 
     def forward(self, batch: ForwardBatch) -> Tensor:
         """The logits after every token, without a graph."""
@@ -101,6 +97,9 @@ class Runner:
 
     def launch(self, batch: Batch, masks: Masks | None = None) -> Launched:
         """Only rank 0's results mean anything."""
+        if batch.for_draft:
+            assert self.draft is not None
+            return self.draft.launch(batch)
         rows, step = batch.rows, _Step(len(batch.rows))
         writes = []
         for request in batch.new_requests:
@@ -117,6 +116,9 @@ class Runner:
             write()
         for source, target in batch.page_copies:
             self.pages[:, target] = self.pages[:, source]
+            if (outputs := self.model.outputs) is not None:
+                outputs = outputs.unflatten(0, (-1, PAGE_SIZE))
+                outputs[target] = outputs[source]
         logits = run_model()
         if pick and logits is not None:
             pick(logits, self._mask([rows[place] for place in drawn], masks()) if masks else None)
@@ -128,7 +130,11 @@ class Runner:
         self._device.synchronize()
 
     def _mask(self, rows: list[Row], masks: dict[int, bytes]) -> Mask | None:
-        by_place = {place: masks[row.index] for place, row in enumerate(rows) if row.index in masks}
+        size, by_place, start = -(-self.model.config.vocab_size // 8), {}, 0
+        for place, row in enumerate(rows):
+            if row.index in masks:
+                start = start + size if row.is_draft else 0
+                by_place[place] = masks[row.index][start : start + size]
         return self._device.masker(by_place) if by_place else None
 
     def _stage_model(
@@ -136,7 +142,7 @@ class Runner:
     ) -> Callable[[], Tensor | None]:
         """The result gives the logits of the rows that draw a token."""
         rows, graphs = batch.rows, self.graphs
-        inputs = self._table.stage(batch, step.upload)
+        inputs = self.table.stage(batch, step.upload)
         if self.adapters:
             inputs = self.adapters.stage(rows, inputs, step.upload)
         scored = [place for place, row in enumerate(rows) if row.targets]
@@ -219,7 +225,7 @@ class Runner:
         indices = step.upload.ints([row.index for row in rows])
         # The other ranks give zeros, so the sum hands them rank 0's tokens.
         share = self._device.group.all_reduce
-        return lambda logits, mask: self._table.keep_tokens(indices(), share(sample(logits, mask)))
+        return lambda logits, mask: self.table.keep_tokens(indices(), share(sample(logits, mask)))
 
     def _stage_sampler(self, rows: list[Row], results: list[RowResult], step: _Step) -> Sample:
         if self.sampler is None:

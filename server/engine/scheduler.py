@@ -7,11 +7,15 @@ advances.
 A step may be scheduled while the one before is in flight. A sequence that stops in that one has
 then run one row too many, whose result is dropped. Its pages and its index can be reused at once,
 because the device runs steps in order.
+
+A sequence's draft adds a row for each of its tokens. It gets only pages and slots that nothing else
+in the step needs, and its step must finish before the next is scheduled.
 """
 
 import itertools
 from bisect import insort
 from collections import deque
+from collections.abc import Iterable
 from random import Random
 from typing import TYPE_CHECKING
 
@@ -61,6 +65,7 @@ class Scheduler:
         self._in_flight: deque[_Work] = deque()  # oldest step first
         self._ended_matches: list[int] = []
         self._prefix_hit_tokens = self._preemptions = 0
+        self.has_drafts = False  # set by whoever gives a sequence one
 
     @property
     def has_work(self) -> bool:
@@ -100,10 +105,21 @@ class Scheduler:
     def is_running(self, sequence: Sequence) -> bool:
         return self._running.get(sequence.request.id) is sequence
 
+    @property
+    def running(self) -> Iterable[Sequence]:
+        return self._running.values()
+
     def constrained(self) -> list[Sequence]:
         """Those that draw a token under a grammar in the step that was scheduled last."""
-        work = self._in_flight[-1]
-        return [each for each, row in work if each.request.grammar and row.uniform is not None]
+        drawing = (each for each, row in self._in_flight[-1] if row.uniform and not row.is_draft)
+        return [each for each in drawing if each.request.grammar]
+
+    def make_room(self, sequence: Sequence, count: int) -> int:
+        """Finds pages for so many drafted tokens, and preempts no one. Returns how many fit."""
+        known, count = len(sequence.tokens), min(count, sequence.tokens_left - 1)
+        if (short := -(-(known + count) // PAGE_SIZE) - len(sequence.pages)) > 0:
+            sequence.pages += self.pool.acquire([], short) or ()
+        return max(0, min(count, len(sequence.pages) * PAGE_SIZE - known))
 
     def take_ended_matches(self) -> list[int]:
         """The sequences with a grammar that have ended since the last call."""
@@ -139,6 +155,8 @@ class Scheduler:
             return None
         if states := self._states:
             work = [(sequence, states.assign(sequence, row)) for sequence, row in work]
+        if self.has_drafts:
+            work, self.has_drafts = self._with_drafts(work), False
         self._in_flight.append(work)
         batch.rows.extend([row for _, row in work])
         return batch
@@ -149,6 +167,11 @@ class Scheduler:
         for (sequence, row), result in zip(work, results, strict=True):
             if self._running.get(sequence.request.id) is not sequence:
                 continue  # it stopped, or was aborted, after this step was scheduled
+            if row.is_draft:
+                if not sequence.accept(row):
+                    continue
+                if states:
+                    states.accept(sequence, row)
             output = sequence.advance(row, result)
             if (first := row.position // PAGE_SIZE) < (end := sequence.computed // PAGE_SIZE):
                 for page in range(first, end):
@@ -163,6 +186,18 @@ class Scheduler:
             for _, row in work:
                 states.finish(row)
         return outputs
+
+    def _with_drafts(self, work: _Work) -> _Work:
+        """Afterwards a sequence's `draft` has just the tokens that this step checks."""
+        longer = _Work()
+        for sequence, row in work:
+            longer.append((sequence, row))
+            if sequence.draft:
+                rows = sequence.draft_rows()
+                rows = self._states.assign_draft(rows) if self._states else rows
+                del sequence.draft[len(rows) :]
+                longer += [(sequence, each) for each in rows]
+        return longer
 
     def _grow_running(self) -> bool:
         """Finds a page for each next token. False if that has to wait for the step in flight."""
@@ -239,7 +274,7 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.pages)
-        sequence.pages = []
+        sequence.pages, sequence.draft = [], []
         if self._states:
             self._states.release(sequence)
         insort(self._free_indices, sequence.index)

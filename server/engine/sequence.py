@@ -1,7 +1,9 @@
 """One request's state between steps."""
 
+import itertools
 import time
 from array import array
+from collections import deque
 from operator import add
 from random import Random
 
@@ -27,12 +29,15 @@ class Sequence:
         self.pages: list[int] = []
         self.index = -1  # in the ranks' tables, while it runs
         self.cached_tokens: int | None = None  # set when it is first admitted
+        self.starts = 0  # one more after each preemption
+        self.draft: list[int] = []  # guesses at the next tokens, for the next step to check
         self._admitted_at = 0.0
         self._pages_sent = 0
         self._prompt_length = self.length
         self._max_length = self.length + request.sampling.max_new_tokens
         self._stop_tokens = frozenset(request.sampling.stop_token_ids)
         self._random = Random(seed % 2**64)
+        self._uniforms: deque[float] | None = None  # drawn for drafts, and still the next tokens'
         # After no page, one page, and so on.
         self._keys = [first_key(request.cache_salt, request.adapter)]
         self._next_to_score = request.prompt_logprobs_from or self.length
@@ -51,6 +56,15 @@ class Sequence:
         is_scoring = self._next_to_score < len(self.request.prompt)
         return (self._next_to_score if is_scoring else self.length) - 1
 
+    @property
+    def tokens_left(self) -> int:
+        return self._max_length - len(self.tokens)
+
+    @property
+    def is_replying(self) -> bool:
+        """Whether it has made a token, and all before the last one have been put in a step."""
+        return len(self.tokens) > self._prompt_length and self.length - self.scheduled <= 1
+
     def page_tokens(self, page: int) -> list[int]:
         return self.tokens[page * PAGE_SIZE : (page + 1) * PAGE_SIZE]
 
@@ -64,21 +78,24 @@ class Sequence:
         """Begin to run, on pages that already hold the first `cached` tokens."""
         self.index, self.pages, self._pages_sent = index, pages, 0
         self.scheduled = self.computed = cached
+        self.starts += 1
         self._admitted_at = self._admitted_at or time.monotonic()
         request = self.request
         history = list(self.tokens) if has_penalty(request.sampling) else []
         prompt_length, named = len(request.prompt), request.token_ids_logprob
         return NewRequest(index, request.sampling, request.logprobs, prompt_length, history, named)
 
+    def take_new_pages(self) -> list[int]:
+        """Those that no row has brought to the ranks yet."""
+        new_pages, self._pages_sent = self.pages[self._pages_sent :], len(self.pages)
+        return new_pages
+
     def next_row(self, count: int) -> Row:
         start = self.scheduled
         end = self.scheduled = start + count
-        new_pages = self.pages[self._pages_sent :]
-        if new_pages:
-            self._pages_sent = len(self.pages)
-        uniform = None
+        new_pages, uniform = self.take_new_pages(), None
         if end == self.length < self._max_length:
-            uniform = 1 - self._random.random()
+            uniform = self._uniforms.popleft() if self._uniforms else 1 - self._random.random()
             if end + 1 < self._max_length:  # the very last token is never run
                 self.length += 1
         tokens, adapter = self.tokens[start:end] or [IN_FLIGHT], self.request.adapter
@@ -91,6 +108,26 @@ class Sequence:
         self._next_to_score += len(targets)
         skip = first - 1 - start
         return Row(tokens, start, new_pages, self.index, uniform, targets, skip, adapter=adapter)
+
+    def draft_rows(self) -> list[Row]:
+        """To follow `next_row`. Each has the number that its token would be drawn with anyway."""
+        draft = list(itertools.takewhile(lambda token: token not in self._stop_tokens, self.draft))
+        uniforms = self._uniforms = self._uniforms or deque()
+        uniforms.extend(1 - self._random.random() for _ in range(len(draft) - len(uniforms)))
+        index, adapter = self.index, self.request.adapter
+        return [
+            Row([token], at, [], index, uniform, adapter=adapter, is_draft=True)
+            for at, token, uniform in zip(
+                itertools.count(self.scheduled), draft, uniforms, strict=False
+            )
+        ]
+
+    def accept(self, row: Row) -> bool:
+        """Whether a draft's row has the token that was picked. If so, it counts as `next_row`."""
+        if (row.position, row.tokens[0]) != (self.computed, self.tokens[-1]):
+            return False
+        self.next_row(1)
+        return True
 
     def advance(self, row: Row, result: RowResult) -> Output | None:
         """Take in a step's result. There is no output until the prompt has run to its end."""

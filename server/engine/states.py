@@ -3,7 +3,7 @@
 A recurrent layer sums up a whole prefix in one state, so a cached page is of use only up to a
 *snapshot*: the state at the end of that page. A row reads its state from one slot, and any of its
 tokens can write it to another. Taking a snapshot, or starting from one, therefore copies nothing
-and cuts no chunk. Drafted tokens could each write a slot, and the next row read the accepted one's.
+and cuts no chunk. Each token of a draft writes a slot, and the next step reads the last good one.
 
 A running sequence has a slot of its own. Snapshots take the rest, least recently used out first.
 """
@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from server.engine.batch import EMPTY_STATE, RESERVED_STATES, Row, StateSlots
+from server.engine.batch import EMPTY_STATE, PREVIOUS_ROW, RESERVED_STATES, Row, StateSlots
 from server.engine.sequence import Sequence
 from server.models.config import PAGE_SIZE
 
@@ -84,6 +84,22 @@ class StatePool:
         self._holders[running.latest] += 1
         return replace(row, state=StateSlots(read, tuple(writes.items())))
 
+    def assign_draft(self, rows: list[Row]) -> list[Row]:
+        """As many of a draft's rows as there are slots for, each with its own."""
+        slots = iter(self._acquire, None)
+        return [
+            replace(row, state=StateSlots(PREVIOUS_ROW, ((0, slot),)))
+            for row, slot in zip(rows, slots, strict=False)
+        ]
+
+    def accept(self, sequence: Sequence, row: Row) -> None:
+        """The sequence goes on from the state after that row of its draft."""
+        assert row.state is not None
+        running, ((_, slot),) = self._running[sequence], row.state.writes
+        self._holders[slot] += 1
+        self._let_go(running.latest)
+        running.latest = slot
+
     def publish(self, sequence: Sequence, row: Row) -> None:
         """Offers a finished row's snapshots to later prompts."""
         assert row.state is not None
@@ -92,6 +108,8 @@ class StatePool:
         for offset, slot in row.state.writes:
             length = row.position + offset + 1
             if slot == running.own or length > sequence.computed:
+                continue
+            if length % PAGE_SIZE or not self._takes_snapshots:  # a draft's
                 continue
             if (key := sequence.key(length // PAGE_SIZE)) in self._snapshots:
                 continue
@@ -104,7 +122,8 @@ class StatePool:
     def finish(self, row: Row) -> None:
         """For every row, even one whose sequence has ended."""
         assert row.state is not None
-        self._let_go(row.state.read)
+        if row.state.read != PREVIOUS_ROW:
+            self._let_go(row.state.read)
         for _, slot in row.state.writes:
             self._let_go(slot)
 

@@ -92,6 +92,11 @@ class _Collector(Collector):
         yield _gauge("kv_tokens_capacity", "KV slots in the pool.", stats.kv_tokens_total)
         yield _counter("prefix_hit_tokens", "Prompt tokens found cached.", stats.prefix_hit_tokens)
         yield _counter("preemptions", "Sequences set back for want of pages.", stats.preemptions)
+        if drafts := stats.drafts:
+            yield _counter("draft_tokens", "Drafted tokens that were checked.", drafts.drafted)
+            yield _counter("draft_accepted_tokens", "Those that were right.", drafts.accepted)
+            yield _gauge("draft_length", "Tokens drafted for a sequence a step.", drafts.length)
+            yield _gauge("draft_acceptance_ratio", "The share that is right.", drafts.acceptance)
 
 
 def _phases(phases: list[PhaseReport]) -> Iterator[Metric]:

@@ -18,7 +18,9 @@ class Chunk(NamedTuple):
 class StateIndices(NamedTuple):
     """Slots of recurrent state. Slot 0 holds zeros, and is never written."""
 
-    reads: Tensor  # by sequence: has the state before its first token
+    # By sequence: has the state before its first token. One of a single token may read -1, and then
+    # goes on from the sequence before it. That is how a draft's tokens follow each other.
+    reads: Tensor
     writes: Tensor  # by token: takes the state after it, unless it is 0
 
 
@@ -36,6 +38,7 @@ class ForwardBatch:
     host_lengths: Sequence[int] = ()  # `lengths` again; a graph, whose lengths change, has none
     adapter_slots: Tensor | None = None  # by token: from 1, or 0 for no adapter
     states: StateIndices | None = None  # for a model with recurrent layers
+    longest_run: int = 1  # of sequences that go on from each other; a graph does not know it
 
     @property
     def decodes(self) -> int:

@@ -43,20 +43,23 @@ class Layer:
 
 
 class Decoder:
-    def __init__(self, spec: ModelSpec, weights: Weights) -> None:
+    def __init__(self, spec: ModelSpec, weights: Weights, trunk: Weights | None = None) -> None:
+        """`trunk` has the layers and the last norm, if they are not beside the embedding."""
         self.config = config = spec.config
+        trunk = trunk or weights
         (self.embed,) = weights.blocks("embed.weight")
         self.layers = [
-            Layer(layer, config, weights.under(f"layers.{index}."))
+            Layer(layer, config, trunk.under(f"layers.{index}."))
             for index, layer in enumerate(spec.layers())
         ]
-        self.norm = weights.norm("norm", config)
+        self.norm = trunk.norm("norm", config)
         head = "embed" if config.tied_head else "head"
         self.head = None if config.head == "none" else weights.linear(head)
         frequencies = inverse_frequencies(config.rope, config.rotary_dim).to(self.embed.device)
         self.rope = Rope(frequencies, float(config.rope.attention_factor))
         self._kernels, self._group = weights.kernels, weights.device.group
         self.lora = weights.lora
+        self.outputs: Tensor | None = None  # by KV slot, if an MTP layer is to read them
         self._first_token, self._heads = spec.vocabulary[0], config.local_heads(spec.tp_size)[0]
 
     def __call__(self, batch: ForwardBatch, caches: Sequence[Tensor]) -> Tensor:
@@ -64,12 +67,13 @@ class Decoder:
         if self.lora:
             self.lora.select(batch.adapter_slots)
         attend = self._kernels.attention(batch, self.rope, self._heads)
-        residual = self._kernels.embedding(batch.tokens, self.embed, self._first_token)
-        self._group.all_reduce(residual)
-        x = None
+        x, residual = self._inputs(batch)
         for layer, cache in zip(self.layers, caches, strict=False):
             x = layer(x, residual, cache, attend, batch)
-        return self._kernels.add_rms_norm(x, residual, self.norm)
+        hidden = self._kernels.add_rms_norm(x, residual, self.norm)
+        if self.outputs is not None:
+            self._kernels.scatter_rows(self.outputs, batch.slots, hidden)
+        return hidden
 
     def logits(self, hidden: Tensor, adapter_slots: Tensor | None = None) -> Tensor:
         """In float32. With no head, these are the hidden states themselves."""
@@ -79,3 +83,8 @@ class Decoder:
         if self.config.head == "tokens":
             x = self._group.all_gather_columns(x, self.config.vocab_size)
         return x.float()
+
+    def _inputs(self, batch: ForwardBatch) -> tuple[Tensor | None, Tensor]:
+        """What the first layer adds up."""
+        embedded = self._kernels.embedding(batch.tokens, self.embed, self._first_token)
+        return None, self._group.all_reduce(embedded)

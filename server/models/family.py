@@ -37,6 +37,7 @@ class Family:
     class_prefix: ClassVar[str]  # transformers', as in LlamaForCausalLM
     defaults: ClassVar[Mapping[str, object]] = {}  # transformers', for keys that a file leaves out
     partial_rotary: ClassVar[bool] = False  # whether transformers applies partial_rotary_factor
+    has_mtp: ClassVar[bool] = False  # its checkpoints may have the layer of `server.models.mtp`
 
     def configure(self, config: ModelConfig, content: dict[str, Any], path: Path) -> ModelConfig:
         """Adds the family's own keys to those that all share."""

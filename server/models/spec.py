@@ -3,12 +3,21 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from server.layers.caches import KVCacheSpec, StateSpec
 from server.layers.parameters import ITEMSIZE, ParameterSpec, Part, norm_spec
 from server.models.config import ModelConfig, shard
 from server.models.family import LayerSpec, find_family
 
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"  # as stored
+MTP = "mtp."  # what the names in a multi-token-prediction layer begin with
+
+
+def mtp_config(config: ModelConfig) -> ModelConfig:
+    """One layer of the model's own sizes, with full attention."""
+    experts = config.experts and replace(config.experts, layers=(0,))
+    return replace(config, num_layers=1, delta_net=None, windows=(), experts=experts)
 
 
 class ModelSpec(NamedTuple):
@@ -39,18 +48,32 @@ class ModelSpec(NamedTuple):
 
     def parameters(self, embedding: str = EMBEDDING) -> Iterator[ParameterSpec]:
         """In the order of use. A tied embedding may be stored under the head's name."""
-        config, layers = self.config, self.layers()
+        config = self.config
         table = Part(embedding, (config.vocab_size, config.hidden_size), (0, self.vocabulary))
         yield ParameterSpec("embed.weight", "embedding", (table,))
-        by_layer = {layer: list(self._layer_parameters(layer)) for layer in set(layers)}
-        for index, layer in enumerate(layers):
-            yield from (parameter.under(f"layers.{index}.") for parameter in by_layer[layer])
-        yield norm_spec("norm", "norm", config.hidden_size)
+        yield from self._trunk_parameters()
         if config.head == "score":  # whole on each rank
             score = Part("score.weight", (1, config.hidden_size))
             yield ParameterSpec("head.weight", "linear", (score,))
         elif config.head == "tokens" and not config.tied_head:
             yield ParameterSpec("head.weight", "linear", (table._replace(name=HEAD),))
+
+    def mtp_parameters(self) -> Iterator[ParameterSpec]:
+        """For the spec of `mtp_config`. The embedding and the head are the model's own."""
+        size = self.config.hidden_size
+        # Its projection takes two vectors end to end. As two matrices, it needs no concatenation.
+        for name, columns in (("embedding", (0, size)), ("hidden", (size, 2 * size))):
+            half = Part("fc.weight", (size, 2 * size), (1, columns))
+            yield norm_spec(f"{name}_norm", f"pre_fc_norm_{name}", size).under(MTP)
+            yield ParameterSpec(f"{name}_fc.weight", "linear", (half,)).under(MTP)
+        yield from (parameter.under(MTP) for parameter in self._trunk_parameters())
+
+    def _trunk_parameters(self) -> Iterator[ParameterSpec]:
+        layers = self.layers()
+        by_layer = {layer: list(self._layer_parameters(layer)) for layer in set(layers)}
+        for index, layer in enumerate(layers):
+            yield from (parameter.under(f"layers.{index}.") for parameter in by_layer[layer])
+        yield norm_spec("norm", "norm", self.config.hidden_size)
 
     def _layer_parameters(self, layer: LayerSpec) -> Iterator[ParameterSpec]:
         yield norm_spec("attention_norm", "input_layernorm", self.config.hidden_size)

@@ -87,6 +87,10 @@ class Kernels(ABC):
         """The table's rows begin at `first_token`. A token outside it gets zeros."""
 
     @abstractmethod
+    def scatter_rows(self, table: Tensor, indices: Tensor, x: Tensor) -> None:
+        """Writes each row of `x` where `embedding` would find it."""
+
+    @abstractmethod
     def add_rms_norm(self, x: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
         """Adds `x` to `residual` in place, and returns the norm of the sum."""
 

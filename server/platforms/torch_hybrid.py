@@ -36,8 +36,13 @@ class TorchHybrid:
         decay = (-rates * softplus(a + _nan_if_infinite(weights.dt_bias))).exp()
         tokens, parts = (qkv, decay, b.sigmoid()), []
         if n:
-            state = states.index_select(0, reads[:n])
-            parts.append(_step(config, weights.conv, state, *(each[:n] for each in tokens)))
+            first = states.index_select(0, reads[:n].clamp(min=0))
+            state, decodes = first, [each[:n] for each in tokens]
+            # Each round settles one more token of every run.
+            for _ in range(batch.longest_run - 1):
+                _step(config, weights.conv, state := state.clone(), *decodes)
+                state = torch.where(reads[:n, None] < 0, state.roll(1, 0), first)
+            parts.append(_step(config, weights.conv, state, *decodes))
             states[writes[:n]] = state.masked_fill_(writes[:n, None] == 0, 0)
         slots = writes.tolist() if batch.chunks else []
         for sequence, (start, size, _) in enumerate(batch.chunks, n):

@@ -26,6 +26,9 @@ class TorchKernels(Kernels):
         ours = rows.clamp(0, len(table) - 1)
         return table.index_select(0, ours).masked_fill_((ours != rows)[:, None], 0)
 
+    def scatter_rows(self, table: Tensor, indices: Tensor, x: Tensor) -> None:
+        table.index_copy_(0, indices.long(), x.to(table.dtype))
+
     def add_rms_norm(self, x: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
         return rms_norm(residual if x is None else residual.add_(x), norm)
 

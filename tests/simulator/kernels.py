@@ -139,7 +139,13 @@ def _spans(a, sequences):
     """Each sequence's tokens."""
     chunks = [a.decodes + start for start in a.starts_ptr[: sequences - a.decodes + 1].tolist()]
     edges = [*range(a.decodes), *(chunks if sequences > a.decodes else [sequences])]
-    return [range(*span) for span in pairwise(edges)]
+    spans, first = [list(range(*span)) for span in pairwise(edges)], 0
+    for sequence, read in enumerate(a.reads_ptr.tolist()):
+        if read < 0:  # it goes on from the one before
+            spans[first].append(spans[sequence].pop())
+        else:
+            first = sequence
+    return spans
 
 
 def _by_key_head(a, x, first, step, size):

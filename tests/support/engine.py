@@ -32,7 +32,7 @@ def plan_for(folder, **settings):
     settings = Settings(model_path=str(folder), **{"cache_dir": tempfile.gettempdir()} | settings)
     checkpoint = resolve(checkpoint_options(settings))
     if checkpoint.plan is None:
-        checkpoint.describe([describe(file.path) for file in checkpoint.files])
+        checkpoint.describe([describe(file.path) for file in checkpoint.undescribed])
     return checkpoint.plan
 
 

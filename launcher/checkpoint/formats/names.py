@@ -3,6 +3,8 @@
 import re
 from typing import NamedTuple
 
+from server.models.spec import MTP
+
 # Left by DistributedDataParallel, torch.compile, FSDP, activation checkpointing, Lightning,
 # PEFT and TRL. A multimodal model has its decoder under `language_model`.
 _WRAPPERS = re.compile(r"(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
@@ -27,7 +29,6 @@ _MISTRAL = {
     "qscale_weight": "weight_scale",
     "qscale_act": "input_scale",
 }
-DRAFT = "mtp."
 VALUE_HEAD = "a value head, which only training uses"
 
 
@@ -38,7 +39,7 @@ class TensorNames(NamedTuple):
     def canonical(self, stored: str) -> str:
         name = _unwrap(stored)
         if mtp := _MTP.fullmatch(name):
-            return DRAFT + ("layers.0." if mtp[1] else "") + mtp[2]
+            return MTP + ("layers.0." if mtp[1] else "") + mtp[2]
         if self.mistral:
             return ".".join(_MISTRAL.get(part, part) for part in name.split("."))
         return name
@@ -48,7 +49,9 @@ class TensorNames(NamedTuple):
         if self.mistral:
             theirs = {ours: theirs for theirs, ours in _MISTRAL.items()}
             return ".".join(theirs.get(part, part) for part in canonical.split("."))
-        return canonical if canonical.startswith(("lm_head.", "score.")) else f"model.{canonical}"
+        return (
+            canonical if canonical.startswith(("lm_head.", "score.", MTP)) else f"model.{canonical}"
+        )
 
     def why_unused(self, stored: str) -> str | None:
         if stored.endswith(_ROPE_TABLES):

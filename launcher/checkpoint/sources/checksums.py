@@ -41,7 +41,7 @@ def verify(
     origins: Mapping[WeightFile, str],
 ) -> None:
     """`origins` has the URL of each file that is a copy of an object."""
-    progress.total = sum(file.size for file in expected)
+    progress.total = progress.done + sum(file.size for file in expected)
 
     def check(file: WeightFile) -> None:
         digest, buffer = hashlib.sha256(), memoryview(bytearray(_CHUNK_BYTES))

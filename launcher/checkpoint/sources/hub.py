@@ -94,7 +94,7 @@ class HubRepository(RemoteRepository):
             super().fetch(names, progress)
             return
         missing = [name for name in names if not self.is_here(name)]
-        progress.total = sum(self._files[name].size for name in missing)
+        progress.total = progress.done + sum(self._files[name].size for name in missing)
         map_threads(lambda name: self._fetch(name, progress), missing, DOWNLOAD_THREADS, progress)
 
     def reserve(self, name: str, progress: Progress, stack: ExitStack) -> Spool | None:

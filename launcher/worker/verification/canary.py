@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from server.engine.batch import CANARY_PAGE, CANARY_STATE, Row, StateSlots
-from server.engine.runner import Runner, build_forward_batch
+from server.engine.graphs import DecodeGraphs
+from server.engine.network import Network
+from server.engine.runner import build_forward_batch
 from server.errors import LaunchError
 from server.layers.forward_batch import ForwardBatch
 
@@ -17,23 +19,27 @@ _COMPARED_LAYERS = 2  # the second one's keys and values depend on every kernel 
 
 
 class Canary:
-    def __init__(self, runner: Runner, tokens: int) -> None:
-        self._runner = runner
+    def __init__(self, network: Network, tokens: int) -> None:
+        self._network = network
         # Spread over the vocabulary, so that each rank's share of the embedding is read.
-        vocab_size = runner.model.config.vocab_size
+        vocab_size = network.model.config.vocab_size
         self._prompt = [(2 * i + 1) * vocab_size // (2 * tokens) for i in range(tokens)]
         self._logits: Tensor | None = None  # after each token
         # The layers up to the first one with keys and values, and that one.
-        self._depth = min(set(range(len(runner.caches))) - runner.recurrent_layers) + 1
+        self._depth = min(set(range(len(network.caches))) - network.recurrent_layers) + 1
+
+    @property
+    def graphs(self) -> DecodeGraphs | None:
+        return self._network.graphs
 
     def warm_up(self) -> None:
         """The first layers bring in every kernel, unless a later one has experts or a window."""
         for batch in self._eager_steps():
-            self._runner.model(batch, self._runner.caches[: self._depth])
+            self._network.model(batch, self._network.caches[: self._depth])
 
     def run(self) -> bool:
         """Without a graph. Returns whether the logits are finite."""
-        logits = torch.cat([self._runner.forward(batch) for batch in self._eager_steps()])
+        logits = torch.cat([self._network.forward(batch) for batch in self._eager_steps()])
         self._logits = logits[-len(self._prompt) :]
         return bool(logits.sum().isfinite())
 
@@ -42,7 +48,7 @@ class Canary:
 
         Noise moves a few tokens far and a fault moves them all, so one that agrees is enough.
         """
-        graphs, expected = self._runner.graphs, self._logits
+        graphs, expected = self.graphs, self._logits
         assert graphs is not None and expected is not None
         for stop in range(len(self._prompt), 0, -size):
             start = max(stop - size, 0)
@@ -63,16 +69,16 @@ class Canary:
         again, from the one state that the prefill left, and the graphs are held to that.
         """
         last = len(self._prompt) - 1
-        decoded = range(0 if self._runner.recurrent_layers else last, last + 1)
+        decoded = range(0 if self._network.recurrent_layers else last, last + 1)
         decode = self._batch([(i, i + 1) for i in decoded])
         state = StateSlots(writes=((last - 1, CANARY_STATE),))
         prefill = Row(self._prompt[:last], 0, [CANARY_PAGE], state=state)
-        return [build_forward_batch([prefill], self._runner.device), decode] if last else [decode]
+        return [build_forward_batch([prefill], self._network.device), decode] if last else [decode]
 
     def _batch(self, spans: list[tuple[int, int]]) -> ForwardBatch:
         state = StateSlots(CANARY_STATE) if len(self._prompt) > 1 else StateSlots()
         rows = [Row(self._prompt[a:b], a, [CANARY_PAGE], state=state) for a, b in spans]
-        return build_forward_batch(rows, self._runner.device)
+        return build_forward_batch(rows, self._network.device)
 
 
 class OnePassCanary(Canary):
@@ -84,10 +90,10 @@ class OnePassCanary(Canary):
 
     def warm_up(self) -> None:
         """These kernels need no compiling, so no further layer is worth its weights' pages."""
-        self._runner.model(self._batch([(0, 1)]), self._runner.caches[:1])
+        self._network.model(self._batch([(0, 1)]), self._network.caches[:1])
 
     def run(self) -> bool:
-        graphs, self._logits = self._runner.graphs, None
+        graphs, self._logits = self.graphs, None
         assert graphs is not None
         self._stored().zero_()
         logits = graphs.run(self._batch([(0, 1)]), graphs.sizes[0])
@@ -101,7 +107,7 @@ class OnePassCanary(Canary):
             return
         from_graph = self._stored().clone()
         self._stored().zero_()
-        self._runner.model(self._batch([(0, 1)]), self._runner.caches[: self._compared])
+        self._network.model(self._batch([(0, 1)]), self._network.caches[: self._compared])
         if not torch.equal(self._stored(), from_graph):
             raise _failed(size, "other keys and values than the model does")
 
@@ -110,15 +116,15 @@ class OnePassCanary(Canary):
         return max(_COMPARED_LAYERS, self._depth)
 
     def _stored(self) -> Tensor:
-        paged = set(range(self._compared)) - self._runner.recurrent_layers
-        return self._runner.pages[: len(paged), CANARY_PAGE]
+        paged = set(range(self._compared)) - self._network.recurrent_layers
+        return self._network.pages[: len(paged), CANARY_PAGE]
 
 
-def choose_canary(runner: Runner, tokens: int) -> Canary:
-    graphs = runner.graphs
+def choose_canary(network: Network, tokens: int) -> Canary:
+    graphs = network.graphs
     is_exact = graphs is not None and not graphs.tolerance and len(graphs.sizes) == 1
-    saves_time = tokens == 1 and len(runner.caches) > _COMPARED_LAYERS
-    return (OnePassCanary if is_exact and saves_time else Canary)(runner, tokens)
+    saves_time = tokens == 1 and len(network.caches) > _COMPARED_LAYERS
+    return (OnePassCanary if is_exact and saves_time else Canary)(network, tokens)
 
 
 def _any_row_agrees(logits: Tensor, expected: Tensor, tolerance: float) -> bool:

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 import torch
@@ -50,7 +50,8 @@ class Manifest:
         extents = sorted(_extent(fingerprint) for _, fingerprint in self._entries.values())
         starts = [start for start, _ in extents]
         reached = [0, *accumulate((stop for _, stop in extents), max)]
-        for size, graph in runner.graphs.captured.items() if runner.graphs else ():
+        captured = (each.graphs.captured.items() for each in runner.networks if each.graphs)
+        for size, graph in chain(*captured):
             for address in graph.addresses:
                 if address >= reached[bisect_right(starts, address)]:
                     how = (

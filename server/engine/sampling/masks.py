@@ -90,7 +90,7 @@ class _Connection:
             request, tokens = sequence.request, sequence.tokens
             assert request.grammar is not None
             new = tokens[self._sent.get(request.id, len(request.prompt)) :]
-            rows.append((request.id, request.grammar.handle, new))
+            rows.append((request.id, request.grammar.handle, new, sequence.draft))
             self._sent[request.id] = len(tokens)
         ended, self._ended = self._ended, []
         try:

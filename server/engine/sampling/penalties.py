@@ -20,7 +20,7 @@ NAMED_TOKENS = 8192  # room for the biases and the stop tokens of one request
 _BARRED = -1e20  # above `MASKED`, so a grammar that allows nothing else can still end
 
 # An entry is three words: a token, its state, and the bits of its float32 bias.
-_UNUSED = -1  # the token of each entry past the end of a list
+UNUSED = -1  # the token of each entry past the end of a list
 # A state is the sum of these, with `_GENERATED` once for each time that the token was.
 _STOPS, _IN_PROMPT, _GENERATED = 1, 2, 4
 
@@ -66,7 +66,7 @@ class Penalties:
 
         def write() -> None:
             own = self._table[index]
-            own.zero_()[0].fill_(_UNUSED)
+            own.zero_()[0].fill_(UNUSED)
             own[:, : len(states)] = entries().view(3, -1)
 
         return write
@@ -79,12 +79,15 @@ class Penalties:
             if row.position + len(row.tokens) < self._min_lengths.get(index, 0):
                 barred[at] = _STOPS
         own = np.array(indices)
-        self._entries[own] += 1  # for the token that this step samples
-        return Edit(
-            self._table[:, :, : int(self._entries[own].max())],
-            upload.ints(places + indices + barred),
-            upload.doubles(array("d", self._penalties[own].tobytes())),
-        )
+        np.add.at(self._entries, own, 1)  # for the token that each row samples
+        table = self._table[:, :, : int(self._entries[own].max())]
+        ints = upload.ints(places + indices + barred)
+        penalties = upload.doubles(array("d", self._penalties[own].tobytes()))
+        if len(set(indices)) == len(indices):
+            return Edit(table, ints, penalties)
+        from server.engine.speculation.penalties import DraftEdit
+
+        return DraftEdit(table, ints, penalties, [rows[place] for place in places], upload)
 
 
 class Edit:
@@ -98,9 +101,9 @@ class Edit:
     def apply(self, logits: Tensor) -> None:
         self._places, self._indices, barred = self._ints().view(3, -1, 1)
         repetition, presence, frequency = self._penalties().float().view(-1, 3, 1).unbind(1)
-        self._tokens, states, biases = self._table[self._indices[:, 0]].unbind(1)
+        self._tokens, states, biases = self._lists().unbind(1)
         # Unused entries repeat the first, so that they write what it writes.
-        self._unused = self._tokens == _UNUSED
+        self._unused = self._tokens == UNUSED
         tokens = torch.where(self._unused, self._tokens[:, :1], self._tokens)
         values = logits[self._places, tokens]
         penalized = torch.where(values > 0, values / repetition, values * repetition)
@@ -120,3 +123,16 @@ class Edit:
         tokens, states, _ = self._table.unbind(1)
         tokens[self._indices, entry] = sampled
         states[self._indices, entry] += _GENERATED
+
+    def _lists(self) -> Tensor:
+        """A copy of each row's."""
+        return self._table[self._indices[:, 0]]
+
+
+def count_in_copies(lists: Tensor, sampled: Tensor) -> None:
+    """Adds a token to each list. `sampled` is a column, in which `UNUSED` adds none."""
+    tokens, states, _ = lists.unbind(1)
+    entry = ((tokens == sampled) | (tokens == UNUSED)).max(1, keepdim=True).indices
+    is_token = sampled != UNUSED
+    tokens.scatter_(1, entry, torch.where(is_token, sampled, tokens.gather(1, entry)))
+    states.scatter_add_(1, entry, is_token.int() * _GENERATED)

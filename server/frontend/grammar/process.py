@@ -34,23 +34,32 @@ class _Match:
         self._matcher = compiled.deep_copy()
         self._overrun_s = 0.0
 
-    def next_mask(self, tokens: list[int]) -> bytes:
+    def next_masks(self, tokens: list[int], draft: list[int]) -> list[bytes]:
+        """After those tokens, and then after each of the draft's."""
         # Under an ambiguous grammar each mask is slower than the last, long before llguidance's
         # own limits are met, and the whole batch waits for it.
         started = time.thread_time()
         for token in tokens:
             self._matcher.consume_token(token)
-        mask = self._matcher.compute_bitmask()
-        allowed_s = max(1, len(tokens)) * limits.MASK_MILLISECONDS / 1000
+        matcher, masks = self._matcher, [self._matcher.compute_bitmask()]
+        for token in draft:
+            if matcher.is_error() or not masks[-1][token // 8] >> token % 8 & 1:
+                break
+            if matcher is self._matcher:  # not every grammar can be rolled back
+                matcher = matcher.deep_copy()
+            matcher.consume_token(token)
+            masks.append(matcher.compute_bitmask())
+        allowed_s = max(len(masks), len(tokens)) * limits.MASK_MILLISECONDS / 1000
         self._overrun_s = max(0, self._overrun_s + time.thread_time() - started - allowed_s)
-        if self._matcher.is_error():
-            raise GrammarError(describe(self._matcher))
+        if matcher.is_error():
+            raise GrammarError(describe(matcher))
         if self._overrun_s > limits.MASK_OVERRUN_SECONDS:
             raise GrammarError(
                 f"it keeps taking more than the limit of {limits.MASK_MILLISECONDS} ms a token. "
                 "Make it less ambiguous."
             )
-        return mask
+        # Past a token that is barred, nothing will be used.
+        return masks + masks[-1:] * (1 + len(draft) - len(masks))
 
 
 class Grammars:
@@ -115,14 +124,15 @@ class Grammars:
         for sequence in request.ended:
             matches.pop(sequence, None)
         reply = MaskReply([], {})
-        for sequence, handle, tokens in request.rows:
+        for sequence, handle, tokens, draft in request.rows:
             if (compiled := self._by_handle.get(handle)) is None:
                 reply.errors[sequence] = "its request has ended"
                 continue
             if sequence not in matches:
                 matches[sequence] = _Match(compiled)
             try:
-                reply.masks.append(matches[sequence].next_mask(tokens)[: self._mask_bytes])
+                masks = matches[sequence].next_masks(tokens, draft)
+                reply.masks.append(b"".join([mask[: self._mask_bytes] for mask in masks]))
             except GrammarError as error:
                 reply.errors[sequence] = str(error)
                 self._compiler.forget(compiled)

@@ -38,7 +38,7 @@ class QwenHybrid(Family):
         "head_dim": 256,
         "partial_rotary_factor": 0.25,
     }
-    partial_rotary = True
+    partial_rotary = has_mtp = True
     grouped: ClassVar[bool] = False  # as in `DeltaNetConfig`
 
     def configure(self, config: ModelConfig, content: dict[str, Any], path: Path) -> ModelConfig:

@@ -43,6 +43,9 @@ class NativeKernels(Kernels):
         )
         return out
 
+    def scatter_rows(self, table: Tensor, indices: Tensor, x: Tensor) -> None:
+        self._stream.launch("scatter_rows", len(x), *_typed(table), indices, *_typed(x), x.shape[1])
+
     def add_rms_norm(self, x: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
         rows, width = residual.shape
         out = self._stream.empty(rows, width, dtype=self._matmul_dtype)

@@ -25,7 +25,8 @@ class CudaRecorder:
         """No other recorder that is alive may have that stream."""
         self.stream = stream
         self._pool = torch.cuda.graph_pool_handle()
-        self._output: Tensor | None = None  # the first graph is the largest, and all share this
+        # By width and type. The first graph of a model, or of its draft, is the largest.
+        self._outputs: dict[tuple[int, torch.dtype], Tensor] = {}
 
     def record(self, step: Callable[[], Tensor]) -> Graph:
         graph = torch.cuda.CUDAGraph()
@@ -33,9 +34,9 @@ class CudaRecorder:
         with torch.cuda.stream(self.stream):
             with AddressTracer() as tracer:
                 result = step()  # compiles kernels, and makes this stream's cuBLAS workspace
-            if self._output is None:
-                self._output = result.new_empty(result.shape)
-            output = self._output[: len(result)]
+            if (kind := (result.shape[1], result.dtype)) not in self._outputs:
+                self._outputs[kind] = result.new_empty(result.shape)
+            output = self._outputs[kind][: len(result)]
             self.stream.synchronize()
             # Only this thread is held to capture's rules: commit goes on in others.
             graph.capture_begin(self._pool, capture_error_mode="thread_local")

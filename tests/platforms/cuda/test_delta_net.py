@@ -66,6 +66,15 @@ def test_chunks_and_decodes_go_on_from_any_slot(target, changes):
     assert not net.states[[0, 4]].any()
 
 
+def test_a_drafts_tokens_go_on_from_each_other(target):
+    net = Net(target, 9, key_heads=1, value_heads=2)
+    net.run([0], [0], [1])
+    out = net.run([1, 2, 3, 5, 6, 7, 8], [1, -1, -1, 0, -1, 0], [1, 2, 3, 0, 0, 0, 0], [0, 2])
+    histories = [0, 1, 2, 3], [5, 6], [7, 8]
+    target.assert_close(out, torch.cat([net.expected(each) for each in histories])[1:])
+    target.assert_close(net.run([4], [2], [0])[0], net.expected([0, 1, 2, 4])[-1])
+
+
 def test_an_infinite_gate_gives_nan_in_its_own_row(target):
     net = Net(target, 3, key_heads=1, value_heads=1)
     net.ba[0, 0], net.ba[1, 1] = math.inf, -math.inf

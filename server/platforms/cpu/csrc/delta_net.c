@@ -12,7 +12,7 @@ struct delta_net {
     word key_heads, value_heads, key_dim, value_dim, taps;
     word chunks;                  // they follow the sequences of one row
     const int32_t *chunk_starts;  // from the first one's start, and their end
-    const int32_t *reads;         // by sequence: the slot with the state before it
+    const int32_t *reads;         // by sequence: the slot with the state before it, or -1
     const int32_t *writes;        // by row: the slot for the state after it, or 0
     float *states;
     const float *qkvz;
@@ -43,9 +43,14 @@ INLINE word decodes(const struct delta_net *n, word rows) {
     return rows - (n->chunks ? n->chunk_starts[n->chunks] : 0);
 }
 
+// A sequence of one row that reads no slot goes on from the one before, which takes that row too.
 static struct rows rows_of(const struct delta_net *n, word rows, word sequence) {
     const word top = decodes(n, rows), chunk = sequence - top;
-    if (chunk < 0) return (struct rows){sequence, sequence + 1};
+    if (chunk < 0) {
+        word stop = sequence + 1;
+        while (stop < top && n->reads[stop] < 0) stop++;
+        return (struct rows){sequence, stop};
+    }
     return (struct rows){top + n->chunk_starts[chunk], top + n->chunk_starts[chunk + 1]};
 }
 
@@ -95,8 +100,10 @@ static void convolve(const struct delta_net *n, struct head head, const float *w
     const word taps = n->taps, size = head.size, width = channels(n);
     const word history = matrices_size(n) + head.channel;
     const float *window[taps];
+    float earlier[taps][size];  // a copy, since any row may write the slot that was read
     for (word tap = 1; tap < taps; tap++) {
-        window[tap] = slot_at(n, read) + history + (tap - 1) * width;
+        const float *stored = slot_at(n, read) + history + (tap - 1) * width;
+        window[tap] = memcpy(earlier[tap], stored, size * sizeof(float));
     }
     for (word row = rows.first; row < rows.stop; row++) {
         for (word tap = 1; tap < taps; tap++) window[tap - 1] = window[tap];
@@ -114,7 +121,6 @@ static void convolve(const struct delta_net *n, struct head head, const float *w
             const float scale = 1 / sqrtf(sum_squares(out, size) + 1e-6f);
             for (word i = 0; i < size; i++) out[i] *= scale;
         }
-        // Oldest first, since the slot may be the one that the window still reads.
         for (word tap = 1; n->writes[row] && tap < taps; tap++) {
             float *target = slot_at(n, n->writes[row]) + history + (tap - 1) * width;
             memcpy(target, window[tap], size * sizeof(float));
@@ -144,6 +150,7 @@ static void delta_conv_run(const struct launch *launch, word first, word stop) {
                 weights[tap * head.size + i] = stored[i * taps + tap];
         }
         for (word sequence = 0; sequence < sequences; sequence++) {
+            if (a.net.reads[sequence] < 0) continue;
             const struct rows rows = rows_of(&a.net, launch->rows, sequence);
             convolve(&a.net, head, weights, rows, a.net.reads[sequence]);
         }
@@ -271,6 +278,7 @@ static void delta_rule_run(const struct launch *launch, word first, word stop) {
     const word last = decodes(&a.net, launch->rows) + a.net.chunks - 1;
     for (word piece = first; piece < stop; piece++) {
         const word sequence = last - piece / a.net.value_heads;  // the chunks take longest
+        if (a.net.reads[sequence] < 0) continue;
         const struct rows rows = rows_of(&a.net, launch->rows, sequence);
         run_head(&a, rows, a.net.reads[sequence], piece % a.net.value_heads);
     }

@@ -35,6 +35,32 @@ static void embedding_run(const struct launch *launch, word first, word stop) {
 
 KERNEL(embedding);
 
+// Each row of x goes to the row of the table that its index names.
+struct scatter_rows {
+    void *table;
+    word dtype;
+    const int32_t *indices;
+    const void *x;
+    word x_dtype;
+    word width;
+};
+
+static struct split scatter_rows_split(const struct launch *launch) {
+    return light_split(launch->rows, ((const struct scatter_rows *)launch->arguments)->width);
+}
+
+static void scatter_rows_run(const struct launch *launch, word first, word stop) {
+    const struct scatter_rows a = *(const struct scatter_rows *)launch->arguments;
+    for (word row = first; row < stop; row++) {
+        for (word i = 0; i < a.width; i += LANES) {
+            const vec values = load(a.x, row * a.width + i, a.width - i, a.x_dtype);
+            store(a.table, a.indices[row] * a.width + i, a.width - i, a.dtype, values);
+        }
+    }
+}
+
+KERNEL(scatter_rows);
+
 struct norm {
     const void *weight;
     word dtype;

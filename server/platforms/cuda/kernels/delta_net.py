@@ -38,11 +38,11 @@ def delta_rule(
         "VALUE_DIM": config.value_dim,
     }
     # A copy, since one token's program may overwrite what another's has yet to read.
-    history = states[:, matrices:].index_select(0, reads)
+    history = states[:, matrices:].index_select(0, reads.clamp(min=0))
     mixed = qkvz.new_empty((tokens, config.channels), dtype=torch.float32)
     _delta_conv_kernel[tokens, 2 * config.key_heads + config.value_heads](
-        qkvz, weights.conv, history, states, writes, starts, mixed, sequences - chunks, chunks,
-        **sizes, TAPS=config.taps, QK_STEP=at.qk_step, K=at.k, V=at.v, VZ_STEP=at.vz_step,
+        qkvz, weights.conv, history, states, reads, writes, starts, mixed, sequences - chunks,
+        chunks, **sizes, TAPS=config.taps, QK_STEP=at.qk_step, K=at.k, V=at.v, VZ_STEP=at.vz_step,
         BLOCK=triton.next_power_of_2(max(config.key_dim, config.value_dim)),
         num_warps=1, enable_fp_fusion=True,
     )  # fmt: skip
@@ -62,10 +62,14 @@ def delta_rule(
 
 
 @triton.jit
-def _find_sequence(token, starts_ptr, decodes, chunks):
-    """A token's sequence, and that sequence's first token."""
+def _find_sequence(token, reads_ptr, starts_ptr, decodes, chunks):
+    """The sequence that reads the state before a token, and that sequence's first token."""
     sequence, first = token, token
-    if token >= decodes:
+    if token < decodes:
+        while tl.load(reads_ptr + sequence) < 0:
+            sequence -= 1
+        first = sequence
+    else:
         low, high = chunks * 0, chunks
         while high - low > 1:
             middle = (low + high) // 2
@@ -75,9 +79,9 @@ def _find_sequence(token, starts_ptr, decodes, chunks):
     return sequence, first
 
 
-@triton.jit(do_not_specialize=["writes_ptr", "starts_ptr", "decodes", "chunks"])
+@triton.jit(do_not_specialize=["reads_ptr", "writes_ptr", "starts_ptr", "decodes", "chunks"])
 def _delta_conv_kernel(
-    qkvz_ptr, weight_ptr, history_ptr, states_ptr, writes_ptr, starts_ptr, mixed_ptr,
+    qkvz_ptr, weight_ptr, history_ptr, states_ptr, reads_ptr, writes_ptr, starts_ptr, mixed_ptr,
     decodes, chunks,
     KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr, KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr, TAPS: tl.constexpr, QK_STEP: tl.constexpr, K: tl.constexpr,
@@ -87,7 +91,7 @@ def _delta_conv_kernel(
     GROUP: tl.constexpr = VALUE_HEADS // KEY_HEADS
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + VALUE_HEADS * VALUE_DIM
     MATRICES: tl.constexpr = VALUE_HEADS * KEY_DIM * VALUE_DIM
-    sequence, first = _find_sequence(tl.program_id(0), starts_ptr, decodes, chunks)
+    sequence, first = _find_sequence(tl.program_id(0), reads_ptr, starts_ptr, decodes, chunks)
     token, head, dims = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK)
     value = head - 2 * KEY_HEADS
     mask = dims < tl.where(value < 0, KEY_DIM, VALUE_DIM)
@@ -132,8 +136,14 @@ def _delta_rule_kernel(
     GROUP: tl.constexpr = VALUE_HEADS // KEY_HEADS
     KEYS: tl.constexpr = KEY_HEADS * KEY_DIM
     head, sequence = tl.program_id(1), tl.program_id(2)
+    read = tl.load(reads_ptr + sequence).to(tl.int64)
+    if read < 0:  # the program of the sequence before takes this token too
+        return
     token, stop = sequence, sequence + 1
-    if sequence >= decodes:
+    if sequence < decodes:
+        while tl.load(reads_ptr + stop, mask=stop < decodes, other=0) < 0:
+            stop += 1
+    else:
         token = decodes + tl.load(starts_ptr + sequence - decodes)
         stop = decodes + tl.load(starts_ptr + sequence - decodes + 1)
     keys, values = tl.arange(0, BLOCK_K), tl.program_id(0) * BLOCK_V + tl.arange(0, BLOCK_V)
@@ -141,7 +151,7 @@ def _delta_rule_kernel(
     # S is stored transposed, so that a program's share is one run of memory.
     tile = states_ptr + (head * VALUE_DIM + values[:, None]) * KEY_DIM + keys[None, :]
     mask = is_value[:, None] & is_key[None, :]
-    state = tl.load(tile + tl.load(reads_ptr + sequence).to(tl.int64) * SLOT, mask=mask, other=0.0)
+    state = tl.load(tile + read * SLOT, mask=mask, other=0.0)
     rate, dt_bias = tl.exp(_load_gate(a_log_ptr + head)), _load_gate(dt_bias_ptr + head)
 
     while token < stop:

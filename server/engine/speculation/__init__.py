@@ -1,0 +1,1 @@
+"""Speculative decoding: guess the next tokens cheaply, and check them all in one step."""

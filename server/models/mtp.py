@@ -1,0 +1,32 @@
+"""A checkpoint's multi-token-prediction layer, as a draft model.
+
+At position i it takes token i + 1 and the model's output for token i, and predicts token i + 2.
+Its own output stands in for the model's next one, so it can go on from there.
+"""
+
+from torch import Tensor
+
+from server.layers.forward_batch import ForwardBatch
+from server.layers.weights import Weights
+from server.models.decoder import Decoder
+from server.models.spec import MTP, ModelSpec
+
+
+class MtpLayer(Decoder):
+    def __init__(self, spec: ModelSpec, weights: Weights, outputs: Tensor) -> None:
+        """`weights` are the model's, and `outputs` is where it keeps those by KV slot."""
+        own = weights.under(MTP)
+        super().__init__(spec, weights, trunk=own)
+        self.model_outputs = outputs
+        self.embedding_norm = own.norm("embedding_norm", spec.config)
+        self.embedding_fc = own.linear("embedding_fc")
+        self.hidden_norm = own.norm("hidden_norm", spec.config)
+        self.hidden_fc = own.linear("hidden_fc")
+
+    def _inputs(self, batch: ForwardBatch) -> tuple[Tensor, Tensor]:
+        norm, (_, embedded) = self._kernels.add_rms_norm, super()._inputs(batch)
+        hidden = self._kernels.embedding(batch.slots, self.model_outputs, 0)
+        return (
+            self.hidden_fc(norm(None, hidden, self.hidden_norm)),
+            self.embedding_fc(norm(None, embedded, self.embedding_norm)),
+        )

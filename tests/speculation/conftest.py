@@ -1,0 +1,17 @@
+import pytest
+
+from tests.speculation.support import ReferenceMtp
+from tests.support.models import save_model, tiny_hybrid
+
+
+@pytest.fixture(scope="session")
+def hybrid():
+    return tiny_hybrid()
+
+
+@pytest.fixture(scope="session")
+def hybrid_folder(hybrid, tmp_path_factory):
+    """With an MTP layer."""
+    folder = save_model(hybrid, tmp_path_factory.mktemp("hybrid"))
+    ReferenceMtp(hybrid).save(folder)
+    return folder

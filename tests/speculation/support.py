@@ -1,0 +1,154 @@
+"""Drafters that always draft, and checkpoints with an MTP layer that transformers' parts run."""
+
+import copy
+import random
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from launcher.worker.stepper import make_core
+from server.engine.speculation.core import SpeculativeCore
+from server.engine.speculation.estimates import StepCost
+from tests.platforms.cuda.targets import NEEDS_GPU
+from tests.simulator import CUDA
+from tests.support import engine
+from tests.support.editing import edit_tensors
+
+MOST = 5
+CONFIG = {"draft_tokens": MOST, "graph_max_batch": 64}
+ON_GPU = CUDA | CONFIG | {"graph_max_batch": 8}
+GPUS = ["simulator", pytest.param("inference_mode", marks=NEEDS_GPU)]  # a fixture for each
+
+
+class Oracle:
+    """Knows each request's output, and spoils a token of it now and then."""
+
+    def __init__(self, requests, outputs, wrong=0.35):
+        pairs = zip(requests, outputs, strict=True)
+        self.truth = {r.id: r.prompt + [each.token for each in own] for r, own in pairs}
+        self.random, self.wrong = random.Random(0), wrong
+
+    def plan(self, load):
+        return [self.random.randint(0, MOST) for _ in load.sequences]
+
+    def draft(self, load, lengths):
+        drafts = []
+        for sequence, length in zip(load.sequences, lengths, strict=True):
+            right = self.truth[sequence.request.id][len(sequence.tokens) :] + [7] * MOST
+            spoiled = (self.random.random() < self.wrong for _ in range(length))
+            drafts.append([(t + s) % 270 for t, s in zip(right, spoiled, strict=False)])
+        return drafts
+
+    def learn(self, sequence, drafted, accepted):
+        assert 0 <= accepted <= drafted
+
+    def flush(self):
+        pass
+
+
+def core_with(loaded, drafter, launch=None, **options):
+    scheduler, runner = engine.scheduler_for(loaded, **options), loaded.runner
+    ahead = runner.is_asynchronous
+    return SpeculativeCore(
+        scheduler, launch or runner.launch, drafter, run_ahead=ahead, max_rows=64
+    )
+
+
+def eager_core(loaded, launch=None, **options):
+    """With the model's own drafter, which then drafts all that it can. It lists its drafts."""
+    config = replace(engine.CONFIG, **CONFIG, chunk_size=options.get("chunk_size", 256))
+    scheduler = engine.scheduler_for(loaded, **options)
+    core = make_core(loaded, config, scheduler, launch or loaded.runner.launch)
+    drafter, core.drafts = core._drafter, []
+    plan, draft = drafter.plan, drafter.draft
+    if loaded.draft:
+        drafter._pacer.plan = lambda load, candidates: [each.most for each in candidates]
+
+    def free_rows(load):
+        cost = StepCost(10**4, 1.0)
+        return plan(load._replace(cost=cost, least_gain=1))
+
+    def listed(load, lengths):
+        drafts = draft(load, lengths)
+        core.drafts += [
+            (list(s.tokens), list(d)) for s, d in zip(load.sequences, drafts, strict=True) if d
+        ]
+        return drafts
+
+    drafter.plan, drafter.draft = free_rows, listed
+    return core
+
+
+@torch.inference_mode()
+def run(core, requests):
+    outputs = {request.id: [] for request in requests}
+    for request in requests:
+        core.scheduler.submit(request)
+    while core.scheduler.has_work:
+        for output in core.step() or ():
+            outputs[output.id].append(output)
+    return list(outputs.values())
+
+
+def said(outputs):
+    return [[(each.token, each.finish, each.logprobs) for each in own] for own in outputs]
+
+
+def tokens(outputs):
+    return [[each.token for each in own] for own in outputs]
+
+
+def mixed_requests(first=0, **common):
+    ways = [
+        {},
+        {"temperature": 1, "seed": 1},
+        {"temperature": 0.8, "top_k": 9, "top_p": 0.9, "seed": 2, "logprobs": 3},
+        {"frequency_penalty": 0.7, "presence_penalty": 0.4, "logprobs": 2},
+        {"temperature": 1, "seed": 3, "repetition_penalty": 1.6, "logit_bias": ((9, 3.0),)},
+        {"temperature": 1, "seed": 4, "stop_token_ids": tuple(range(40)), "min_new_tokens": 21},
+        {"max_new_tokens": 3, "prompt_logprobs_from": 1},
+    ]
+    return [
+        engine.request(first + n, range(n, 7 * n + 2), **{"max_new_tokens": 45} | way | common)
+        for n, way in enumerate(ways)
+    ]
+
+
+class ReferenceMtp(torch.nn.Module):
+    """Qwen's MTP layer, of transformers' own layer and norms. transformers has no class for it."""
+
+    def __init__(self, model, seed=0):
+        super().__init__()
+        trunk, size = copy.deepcopy(model.model), model.config.hidden_size
+        full = model.config.layer_types.index("full_attention")
+        self.layers, self.norm = torch.nn.ModuleList([trunk.layers[full]]), trunk.norm
+        self.pre_fc_norm_embedding, self.pre_fc_norm_hidden = (
+            copy.deepcopy(self.norm) for _ in "ab"
+        )
+        self.fc = torch.nn.Linear(2 * size, size, bias=False)
+        generator = torch.Generator().manual_seed(seed)
+        for parameter in self.parameters():
+            parameter.data.normal_(0, 0.15, generator=generator)
+
+    def save(self, folder, index=0):
+        with edit_tensors(folder) as tensors:
+            for name, tensor in self.state_dict().items():
+                tensors["mtp." + name.replace("layers.0.", f"layers.{index}.")] = tensor.clone()
+
+    @torch.no_grad()
+    def draft(self, model, tokens, count):
+        tokens = list(tokens)
+        hidden = model.model(torch.tensor([tokens[:-1]])).last_hidden_state
+        for _ in range(count):
+            embedded = model.model.embed_tokens(torch.tensor([tokens[1:]]))
+            both = self.pre_fc_norm_embedding(embedded), self.pre_fc_norm_hidden(hidden)
+            x, size = self.fc(torch.cat(both, 2)), len(tokens) - 1
+            positions = torch.arange(size)[None]
+            is_3d = "qwen3_5" in model.config.model_type
+            turns = model.model.rotary_emb(x, positions.expand(3, 1, -1) if is_3d else positions)
+            mask = torch.full((1, 1, size, size), -torch.inf).triu(1)
+            x = self.layers[0](x, position_embeddings=turns, attention_mask=mask)
+            hidden = torch.cat((hidden, self.norm(x[:, -1:])), 1)
+            tokens.append(int(model.lm_head(hidden[0, -1]).argmax()))
+        return tokens[-count:]
