@@ -12,7 +12,7 @@ from msgspec import Struct, msgpack
 from msgspec.structs import asdict
 
 from launcher.checkpoint.checkpoint import IO_THREADS, Checkpoint, as_launch_error
-from launcher.checkpoint.plan import AdapterPlan, LoadPlan
+from launcher.checkpoint.plan import DRAFT_MODEL, AdapterPlan, LoadPlan
 from launcher.checkpoint.threads import map_threads
 from launcher.nodes.messages import Facts
 from launcher.startup.progress import Progress
@@ -25,17 +25,20 @@ _ADAPTER_SAMPLES = 256
 _ABOUT_FILES = ("files", "format", "ranks", "feed")  # every other field of a plan counts
 
 
-def identify(checkpoint: Checkpoint, progress: Progress) -> Facts:
+def identify(checkpoint: Checkpoint, progress: Progress, whose: str = "the checkpoint's") -> Facts:
     """Blocks. A node that has yet to fetch the files samples only some of the same tensors."""
     plan = checkpoint.plan
     assert plan is not None
-    facts = _describe(plan, "the checkpoint's ")
-    facts["the checkpoint's weights"] = "dummy" if plan.format == "dummy" else "stored"
-    pieces = (piece for rank in plan.ranks for parameter in rank for piece in parameter.pieces)
+    facts = _describe(plan, f"{whose} ")
+    if checkpoint.draft:
+        facts |= identify(checkpoint.draft, progress, "the draft model's")
+    facts[f"{whose} weights"] = "dummy" if plan.format == "dummy" else "stored"
+    own = (each for rank in plan.ranks for each in rank if not each.name.startswith(DRAFT_MODEL))
+    pieces = (piece for parameter in own for piece in parameter.pieces)
     by_name = {source.name: source for piece in pieces for source in piece.sources}
     sources = [source for _, source in sorted(by_name.items()) if source.file >= 0]
     listing = msgpack.encode([(each.name, each.dtype, each.shape) for each in sources])
-    facts["the checkpoint's list of tensors"] = _digest([listing])
+    facts[f"{whose} list of tensors"] = _digest([listing])
     sources = _thinned(sources, _MOST_TENSORS)
     if checkpoint.missing_bytes:
         sources = _thinned(sources, _MOST_REMOTE_TENSORS)
@@ -44,7 +47,7 @@ def identify(checkpoint: Checkpoint, progress: Progress) -> Facts:
         first, last = source.byte_span((0, source.shape[0]))
         parts = [checkpoint.peek(plan.files[source.file], *span) for span in _spans(first, last, 3)]
         read = [part for part in parts if part is not None]
-        return {f"the checkpoint's tensor {source.name}": _digest(read)} if read else {}
+        return {f"{whose} tensor {source.name}": _digest(read)} if read else {}
 
     with as_launch_error():
         for sampled in map_threads(sample, sources, IO_THREADS, progress):
@@ -80,6 +83,8 @@ def _describe(struct: Struct, prefix: str) -> Facts:
     facts: Facts = {}
     for name, value in asdict(struct).items():
         if isinstance(struct, LoadPlan) and name in _ABOUT_FILES:
+            continue
+        if name == "draft":  # `identify` describes a separate one, and the settings an MTP layer
             continue
         if name == "config":
             facts |= _describe(value, prefix)

@@ -122,7 +122,7 @@ def test_only_a_run_of_slow_masks_ends_a_reply(compiler, monkeypatch):
     def mask_in(seconds):
         clock = SimpleNamespace(thread_time=iter([0, seconds]).__next__)
         monkeypatch.setattr("server.frontend.grammar.process.time", clock)
-        return match.next_mask([])
+        return match.next_masks([], [])
 
     assert all(map(mask_in, [0.9, *[0.001] * 20, 0.9]))
     with pytest.raises(GrammarError, match="limit of 50 ms a token"):

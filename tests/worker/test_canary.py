@@ -96,5 +96,5 @@ def test_a_graph_left_on_the_weights_before_a_slight_update_fails(tiny_folder, s
 
 def test_each_row_writes_a_kv_slot_of_its_own(tiny_folder, simulator):
     loaded = engine.load(engine.plan_for(tiny_folder), **CUDA, graph_max_batch=4)
-    loaded._canary.check_graph(4)
+    loaded._canaries[0].check_graph(4)
     assert len(set(loaded.runner.graphs.buffers.slots.tolist())) == 4

@@ -83,7 +83,7 @@ class Penalties:
         table = self._table[:, :, : int(self._entries[own].max())]
         ints = upload.ints(places + indices + barred)
         penalties = upload.doubles(array("d", self._penalties[own].tobytes()))
-        if len(set(indices)) == len(indices):
+        if not any(rows[place].is_draft for place in places):
             return Edit(table, ints, penalties)
         from server.engine.speculation.penalties import DraftEdit
 
