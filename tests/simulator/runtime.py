@@ -40,9 +40,9 @@ class Simulator(Gpu):
             "current_stream": self.current_stream,
             "synchronize": self.synchronize,
             "stream": self._on_stream,
-            "Stream": partial(Stream, self),
-            "Event": partial(Event, self),
-            "CUDAGraph": partial(Graph, self),
+            "Stream": self._bound(Stream),
+            "Event": self._bound(Event),
+            "CUDAGraph": self._bound(Graph),
             "graph_pool_handle": object,
             "empty_cache": partial(self.refuse_in_capture, "emptying the cache"),
         }
@@ -61,6 +61,10 @@ class Simulator(Gpu):
             stack.enter_context(patch.object(owner, name, wrap(getattr(owner, name))))
         stack.enter_context(self._modes())
         return self
+
+    def _bound(self, kind):
+        """A class, since a library that is imported meanwhile may write `CUDAGraph | None`."""
+        return type(kind.__name__, (), {"__new__": lambda _, *a, **k: kind(self, *a, **k)})
 
     def __exit__(self, *exception):
         self._stack.close()
