@@ -8,7 +8,7 @@ C_SOURCES := $(wildcard server/platforms/cpu/csrc/*)
 # The kernels' folder, and each test file elsewhere that matches a pattern.
 cuda_tests = tests/platforms/cuda $(shell grep -rlE '$(1)' tests --include='test_*.py' --exclude-dir=cuda)
 
-.PHONY: serve test test-slow test-clients test-quantizers lint format bench sim-check gpu-wheels gpu-check gpu-bench
+.PHONY: serve test test-slow test-clients test-quantizers test-nodes lint format bench sim-check gpu-wheels gpu-check gpu-bench
 .PHONY: manifests
 
 serve: .venv/.built
@@ -19,6 +19,10 @@ test: .venv/.dev .venv/.built
 
 test-slow: .venv/.dev .venv/.built
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 -m slow $(ARGS)
+
+# Two nodes in network namespaces. It needs iproute2, and root or unprivileged user namespaces.
+test-nodes: .venv/.dev .venv/.built
+	unshare --map-root-user --net $(BIN)/pytest tests/nodes/check_namespaces.py $(ARGS)
 
 # Agent frameworks against a real server. They pin much, so they get an environment of their own.
 test-clients: .venv/.dev .venv/.built .tools/clients/.installed

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from launcher.checkpoint.plan import AdapterPlan, LoadPlan
 from launcher.lifecycle.adapters import AdapterLoader
 from launcher.nodes import messages as n
-from launcher.nodes.identity import identify_adapter
+from launcher.nodes.identity import sample_adapter
 from launcher.nodes.loading import NodeLoader
 from launcher.startup.orchestrator import in_thread
 from launcher.startup.phases import CheckpointLoader
@@ -26,9 +26,9 @@ class NodeAdapters(AdapterLoader):
         read = super().read_new
 
         async def read_here() -> n.Facts:
-            self._model.take_adapter_facts()  # those of one that failed
+            self._model.take_new_facts()  # those of one that failed
             await read(name, adapter, base, progress)
-            return self._model.take_adapter_facts()
+            return self._model.take_new_facts()
 
         work = n.ReadAdapter(adapter.id, name, adapter.path, base.number)
         await self._model.side_by_side(work, read_here, progress)
@@ -38,4 +38,5 @@ class NodeAdapters(AdapterLoader):
     ) -> None:
         await super()._read_fetched(plans, base, progress)
         for plan in plans.values():
-            self._model.adapter_facts |= await in_thread(identify_adapter, plan)
+            sampled = await in_thread(sample_adapter, plan)
+            self._model.new_facts |= sampled

@@ -22,40 +22,47 @@ _SAMPLE_BYTES = 1024
 _MOST_TENSORS = 1024
 _MOST_REMOTE_TENSORS = 32  # each sample is a request
 _ADAPTER_SAMPLES = 256
-_ABOUT_FILES = ("files", "format", "ranks", "feed")  # every other field of a plan counts
+# Every other field of a plan counts. A draft is its own checkpoint, or follows from the settings.
+_NOT_COMPARED = ("files", "format", "ranks", "feed", "draft")
+_DRAFTS = "the draft model's"
 
 
-def identify(checkpoint: Checkpoint, progress: Progress, whose: str = "the checkpoint's") -> Facts:
-    """Blocks. A node that has yet to fetch the files samples only some of the same tensors."""
+def outline(checkpoint: Checkpoint, whose: str = "the checkpoint's") -> Facts:
+    """All that the collectives' shapes depend on. It reads no file."""
     plan = checkpoint.plan
     assert plan is not None
-    facts = _describe(plan, f"{whose} ")
-    if checkpoint.draft:
-        facts |= identify(checkpoint.draft, progress, "the draft model's")
-    facts[f"{whose} weights"] = "dummy" if plan.format == "dummy" else "stored"
-    own = (each for rank in plan.ranks for each in rank if not each.name.startswith(DRAFT_MODEL))
-    pieces = (piece for parameter in own for piece in parameter.pieces)
-    by_name = {source.name: source for piece in pieces for source in piece.sources}
-    sources = [source for _, source in sorted(by_name.items()) if source.file >= 0]
-    listing = msgpack.encode([(each.name, each.dtype, each.shape) for each in sources])
-    facts[f"{whose} list of tensors"] = _digest([listing])
-    sources = _thinned(sources, _MOST_TENSORS)
-    if checkpoint.missing_bytes:
-        sources = _thinned(sources, _MOST_REMOTE_TENSORS)
+    listing = [(name, each.dtype, each.shape) for name, each in _sources(plan).items()]
+    facts = _describe(plan, f"{whose} ") | {
+        f"{whose} weights": "dummy" if plan.format == "dummy" else "stored",
+        f"{whose} list of tensors": _digest([msgpack.encode(listing)]),
+    }
+    return facts | (outline(checkpoint.draft, _DRAFTS) if checkpoint.draft else {})
 
-    def sample(source: Source) -> Facts:
+
+def sample_weights(checkpoint: Checkpoint, progress: Progress, whose: str = "the checkpoint's") -> Facts:
+    """Blocks. A node that has yet to fetch the files samples only some of the same tensors."""
+    facts = sample_weights(checkpoint.draft, progress, _DRAFTS) if checkpoint.draft else {}
+    plan = checkpoint.plan
+    assert plan is not None
+    sources = _sources(plan)
+    names = _thinned([*sources], _MOST_TENSORS)
+    if checkpoint.missing_bytes:
+        names = _thinned(names, _MOST_REMOTE_TENSORS)
+
+    def sample(name: str) -> Facts:
+        source = sources[name]
         first, last = source.byte_span((0, source.shape[0]))
         parts = [checkpoint.peek(plan.files[source.file], *span) for span in _spans(first, last, 3)]
         read = [part for part in parts if part is not None]
-        return {f"{whose} tensor {source.name}": _digest(read)} if read else {}
+        return {f"{whose} tensor {name}": _digest(read)} if read else {}
 
     with as_launch_error():
-        for sampled in map_threads(sample, sources, IO_THREADS, progress):
+        for sampled in map_threads(sample, names, IO_THREADS, progress):
             facts |= sampled
     return facts
 
 
-def identify_adapter(plan: AdapterPlan) -> Facts:
+def sample_adapter(plan: AdapterPlan) -> Facts:
     with as_launch_error(), open(plan.file.path, "rb", buffering=0) as file:
         spans = _spans(0, plan.file.size, _ADAPTER_SAMPLES)
         parts = [os.pread(file.fileno(), stop - start, start) for start, stop in spans]
@@ -79,12 +86,17 @@ def mismatch(node: str, ours: Facts, theirs: Facts, *, in_both: bool = True) -> 
     )
 
 
+def _sources(plan: LoadPlan) -> dict[str, Source]:
+    """By their stored names, without a separate draft model's."""
+    own = (each for rank in plan.ranks for each in rank if not each.name.startswith(DRAFT_MODEL))
+    sources = (source for each in own for piece in each.pieces for source in piece.sources)
+    return {source.name: source for source in sources if source.file >= 0}
+
+
 def _describe(struct: Struct, prefix: str) -> Facts:
     facts: Facts = {}
     for name, value in asdict(struct).items():
-        if isinstance(struct, LoadPlan) and name in _ABOUT_FILES:
-            continue
-        if name == "draft":  # `identify` describes a separate one, and the settings an MTP layer
+        if isinstance(struct, LoadPlan) and name in _NOT_COMPARED:
             continue
         if name == "config":
             facts |= _describe(value, prefix)
@@ -93,9 +105,9 @@ def _describe(struct: Struct, prefix: str) -> Facts:
     return facts
 
 
-def _thinned(sources: list[Source], most: int) -> list[Source]:
+def _thinned(names: list[str], most: int) -> list[str]:
     """Evenly spaced. The step is odd, so that it does not keep meeting one tensor of each layer."""
-    return sources[:: -(-len(sources) // most) | 1]
+    return names[:: -(-len(names) // most) | 1]
 
 
 def _spans(first: int, last: int, count: int) -> list[tuple[int, int]]:

@@ -201,14 +201,15 @@ class Leader(Node):
             case n.Reached() | n.GaveUp() if message.run == self._run.id:
                 self._run.note(member, message)
             case n.Leaving():
-                logger.info("%s was asked to stop, so all the nodes do", member)
-                self._stop()
+                if not self._is_closing:
+                    logger.info("%s was asked to stop, so all the nodes do", member)
+                    self._stop()
             case n.Bye(error):
                 member.has_left = True
                 self._note_parting()
                 if not self._is_closing:
                     cause = f"failed: {error}" if error else "was stopped before the drain ended."
-                    self.end(LaunchError(f"{member} {cause}"), Event.FAIL)
+                    self.fail(LaunchError(f"{member} {cause}"))
 
     def _admit(self, member: _Member) -> None:
         """One for which there is no place is turned away, so that a stray node harms no group."""

@@ -49,7 +49,7 @@ class NodeLoader(CheckpointLoader):
         await self._node.meet("capture", {}, partial(super()._capture, progress))
 
     async def _verify(self, progress: Progress) -> None:
-        facts = self._node.take_adapter_facts()
+        facts = self._node.take_new_facts()
         await self._node.meet("verify", facts, partial(super()._verify, progress))
 
 

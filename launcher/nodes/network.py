@@ -47,21 +47,21 @@ def local_address(listener: int) -> str:
     return "127.0.0.1" if address in ("::", "0.0.0.0") else address
 
 
-def interface_towards(peer: str) -> str:
-    """The interface that has the address from which this machine would send to that one."""
-    with socket.socket(family := _family(peer), socket.SOCK_DGRAM) as probe:
+def address_towards(peer: str) -> str:
+    """The address from which this machine would send to that one."""
+    with socket.socket(_family(peer), socket.SOCK_DGRAM) as probe:
         probe.connect((peer, 9))  # it sends nothing, and only picks the route
-        ours = socket.inet_pton(family, probe.getsockname()[0].partition("%")[0])
-    if name := _interfaces().get(ours):
+        return str(probe.getsockname()[0])
+
+
+def interface_of(address: str) -> str:
+    if name := _interfaces().get(socket.inet_pton(_family(address), address)):
         return name
-    raise LaunchError(
-        f"No interface has the address {socket.inet_ntop(family, ours)}, which leads to {peer}. "
-        "Set GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME."
-    )
+    raise LaunchError(f"No interface has the address {address}. Set NCCL_SOCKET_IFNAME.")
 
 
 def _interfaces() -> dict[bytes, str]:
-    """By each of their addresses, from getifaddrs(3), which Gloo and NCCL read too."""
+    """By each of their addresses, from getifaddrs(3), which NCCL reads too."""
     import ctypes
 
     class Entry(ctypes.Structure):

@@ -15,7 +15,7 @@ from launcher.checkpoint.options import CheckpointOptions, LoraOptions
 from launcher.ipc import messages as m
 from launcher.lifecycle.supervisor import Supervisor
 from launcher.nodes import messages as n
-from launcher.nodes.identity import identify
+from launcher.nodes.identity import outline, sample_weights
 from launcher.nodes.link import Link
 from launcher.nodes.loading import NodeLoader, NodeStartup, Step
 from launcher.nodes.ranks import NodeRanks
@@ -54,7 +54,7 @@ class Node(Supervisor, ABC):
         """`facts` are the version and the settings. `stop` does what SIGTERM does."""
         assert options.ranks.node is not None
         self.config = options.ranks.node
-        self.adapter_facts: n.Facts = {}  # of those that were read, and are yet to be compared
+        self.new_facts: n.Facts = {}  # of weights and adapters that are yet to be compared
         super().__init__(options, group, origin=origin, pause_timeout=pause_timeout)
         self.startup = NodeStartup(options, self.ranks, self.timeline, self._blame)
         self._group, self._facts, self._stop = group, facts, stop
@@ -79,8 +79,8 @@ class Node(Supervisor, ABC):
     ) -> None:
         """Does this node's part of work that has no collectives. All must find the same facts."""
 
-    def take_adapter_facts(self) -> n.Facts:
-        facts, self.adapter_facts = self.adapter_facts, {}
+    def take_new_facts(self) -> n.Facts:
+        facts, self.new_facts = self.new_facts, {}
         return facts
 
     async def close(self) -> None:
@@ -96,13 +96,17 @@ class Node(Supervisor, ABC):
         """Nothing before `join` waits for another node. `last` follows `verify`."""
         await self._link.open()
         self.spawn(self._keep_beating())
-        load, startup, facts = self._load, self.startup, n.Facts()
+        load, startup = self._load, self.startup
+        outlined: asyncio.Future[n.Facts] = asyncio.get_running_loop().create_future()
 
-        async def identify_checkpoint(progress: Progress) -> None:
-            facts.update(await in_thread(identify, load.checkpoint, progress))
+        async def identify(progress: Progress) -> None:
+            """Only `verify` waits for the samples, which queue behind prefetch on a slow disk."""
+            outlined.set_result(await in_thread(outline, load.checkpoint))
+            sampled = await in_thread(sample_weights, load.checkpoint, progress)
+            self.new_facts |= sampled
 
         async def join(progress: Progress) -> None:
-            await self.meet("join", startup.facts | facts)
+            await self.meet("join", startup.facts | await asyncio.shield(outlined))
             assert self._linked is not None
             done = await self.ranks.call(m.Join(self._linked.store, self._peer()), progress)
             assert done[0].allocation is not None
@@ -114,10 +118,11 @@ class Node(Supervisor, ABC):
             load.schedule(phases, (*FETCH, "prefetch", "allocate", "adapters"))
             if self.config.rank == 0:
                 phases.start(startup.tokenizer_phase(load), ("resolve", "probes"))
-            phases.start(Phase("identify", "io", identify_checkpoint), ("resolve", "describe"))
-            phases.start(Phase("join", "ranks", join), ("allocate", "identify"))
+            phases.start(Phase("identify", "io", identify), ("resolve", "describe"))
+            phases.start(Phase("join", "ranks", join), ("allocate",))
             edges = dict(EDGES[await self._choose_order(phases)])
             edges["capture"] += ("join",)
+            edges["verify"] += ("identify",)
             load.schedule(phases, ("capture", "commit", "verify"), edges)
             for phase in last:
                 phases.start(phase, ("verify",))
@@ -170,7 +175,8 @@ class Node(Supervisor, ABC):
         facts = n.Facts()
 
         async def run(progress: Progress) -> None:
-            facts.update(await in_thread(identify, new.checkpoint, progress))
+            facts.update(await in_thread(outline, new.checkpoint))
+            facts.update(await in_thread(sample_weights, new.checkpoint, progress))
 
         async with self.startup.phases(Operation.UPDATE) as phases:
             phases.start(Phase("identify", "io", run))

@@ -46,5 +46,8 @@ class NodeRanks(RankGroup):
                 self._is_follower and id >= 0
             ):
                 self.pass_on(RankReport(rank, report))
+            case m.Failed(None, expected=False) if self._is_follower:
+                self.pass_on(RankReport(rank, report))  # node 0 can tell if a third is to blame
+                super()._receive(rank, report)
             case _:
                 super()._receive(rank, report)

@@ -4,7 +4,6 @@ It runs on threads of each node's first rank, since a front has no torch. They n
 rank's loop, so heartbeats flow while it is stuck in a collective.
 """
 
-import os
 import select
 import socket
 import threading
@@ -19,9 +18,9 @@ from torch.distributed import TCPStore  # type: ignore[attr-defined]
 from launcher.ipc import messages as m
 from launcher.ipc.channel import Channel, Receiver
 from launcher.nodes import messages as n
-from launcher.nodes.network import interface_towards, local_address
+from launcher.nodes.network import local_address
 from server.framing import frame, read_frame
-from server.platforms.collectives import TIMEOUT, Group
+from server.platforms.collectives import TIMEOUT
 
 _LARGEST_VALUE = 4 << 20  # the store drops a client that sends over 8 MiB at once
 _CONNECT_SECONDS = 2.0
@@ -122,19 +121,6 @@ class Relay:
                     self._tell(n.Broken())
 
         threading.Thread(target=run, name="relay", daemon=True).start()
-
-
-def join_group(group: Group, task: m.Join, port: int) -> None:
-    """Left to themselves, Gloo goes by the host's name and NCCL by the order of the interfaces."""
-    if not {"GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"} <= os.environ.keys():
-        interface = interface_towards(task.peer)
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-        if "NCCL_SOCKET_IFNAME" not in os.environ:
-            os.environ["NCCL_SOCKET_IFNAME"] = f"={interface}"  # or it would be a prefix
-            os.environ.setdefault(
-                "NCCL_SOCKET_FAMILY", "AF_INET6" if ":" in task.peer else "AF_INET"
-            )
-    group.join(TCPStore(task.store, port, timeout=TIMEOUT))
 
 
 def _stream(node: int) -> str:

@@ -17,6 +17,7 @@ ALIASES = {
     "speculative_draft_model_path": ("speculative_draft_model",),
     "speculative_num_draft_tokens": ("num_speculative_tokens",),
     "tp_size": ("tp", "tensor_parallel_size"),
+    "dist_init_addr": ("nccl_init_addr",),
     "mem_fraction_static": ("mem_fraction",),
     "cuda_graph_max_bs": ("cuda_graph_max_bs_decode", "max_cudagraph_capture_size"),
     "disable_cuda_graph": ("disable_decode_cuda_graph", "enforce_eager"),

@@ -28,6 +28,8 @@ FOREIGN = (
     Foreign("enable_expert_parallel enable_dp_attention", "false",
             "Split the model with --tp-size."),
     Foreign("distributed_executor_backend", "mp uni", "Leave it out: ranks are child processes."),
+    Foreign("master_addr master_port", "", "Use --dist-init-addr HOST:PORT."),
+    Foreign("headless", "false", "Leave it out: a node other than 0 answers only probes."),
     Foreign("disable_custom_all_reduce", "true", "Leave it out: there is no custom all-reduce."),
     # Memory and scheduling
     Foreign("kv_cache_dtype", "auto", "The KV pool has the type of --dtype."),

@@ -15,7 +15,7 @@ _PATH_ENDINGS = ("_path", "_paths", "_dir", "revision")
 _OWN_TO_A_NODE = frozenset(
     (
         # How this machine finds and reads the weights, and what it can hold
-        *groups.StartupSettings.__annotations__.keys() - {"draft_model_idx"},
+        *groups.StartupSettings.__annotations__,
         "object_cache_gb",
         "node_rank",
         "dist_init_addr",

@@ -122,7 +122,7 @@ class Worker:
         self._front.send(m.Done(id, notes=device.notes, warnings=warnings, facts=facts))
 
     def _join(self, id: int, task: m.Join) -> None:
-        from launcher.nodes.relay import join_group
+        from launcher.nodes.collectives import join_group
 
         assert self._config.node is not None
         join_group(self._device.group, task, self._config.node.port)

@@ -14,7 +14,10 @@ class Group:
 
     def __init__(self, rank: int, size: int, device: torch.device) -> None:
         self.rank, self.size = rank, size
-        self.is_connected = False
+        self.backend, self.is_connected = (
+            dist.Backend.default_device_backend_map[device.type],
+            False,
+        )
         self._device = device
 
     def connect(self, port: int, listener: int | None) -> None:
@@ -31,7 +34,7 @@ class Group:
 
     def join(self, store: "dist.Store") -> None:  # type: ignore[name-defined]
         dist.init_process_group(
-            dist.Backend.default_device_backend_map[self._device.type],
+            self.backend,
             store=store,
             rank=self.rank,
             world_size=self.size,

@@ -107,6 +107,7 @@ def test_no_heavy_module_is_on_the_way_to_the_first_token(tiny_folder):
     assert not [name for name in modules if re.search("qwen|fp8|int4|packed$", name)]
     assert not [name for name in modules if re.match(r"(server|launcher)\..*(lora|adapters)", name)]
     assert not modules & {"launcher.lifecycle.pool", "launcher.worker.footprint"}
+    assert not modules & {"launcher.nodes", "launcher.settings.nodes"}
     assert not [name for name in modules if re.match(r"(server|launcher)\..*(pooling|task$)", name)]
 
 

@@ -53,6 +53,11 @@ def test_a_ranks_other_threads_use_its_gpu():
             assert pool.submit(lambda: torch.ones(1, device="cuda").device).result().index == 1
 
 
+def test_each_node_counts_its_own_gpus():
+    with Simulator(devices=3):
+        assert open_gpu(base_gpu_id=1, rank=3, tp_size=4, nnodes=2).torch_device.index == 2
+
+
 def test_too_few_gpus():
     with Simulator(devices=2):
         assert open_gpu(base_gpu_id=1).torch_device.index == 1

@@ -1,0 +1,46 @@
+"""Forms the process group on the network that leads to the other nodes.
+
+Left to themselves, Gloo goes by the host's name and NCCL by the order of the interfaces.
+"""
+
+import os
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed import ProcessGroupGloo, TCPStore  # type: ignore[attr-defined]
+
+from launcher.ipc.messages import Join
+from launcher.nodes.network import address_towards, interface_of
+from server.platforms.collectives import TIMEOUT, Group
+
+
+def join_group(group: Group, task: Join, port: int) -> None:
+    if group.backend == "gloo" and "GLOO_SOCKET_IFNAME" not in os.environ:
+        group.backend = _gloo_at(address_towards(task.peer))
+    elif group.backend == "nccl":
+        point_nccl_at(address_towards(task.peer))
+    group.join(TCPStore(task.store, port, timeout=TIMEOUT))
+
+
+def point_nccl_at(address: str) -> None:
+    if "NCCL_SOCKET_IFNAME" not in os.environ:
+        os.environ["NCCL_SOCKET_IFNAME"] = f"={interface_of(address)}"  # or it would be a prefix
+        os.environ.setdefault("NCCL_SOCKET_FAMILY", "AF_INET6" if ":" in address else "AF_INET")
+
+
+def _gloo_at(address: str) -> str:
+    """An interface's name would not do: Gloo takes its first address, of either family.
+
+    `init_process_group` passes Gloo no options, and torch keeps their names private.
+    """
+
+    def create(store: Any, rank: int, size: int, timeout: timedelta) -> ProcessGroupGloo:
+        gloo: Any = ProcessGroupGloo
+        options = gloo._Options()
+        options._devices, options._timeout = [gloo.create_device(hostname=address)], timeout
+        backend: ProcessGroupGloo = gloo(store, rank, size, options)
+        return backend
+
+    dist.Backend.register_backend(name := "bound_gloo", create, devices=["cpu"])
+    return name
