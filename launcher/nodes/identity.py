@@ -39,7 +39,9 @@ def outline(checkpoint: Checkpoint, whose: str = "the checkpoint's") -> Facts:
     return facts | (outline(checkpoint.draft, _DRAFTS) if checkpoint.draft else {})
 
 
-def sample_weights(checkpoint: Checkpoint, progress: Progress, whose: str = "the checkpoint's") -> Facts:
+def sample_weights(
+    checkpoint: Checkpoint, progress: Progress, whose: str = "the checkpoint's"
+) -> Facts:
     """Blocks. A node that has yet to fetch the files samples only some of the same tensors."""
     facts = sample_weights(checkpoint.draft, progress, _DRAFTS) if checkpoint.draft else {}
     plan = checkpoint.plan

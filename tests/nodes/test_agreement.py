@@ -95,9 +95,7 @@ def test_another_checkpoint_is_told_apart(tiny_folder, tmp_path):
     name = "model.layers.1.mlp.down_proj.weight"
     with edit_tensors(tuned := copy_checkpoint(tiny_folder, tmp_path / "tuned")) as tensors:
         tensors[name] += 1e-3
-    assert re.match(
-        rf"Node 1 does not match .* tensor {name} is [^;]*$", refusal(tuned)
-    )
+    assert re.match(rf"Node 1 does not match .* tensor {name} is [^;]*$", refusal(tuned))
     edit_config(edited := copy_checkpoint(tiny_folder, tmp_path / "edited"), rms_norm_eps=0.5)
     assert "eps is 0.5 there" in refusal(edited)
     assert "dtype is 'float16' there, and 'float32'" in refusal(tiny_folder, dtype="half")
@@ -109,7 +107,8 @@ def test_so_is_another_draft_model(tiny_folder, tmp_path):
         tensors["model.norm.weight"] += 1
     same = copy_checkpoint(tiny_folder, tmp_path / "same")
     ours, moved, other = (
-        facts_of(tiny_folder, speculative_draft_model_path=each) for each in (tiny_folder, same, tuned)
+        facts_of(tiny_folder, speculative_draft_model_path=each)
+        for each in (tiny_folder, same, tuned)
     )
     assert ours == moved
     assert "node 0: the draft model's tensor model.norm.weight" in mismatch("Node 1", ours, other)

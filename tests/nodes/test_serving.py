@@ -17,6 +17,8 @@ from tests.checkpoint.fake_hub import NAME, FakeHub
 from tests.lifecycle.test_no_restart import KEY, PROMPT, admin, is_from, update
 from tests.lifecycle.test_tensor_parallel import assert_matches
 from tests.nodes.support import ROOT, Group, begin_request, hub_variables, phases, wait_for_phase
+from tests.speculation.support import ReferenceMtp
+from tests.speculation.test_serving import answers, metric
 from tests.support.adapters import RECIPES, tune
 from tests.support.editing import to_pickle
 from tests.support.gate import Gate
@@ -27,7 +29,7 @@ from tests.support.models import (
     tiny_hybrid,
     tiny_model,
 )
-from tests.support.process import wait_for
+from tests.support.process import ServerProcess, wait_for
 
 MODE = "--startup-weight-load-mode"
 
@@ -245,6 +247,21 @@ def test_another_nodes_download_does_not_run_out_the_timeout(tiny, tiny_folder, 
         wait_for(lambda: (follower.startup() or {}).get("elapsed_s", 0) > 17)
         gate.open()
         assert_is(tiny, leader.wait_ready())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", ["NGRAM", "STANDALONE", "NEXTN"])
+def test_speculation_changes_no_answer(algorithm, tiny_folder, tmp_path):
+    ReferenceMtp(model := tiny_hybrid()).save(folder := save_model(model, tmp_path / "model"))
+    drafts = tiny_folder, copy_checkpoint(tiny_folder, tmp_path / "draft")
+    with Group() as group, ServerProcess(folder, "--tp-size", 2) as plain:
+        flags = [folder, *KEY, "--speculative-algorithm", algorithm]
+        own = (["--speculative-draft-model-path", d] * (algorithm == "STANDALONE") for d in drafts)
+        leader, _ = (group.start(rank, *flags, *each) for rank, each in enumerate(own))
+        assert answers(leader.wait_ready()) == (expected := answers(plain.wait_ready()))
+        assert metric(leader, "draft_tokens_total")
+        update(leader, folder).raise_for_status()
+        assert answers(leader) == expected
 
 
 @pytest.mark.slow
