@@ -14,7 +14,7 @@ from tests.deploy.manifests import (
 )
 
 DEPLOYMENT, JOB = find("Deployment"), find("Job", "launch-server-download")
-GROUP = find("LeaderWorkerSet", "launch-server-nodes")
+GROUP = find("LeaderWorkerSet", "launch-server-nodes-group")
 SERVER = container_of(DEPLOYMENT)
 
 
@@ -120,6 +120,11 @@ def test_a_groups_pod_fits_the_published_schema():
     template = {"apiVersion": "v1", "kind": "PodTemplate", "metadata": GROUP["metadata"]}
     template["template"] = template_of(GROUP)
     assert kubernetes_validate.validate(template, NEWEST, strict=True) == NEWEST
+
+
+def test_the_name_of_a_groups_headless_service_is_free():
+    names = {r["metadata"]["name"] for r in resources() if r["kind"] == "Service"}
+    assert GROUP["metadata"]["name"] not in names
 
 
 def test_only_a_groups_own_pods_reach_more_than_its_http_port():

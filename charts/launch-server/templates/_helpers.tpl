@@ -23,11 +23,12 @@ leaderworkerset.sigs.k8s.io/worker-index: "0"
 {{- if gt (int .Values.nodes) 1 -}}
 apiVersion: leaderworkerset.x-k8s.io/v1
 kind: LeaderWorkerSet
+name: {{ include "launch-server.name" . }}-group
 {{- else -}}
 apiVersion: apps/v1
 kind: Deployment
-{{- end }}
 name: {{ include "launch-server.name" . }}
+{{- end }}
 {{- end -}}
 
 {{- define "launch-server.replicas" -}}

@@ -19,8 +19,8 @@
 {{- if and .Values.inferencePool.enabled (not .Values.inferencePool.endpointPicker.name) -}}
 {{ fail "Set inferencePool.endpointPicker.name to the endpoint picker's Service." }}
 {{- end -}}
-{{- if gt (len (include "launch-server.name" .)) 45 -}}
-{{ fail "The release's name is too long: with launch-server in it, it may have 45 characters." }}
+{{- if gt (len (include "launch-server.name" .)) 40 -}}
+{{ fail "The release's name is too long: with launch-server in it, it may have 40 characters." }}
 {{- end -}}
 
 {{- $owned := dict

@@ -2,7 +2,8 @@
 apiVersion: leaderworkerset.x-k8s.io/v1
 kind: LeaderWorkerSet
 metadata:
-  name: {{ include "launch-server.name" . }}
+  # Its controller makes a headless Service of this name, so it must differ from ours.
+  name: {{ include "launch-server.name" . }}-group
   labels:
     {{- include "launch-server.labels" . | nindent 4 }}
 spec:

@@ -22,7 +22,8 @@ spec:
 apiVersion: leaderworkerset.x-k8s.io/v1
 kind: LeaderWorkerSet
 metadata:
-  name: launch-server-nodes
+  # Its controller makes a headless Service of this name, so it must differ from ours.
+  name: launch-server-nodes-group
   labels:
     app.kubernetes.io/name: launch-server-nodes
 spec:
