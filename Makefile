@@ -9,7 +9,7 @@ C_SOURCES := $(wildcard server/platforms/cpu/csrc/*)
 cuda_tests = tests/platforms/cuda $(shell grep -rlE '$(1)' tests --include='test_*.py' --exclude-dir=cuda)
 
 .PHONY: serve test test-slow test-clients test-quantizers test-nodes lint format bench sim-check gpu-wheels gpu-check gpu-bench
-.PHONY: manifests
+.PHONY: manifests test-cluster bench-cluster cluster-parts
 
 serve: .venv/.built
 	exec $(BIN)/launch-server $(ARGS)
@@ -69,6 +69,30 @@ manifests: .tools/helm
 
 .tools/helm:
 	$(CONDA_CREATE) $(CURDIR)/$@ kubernetes-helm=4.2.0
+
+# A one-node cluster in namespaces of its own. These need root: see docs/kubernetes.md.
+CLUSTER_PACKAGES := buildah catatonit containerd containernetworking-plugins debootstrap iproute2 \
+	iptables nftables openssl runc
+IN_CLUSTER := PATH="$(CURDIR)/.tools/helm/bin:$(CURDIR)/.tools/cluster/programs/bin:$$PATH" \
+	HF_HUB_OFFLINE=1 tests/deploy/cluster/run.sh .tools/cluster
+
+test-cluster: cluster-parts
+	$(IN_CLUSTER) $(BIN)/pytest tests/deploy/cluster/check.py --verbose -rsP $(ARGS)
+
+bench-cluster: cluster-parts
+	$(IN_CLUSTER) $(BIN)/python -m benchmarks.pod_start $(ARGS)
+
+# The cluster has no way out, so all that it needs is fetched first.
+cluster-parts: .venv/.dev .venv/.built .tools/helm .tools/cluster/programs
+	@dpkg --status $(CLUSTER_PACKAGES) >/dev/null || { echo "Install $(CLUSTER_PACKAGES)"; exit 1; }
+	$(BIN)/python -c "from benchmarks.checkpoints import model_folder; model_folder('smollm2')"
+	$(BIN)/python -m pip download --quiet --no-deps --python-version 3.11 --dest wheels \
+		"$$(grep ^torch== requirements.txt)+cpu"
+	tests/deploy/cluster/images.sh .tools/cluster/images
+
+.tools/cluster/programs:
+	$(CONDA_CREATE) $(CURDIR)/$@ kubernetes-server=1.34.3 kubernetes-node=1.34.3 \
+		kubernetes-client=1.34.3 etcd=3.4.16 coredns=1.8.4
 
 .venv/.serve: requirements.txt
 	$(PYTHON) -m venv .venv

@@ -4,16 +4,15 @@ import itertools
 import json
 import signal
 import sysconfig
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
 import httpx
 import pytest
 
 from tests.deploy.manifests import arguments, container_of, find, pod_of, variables
+from tests.deploy.threads import repeating
 from tests.support.process import ServerProcess, wait_for
 
 DEPLOYMENT = find("Deployment")
@@ -47,25 +46,6 @@ class Pod(ServerProcess):
     def probe(self):
         self.started = self.started or self.passes("startupProbe")
         self.ready = self.started and self.passes("readinessProbe")
-
-
-@contextmanager
-def repeating(*actions):
-    """Runs each action over and over on a thread of its own. Their errors are raised at the end."""
-    done = threading.Event()
-
-    def repeat(action):
-        while not done.is_set():
-            action()
-
-    with ThreadPoolExecutor(len(actions)) as pool:
-        futures = [pool.submit(repeat, action) for action in actions]
-        try:
-            yield
-        finally:
-            done.set()
-            for future in futures:
-                future.result()
 
 
 def terminate(pod, endpoints):

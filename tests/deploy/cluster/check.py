@@ -1,0 +1,242 @@
+"""The chart on a real cluster, with the CPU image: `make test-cluster`."""
+
+import json
+import os
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import openai
+import pytest
+import torch
+import yaml
+
+from charts.render import CHART, MANIFESTS
+from tests.checkpoint import fake_hub
+from tests.checkpoint.remote.conftest import Bucket, s3_endpoint  # noqa: F401
+from tests.deploy.cluster.release import KEY, LOOPBACK, NAME, PATIENCE, Release, client, hold, run
+from tests.deploy.manifests import built_in, template_of
+from tests.deploy.threads import repeating
+from tests.support.models import save_model, tiny_model
+from tests.support.process import wait_for
+
+pytestmark = pytest.mark.timeout(3 * PATIENCE)
+
+TOKENS = 32
+PROMPT = [10, 20, 30]
+TINY = {"preset": "", "path": fake_hub.NAME}
+
+
+@pytest.fixture
+def release(request):
+    failures = request.session.testsfailed
+    with Release() as release:
+        yield release
+        if request.session.testsfailed > failures:
+            print(release.report())
+
+
+@pytest.fixture
+def hub(tiny_folder):
+    with fake_hub.FakeHub() as hub:
+        hub.token = KEY
+        hub.publish(tiny_folder)
+        yield hub
+
+
+def endpoint(variable, url):
+    return {"name": variable, "value": url.replace("127.0.0.1", LOOPBACK)}
+
+
+def complete(http, stream):
+    """One try, which must bring every token. Returns the name that the pod serves."""
+    body = {"prompt": "Once", "max_tokens": TOKENS, "ignore_eos": True, "stream": stream}
+    if stream:
+        body["stream_options"] = {"include_usage": True}
+    response = http.post("/v1/completions", json=body)
+    assert response.status_code == 200, response.text
+    if stream:
+        *_, last, end = (line.removeprefix("data: ") for line in response.iter_lines() if line)
+        assert end == "[DONE]"
+    reply = json.loads(last if stream else response.text)
+    assert reply["usage"]["completion_tokens"] == TOKENS
+    return reply["model"]
+
+
+def complete_with_sdk(sdk, stream):
+    """It keeps its connection, which stays with an old pod until that refuses or closes it."""
+    create = partial(sdk.completions.create, model="", prompt="Once", max_tokens=TOKENS)
+    if stream:
+        usage = {"include_usage": True}
+        *_, reply = create(stream=True, stream_options=usage, extra_body={"ignore_eos": True})
+    else:
+        reply = create(extra_body={"ignore_eos": True})
+    assert reply.usage.completion_tokens == TOKENS
+    return reply.model
+
+
+def greedy(release):
+    hold(address := release.address())
+    with client(address) as http:
+        body = {"input_ids": PROMPT, "sampling_params": {"temperature": 0, "max_new_tokens": 8}}
+        assert http.post("/generate", json=body, headers={"Authorization": ""}).status_code == 401
+        return http.post("/generate", json=body).raise_for_status().json()["output_ids"]
+
+
+def expected(model):
+    prompt = torch.tensor([PROMPT])
+    return model.generate(prompt, do_sample=False, max_new_tokens=8)[0, prompt.shape[1] :].tolist()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the SDK's, of /v1/completions
+@pytest.mark.parametrize("model", ["smollm2", "tiny"])  # long requests, and many
+def test_a_rolling_update_loses_no_request(release, request, model):
+    values = release.add_model(request.getfixturevalue(f"{model}_folder"))[1] | {"replicas": 2}
+    if model == "tiny":
+        values["model"]["preset"] = ""  # whose context is longer than this model's
+    release.deploy(values | {"args": ["--served-model-name", "old"]})
+    hold(address := release.address())
+    answers, tries = [], []
+
+    def ask(way, through, stream):
+        answers.append(way(through, stream))
+
+    note = [lambda request: tries.append(request.headers["x-stainless-retry-count"])]
+    transport = openai.DefaultHttpxClient(trust_env=False, event_hooks={"request": note})
+    sdk = openai.OpenAI(base_url=f"http://{address}/v1", api_key=KEY, http_client=transport)
+    http = client(address)
+    ways = [(complete, http)] * 3 + [(complete_with_sdk, sdk)]
+    clients = [partial(ask, *way, stream) for way in ways for stream in (False, True)]
+    with http, sdk, repeating(*clients):
+        wait_for(lambda: len(answers) > 16, PATIENCE)
+        release.deploy(values | {"args": ["--served-model-name", "new"]})
+        so_far = len(answers)
+        wait_for(lambda: len(answers) > so_far + 16, PATIENCE)
+
+    assert (answers[0], set(answers[-8:])) == ("old", {"new"})
+    assert [p["status"]["containerStatuses"][0]["restartCount"] for p in release.pods()] == [0, 0]
+    print(f"Answered: {Counter(answers)}. The SDK's retries: {len(tries) - tries.count('0')}.")
+
+
+def test_a_scale_from_zero_loses_no_request(release, smollm2_folder):
+    release.deploy(release.add_model(smollm2_folder)[1] | {"replicas": 0})
+    address, replies = release.address(), []
+
+    def ask(stream):
+        hold(address)
+        return complete(http, stream)
+
+    with client(address) as http, ThreadPoolExecutor(256) as pool:
+
+        def arrive():
+            replies.append(pool.submit(ask, stream=bool(len(replies) % 2)))
+            time.sleep(0.5)
+
+        with repeating(arrive):
+            wait_for(lambda: len(replies) > 4)
+            assert not release.pods()
+            assert not any(reply.done() for reply in replies)
+            release.scale(1)
+            replies[0].result()
+            held = len(replies)
+            wait_for(lambda: len(replies) > held + 8)
+        assert {reply.result() for reply in replies} == {"/models/model"}
+        # A pod that got a request twice, or dropped one, would count otherwise.
+        counted = f'launch_server_requests_finished_total{{reason="length"}} {len(replies)}.0'
+        assert counted in http.get("/metrics").text.splitlines()
+    print(f"Answered: {len(replies)}, of which {held} came before the first answer.")
+
+
+def test_a_pod_starts_from_a_gated_model_on_the_hub(release, hub, tiny):
+    release.deploy({"model": TINY, "env": [endpoint("HF_ENDPOINT", hub.url)]})
+    assert greedy(release) == expected(tiny)
+
+
+def test_a_pod_starts_from_a_bucket(release, s3_endpoint, tiny, tiny_folder, monkeypatch):  # noqa: F811
+    keys = {"AWS_ACCESS_KEY_ID": "example", "AWS_SECRET_ACCESS_KEY": "example"}
+    for name, value in keys.items():
+        monkeypatch.setenv(name, value)
+    release.add_secret("bucket", keys)
+    url = Bucket(s3_endpoint, None).upload(tiny_folder)
+    release.deploy(
+        {
+            "model": {"source": "bucket", "preset": "", "path": url},
+            "env": [endpoint("AWS_ENDPOINT_URL", s3_endpoint)],
+            "envFrom": [{"secretRef": {"name": "bucket"}}],
+        }
+    )
+    assert greedy(release) == expected(tiny)
+
+
+def test_the_job_fills_the_volume_for_each_revision(release, hub, tiny, tmp_path):
+    release.add_volume(f"{NAME}-models")
+    release.add_volume(f"{NAME}-cache")
+    values = {
+        "cache": {"type": "volume"},
+        "env": [endpoint("HF_ENDPOINT", hub.url)],
+        "volume": {"downloadResources": {"requests": {"cpu": "100m", "memory": "1Gi"}}},
+    }
+    release.deploy(values | {"model": TINY | {"source": "volume", "revision": hub.refs["main"]}})
+    assert greedy(release) == expected(tiny)
+
+    other = tiny_model(seed=1)
+    commit = hub.publish(save_model(other, tmp_path))
+    release.deploy(values | {"model": TINY | {"source": "volume", "revision": commit}})
+    assert greedy(release) == expected(other) != expected(tiny)
+    (pod,) = release.pods()
+    assert pod["status"]["containerStatuses"][0]["restartCount"] == 0
+
+
+def test_a_groups_pods_serve_as_one(release, hub, tiny):
+    """This test makes the pods and their DNS names, as LeaderWorkerSet's controller would."""
+    values = {"nodes": 2, "model": TINY, "env": [endpoint("HF_ENDPOINT", hub.url)]}
+    resources = list(yaml.safe_load_all(release.helm("template", values=values)))
+    (group,) = [resource for resource in resources if not built_in(resource)]
+    template, domain = template_of(group), group["metadata"]["name"]
+    names = {"clusterIP": "None", "publishNotReadyAddresses": True}
+    names["selector"] = template["metadata"]["labels"]
+    headless = {"apiVersion": "v1", "kind": "Service", "metadata": {"name": domain}, "spec": names}
+    release.apply(*filter(built_in, resources), headless)
+    leader = {"name": "LWS_LEADER_ADDRESS", "value": f"{domain}-0.{domain}.{release.namespace}"}
+    template["spec"]["containers"][0]["env"].insert(0, leader)
+    for index, name in enumerate([f"{domain}-0", f"{domain}-0-1"]):
+        labels = names["selector"] | {"leaderworkerset.sigs.k8s.io/worker-index": str(index)}
+        spec = template["spec"] | {"hostname": name, "subdomain": domain}
+        metadata = {"name": name, "labels": labels}
+        release.apply({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
+
+    release.kubectl("wait", "pods", "--all", "--for=condition=Ready", f"--timeout={PATIENCE}s")
+    for _ in range(8):  # node 1 would answer 404
+        assert greedy(release) == expected(tiny)
+    with client(release.address()) as http:
+        assert [node["state"] for node in http.get("/startup").json()["nodes"]] == ["ready"] * 2
+    assert [p["status"]["containerStatuses"][0]["restartCount"] for p in release.pods()] == [0, 0]
+
+
+@pytest.fixture(scope="module")
+def known_kinds():
+    """With those of the CRDs in the folder that $CRDS names."""
+    if folder := os.environ.get("CRDS"):
+        run("kubectl", "create", "--filename", folder)
+        run("kubectl", "wait", "crd", "--all", "--for=condition=Established")
+    return set(run("kubectl", "api-resources", "--no-headers").split())
+
+
+def shipped():
+    """Every resource of the plain manifests and of the chart's examples, by kind."""
+    texts = [path.read_text() for path in MANIFESTS.rglob("*.yaml")]
+    for path in (CHART / "examples").glob("*.yaml"):
+        texts.append(run("helm", "template", NAME, CHART, "--values", path))
+    kinds = {}
+    for resource in (each for text in texts for each in yaml.safe_load_all(text)):
+        kinds.setdefault(resource["kind"], []).append(resource)
+    return [pytest.param(kinds[kind], id=kind) for kind in sorted(kinds)]
+
+
+@pytest.mark.parametrize("resources", shipped())
+def test_the_api_server_accepts(release, known_kinds, resources):
+    if (kind := resources[0]["kind"]) not in known_kinds:
+        assert not built_in(resources[0])
+        pytest.skip(f"CRDS has no definition of {kind}")
+    release.apply(*resources, options=["--dry-run=server", "--validate=strict"])

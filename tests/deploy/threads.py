@@ -1,0 +1,22 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+
+@contextmanager
+def repeating(*actions):
+    """Runs each action over and over on a thread of its own. Their errors are raised at the end."""
+    done = threading.Event()
+
+    def repeat(action):
+        while not done.is_set():
+            action()
+
+    with ThreadPoolExecutor(len(actions)) as pool:
+        futures = [pool.submit(repeat, action) for action in actions]
+        try:
+            yield
+        finally:
+            done.set()
+            for future in futures:
+                future.result()
