@@ -70,8 +70,8 @@ class MaskRequest(Struct, frozen=True, array_like=True):
 
 class MaskReply(Struct, frozen=True, array_like=True):
     # For each row with no error: a bit for each token, least significant first. One more such mask
-    # follows for each token of the draft.
-    masks: list[bytes]
+    # follows for each token of the draft, as far as the grammar takes it.
+    masks: list[list[bytes]]
     errors: dict[int, str]  # by sequence
 
 

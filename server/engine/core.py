@@ -11,8 +11,8 @@ from server.protocol import EngineStats, Output
 
 Launched = Callable[[], list[RowResult]]  # waits for a step, and gives its results
 # Waits for the tokens that grammars allow, one bit for each, and gives them by request index: a
-# mask for each of its rows in turn.
-Masks = Callable[[], dict[int, bytes]]
+# mask for each of its rows in turn, but for those of a draft that the grammar has cut.
+Masks = Callable[[], dict[int, list[bytes]]]
 
 
 class Launch(Protocol):
@@ -62,7 +62,7 @@ class EngineCore:
                 [*filter(scheduler.is_running, constrained)], scheduler.take_ended_matches()
             )
 
-        def masks() -> dict[int, bytes]:
+        def masks() -> dict[int, list[bytes]]:
             if is_ahead:
                 outputs.extend(self.finish() or ())
                 ask()
@@ -70,7 +70,10 @@ class EngineCore:
             for failure in failures:
                 scheduler.remove(failure.id)
             outputs.extend(failures)
-            return {s.index: by_id[s.request.id] for s in constrained if s.request.id in by_id}
+            found = {s: by_id[s.request.id] for s in constrained if s.request.id in by_id}
+            for sequence, own in found.items():
+                del sequence.draft[len(own) - 1 :]
+            return {sequence.index: own for sequence, own in found.items()}
 
         if not is_ahead:
             ask()

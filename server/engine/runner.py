@@ -129,12 +129,11 @@ class Runner(Network):
         """Waits for every step that has been launched."""
         self._device.synchronize()
 
-    def _mask(self, rows: list[Row], masks: dict[int, bytes]) -> Mask | None:
-        size, by_place, start = -(-self.model.config.vocab_size // 8), {}, 0
+    def _mask(self, rows: list[Row], masks: dict[int, list[bytes]]) -> Mask | None:
+        by_place: dict[int, bytes] = {}
         for place, row in enumerate(rows):
-            if row.index in masks:
-                start = start + size if row.is_draft else 0
-                by_place[place] = masks[row.index][start : start + size]
+            if not row.is_draft:
+                by_place.update(enumerate(masks.get(row.index, ()), place))
         return self._device.masker(by_place) if by_place else None
 
     def _stage_model(

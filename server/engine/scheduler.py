@@ -8,8 +8,8 @@ A step may be scheduled while the one before is in flight. A sequence that stops
 then run one row too many, whose result is dropped. Its pages and its index can be reused at once,
 because the device runs steps in order.
 
-A sequence's draft adds a row for each of its tokens. It gets only pages and slots that nothing else
-in the step needs, and its step must finish before the next is scheduled.
+A sequence's draft adds a row for each of its tokens, as far as pages and slots are to spare. Its
+step must finish before the next is scheduled.
 """
 
 import itertools
@@ -115,9 +115,10 @@ class Scheduler:
         return [each for each in drawing if each.request.grammar]
 
     def make_room(self, sequence: Sequence, count: int) -> int:
-        """Finds pages for so many drafted tokens, and preempts no one. Returns how many fit."""
+        """Finds pages for so many drafted tokens, and returns how many fit."""
         known, count = len(sequence.tokens), min(count, sequence.tokens_left - 1)
-        if (short := -(-(known + count) // PAGE_SIZE) - len(sequence.pages)) > 0:
+        short = -(-(known + count) // PAGE_SIZE) - len(sequence.pages)
+        if 0 < short <= self.pool.available - len(self._running):  # each may need one soon
             sequence.pages += self.pool.acquire([], short) or ()
         return max(0, min(count, len(sequence.pages) * PAGE_SIZE - known))
 

@@ -31,6 +31,7 @@ class Sequence:
         self.cached_tokens: int | None = None  # set when it is first admitted
         self.starts = 0  # one more after each preemption
         self.draft: list[int] = []  # guesses at the next tokens, for the next step to check
+        self._draft_start = 0  # its position; a grammar may cut its end while the step runs
         self._admitted_at = 0.0
         self._pages_sent = 0
         self._prompt_length = self.length
@@ -114,7 +115,7 @@ class Sequence:
         draft = list(itertools.takewhile(lambda token: token not in self._stop_tokens, self.draft))
         uniforms = self._uniforms = self._uniforms or deque()
         uniforms.extend(1 - self._random.random() for _ in range(len(draft) - len(uniforms)))
-        index, adapter = self.index, self.request.adapter
+        index, adapter, self._draft_start = self.index, self.request.adapter, self.scheduled
         return [
             Row([token], at, [], index, uniform, adapter=adapter, is_draft=True)
             for at, token, uniform in zip(
@@ -124,7 +125,8 @@ class Sequence:
 
     def accept(self, row: Row) -> bool:
         """Whether a draft's row has the token that was picked. If so, it counts as `next_row`."""
-        if (row.position, row.tokens[0]) != (self.computed, self.tokens[-1]):
+        is_picked = (row.position, row.tokens[0]) == (self.computed, self.tokens[-1])
+        if not is_picked or row.position >= self._draft_start + len(self.draft):
             return False
         self.next_row(1)
         return True

@@ -7,6 +7,7 @@ import torch
 from msgspec.structs import replace
 
 from tests.engine.test_grammar import Grammars
+from tests.frontend.test_grammar import ebnf
 from tests.speculation.support import (
     CONFIG,
     GPUS,
@@ -84,6 +85,39 @@ def test_grammars(tiny_folder):
             assert_same_with_drafts(loaded, grammars.mixed())
     finally:
         grammars.close()
+
+
+def test_a_grammars_limit_ends_a_reply_only_if_the_reply_meets_it(tiny_folder):
+    plan = engine.plan_for(tiny_folder)
+    loaded, grammars = engine.load(plan, **CONFIG), Grammars(tiny_folder, plan)
+    rules = [f'r{i} ::= "q" r{i} "z{i}" | "y"' for i in range(2500)]
+    rules += [
+        'root ::= "aaaa" ("d" | "X" big)',
+        "big ::= " + " | ".join(r.split()[0] for r in rules),
+    ]
+    guess = grammars.tokenizer.encode("aaaaXqq")
+    try:
+        grammar = grammars.compile(ebnf("\n".join(rules)))
+        for letter, finish in (("d", "stop"), ("X", "grammar")):
+            bias = ((grammars.tokenizer.encode(letter)[0], 50.0),)
+            request = grammars.request(0, grammar, logit_bias=bias)
+            oracle = Oracle([], [], wrong=0)
+            oracle.truth, oracle.plan = {0: request.prompt + guess}, lambda load: [5]
+            outputs = run(core_with(loaded, oracle), [request])
+            assert outputs[0][-1].finish == finish
+            assert said(outputs) == said(engine.generate(loaded, request))
+    finally:
+        grammars.close()
+
+
+def test_a_draft_leaves_the_last_pages_to_others(tiny_folder):
+    loaded = engine.load(engine.plan_for(tiny_folder), max_total_tokens=48, **CONFIG)
+    first = engine.request(0, range(10), max_new_tokens=14)
+    requests = [first, engine.request(1, range(50, 61), max_new_tokens=7)]
+    oracle = Oracle(requests, engine.generate(loaded, *requests), wrong=1)
+    oracle.plan = lambda load: [5] * len(load.sequences)
+    run(core := core_with(loaded, oracle), requests)
+    assert core.stats().drafts.drafted and not core.stats().preemptions
 
 
 def test_adapters(tiny, tiny_folder, tmp_path, inference_mode):

@@ -41,9 +41,9 @@ class MaskClient:
             self._connections[address].ask(own)
             self._asked.append((self._connections[address], [each.request.id for each in own]))
 
-    def collect(self) -> tuple[dict[int, bytes], list[Output]]:
+    def collect(self) -> tuple[dict[int, list[bytes]], list[Output]]:
         """The masks by sequence, and the last output of each sequence that has none."""
-        masks: dict[int, bytes] = {}
+        masks: dict[int, list[bytes]] = {}
         failures: list[Output] = []
         while self._asked:
             connection, ids = self._asked.pop()

@@ -35,7 +35,7 @@ class _Match:
         self._overrun_s = 0.0
 
     def next_masks(self, tokens: list[int], draft: list[int]) -> list[bytes]:
-        """After those tokens, and then after each of the draft's."""
+        """After those tokens, and then after each of the draft's that the grammar can follow."""
         # Under an ambiguous grammar each mask is slower than the last, long before llguidance's
         # own limits are met, and the whole batch waits for it.
         started = time.thread_time()
@@ -48,18 +48,20 @@ class _Match:
             if matcher is self._matcher:  # not every grammar can be rolled back
                 matcher = matcher.deep_copy()
             matcher.consume_token(token)
-            masks.append(matcher.compute_bitmask())
+            mask = matcher.compute_bitmask()
+            if matcher.is_error():  # if the guess was right, the next call meets the same limit
+                break
+            masks.append(mask)
         allowed_s = max(len(masks), len(tokens)) * limits.MASK_MILLISECONDS / 1000
         self._overrun_s = max(0, self._overrun_s + time.thread_time() - started - allowed_s)
-        if matcher.is_error():
-            raise GrammarError(describe(matcher))
+        if self._matcher.is_error():
+            raise GrammarError(describe(self._matcher))
         if self._overrun_s > limits.MASK_OVERRUN_SECONDS:
             raise GrammarError(
                 f"it keeps taking more than the limit of {limits.MASK_MILLISECONDS} ms a token. "
                 "Make it less ambiguous."
             )
-        # Past a token that is barred, nothing will be used.
-        return masks + masks[-1:] * (1 + len(draft) - len(masks))
+        return masks
 
 
 class Grammars:
@@ -132,7 +134,7 @@ class Grammars:
                 matches[sequence] = _Match(compiled)
             try:
                 masks = matches[sequence].next_masks(tokens, draft)
-                reply.masks.append(b"".join([mask[: self._mask_bytes] for mask in masks]))
+                reply.masks.append([mask[: self._mask_bytes] for mask in masks])
             except GrammarError as error:
                 reply.errors[sequence] = str(error)
                 self._compiler.forget(compiled)
