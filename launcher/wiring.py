@@ -56,6 +56,7 @@ def make_service(resources: ServerResources) -> Service:
         log_format=s.log_format,
         trace_path=s.startup_trace,
         watchdog_timeout=s.watchdog_timeout,
+        shutdown_delay=s.shutdown_delay,
         shutdown_timeout=s.shutdown_timeout,
     )
     if s.nnodes > 1:

@@ -37,6 +37,7 @@ resources:
 
 # Seconds. The startup probe and the grace period follow them.
 startupTimeout: null # the server's own, 1800
+shutdownDelay: 5 # proxies still send requests for a moment after a pod is deleted
 shutdownTimeout: 30
 
 # For model.source: volume. Its read speed sets the cold start.

@@ -21,7 +21,7 @@ spec:
         prometheus.io/port: "30000"
         prometheus.io/scrape: "true"
     spec:
-      terminationGracePeriodSeconds: 45 # the pre-stop pause, --shutdown-timeout, and time to exit
+      terminationGracePeriodSeconds: 45 # --shutdown-delay, --shutdown-timeout, and time to exit
       automountServiceAccountToken: false
       enableServiceLinks: false
       securityContext:
@@ -47,6 +47,8 @@ spec:
           args:
             - --config
             - /etc/launch-server/qwen3-8b.yaml
+            - --shutdown-delay
+            - "5"
             - --shutdown-timeout
             - "30"
           env:
@@ -74,9 +76,6 @@ spec:
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 3
-          lifecycle:
-            preStop: # proxies still send requests for a moment after a pod is deleted
-              sleep: {seconds: 5}
           resources:
             limits:
               memory: 24Gi

@@ -31,7 +31,7 @@ spec:
         prometheus.io/port: "30000"
         prometheus.io/scrape: "true"
     spec:
-      terminationGracePeriodSeconds: 45 # the pre-stop pause, --shutdown-timeout, and time to exit
+      terminationGracePeriodSeconds: 45 # --shutdown-delay, --shutdown-timeout, and time to exit
       automountServiceAccountToken: false
       enableServiceLinks: false
       serviceAccountName: "launch-server-bucket"
@@ -62,6 +62,8 @@ spec:
             - s3://my-models/qwen3-8b/v1
             - --object-cache-gb
             - "0"
+            - --shutdown-delay
+            - "5"
             - --shutdown-timeout
             - "30"
             - --served-model-name
@@ -91,9 +93,6 @@ spec:
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 3
-          lifecycle:
-            preStop: # proxies still send requests for a moment after a pod is deleted
-              sleep: {seconds: 5}
           resources:
             limits:
               memory: 16Gi

@@ -44,6 +44,7 @@ class ServiceOptions(Struct, frozen=True, kw_only=True):
     log_format: str
     trace_path: str | None
     watchdog_timeout: float
+    shutdown_delay: float
     shutdown_timeout: float
 
 
@@ -161,7 +162,19 @@ class Service:
 
         return Phase("api", "front", lambda _: in_thread(load))
 
+    async def _delay(self, supervisor: "Models") -> None:
+        """A Service forgets a deleted pod, but leaves it the connections that are open."""
+        seconds, http = self._options.shutdown_delay, self._http
+        if seconds and http and supervisor.state == "ready":
+            logger.info("Stopping in %g s", seconds)
+            http.stop_keeping_alive()
+            await wait_for_first(asyncio.sleep(seconds), self._stop_now.wait(), supervisor.failure)
+            http.close_kept_connections()
+
     async def _drain(self, supervisor: "Models") -> None:
+        await self._delay(supervisor)
+        if supervisor.failure.done():
+            return
         supervisor.drain()
         if supervisor.machine.state is not State.STOPPED and self._http is not None:
             self._http.begin_drain()

@@ -247,8 +247,12 @@ class ServingSettings:
     watchdog_timeout: float = setting(
         300, float, "Seconds that a started rank, or a download, may make no progress.",
         low=0.001)
+    shutdown_delay: float = setting(
+        0, float,
+        "Seconds to go on serving after SIGTERM, closing each connection after its reply, while "
+        "proxies and clients move elsewhere.", low=0)
     shutdown_timeout: float = setting(
-        30, float, "Seconds that accepted requests get to finish after SIGTERM.", low=0)
+        30, float, "Seconds that accepted requests get to finish, after that delay.", low=0)
     log_level: str = setting(
         "info", str, "The least severe level to log; debug adds tracebacks.",
         choices=("debug", "info", "warning", "error", "critical"))

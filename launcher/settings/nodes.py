@@ -38,6 +38,7 @@ _OWN_TO_A_NODE = frozenset(
         "max_queued_requests",
         "incremental_streaming_output",
         "watchdog_timeout",
+        "shutdown_delay",
         "shutdown_timeout",
         "log_level",
         "log_format",

@@ -22,6 +22,7 @@ class Gateway:
         self, lifecycle: Lifecycle, options: HttpOptions, frontends: Frontends, pool: ConnectionPool
     ) -> None:
         self.app: App | None = None
+        self.keeps_alive = True
         self._counts = HttpCounts()
         self.probes = Probes(lifecycle, options, frontends, self._counts)
         self.app_decided = asyncio.Event()  # Set when the app is loaded, or the server stops.
@@ -58,7 +59,7 @@ class Gateway:
         yield b"x-request-id", record.id.encode()
         if is_anthropic(path):
             yield b"request-id", record.id.encode()
-        if self._lifecycle.state == "draining":
+        if not self.keeps_alive or self._lifecycle.state == "draining":
             yield b"connection", b"close"
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:

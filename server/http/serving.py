@@ -36,6 +36,14 @@ class HttpServer:
             with contextlib.suppress(RuntimeError):  # The loop has closed: the start was cut short.
                 self._loop.call_soon_threadsafe(self._gateway.app_decided.set)
 
+    def stop_keeping_alive(self) -> None:
+        """Each reply from now on tells its client to connect anew."""
+        self._gateway.keeps_alive = False
+
+    def close_kept_connections(self) -> None:
+        """Those that have had no such reply: at once if idle, or else after their answer."""
+        self._pool.close_kept()
+
     def begin_drain(self) -> None:
         """Serve every request that has been sent so far, and answer later ones with 503."""
         self._pool.begin_drain()

@@ -11,7 +11,7 @@ from launcher.settings.parse import parse
 ROOT = Path(__file__).parents[2]
 CONFIGS = ROOT / "configs"
 PRESETS_IN_IMAGE = "/etc/launch-server"
-OLDEST, NEWEST = "1.30", "1.37"  # the pre-stop sleep is on by default from 1.30
+OLDEST, NEWEST = "1.30", "1.37"
 
 
 @functools.cache

@@ -102,8 +102,7 @@ def test_kubernetes_timeouts_follow_the_servers():
     assert (settings.startup_timeout, settings.shutdown_timeout) == (2_000_000, 600)
     patience = container["startupProbe"]["failureThreshold"]
     assert 2_000_000 < patience < deployment["spec"]["progressDeadlineSeconds"]
-    pause = container["lifecycle"]["preStop"]["sleep"]["seconds"]
-    assert pause + 600 < pod_of(deployment)["terminationGracePeriodSeconds"]
+    assert settings.shutdown_delay + 600 < pod_of(deployment)["terminationGracePeriodSeconds"]
 
 
 def test_keys_come_from_the_secret_and_reach_only_who_needs_them():

@@ -78,8 +78,8 @@ def test_kubernetes_waits_longer_than_the_server_does():
     settings, startup = settings_of(DEPLOYMENT), SERVER["startupProbe"]
     patience = startup["periodSeconds"] * startup["failureThreshold"]
     assert settings.startup_timeout < patience < DEPLOYMENT["spec"]["progressDeadlineSeconds"]
-    drain = SERVER["lifecycle"]["preStop"]["sleep"]["seconds"] + settings.shutdown_timeout
-    assert drain < pod_of(DEPLOYMENT)["terminationGracePeriodSeconds"]
+    drain = settings.shutdown_delay + settings.shutdown_timeout
+    assert 0 < settings.shutdown_delay < drain < pod_of(DEPLOYMENT)["terminationGracePeriodSeconds"]
 
 
 def test_the_job_downloads_what_the_deployment_loads():
@@ -112,7 +112,7 @@ def test_a_pod_starts_from_a_bucket_with_no_volume():
     assert find("ServiceAccount", pod["serviceAccountName"])["metadata"]["annotations"]
     labels = deployment["spec"]["template"]["metadata"]["labels"]
     assert find("Service", name)["spec"]["selector"] == labels
-    for key in ("ports", "startupProbe", "readinessProbe", "livenessProbe", "lifecycle"):
+    for key in ("ports", "startupProbe", "readinessProbe", "livenessProbe"):
         assert container_of(deployment)[key] == SERVER[key]
 
 

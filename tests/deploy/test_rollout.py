@@ -11,7 +11,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from tests.deploy.manifests import arguments, container_of, find, pod_of, variables
+from tests.deploy.manifests import arguments, container_of, find, pod_of, settings_of, variables
 from tests.deploy.threads import repeating
 from tests.support.process import ServerProcess, wait_for
 
@@ -50,18 +50,16 @@ class Pod(ServerProcess):
 
 def terminate(pod, endpoints):
     """Deletes the pod with a stream still open, and returns that stream's last event."""
-    pause = CONTAINER["lifecycle"]["preStop"]["sleep"]["seconds"]
-    time.sleep(pause / 2)  # the news takes a while to reach the proxies
-    endpoints.remove(pod)
-    time.sleep(pause / 2)
-    assert pod.passes("livenessProbe")
-
+    delay = settings_of(DEPLOYMENT).shutdown_delay
     sampling = {"max_new_tokens": 300, "ignore_eos": True}
     request = {"text": "Hello", "sampling_params": sampling, "stream": True}
     with pod.http.stream("POST", "/generate", json=request) as response:
         events = (line.removeprefix("data: ") for line in response.iter_lines() if line)
         first = next(events)
         pod.process.send_signal(signal.SIGTERM)
+        time.sleep(delay / 2)  # the news takes a while to reach the proxies
+        endpoints.remove(pod)
+        assert pod.passes("livenessProbe")
         *_, last, end = first, *events
     assert end == "[DONE]"
     return json.loads(last)

@@ -1,5 +1,6 @@
 import os
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -34,6 +35,20 @@ def test_sigterm_drains_and_a_second_signal_does_not(tiny_folder, tmp_path, seco
             assert len(accepted.result().json()["output_ids"]) == 20
         assert server.process.wait(20) == 0
         assert is_gone(rank)
+
+
+def test_a_delay_sends_clients_elsewhere_before_any_is_refused(tiny_folder):
+    with ServerProcess(tiny_folder, "--shutdown-delay", 2) as server:
+        assert "connection" not in server.wait_ready().http.post("/generate", json=BODY).headers
+        with socket.create_connection(("127.0.0.1", server.port), 20) as idle:
+            idle.sendall(b"GET /livez HTTP/1.1\r\nhost: a\r\n\r\n")
+            assert idle.recv(4096).startswith(b"HTTP/1.1 200")
+            server.process.terminate()
+            wait_for(lambda: "Stopping in 2 s" in server.log)
+            reply = server.http.post("/generate", json=BODY)
+            assert (reply.status_code, reply.headers["connection"]) == (200, "close")
+            assert b"HTTP" not in idle.makefile("rb").read()
+        assert server.process.wait(20) == 0
 
 
 def test_clients_that_give_up_do_not_hide_a_hung_engine(tiny_folder):

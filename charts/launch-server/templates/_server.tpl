@@ -10,6 +10,7 @@
 {{- $args = concat $args (list "--dist-init-addr" "$(LWS_LEADER_ADDRESS):29500") -}}
 {{- end -}}
 {{- with .Values.startupTimeout }}{{ $args = concat $args (list "--startup-timeout" (int .)) }}{{ end -}}
+{{- $args = concat $args (list "--shutdown-delay" (int .Values.shutdownDelay)) -}}
 {{ concat $args (list "--shutdown-timeout" (int .Values.shutdownTimeout)) .Values.args | toStrings | toJson }}
 {{- end -}}
 
@@ -59,7 +60,7 @@ metadata:
     {{- toYaml . | nindent 4 }}
   {{- end }}
 spec:
-  terminationGracePeriodSeconds: {{ add .Values.shutdownTimeout 15 }} # the pre-stop pause, --shutdown-timeout, and time to exit
+  terminationGracePeriodSeconds: {{ add .Values.shutdownDelay .Values.shutdownTimeout 10 }} # --shutdown-delay, --shutdown-timeout, and time to exit
   {{- include "launch-server.podSettings" . | nindent 2 }}
   {{- range $key := list "topologySpreadConstraints" "runtimeClassName" }}
   {{- with get $.Values $key }}
@@ -126,9 +127,6 @@ spec:
         periodSeconds: 10
         timeoutSeconds: 5
         failureThreshold: 3
-      lifecycle:
-        preStop: # proxies still send requests for a moment after a pod is deleted
-          sleep: {seconds: 5}
       resources:
         {{- toYaml $resources | nindent 8 }}
       securityContext:

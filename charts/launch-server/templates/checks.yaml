@@ -29,6 +29,7 @@
   "--api-key" "set secret.apiKey"
   "--admin-api-key" "set secret.adminApiKey"
   "--startup-timeout" "set startupTimeout"
+  "--shutdown-delay" "set shutdownDelay"
   "--shutdown-timeout" "set shutdownTimeout"
   "--nnodes" "set nodes"
   "--node-rank" "set nodes"

@@ -43,7 +43,7 @@ spec:
           prometheus.io/port: "30000"
           prometheus.io/scrape: "true"
       spec:
-        terminationGracePeriodSeconds: 45 # the pre-stop pause, --shutdown-timeout, and time to exit
+        terminationGracePeriodSeconds: 45 # --shutdown-delay, --shutdown-timeout, and time to exit
         automountServiceAccountToken: false
         enableServiceLinks: false
         securityContext:
@@ -77,6 +77,8 @@ spec:
               - $(NODE_RANK)
               - --dist-init-addr
               - $(LWS_LEADER_ADDRESS):29500
+              - --shutdown-delay
+              - "5"
               - --shutdown-timeout
               - "30"
             env:
@@ -110,9 +112,6 @@ spec:
               periodSeconds: 10
               timeoutSeconds: 5
               failureThreshold: 3
-            lifecycle:
-              preStop: # proxies still send requests for a moment after a pod is deleted
-                sleep: {seconds: 5}
             resources:
               limits:
                 memory: 80Gi

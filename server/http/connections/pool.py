@@ -51,6 +51,10 @@ class ConnectionPool:
         self._listener.setblocking(False)
         self._listen()
 
+    def close_kept(self) -> None:
+        for connection in list(self._connections):
+            connection.close_if_kept()
+
     def begin_drain(self) -> None:
         """Note every request sent so far, even those that the kernel still holds."""
         self._accept(self._limit - len(self._connections))

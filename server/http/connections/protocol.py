@@ -92,6 +92,11 @@ class Connection(HttpToolsProtocol):
         except OSError:
             return False
 
+    def close_if_kept(self) -> None:
+        """Once its last request is answered, unless another has begun to come."""
+        if self.cycle is not None and not self._receiving and not self.has_unread_bytes():
+            self.shutdown()
+
     def hang_up(self) -> None:
         self.transport.abort()
 

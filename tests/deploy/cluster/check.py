@@ -65,7 +65,6 @@ def complete(http, stream):
 
 
 def complete_with_sdk(sdk, stream):
-    """It keeps its connection, which stays with an old pod until that refuses or closes it."""
     create = partial(sdk.completions.create, model="", prompt="Once", max_tokens=TOKENS)
     if stream:
         usage = {"include_usage": True}
@@ -97,14 +96,15 @@ def test_a_rolling_update_loses_no_request(release, request, model):
         values["model"]["preset"] = ""  # whose context is longer than this model's
     release.deploy(values | {"args": ["--served-model-name", "old"]})
     hold(address := release.address())
-    answers, tries = [], []
+    answers = []
 
     def ask(way, through, stream):
         answers.append(way(through, stream))
 
-    note = [lambda request: tries.append(request.headers["x-stainless-retry-count"])]
-    transport = openai.DefaultHttpxClient(trust_env=False, event_hooks={"request": note})
-    sdk = openai.OpenAI(base_url=f"http://{address}/v1", api_key=KEY, http_client=transport)
+    transport = openai.DefaultHttpxClient(trust_env=False)
+    sdk = openai.OpenAI(
+        base_url=f"http://{address}/v1", api_key=KEY, max_retries=0, http_client=transport
+    )
     http = client(address)
     ways = [(complete, http)] * 3 + [(complete_with_sdk, sdk)]
     clients = [partial(ask, *way, stream) for way in ways for stream in (False, True)]
@@ -116,7 +116,7 @@ def test_a_rolling_update_loses_no_request(release, request, model):
 
     assert (answers[0], set(answers[-8:])) == ("old", {"new"})
     assert [p["status"]["containerStatuses"][0]["restartCount"] for p in release.pods()] == [0, 0]
-    print(f"Answered: {Counter(answers)}. The SDK's retries: {len(tries) - tries.count('0')}.")
+    print(f"Answered: {Counter(answers)}.")
 
 
 def test_a_scale_from_zero_loses_no_request(release, smollm2_folder):

@@ -133,7 +133,7 @@ def hold(address):
 
 
 def client(address):
-    """It retries nothing, and opens a connection for each request."""
-    headers = {"Authorization": f"Bearer {KEY}", "Connection": "close"}
+    """It retries nothing, and keeps its connections for as long as the server does."""
+    headers = {"Authorization": f"Bearer {KEY}"}
     url = f"http://{address}"
     return httpx.Client(base_url=url, headers=headers, timeout=120, trust_env=False)
