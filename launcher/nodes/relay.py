@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import timedelta
 from itertools import chain
 
 from msgspec import msgpack
@@ -80,7 +81,10 @@ class Relay:
                         raise ConnectionRefusedError("Connection refused")
                     self._address, ours = probe.getpeername()[0], probe.getsockname()[0]
                 self._tell(n.Unreachable("its port is open, but it has not answered"))
-                store = self._client()
+                # Given longer, torch would retry by itself, and never look the name up again.
+                patience = timedelta(seconds=_CONNECT_SECONDS)
+                store = TCPStore(self._address, self._node.port, timeout=patience)
+                store.set_timeout(TIMEOUT)
                 break
             except (OSError, UnicodeError, RuntimeError) as error:
                 cause = getattr(error, "strerror", None) or str(error)

@@ -1,27 +1,58 @@
-"""Rank 0's messages through a real store, to a relay in this process."""
+"""Relays in this process, with a real store between them."""
 
 import socket
+import time
 
+import pytest
 from msgspec import msgpack
 
 from launcher.ipc.channel import Channel
 from launcher.ipc.messages import NodeConfig
 from launcher.nodes import messages as n
-from launcher.nodes.relay import Relay
+from launcher.nodes.relay import _CONNECT_SECONDS, Relay
 from server.engine.batch import Batch, Row
-from server.framing import read_frame
+from server.framing import frame, read_frame
+
+
+def start_relay(rank, host, port, listener=None):
+    """Also the front's end of its link."""
+    front, link = socket.socketpair()
+    front.settimeout(30)
+    node = NodeConfig(count=2, rank=rank, host=host, port=port, mailbox=str(rank))
+    return Relay(node, link.detach(), listener and listener.detach()), front
+
+
+def next_news(news, kind):
+    while not isinstance(event := msgpack.decode(read_frame(news), type=n.FromRelay), kind):
+        pass
+    return event
+
+
+@pytest.mark.slow
+def test_node_0_may_fail_before_it_answers_and_come_back_elsewhere(monkeypatch):
+    first = socket.create_server(("127.0.0.2", 0))
+    port, names, look_up = first.getsockname()[1], {"leader.test": "127.0.0.2"}, socket.getaddrinfo
+    monkeypatch.setattr(socket, "getaddrinfo", lambda host, *rest: look_up(names[host], *rest))
+    _, front = start_relay(1, "leader.test", port)
+    with front, front.makefile("rb") as news:
+        with first, first.accept()[0], first.accept()[0]:  # the probe, and then torch's client
+            names["leader.test"] = "127.0.0.1"
+        _, leader = start_relay(0, "leader.test", port, socket.create_server(("127.0.0.1", port)))
+        with leader:
+            assert next_news(news, n.Linked).store == "127.0.0.1"
+            time.sleep(_CONNECT_SECONDS + 1)  # that limit must not stay on the mailbox
+            leader.sendall(frame(n.Post("1", b"late")))
+            assert next_news(news, n.Delivered | n.Broken) == n.Delivered(b"late")
 
 
 def test_a_batch_may_be_larger_than_the_store_takes_at_once():
     listener = socket.create_server(("127.0.0.1", 0))
     port, relays = listener.getsockname()[1], []
     for rank in 0, 1:
-        front, link = socket.socketpair()
-        node = NodeConfig(count=2, rank=rank, host="127.0.0.1", port=port, mailbox=str(rank))
-        relays.append(Relay(node, link.detach(), None if rank else listener.detach()))
+        relay, front = start_relay(rank, "127.0.0.1", port, None if rank else listener)
+        relays.append(relay)
         with front, front.makefile("rb") as news:
-            while not isinstance(msgpack.decode(read_frame(news), type=n.FromRelay), n.Linked):
-                pass
+            next_news(news, n.Linked)
     front, rank_end = socket.socketpair()
     with front:
         inbox, received = relays[1].follow_rank_zero(Channel(rank_end.detach())), []
