@@ -15,7 +15,7 @@ from launcher.lifecycle.service import Service, wait_for_first
 from launcher.lifecycle.states import Event
 from launcher.nodes import messages as n
 from launcher.nodes.loading import Step
-from launcher.nodes.node import SILENCE_SECONDS, Node, never_came
+from launcher.nodes.node import SILENCE_SECONDS, Node, listed, never_came
 from launcher.startup.orchestrator import Orchestrator, Phase
 from launcher.startup.phases import LOAD, CheckpointLoader
 from launcher.startup.progress import Progress
@@ -180,8 +180,6 @@ class Follower(Node):
     def _on_link_news(self, event: n.FromRelay) -> None:
         match event:
             case n.Unreachable(cause):
-                if not self._why_unreachable:
-                    logger.info("Waiting for node 0 at %s", self._meeting_point)
                 self._why_unreachable = cause
             case n.Linked(_, address):
                 self._post(n.Hello(self.config.rank, socket.gethostname(), address, self._facts))
@@ -209,7 +207,8 @@ class Follower(Node):
 
     def _beat(self) -> None:
         phases = [span.report() for span in self.timeline.spans()]
-        self._post(n.NodeStatus(self.startup.mode, phases, self._is_fetching()))
+        stall = self._group.describe_stall()
+        self._post(n.NodeStatus(self.startup.mode, phases, self._is_fetching(), stall))
 
     def _count_silence(self, seconds: float) -> None:
         self._silence += seconds if self._linked else 0
@@ -220,6 +219,11 @@ class Follower(Node):
 
     def _others_are_fetching(self) -> bool:
         return bool(self._leader and self._leader.is_fetching)
+
+    def _absent(self) -> str | None:
+        if self._why_unreachable and not self._linked:
+            return f"node 0 at {self._meeting_point} ({self._why_unreachable})"
+        return listed(self._leader.missing) if self._leader and self._leader.missing else None
 
     def _blame(self) -> str | None:
         if self._why_unreachable and not self._linked:

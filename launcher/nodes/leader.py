@@ -14,7 +14,7 @@ from launcher.lifecycle.states import Event
 from launcher.nodes import messages as n
 from launcher.nodes.identity import mismatch
 from launcher.nodes.loading import NodeLoader, Step
-from launcher.nodes.node import BEAT_SECONDS, SILENCE_SECONDS, Node, never_came
+from launcher.nodes.node import BEAT_SECONDS, SILENCE_SECONDS, Node, listed, never_came
 from launcher.startup.orchestrator import Orchestrator, Phase
 from launcher.startup.phases import CheckpointLoader
 from launcher.startup.progress import Progress
@@ -196,6 +196,7 @@ class Leader(Node):
         match message:
             case n.NodeStatus():
                 member.status = message
+                self._group.stalls[member.hello.node] = message.stall
             case n.RankReport():
                 self._group.receive_remote(message)
             case n.Reached() | n.GaveUp() if message.run == self._run.id:
@@ -258,6 +259,10 @@ class Leader(Node):
 
     def _others_are_fetching(self) -> bool:
         return any(member.status and member.status.is_fetching for member in self._members.values())
+
+    def _absent(self) -> str | None:
+        missing = self._missing()
+        return listed(missing) if missing and self._linked else None
 
     def _blame(self) -> str | None:
         if missing := self._missing():

@@ -37,6 +37,7 @@ class NodeStatus(Struct, frozen=True, tag=True):
     mode: str
     phases: list[PhaseReport]
     is_fetching: bool  # it is in a phase that --startup-timeout does not count
+    stall: str  # what its own watchdog would say of its ranks
 
 
 class Reached(Struct, frozen=True, tag=True):

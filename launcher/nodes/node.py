@@ -139,9 +139,13 @@ class Node(Supervisor, ABC):
         return mode
 
     async def _keep_beating(self) -> None:
+        logged = set[str]()
         while True:
             began = host.now()
             await asyncio.sleep(BEAT_SECONDS)
+            if (absent := self._absent()) and absent not in logged:
+                logged.add(absent)
+                logger.info("Waiting for %s", absent)
             if self._others_are_fetching() and not self._is_fetching():
                 self.startup.excused_seconds += host.now() - began
             # If this front stood still, what the others sent meanwhile has yet to be read.
@@ -205,6 +209,10 @@ class Node(Supervisor, ABC):
     def _others_are_fetching(self) -> bool: ...
 
     @abstractmethod
+    def _absent(self) -> str | None:
+        """The nodes that have yet to come, for the log."""
+
+    @abstractmethod
     def _blame(self) -> str | None:
         """Which nodes this one is waiting for, as a sentence's end."""
 
@@ -212,6 +220,10 @@ class Node(Supervisor, ABC):
     def _say_bye(self, error: str | None) -> None: ...
 
 
+def listed(nodes: list[int]) -> str:
+    return f"node{'s' * (len(nodes) > 1)} {', '.join(map(str, nodes))}"
+
+
 def never_came(nodes: list[int]) -> str:
-    listed = f"node{'s' * (len(nodes) > 1)} {', '.join(map(str, nodes))}"
-    return f"{listed} never came. Check the log there, and its --dist-init-addr and --node-rank."
+    remedy = "Check the log there, and its --dist-init-addr and --node-rank."
+    return f"{listed(nodes)} never came. {remedy}"

@@ -24,11 +24,17 @@ class NodeRanks(RankGroup):
         assert config.node is not None
         super().__init__(processes, spawned_at, config.node.rank * config.local_size)
         self._all, self._is_follower = range(config.tp_size), config.node.rank > 0
+        self.stalls: dict[int, str] = {}  # on node 0, what each of the others says of its ranks
         if self._is_follower:
             self._ids = itertools.count(-1, -1)  # the sign tells whose command a rank answers
 
     def receive_remote(self, message: RankReport) -> None:
         self._receive(message.rank, message.report)
+
+    def describe_stall(self) -> str:
+        """Rank 0 falls silent too when it waits for a rank that only another node can see."""
+        others = (f"on node {node}, {stall}" for node, stall in sorted(self.stalls.items()))
+        return "; ".join([super().describe_stall(), *others])
 
     def _performers(self, task: m.Task) -> range:
         return self.local if self._is_follower or isinstance(task, m.LocalTask) else self._all

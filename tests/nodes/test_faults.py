@@ -61,6 +61,7 @@ def test_a_node_that_never_comes_is_named(impatient, tiny_folder, tmp_path):
         ]
         wait_for(lambda: "has come" in nodes[0].log and nodes[1].startup())
         wait_for_phase(nodes[1], "commit")
+        wait_for(lambda: all("Waiting for nodes 2, 3" in node.log for node in nodes))
         gate.skip_an_hour()
         assert_all_fail(nodes, "--startup-timeout .* nodes 2, 3 never came")
 
@@ -70,7 +71,7 @@ def test_so_is_node_0(tiny_folder, tmp_path):
     gate = Gate(tmp_path)
     with Group() as group:
         node = group.start(1, tiny_folder, env=gate.env)
-        wait_for(lambda: "Waiting for node 0" in node.log)
+        wait_for(lambda: re.search(r"Waiting for node 0 at .* \(Connection refused\)", node.log))
         gate.skip_an_hour()
         assert_all_fail([node], r"node 0 never came at 127.0.0.1 port \d+ \(Connection refused\)")
 
@@ -124,6 +125,16 @@ def test_a_rank_that_dies_is_named_on_every_node(tiny_folder):
         nodes = group.start_all(tiny_folder)
         nodes[1].ranks()[1].kill()
         assert_all_fail(nodes, "Rank 3 was killed by SIGKILL")
+
+
+@SLOW
+def test_node_0_names_a_rank_that_hangs_on_another(tiny_folder):
+    with Group(tp_size=4) as group, ThreadPoolExecutor() as pool:
+        nodes = group.start(0, tiny_folder, "--watchdog-timeout", 5), group.start(1, tiny_folder)
+        reply = begin_request(nodes[0].wait_settled(), pool)
+        nodes[1].ranks()[1].suspend()
+        assert_all_fail(nodes, "--watchdog-timeout.*on node 1, rank 3 is stopped")
+        assert reply.result().status_code == 503
 
 
 @SLOW
