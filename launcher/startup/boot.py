@@ -61,6 +61,8 @@ def boot(
         environment = rank_environment(platform, len(numbers), is_alone=not node) | variables
         ranks, port = stack.enter_context(spawn_ranks(numbers, environment, node))
         warnings += device_warnings(settings, platform)
+        if settings.dist_init_addr and settings.nnodes == 1:  # a template may give it anyway
+            warnings.append("--dist-init-addr has no effect without --nnodes: serving alone")
         yield ServerResources(
             settings, origin, memory, listener, url, ranks, host.now(), port, warnings, link
         )

@@ -48,6 +48,12 @@ def test_the_plain_manifests_are_current():
     assert files == {name: render(*source) for name, source in FILES.items()}, "make manifests"
 
 
+def test_the_schema_lists_the_images_presets():
+    schema = json.loads((CHART / "values.schema.json").read_text())
+    presets = sorted(path.stem for path in MANIFESTS.parent.glob("*.yaml"))
+    assert schema["properties"]["model"]["properties"]["preset"]["enum"] == ["", *presets]
+
+
 def test_helm_lint_finds_nothing():
     result = subprocess.run([HELM, "lint", "--strict", CHART], capture_output=True, check=False)
     assert result.returncode == 0, result.stdout.decode()
@@ -185,6 +191,12 @@ def test_text_stays_text():
         ({"model": {"source": "volume", "path": "/models/a"}}, "volume.download to false"),
         ({"replicas": 2, "autoscaling": {"mode": "to-zero"}}, "Leave replicas unset"),
         ({"inferencePool": {"enabled": True}}, "endpointPicker.name"),
+        ({"model": {"preset": "qwen3-9b"}}, "preset"),
+        ({"model": {"preset": "qwen3-32b-tp2"}}, "needs two GPUs"),
+        ({"resources": {"limits": {"nvidia.com/gpu": 4}}}, "set gpus"),
+        ({"shutdownTimeout": None}, "shutdownTimeout"),
+        ({"autoscaling": {"mode": "queue-length", "maxReplicas": 1}}, "is below"),
+        ({"podLabels": {"app.kubernetes.io/name": "a"}}, "selects the release's pods"),
         ({"args": ["--api_key=secret"]}, "Leave --api-key out of args: set secret.apiKey"),
     ],
 )

@@ -19,6 +19,22 @@
 {{- if and .Values.inferencePool.enabled (not .Values.inferencePool.endpointPicker.name) -}}
 {{ fail "Set inferencePool.endpointPicker.name to the endpoint picker's Service." }}
 {{- end -}}
+{{- if and (hasSuffix "-tp2" $model.preset) (lt (mul .Values.nodes .Values.gpus) 2) -}}
+{{ fail (printf "%s needs two GPUs: set gpus or nodes." $model.preset) }}
+{{- end -}}
+{{- if or (hasKey (.Values.resources.limits | default dict) "nvidia.com/gpu") (hasKey (.Values.resources.requests | default dict) "nvidia.com/gpu") -}}
+{{ fail "Leave nvidia.com/gpu out of resources: set gpus, which also gives each a rank." }}
+{{- end -}}
+{{- $scaling := .Values.autoscaling -}}
+{{- if and (eq $scaling.mode "queue-length") (lt (int $scaling.maxReplicas) (int $scaling.queueLength.minReplicas)) -}}
+{{ fail "autoscaling.maxReplicas is below autoscaling.queueLength.minReplicas." }}
+{{- end -}}
+{{- if hasKey (.Values.podLabels | default dict) "app.kubernetes.io/name" -}}
+{{ fail "Leave app.kubernetes.io/name out of podLabels: it selects the release's pods." }}
+{{- end -}}
+{{- if not (regexMatch "^[a-z][a-z0-9-]*$" .Release.Name) -}}
+{{ fail "The release's name goes into a Service's, so it must begin with a letter and have no dot." }}
+{{- end -}}
 {{- if gt (len (include "launch-server.name" .)) 40 -}}
 {{ fail "The release's name is too long: with launch-server in it, it may have 40 characters." }}
 {{- end -}}
