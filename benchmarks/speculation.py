@@ -1,8 +1,4 @@
-"""Speculative decoding over HTTP: each method beside none, and beside llama.cpp's own lookup.
-
-With --mtp it runs a Qwen3.5 of random weights instead. Its MTP layer is then almost never right, so
-the figures are what that method costs at worst.
-"""
+"""Speculative decoding over HTTP: each method beside none, and beside llama.cpp's own lookup."""
 
 import argparse
 import http.client
@@ -53,11 +49,8 @@ LOOKUP = ["--spec-type", "ngram-simple"]
 SHORT_MATCHES = ["--spec-ngram-simple-size-n", 3, "--spec-ngram-simple-size-m", 15]
 
 
-def commands(mtp):
+def commands():
     """By name: the command, and the name of the one that it is compared with."""
-    if mtp:
-        ours = [*LAUNCH_SERVER, model_folder("qwen3.5-2b"), "--load-format", "dummy"]
-        return {"none": (ours, None), "NEXTN": ([*ours, "--draft-model-idx", 0], "none")}
     ours, draft = [*LAUNCH_SERVER, model_folder("smollm2-360m")], model_folder("smollm2")
     found = {
         "none": (ours, None),
@@ -112,14 +105,13 @@ def draft_counts(server):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--mtp", action="store_true")
-    parser.add_argument("--run", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--run", nargs="+", choices=WORKLOADS, default=["quote", "rewrite", "open"])
     parser.add_argument("--only", nargs="+", help="the names of the servers to run")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--tokens", type=int, default=160, help="the most in a reply")
     args = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are ended too
-    chosen = {n: c for n, c in commands(args.mtp).items() if n in (args.only or [n])}
+    chosen = {n: c for n, c in commands().items() if n in (args.only or [n])}
     whole, reply = defaultdict(list), defaultdict(list)  # by workload and server
     drafts = defaultdict(lambda: [0, 0])
     with ExitStack() as stack:
