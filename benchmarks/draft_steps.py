@@ -27,7 +27,6 @@ from server.models.config import PAGE_SIZE
 from server.platforms.device import DeviceOptions, open_device
 from server.protocol import Sampling, Submit
 
-
 CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
 
 

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.speculation.support import ReferenceMtp
+from tests.support import engine
 from tests.support.models import save_model, tiny_hybrid
 
 
@@ -15,3 +16,8 @@ def hybrid_folder(hybrid, tmp_path_factory):
     folder = save_model(hybrid, tmp_path_factory.mktemp("hybrid"))
     ReferenceMtp(hybrid).save(folder)
     return folder
+
+
+@pytest.fixture(params=["tiny_folder", "hybrid_folder"])
+def plan(request):
+    return engine.plan_for(request.getfixturevalue(request.param))

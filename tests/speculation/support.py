@@ -3,22 +3,17 @@
 import copy
 import random
 
-import pytest
 import torch
 from msgspec.structs import replace
 
 from launcher.worker.stepper import make_core
 from server.engine.speculation.core import SpeculativeCore
 from server.engine.speculation.estimates import StepCost
-from tests.platforms.cuda.targets import NEEDS_GPU
-from tests.simulator import CUDA
 from tests.support import engine
 from tests.support.editing import edit_tensors
 
 MOST = 5
 CONFIG = {"draft_tokens": MOST, "graph_max_batch": 64}
-ON_GPU = CUDA | CONFIG | {"graph_max_batch": 8}
-GPUS = ["simulator", pytest.param("inference_mode", marks=NEEDS_GPU)]  # a fixture for each
 
 
 class Oracle:
@@ -97,6 +92,24 @@ def said(outputs):
 
 def tokens(outputs):
     return [[each.token for each in own] for own in outputs]
+
+
+def assert_same_with_drafts(loaded, requests, view=said, **options):
+    expected = engine.generate(loaded, *requests, **options)
+    core = core_with(loaded, Oracle(requests, expected), **options)
+    assert view(run(core, requests)) == view(expected)
+    stats = core.stats()
+    assert 0 < stats.drafts.accepted < stats.drafts.drafted
+    assert stats.kv_tokens_used == 0
+    return core
+
+
+@torch.no_grad()
+def greedy(model, known, count):
+    known = list(known)
+    for _ in range(count):
+        known.append(int(model(torch.tensor([known])).logits[0, -1].argmax()))
+    return known[-count:]
 
 
 def mixed_requests(first=0, **common):

@@ -10,9 +10,8 @@ from tests.engine.test_grammar import Grammars
 from tests.frontend.test_grammar import ebnf
 from tests.speculation.support import (
     CONFIG,
-    GPUS,
-    ON_GPU,
     Oracle,
+    assert_same_with_drafts,
     core_with,
     mixed_requests,
     run,
@@ -24,21 +23,6 @@ from tests.support.devices import TorchDevice
 from tests.support.models import reference_logprobs
 
 
-@pytest.fixture(params=["tiny_folder", "hybrid_folder"])
-def plan(request):
-    return engine.plan_for(request.getfixturevalue(request.param))
-
-
-def assert_same_with_drafts(loaded, requests, view=said, **options):
-    expected = engine.generate(loaded, *requests, **options)
-    core = core_with(loaded, Oracle(requests, expected), **options)
-    assert view(run(core, requests)) == view(expected)
-    stats = core.stats()
-    assert 0 < stats.drafts.accepted < stats.drafts.drafted
-    assert stats.kv_tokens_used == 0
-    return core
-
-
 @pytest.mark.parametrize("asynchronous", [False, True])
 def test_every_way_of_sampling(plan, asynchronous):
     loaded = engine.load(plan, on=engine.cpu(asynchronous=asynchronous), **CONFIG)
@@ -48,13 +32,6 @@ def test_every_way_of_sampling(plan, asynchronous):
 def test_torchs_operators(plan):
     loaded = engine.load(plan, on=TorchDevice(), **CONFIG)
     assert_same_with_drafts(loaded, mixed_requests(max_new_tokens=25)[:4], tokens)
-
-
-@pytest.mark.parametrize("device", GPUS)
-def test_on_a_gpu(plan, device, request):
-    request.getfixturevalue(device)
-    loaded = engine.load(plan, **ON_GPU)
-    assert_same_with_drafts(loaded, mixed_requests(max_new_tokens=16)[3:4], tokens)
 
 
 def test_short_of_pages_and_of_states(plan):

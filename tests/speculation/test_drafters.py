@@ -3,16 +3,14 @@
 import random
 
 import pytest
-import torch
 
 from server.engine.speculation.estimates import Rate
 from server.engine.speculation.ngram import Lookup
 from tests.speculation.support import (
     CONFIG,
-    GPUS,
-    ON_GPU,
     ReferenceMtp,
     eager_core,
+    greedy,
     mixed_requests,
     run,
     said,
@@ -58,14 +56,6 @@ def test_lookup_in_the_engine(tiny_folder):
     assert core.stats().drafts.drafted
 
 
-@torch.no_grad()
-def greedy(model, known, count):
-    known = list(known)
-    for _ in range(count):
-        known.append(int(model(torch.tensor([known])).logits[0, -1].argmax()))
-    return known[-count:]
-
-
 def assert_drafts(loaded, reference, **options):
     """Under preemption, and then from cached pages."""
     requests = mixed_requests(max_new_tokens=24)[2:6]
@@ -97,26 +87,6 @@ def test_an_mtp_layer_drafts_as_transformers_parts_do(family, tmp_path):
     plan = engine.plan_for(tmp_path, draft_model_idx=1)
     loaded = engine.load(plan, max_total_tokens=128, on=engine.cpu(asynchronous=True), **CONFIG)
     assert_drafts(loaded, lambda known, count: mtp.draft(model, known, count))
-
-
-@pytest.mark.parametrize("device", GPUS)
-@pytest.mark.parametrize("algorithm", ["STANDALONE", "NEXTN"])
-def test_drafts_on_a_gpu(algorithm, device, hybrid, hybrid_folder, tiny, tiny_folder, request):
-    request.getfixturevalue(device)
-    path = tiny_folder if algorithm == "STANDALONE" else None
-    plan = engine.plan_for(
-        hybrid_folder, speculative_algorithm=algorithm, speculative_draft_model_path=path
-    )
-    loaded = engine.load(plan, **ON_GPU)
-    core = eager_core(loaded)
-    run(core, [engine.request(0, range(9), max_new_tokens=5)])
-    assert core.drafts
-    for known, draft in core.drafts:
-        count = len(draft)
-        expected = (
-            greedy(tiny, known, count) if path else ReferenceMtp(hybrid).draft(hybrid, known, count)
-        )
-        assert draft == expected
 
 
 def test_a_draft_model_does_not_run_a_cached_prefix_again(tiny_folder):
