@@ -70,7 +70,7 @@ def test_an_update_without_the_mtp_layer_is_refused(hybrid_folder, hybrid, tmp_p
 
 
 @slow
-@pytest.mark.parametrize("remote", [{"model"}, {"draft"}, {"model", "draft"}], ids=str)
+@pytest.mark.parametrize("remote", ["model", "draft", "model and draft"])
 def test_from_a_bucket(bucket, hybrid_folder, tiny_folder, remote):  # noqa: F811
     folders = {"model": hybrid_folder, "draft": tiny_folder}
     model, draft = (bucket.upload(f, name) if name in remote else f for name, f in folders.items())
