@@ -188,7 +188,9 @@ def test_update_release_and_resume_act_on_the_model_that_is_named(server, models
     assert admin(server, "/release_memory_occupation").json()["success"]
     assert server.http.get("/readyz").json()["state"] == "sleeping"
     assert admin(server, "/resume_memory_occupation").json()["success"]
-    assert states(server) == dict.fromkeys(["a", "b", "late"], "unloaded") | {"c": "ready"}
+    # Both were loaded when they were released. They wake side by side, and only one has room.
+    unloaded = dict.fromkeys(["a", "b", "c", "late"], "unloaded")
+    assert states(server) in [unloaded | {name: "ready"} for name in "ac"]
 
 
 def test_switches_leak_no_descriptor_thread_or_mapping(server):
