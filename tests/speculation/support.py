@@ -75,17 +75,6 @@ def eager_core(loaded, launch=None, **options):
     return core
 
 
-@torch.inference_mode()
-def run(core, requests):
-    outputs = {request.id: [] for request in requests}
-    for request in requests:
-        core.scheduler.submit(request)
-    while core.scheduler.has_work:
-        for output in core.step() or ():
-            outputs[output.id].append(output)
-    return list(outputs.values())
-
-
 def said(outputs):
     return [[(each.token, each.finish, each.logprobs) for each in own] for own in outputs]
 
@@ -97,7 +86,7 @@ def tokens(outputs):
 def assert_same_with_drafts(loaded, requests, view=said, **options):
     expected = engine.generate(loaded, *requests, **options)
     core = core_with(loaded, Oracle(requests, expected), **options)
-    assert view(run(core, requests)) == view(expected)
+    assert view(engine.run(core, requests)) == view(expected)
     stats = core.stats()
     assert 0 < stats.drafts.accepted < stats.drafts.drafted
     assert stats.kv_tokens_used == 0

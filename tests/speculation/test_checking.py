@@ -14,12 +14,12 @@ from tests.speculation.support import (
     assert_same_with_drafts,
     core_with,
     mixed_requests,
-    run,
     said,
     tokens,
 )
 from tests.support import adapters, engine
 from tests.support.devices import TorchDevice
+from tests.support.engine import run
 from tests.support.models import reference_logprobs
 
 

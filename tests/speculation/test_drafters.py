@@ -12,11 +12,11 @@ from tests.speculation.support import (
     eager_core,
     greedy,
     mixed_requests,
-    run,
     said,
     tokens,
 )
 from tests.support import engine
+from tests.support.engine import run
 from tests.support.models import save_model, tiny_hybrid
 
 

@@ -11,10 +11,10 @@ from tests.speculation.support import (
     eager_core,
     greedy,
     mixed_requests,
-    run,
     tokens,
 )
 from tests.support import engine
+from tests.support.engine import run
 
 ON_GPU = CUDA | CONFIG | {"graph_max_batch": 8}
 GPUS = ["simulator", pytest.param("inference_mode", marks=NEEDS_GPU)]  # a fixture for each

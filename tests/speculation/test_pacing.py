@@ -9,8 +9,8 @@ from server.engine.scheduler import Scheduler
 from server.engine.speculation.core import SpeculativeCore
 from server.engine.speculation.model import DraftModel, ModelDrafter
 from server.engine.speculation.ngram import NgramDrafter
-from tests.speculation.support import run
 from tests.support import engine
+from tests.support.engine import run
 
 PROMPT = list(range(100))
 

@@ -113,10 +113,13 @@ def request(id, prompt, logprobs=0, prompt_logprobs_from=None, **sampling):
     )
 
 
-@torch.inference_mode()
 def generate(loaded, *requests, scheduler=None, **options):
+    return run(core_for(loaded, scheduler, **options), requests)
+
+
+@torch.inference_mode()
+def run(core, requests):
     """Each request's outputs, all submitted together."""
-    core = core_for(loaded, scheduler, **options)
     outputs = {request.id: [] for request in requests}
     for each in requests:
         core.scheduler.submit(each)
