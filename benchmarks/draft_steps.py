@@ -22,10 +22,10 @@ from launcher.settings.fields import Settings
 from launcher.wiring import checkpoint_options, rank_config
 from launcher.worker.loaded_model import LoadedModel
 from launcher.worker.stepper import make_core
+from server.core.config import PAGE_SIZE
+from server.core.protocol import Sampling, Submit
 from server.engine.scheduler import Scheduler
-from server.models.config import PAGE_SIZE
 from server.platforms.device import DeviceOptions, open_device
-from server.protocol import Sampling, Submit
 
 CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
 

@@ -29,14 +29,22 @@ from benchmarks.checkpoints import model_folder
 from benchmarks.harness import Process, machine, print_table, request
 from launcher.ipc.channel import Channel
 from launcher.ipc.messages import Deframer, FromRank
+from server.core.protocol import (
+    EngineStats,
+    Output,
+    PackedLogprobs,
+    StepResult,
+    Submit,
+    TokenLogprobs,
+)
 from server.framing import frame
 from server.frontend import limits
 from server.frontend.engine_client import EngineClient
+from server.frontend.lifecycle import ServedModel
 from server.frontend.text.tokenizer import load_tokenizer
 from server.http.connections.limits import HEAD_BYTES
+from server.http.options import HttpOptions
 from server.http.serving import HttpServer
-from server.lifecycle import HttpOptions, ServedModel
-from server.protocol import EngineStats, Output, PackedLogprobs, StepResult, Submit, TokenLogprobs
 
 MEMORY_CAP, DESCRIPTORS, TARGET_S = 10**9, 1024, 0.1
 CONTEXT, VOCAB, RUNNING, QUEUED = 131072, 49152, 256, 4096

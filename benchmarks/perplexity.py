@@ -17,7 +17,7 @@ from benchmarks.quantized import VARIANTS, save_variant
 from launcher.checkpoint.resolve import resolve
 from launcher.settings.fields import Settings
 from launcher.settings.groups import DEFAULT_MODEL
-from launcher.startup.progress import Progress
+from launcher.tasks.progress import Progress
 from launcher.wiring import checkpoint_options
 from tests.checkpoint.library_fp8 import SCHEMES, save_fp8
 from tests.support.process import ServerProcess

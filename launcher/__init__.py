@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 try:
     from launcher.api import Server, launch, serve
     from launcher.settings.fields import Settings
+    from launcher.version import __version__ as __version__
     from server.errors import LaunchError, RequestError
 except ModuleNotFoundError as error:
     if error.name == "server.errors":
@@ -27,5 +28,4 @@ else:
         return Engine
 
 
-__version__ = "0.1.0"
 __all__ = ["Engine", "LaunchError", "RequestError", "Server", "Settings", "launch", "serve"]

@@ -67,7 +67,7 @@ def open_service(
     settings: Settings, origin: float | None = None, *, listen: bool = True
 ) -> Iterator["Service"]:
     """Spawns the ranks, and yields a service that has yet to run. On exit nothing is left."""
-    from launcher.startup.boot import boot
+    from launcher.boot import boot
 
     with boot(settings, origin, listen=listen) as resources:
         # The ranks are importing torch by now, so these imports delay nothing.

@@ -9,12 +9,15 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from launcher import __version__, host
+from launcher import host
+from launcher.boot import ServerResources
+from launcher.caches import cache_dir
 from launcher.checkpoint.options import CheckpointOptions, LoraOptions
 from launcher.ipc.messages import NodeConfig, RankConfig
 from launcher.ipc.rank_group import RankGroup
 from launcher.lifecycle.service import Service, ServiceOptions
 from launcher.lifecycle.supervisor import Supervisor
+from launcher.loading.options import LoadOptions, PoolOptions, StartOptions
 from launcher.settings.device_defaults import apply_device_defaults
 from launcher.settings.fields import (
     Settings,
@@ -28,11 +31,9 @@ from launcher.settings.fields import (
     speculative_algorithm,
 )
 from launcher.settings.groups import DEFAULT_MODEL, MOST_LOADED_MODELS
-from launcher.startup.boot import ServerResources
-from launcher.startup.caches import cache_dir
-from launcher.startup.options import LoadOptions, PoolOptions, StartOptions
+from launcher.version import __version__
 from server.frontend.text.options import ChatOptions
-from server.lifecycle import HttpOptions
+from server.http.options import HttpOptions
 from server.platforms import choose_platform
 
 if TYPE_CHECKING:
@@ -107,7 +108,7 @@ def _loads_on_demand(s: Settings) -> bool:
 
 def run_without_ranks(requested: Settings) -> None:
     """--download-only or --dry-run."""
-    from launcher.startup.resolve_only import download_only, dry_run
+    from launcher.loading.resolve_only import download_only, dry_run
 
     for s in each_model(apply_device_defaults(requested)):
         source, verifies = checkpoint_options(s), s.verify_checksums

@@ -21,9 +21,9 @@ from launcher.checkpoint.plan import Format, LoadPlan, StoredTensor, WeightFile
 from launcher.checkpoint.planner import make_dummy_plan, make_plan
 from launcher.checkpoint.sources.folder import Repository, stat_file
 from launcher.checkpoint.threads import map_threads
-from launcher.startup.progress import Progress
+from launcher.tasks.progress import Progress
+from server.core.config import ModelConfig
 from server.errors import LaunchError
-from server.models.config import ModelConfig
 
 if TYPE_CHECKING:
     from launcher.checkpoint.feed.feed import Feed

@@ -4,9 +4,9 @@ from typing import Literal
 
 from msgspec import Struct
 
+from server.core.config import DType, ModelConfig
 from server.layers.parameters import ITEMSIZE, Parameter
 from server.layers.quantization import QuantConfig
-from server.models.config import DType, ModelConfig
 from server.models.spec import ModelSpec
 
 Format = Literal["safetensors", "fastsafetensors", "pt", "npcache", "mistral", "dummy"]

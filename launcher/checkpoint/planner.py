@@ -9,10 +9,10 @@ from launcher.checkpoint.configs.config import StoredConfig
 from launcher.checkpoint.inventory import Inventory
 from launcher.checkpoint.options import CheckpointOptions
 from launcher.checkpoint.plan import Draft, Format, LoadPlan, WeightFile
+from server.core.config import DType, ModelConfig
 from server.errors import LaunchError
 from server.layers.parameters import Parameter, ParameterSpec, Part, Piece, Source, row_major
 from server.layers.quantization import quant_method
-from server.models.config import DType, ModelConfig
 from server.models.family import find_family
 from server.models.spec import EMBEDDING, HEAD, MTP, ModelSpec, mtp_config
 

@@ -12,7 +12,7 @@ from typing import IO, NamedTuple
 
 from launcher.checkpoint.checkpoint import Checkpoint
 from launcher.checkpoint.plan import LoadPlan
-from launcher.startup.progress import Progress
+from launcher.tasks.progress import Progress
 from server.errors import LaunchError
 
 PIECE_BYTES = 16 << 20

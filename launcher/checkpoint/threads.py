@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from launcher.startup.progress import Progress
+from launcher.tasks.progress import Progress
 
 T = TypeVar("T")
 R = TypeVar("R")

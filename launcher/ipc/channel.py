@@ -6,8 +6,8 @@ import threading
 from typing import Protocol
 
 from launcher.ipc.messages import Deframer, ForModel, FromRank, ToRank, in_slot
+from server.core.protocol import StepResult
 from server.framing import frame
-from server.protocol import StepResult
 
 
 class Sender(Protocol):

@@ -12,10 +12,10 @@ from typing import Any, Generic, Literal, TypeVar
 from msgspec import Struct, msgpack
 
 from launcher.checkpoint.plan import AdapterPlan, LoadPlan, LoraCapacity, StoredTensor
+from server.core.config import DType, ModelConfig
+from server.core.protocol import Abort, FlushCache, StepResult, Submit
 from server.engine.batch import Batch
 from server.framing import LENGTH
-from server.models.config import DType, ModelConfig
-from server.protocol import Abort, FlushCache, StepResult, Submit
 
 # `if_leased` maps the files only where no write can reach them before they have been copied.
 FileMapping = Literal["never", "if_leased", "always"]

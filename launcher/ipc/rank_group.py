@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 from launcher import host
 from launcher.ipc import messages as m
 from launcher.ipc.spawn import RankProcess
-from launcher.startup.progress import Progress
-from launcher.startup.timeline import Span, Timeline
+from launcher.tasks.progress import Progress
+from launcher.tasks.timeline import Span, Timeline
+from server.core.protocol import Abort, FlushCache, StepResult, Submit
 from server.errors import LaunchError
 from server.framing import frame
 from server.frontend.engine_client import EngineClient
-from server.protocol import Abort, FlushCache, StepResult, Submit
 
 logger = logging.getLogger(__name__)
 

@@ -4,8 +4,8 @@ from functools import partial
 
 from launcher.ipc import messages as m
 from launcher.ipc.rank_group import RankGroup
-from launcher.startup.progress import Progress
-from launcher.startup.timeline import Timeline
+from launcher.tasks.progress import Progress
+from launcher.tasks.timeline import Timeline
 from server.frontend.engine_client import EngineClient
 
 

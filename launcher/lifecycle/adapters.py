@@ -11,16 +11,16 @@ from launcher.checkpoint.options import LoraOptions
 from launcher.checkpoint.plan import AdapterPlan, LoadPlan, LoraCapacity
 from launcher.ipc import messages as m
 from launcher.lifecycle.states import FINAL_STATES, Event
-from launcher.startup.orchestrator import Phase, in_thread
-from launcher.startup.progress import Progress
-from launcher.startup.timeline import Deadline, Operation
+from launcher.tasks.orchestrator import Phase, in_thread
+from launcher.tasks.progress import Progress
+from launcher.tasks.timeline import Deadline, Operation
+from server.core.config import ModelConfig
 from server.errors import LaunchError
 from server.frontend.adapters import Adapter, Adapters
-from server.models.config import ModelConfig
 
 if TYPE_CHECKING:
     from launcher.lifecycle.supervisor import Supervisor
-    from launcher.startup.phases import CheckpointLoader
+    from launcher.loading.phases import CheckpointLoader
 
 logger = logging.getLogger(__name__)
 

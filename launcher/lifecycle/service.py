@@ -13,12 +13,12 @@ from msgspec import Struct
 from launcher.lifecycle.states import State
 from launcher.lifecycle.watchdog import watch
 from launcher.signals import STOP_SIGNALS, gets_signals
-from launcher.startup.display import log_timeline, show_progress
-from launcher.startup.orchestrator import Phase, in_thread
-from launcher.startup.progress import Progress
-from launcher.startup.trace import write_trace
+from launcher.tasks.display import log_timeline, show_progress
+from launcher.tasks.orchestrator import Phase, in_thread
+from launcher.tasks.progress import Progress
+from launcher.tasks.trace import write_trace
 from server.errors import LaunchError
-from server.lifecycle import HttpOptions
+from server.http.options import HttpOptions
 from server.platforms.platform import Platform
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from enum import Enum, auto
 from typing import NamedTuple
 
-from server.lifecycle import Admission, ModelStatus, PublicState
+from server.frontend.lifecycle import Admission, ModelStatus, PublicState
 
 
 class State(Enum):

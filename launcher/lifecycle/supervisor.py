@@ -18,14 +18,20 @@ from launcher.ipc.rank_group import RankGroup, RankKilledError
 from launcher.ipc.ranks import Ranks
 from launcher.lifecycle.states import FINAL_STATES, Event, State, StateMachine
 from launcher.lifecycle.update import WeightVersions, check_update, replace_weights
-from launcher.startup.options import LoadOptions, StartOptions
-from launcher.startup.orchestrator import Orchestrator, Phase
-from launcher.startup.phases import LOAD, CheckpointLoader
-from launcher.startup.start import Startup
-from launcher.startup.timeline import Operation, Timeline
+from launcher.loading.options import LoadOptions, StartOptions
+from launcher.loading.phases import LOAD, CheckpointLoader
+from launcher.loading.start import Startup
+from launcher.tasks.orchestrator import Orchestrator, Phase
+from launcher.tasks.timeline import Operation, Timeline
 from server.errors import LaunchError, UnavailableError, UsageError
 from server.frontend.engine_client import EngineClient
-from server.lifecycle import Admission, ModelStatus, PublicState, ServedModel, StartupReport
+from server.frontend.lifecycle import (
+    Admission,
+    ModelStatus,
+    PublicState,
+    ServedModel,
+    StartupReport,
+)
 
 if TYPE_CHECKING:
     from launcher.lifecycle.adapters import AdapterLoader

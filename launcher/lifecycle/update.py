@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 from msgspec import structs
 
-from launcher.startup.phases import CheckpointLoader
-from launcher.startup.start import Startup
-from launcher.startup.timeline import Operation
+from launcher.loading.phases import CheckpointLoader
+from launcher.loading.start import Startup
+from launcher.tasks.timeline import Operation
+from server.core.config import ModelConfig
 from server.errors import LaunchError
-from server.models.config import ModelConfig
 
 logger = logging.getLogger(__name__)
 

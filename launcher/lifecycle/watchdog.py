@@ -8,8 +8,8 @@ from launcher import host
 from launcher.ipc.messages import Ping
 from launcher.ipc.rank_group import RankGroup
 from launcher.lifecycle.states import Event
-from launcher.startup.progress import Progress
-from launcher.startup.timeline import Operation
+from launcher.tasks.progress import Progress
+from launcher.tasks.timeline import Operation
 from server.errors import LaunchError
 
 if TYPE_CHECKING:

@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING
 
 from launcher.checkpoint.plan import AdapterPlan, LoadPlan
 from launcher.lifecycle.adapters import AdapterLoader
+from launcher.loading.phases import CheckpointLoader
 from launcher.nodes import messages as n
 from launcher.nodes.identity import sample_adapter
 from launcher.nodes.loading import NodeLoader
-from launcher.startup.orchestrator import in_thread
-from launcher.startup.phases import CheckpointLoader
-from launcher.startup.progress import Progress
+from launcher.tasks.orchestrator import in_thread
+from launcher.tasks.progress import Progress
 from server.frontend.adapters import Adapter
 
 if TYPE_CHECKING:

@@ -13,16 +13,16 @@ from msgspec import msgpack
 from launcher.ipc import messages as m
 from launcher.lifecycle.service import Service, wait_for_first
 from launcher.lifecycle.states import Event
+from launcher.loading.phases import LOAD, CheckpointLoader
 from launcher.nodes import messages as n
 from launcher.nodes.loading import Step
 from launcher.nodes.node import SILENCE_SECONDS, Node, listed, never_came
-from launcher.startup.orchestrator import Orchestrator, Phase
-from launcher.startup.phases import LOAD, CheckpointLoader
-from launcher.startup.progress import Progress
-from launcher.startup.timeline import Deadline, Operation
+from launcher.tasks.orchestrator import Orchestrator, Phase
+from launcher.tasks.progress import Progress
+from launcher.tasks.timeline import Deadline, Operation
 from server.errors import LaunchError
 from server.frontend.adapters import Adapter
-from server.lifecycle import PublicState
+from server.frontend.lifecycle import PublicState
 
 if TYPE_CHECKING:
     from launcher.lifecycle.service import Models

@@ -15,7 +15,7 @@ from launcher.checkpoint.checkpoint import IO_THREADS, Checkpoint, as_launch_err
 from launcher.checkpoint.plan import DRAFT_MODEL, AdapterPlan, LoadPlan
 from launcher.checkpoint.threads import map_threads
 from launcher.nodes.messages import Facts
-from launcher.startup.progress import Progress
+from launcher.tasks.progress import Progress
 from server.layers.parameters import Source
 
 _SAMPLE_BYTES = 1024

@@ -11,15 +11,15 @@ from dataclasses import dataclass
 from msgspec import msgpack
 
 from launcher.lifecycle.states import Event
+from launcher.loading.phases import CheckpointLoader
 from launcher.nodes import messages as n
 from launcher.nodes.identity import mismatch
 from launcher.nodes.loading import NodeLoader, Step
 from launcher.nodes.node import BEAT_SECONDS, SILENCE_SECONDS, Node, listed, never_came
-from launcher.startup.orchestrator import Orchestrator, Phase
-from launcher.startup.phases import CheckpointLoader
-from launcher.startup.progress import Progress
+from launcher.tasks.orchestrator import Orchestrator, Phase
+from launcher.tasks.progress import Progress
 from server.errors import LaunchError
-from server.lifecycle import NodeReport, StartupReport
+from server.frontend.lifecycle import NodeReport, StartupReport
 
 logger = logging.getLogger(__name__)
 

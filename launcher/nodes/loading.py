@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 from launcher.checkpoint.options import CheckpointOptions
 from launcher.ipc import messages as m
 from launcher.ipc.ranks import Ranks
+from launcher.loading.modes import Edges
+from launcher.loading.options import LoadOptions, StartOptions
+from launcher.loading.phases import CheckpointLoader
+from launcher.loading.start import Startup
 from launcher.nodes import messages as n
-from launcher.startup.modes import Edges
-from launcher.startup.options import LoadOptions, StartOptions
-from launcher.startup.orchestrator import Orchestrator
-from launcher.startup.phases import CheckpointLoader
-from launcher.startup.progress import Progress
-from launcher.startup.start import Startup
-from launcher.startup.timeline import Operation, Timeline
+from launcher.tasks.orchestrator import Orchestrator
+from launcher.tasks.progress import Progress
+from launcher.tasks.timeline import Operation, Timeline
 
 if TYPE_CHECKING:
     from launcher.nodes.node import Node

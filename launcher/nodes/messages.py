@@ -9,8 +9,8 @@ from typing import Literal
 from msgspec import Struct
 
 from launcher.ipc.messages import Advanced, Done, Failed
-from launcher.startup.timeline import Operation
-from server.lifecycle import PhaseReport, PublicState
+from launcher.tasks.timeline import Operation
+from server.frontend.lifecycle import PhaseReport, PublicState
 
 LEADER_MAILBOX = "front/leader"
 

@@ -14,17 +14,17 @@ from launcher import host
 from launcher.checkpoint.options import CheckpointOptions, LoraOptions
 from launcher.ipc import messages as m
 from launcher.lifecycle.supervisor import Supervisor
+from launcher.loading.modes import EDGES
+from launcher.loading.options import LoadOptions, StartOptions
+from launcher.loading.phases import FETCH, CheckpointLoader
 from launcher.nodes import messages as n
 from launcher.nodes.identity import outline, sample_weights
 from launcher.nodes.link import Link
 from launcher.nodes.loading import NodeLoader, NodeStartup, Step
 from launcher.nodes.ranks import NodeRanks
-from launcher.startup.modes import EDGES
-from launcher.startup.options import LoadOptions, StartOptions
-from launcher.startup.orchestrator import Orchestrator, Phase, in_thread
-from launcher.startup.phases import FETCH, CheckpointLoader
-from launcher.startup.progress import Progress
-from launcher.startup.timeline import Deadline, Operation
+from launcher.tasks.orchestrator import Orchestrator, Phase, in_thread
+from launcher.tasks.progress import Progress
+from launcher.tasks.timeline import Deadline, Operation
 
 if TYPE_CHECKING:
     from launcher.lifecycle.adapters import AdapterLoader

@@ -10,6 +10,7 @@ from torch import Tensor
 from launcher.checkpoint.plan import AdapterPlan, LoadPlan, LoraCapacity
 from launcher.checkpoint.sources.folder import stat_file
 from launcher.worker.weights.readers import torch_dtype
+from server.core.kernels import Kernels
 from server.engine.adapters import AdapterCache
 from server.engine.batch import CANARY_PAGE, Row
 from server.engine.runner import Runner, build_forward_batch
@@ -18,7 +19,6 @@ from server.layers.lora.slots import AdapterWeights, LoraSlots, Matrices, Target
 from server.layers.lora.targets import find_targets
 from server.models.spec import ModelSpec
 from server.platforms.device import Device
-from server.platforms.interface import Kernels
 
 
 def slot_bytes(plan: LoadPlan, lora: LoraCapacity, device: Device) -> int:

@@ -14,8 +14,8 @@ from launcher.ipc.messages import Footprint, RankConfig
 from launcher.worker import kv_pool
 from launcher.worker.loaded_model import adapter_slot_bytes, lay_out
 from launcher.worker.weights.storage import choose_offloaded
+from server.core.config import PAGE_SIZE
 from server.engine.runner import request_state_bytes
-from server.models.config import PAGE_SIZE
 from server.platforms.device import Device, MemoryRequest
 
 

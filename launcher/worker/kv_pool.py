@@ -8,11 +8,11 @@ from launcher.checkpoint.plan import LoadPlan
 from launcher.host import RUNTIME_BYTES, format_bytes
 from launcher.ipc.messages import RankConfig
 from launcher.worker.weights.readers import torch_dtype
+from server.core.config import PAGE_SIZE
 from server.engine.batch import RESERVED_PAGES, RESERVED_STATES
 from server.engine.runner import request_state_bytes
 from server.errors import LaunchError
 from server.layers.caches import KVCacheSpec, StateSpec
-from server.models.config import PAGE_SIZE
 from server.models.spec import ModelSpec
 from server.platforms.device import Device, MemoryRequest
 

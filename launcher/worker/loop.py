@@ -9,12 +9,12 @@ import torch
 from launcher.ipc import messages as m
 from launcher.ipc.channel import Channel, Receiver, Sender
 from launcher.worker import lean_torch
-from launcher.worker.slot import Slot
+from launcher.worker.model_worker import Slot
 from launcher.worker.tasks import report_failure
 from server.platforms.device import Device, DeviceOptions, open_device
 
 if TYPE_CHECKING:
-    from launcher.nodes.relay import Relay
+    from launcher.worker.nodes.relay import Relay
 
 
 class Worker:
@@ -112,7 +112,7 @@ class Worker:
         if config.node is None and config.tp_size > 1:
             device.group.connect(config.rendezvous_port, self._listener)
         elif config.node is not None and self._link is not None:
-            from launcher.nodes.relay import Relay
+            from launcher.worker.nodes.relay import Relay
 
             # Not sooner: starting a GPU can hold the GIL, and so the heartbeats, for long.
             self._relay = Relay(config.node, self._link, self._listener)
@@ -122,7 +122,7 @@ class Worker:
         self._front.send(m.Done(id, notes=device.notes, warnings=warnings, facts=facts))
 
     def _join(self, id: int, task: m.Join) -> None:
-        from launcher.nodes.collectives import join_group
+        from launcher.worker.nodes.collectives import join_group
 
         assert self._config.node is not None
         join_group(self._device.group, task, self._config.node.port)

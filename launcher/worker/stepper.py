@@ -3,11 +3,11 @@
 from launcher.ipc.channel import SlotChannel
 from launcher.ipc.messages import RankConfig
 from launcher.worker.loaded_model import LoadedModel
+from server.core.config import PAGE_SIZE
+from server.core.protocol import Abort, FlushCache, Output, StepResult, Submit
 from server.engine.batch import Batch
 from server.engine.core import EngineCore, Launch, Launched, Masks
 from server.engine.scheduler import Scheduler
-from server.models.config import PAGE_SIZE
-from server.protocol import Abort, FlushCache, Output, StepResult, Submit
 
 
 def make_core(

@@ -11,7 +11,7 @@ import torch
 
 from launcher.ipc import messages as m
 from launcher.ipc.channel import Channel
-from launcher.startup.progress import CancelledWorkError
+from launcher.tasks.progress import CancelledWorkError
 from launcher.worker.weights.commit import OnProgress
 from server.errors import LaunchError
 from server.platforms.device import Device

@@ -4,9 +4,9 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from server.core.forward_batch import ForwardBatch
 from server.engine.batch import Row
 from server.engine.transfer import Upload
-from server.layers.forward_batch import ForwardBatch
 from server.layers.lora.slots import AdapterWeights, LoraSlots
 
 

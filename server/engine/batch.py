@@ -6,7 +6,7 @@ the request's index, from its `NewRequest` until another request is given that i
 
 from msgspec import Struct
 
-from server.protocol import Sampling, TokenLogprobs
+from server.core.protocol import Sampling, TokenLogprobs
 
 # Neither page is ever given to a sequence.
 SCRATCH_PAGE = 0  # takes the KV writes of warm-up and of padding rows

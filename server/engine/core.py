@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Protocol
 
+from server.core.protocol import EngineStats, Output
 from server.engine.batch import Batch, RowResult
 from server.engine.sampling.masks import MaskClient
 from server.engine.scheduler import Scheduler
 from server.engine.sequence import Sequence
-from server.protocol import EngineStats, Output
 
 Launched = Callable[[], list[RowResult]]  # waits for a step, and gives its results
 # Waits for the tokens that grammars allow, one bit for each, and gives them by request index: a

@@ -6,10 +6,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from server.core.config import PAGE_SIZE
+from server.core.forward_batch import ForwardBatch, StateIndices
+from server.core.kernels import Graph, Recorder
 from server.engine.batch import EMPTY_STATE, SCRATCH_PAGE
-from server.layers.forward_batch import ForwardBatch, StateIndices
-from server.models.config import PAGE_SIZE
-from server.platforms.interface import Graph, Recorder
 
 
 def graph_sizes(largest: int) -> list[int]:

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from server.core.config import PAGE_SIZE
+from server.core.forward_batch import Chunk, ForwardBatch, StateIndices
 from server.engine.batch import EMPTY_STATE, IN_FLIGHT, PREVIOUS_ROW, Batch, Row
 from server.engine.transfer import Upload
-from server.layers.forward_batch import Chunk, ForwardBatch, StateIndices
-from server.models.config import PAGE_SIZE
 from server.platforms.device import Device
 
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
+from server.core.config import PAGE_SIZE
+from server.core.forward_batch import ForwardBatch
 from server.engine.graphs import DecodeGraphs
-from server.layers.forward_batch import ForwardBatch
-from server.models.config import PAGE_SIZE
 from server.models.decoder import Decoder
 
 

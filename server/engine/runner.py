@@ -12,6 +12,8 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from server.core.config import PAGE_SIZE
+from server.core.forward_batch import ForwardBatch
 from server.engine.batch import SCRATCH_PAGE, Batch, Row, RowResult, StateSlots
 from server.engine.core import Launched, Masks
 from server.engine.inputs import RequestTable, stage_rows
@@ -20,8 +22,6 @@ from server.engine.sampling.logprobs import Score, Scoring, stage_scores
 from server.engine.sampling.penalties import Penalties
 from server.engine.sampling.sampler import Mask, Sample, Sampler
 from server.engine.transfer import ReadBack, Upload
-from server.layers.forward_batch import ForwardBatch
-from server.models.config import PAGE_SIZE
 from server.models.decoder import Decoder
 from server.platforms.device import Device
 

@@ -19,12 +19,12 @@ from collections.abc import Iterable
 from random import Random
 from typing import TYPE_CHECKING
 
+from server.core.config import PAGE_SIZE
+from server.core.protocol import EngineStats, Output, Submit
 from server.engine.batch import EDITED_REQUESTS, Batch, Row, RowResult, edits_logits
 from server.engine.pages import PagePool
 from server.engine.sequence import Sequence
 from server.engine.waiting import WaitingQueue
-from server.models.config import PAGE_SIZE
-from server.protocol import EngineStats, Output, Submit
 
 if TYPE_CHECKING:
     from server.engine.states import StatePool

@@ -7,10 +7,10 @@ from collections import deque
 from operator import add
 from random import Random
 
+from server.core.config import PAGE_SIZE
+from server.core.protocol import Output, PackedLogprobs, Submit
 from server.engine.batch import IN_FLIGHT, NewRequest, Row, RowResult, has_penalty
 from server.engine.pages import first_key, page_key
-from server.models.config import PAGE_SIZE
-from server.protocol import Output, PackedLogprobs, Submit
 
 
 class Sequence:

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from server.core.config import PAGE_SIZE
 from server.engine.batch import EMPTY_STATE, PREVIOUS_ROW, RESERVED_STATES, Row, StateSlots
 from server.engine.sequence import Sequence
-from server.models.config import PAGE_SIZE
 
 # A chat's next turn may not repeat the last few tokens of its prompt, such as an opening <think>.
 _REWRITTEN_TOKENS = 8

@@ -5,10 +5,8 @@ import itertools
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from server.errors import UnavailableError
-from server.lifecycle import Admission
-from server.models.config import Pooling
-from server.protocol import (
+from server.core.config import Pooling
+from server.core.protocol import (
     Abort,
     EngineStats,
     FlushCache,
@@ -18,6 +16,8 @@ from server.protocol import (
     StepResult,
     Submit,
 )
+from server.errors import UnavailableError
+from server.frontend.lifecycle import Admission
 
 if TYPE_CHECKING:
     from server.frontend.grammar.client import GrammarProcess

@@ -10,7 +10,7 @@ from itertools import chain, repeat
 
 from msgspec import Struct, field
 
-from server.protocol import PackedLogprobs, TokenLogprobs
+from server.core.protocol import PackedLogprobs, TokenLogprobs
 
 
 class Stopped(Struct, tag="stop"):

@@ -7,17 +7,17 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 from dataclasses import replace
 
+from server.core.protocol import Output, Sampling
 from server.errors import UnavailableError
 from server.frontend.admission import AdmissionControl
 from server.frontend.errors import InvalidRequestError
 from server.frontend.generation import Generation
+from server.frontend.lifecycle import ModelLifecycle, ServedModel
 from server.frontend.metrics import RequestMetrics
 from server.frontend.offload import Workers
 from server.frontend.request import Chat, GenerationRequest
 from server.frontend.text.errors import TextError
 from server.frontend.tokenization import Tokenization, check_token_ids
-from server.lifecycle import ModelLifecycle, ServedModel
-from server.protocol import Output, Sampling
 
 _RECENT_TOKEN_S = 1
 _HEALTH_TIMEOUT_S = 20

@@ -2,8 +2,8 @@
 
 from server.frontend.errors import UnknownModelError
 from server.frontend.frontend import Frontend
+from server.frontend.lifecycle import Lifecycle
 from server.frontend.offload import Workers
-from server.lifecycle import Lifecycle
 
 _NAME_CHARS = 200
 

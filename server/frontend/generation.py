@@ -9,11 +9,11 @@ from server.frontend.admission import AdmissionControl
 from server.frontend.errors import InvalidRequestError
 from server.frontend.events import Event
 from server.frontend.inputs import tokenize_requests
+from server.frontend.lifecycle import ServedModel
 from server.frontend.metrics import RequestMetrics
 from server.frontend.offload import Pacer, Workers
 from server.frontend.request import GenerationRequest
 from server.frontend.sequence import SequenceState
-from server.lifecycle import ServedModel
 
 
 class Generation:

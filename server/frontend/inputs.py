@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct, structs
 
+from server.core.protocol import Grammar, Sampling
 from server.frontend import limits
 from server.frontend.errors import InvalidRequestError
 from server.frontend.grammar.batch import compile_grammars
+from server.frontend.lifecycle import ServedModel
 from server.frontend.offload import Pacer, Workers
 from server.frontend.request import Chat, GenerationRequest, Pair, SamplingParams
 from server.frontend.text.errors import TextError
 from server.frontend.tokenization import Tokenization, check_token_ids
-from server.lifecycle import ServedModel
-from server.protocol import Grammar, Sampling
 
 if TYPE_CHECKING:
     from server.frontend.parsers.reply import ReplyFormat

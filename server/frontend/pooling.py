@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from server.core.config import Task
 from server.frontend.errors import InvalidRequestError
 from server.frontend.events import TextDelta
+from server.frontend.lifecycle import ServedModel
 from server.frontend.request import Chat, GenerationRequest, Pair, SamplingParams
 from server.frontend.sequence import SequenceState
 from server.frontend.text.errors import TextError
-from server.lifecycle import ServedModel
-from server.models.config import Task
 
 _NO_OUTPUT = SamplingParams(max_new_tokens=0)
 _ONE_TOKEN = SamplingParams(max_new_tokens=1, temperature=0)

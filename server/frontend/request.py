@@ -5,8 +5,8 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
+from server.core.config import Pooling
 from server.frontend.grammar.constraint import Constraint
-from server.models.config import Pooling
 
 
 class SamplingParams(Struct, frozen=True, kw_only=True):

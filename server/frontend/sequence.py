@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from msgspec import structs
 
+from server.core.protocol import Output, PackedLogprobs
 from server.errors import UnavailableError
 from server.frontend.errors import GenerationError, InvalidRequestError
 from server.frontend.events import (
@@ -19,10 +20,9 @@ from server.frontend.events import (
     TextDelta,
 )
 from server.frontend.inputs import TokenizedRequest
+from server.frontend.lifecycle import ServedModel
 from server.frontend.metrics import RequestMetrics
 from server.frontend.text.detokenizer import Detokenizer, StopStrings
-from server.lifecycle import ServedModel
-from server.protocol import Output, PackedLogprobs
 
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # SplitMix64's. With a stride of 1, seeds 1 and 2 would overlap.
 

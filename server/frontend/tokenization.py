@@ -9,11 +9,11 @@ import msgspec
 from server.frontend import limits
 from server.frontend.errors import InvalidRequestError
 from server.frontend.grammar.constraint import Constraint
+from server.frontend.lifecycle import ServedModel
 from server.frontend.offload import INLINE_SIZE, Workers
 from server.frontend.request import Chat, Pair
 from server.frontend.text.errors import TextError
 from server.frontend.text.rendering import RenderedChat, is_plain, render_chat, render_if_quick
-from server.lifecycle import ServedModel
 
 if TYPE_CHECKING:
     from server.frontend.parsers.reply import ReplyFormat

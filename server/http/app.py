@@ -17,9 +17,9 @@ from server.http.bodies.responses import JsonResponse
 from server.http.bodies.validation import JsonRoute
 from server.http.errors import EXPECTED_ERRORS, ApiError, to_api_error
 from server.http.openapi import build_document
+from server.http.options import HttpOptions
 from server.http.probes import Probes
 from server.http.routes import admin, chat, completions, generate, info
-from server.lifecycle import HttpOptions
 
 # The modules whose routes wait for their first use, each with the starts of its paths.
 _LATE_ROUTES = {

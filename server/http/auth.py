@@ -5,7 +5,7 @@ import os
 
 from server.http.asgi import Scope, header
 from server.http.errors import ApiError
-from server.lifecycle import HttpOptions
+from server.http.options import HttpOptions
 
 ADAPTER_PATHS = tuple(f"{v1}/{un}load_lora_adapter" for v1 in ("", "/v1") for un in ("", "un"))
 ADMIN_PATHS = frozenset(

@@ -6,13 +6,14 @@ from collections.abc import Iterator, Sequence
 from email.utils import formatdate
 
 from server.frontend.frontends import Frontends
+from server.frontend.lifecycle import Lifecycle
 from server.http.access_log import RequestRecord
 from server.http.asgi import App, BodyBudget, Exchange, Message, Receive, Scope, Send, replay
 from server.http.auth import authorize
 from server.http.connections.pool import ConnectionPool
 from server.http.errors import EXPECTED_ERRORS, ApiError, is_anthropic, to_api_error
+from server.http.options import HttpOptions
 from server.http.probes import HttpCounts, Probes
-from server.lifecycle import HttpOptions, Lifecycle
 
 _SHUTTING_DOWN = "The server is shutting down."
 

@@ -10,10 +10,11 @@ from typing import Any
 import msgspec
 
 from server.frontend.frontends import Frontends
+from server.frontend.lifecycle import Lifecycle
 from server.http.access_log import RequestRecord
 from server.http.asgi import App, Message, Scope, replay
+from server.http.options import HttpOptions
 from server.http.probes import HttpCounts, Probes
-from server.lifecycle import HttpOptions, Lifecycle
 
 Body = Mapping[str, object]
 

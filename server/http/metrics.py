@@ -17,9 +17,10 @@ from prometheus_client.utils import floatToGoString
 
 from server.frontend.frontend import Frontend
 from server.frontend.frontends import Frontends
+from server.frontend.lifecycle import Lifecycle, ModelReport, PhaseReport, StartupReport
 from server.frontend.metrics import Histogram, RequestMetrics
+from server.http.options import HttpOptions
 from server.http.probes import HttpCounts
-from server.lifecycle import HttpOptions, Lifecycle, ModelReport, PhaseReport, StartupReport
 
 if TYPE_CHECKING:
     from server.frontend.adapters import Adapters

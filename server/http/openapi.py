@@ -12,10 +12,10 @@ from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 from fastapi.routing import APIRoute
 
+from server.frontend.lifecycle import StartupReport
 from server.http.auth import ADMIN_PATHS
 from server.http.errors import AnthropicErrorReply, ErrorReply, is_anthropic
 from server.http.probes import Probes
-from server.lifecycle import StartupReport
 
 _Endpoint = TypeVar("_Endpoint")
 _Schema = dict[str, Any]

@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 
 from server.frontend.frontends import Frontends
+from server.frontend.lifecycle import Lifecycle
 from server.http.asgi import Exchange
 from server.http.errors import ApiError
-from server.lifecycle import HttpOptions, Lifecycle
+from server.http.options import HttpOptions
 
 
 class HttpCounts:

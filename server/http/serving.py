@@ -5,10 +5,11 @@ import contextlib
 import socket
 
 from server.frontend.frontends import Frontends
+from server.frontend.lifecycle import Lifecycle
 from server.http.connections import limits
 from server.http.connections.pool import ConnectionPool
 from server.http.gateway import Gateway
-from server.lifecycle import HttpOptions, Lifecycle
+from server.http.options import HttpOptions
 
 
 class HttpServer:

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Protocol
 
+from server.core.config import ModelConfig
 from server.layers.caches import KVCacheSpec, StateSpec
 from server.layers.parameters import ParameterSpec, Part, linear_spec, norm_spec
-from server.models.config import ModelConfig
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from server.layers.forward_batch import ForwardBatch
+    from server.core.forward_batch import ForwardBatch
+    from server.core.kernels import PagedAttention
     from server.layers.weights import Weights
-    from server.platforms.interface import PagedAttention
 
 
 class TokenMixer(Protocol):

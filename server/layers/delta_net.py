@@ -15,16 +15,16 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
+from server.core.config import DeltaNetConfig, ModelConfig
 from server.layers.caches import StateSpec
 from server.layers.parameters import ParameterSpec, Part, linear_spec, norm_spec
-from server.models.config import DeltaNetConfig, ModelConfig
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from server.layers.forward_batch import ForwardBatch
+    from server.core.forward_batch import ForwardBatch
+    from server.core.kernels import PagedAttention
     from server.layers.weights import Weights
-    from server.platforms.interface import PagedAttention
 
 
 class DeltaWeights(NamedTuple):

@@ -8,9 +8,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from server.core.config import ModelConfig, shard
 from server.layers.mlp import GatedMlp, gated_parameters
 from server.layers.parameters import ParameterSpec, Part, linear_spec
-from server.models.config import ModelConfig, shard
 
 if TYPE_CHECKING:
     from torch import Tensor

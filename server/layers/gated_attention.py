@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from server.core.config import ModelConfig
 from server.layers.attention import Attention
-from server.models.config import ModelConfig
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from server.layers.forward_batch import ForwardBatch
+    from server.core.forward_batch import ForwardBatch
+    from server.core.kernels import PagedAttention
     from server.layers.weights import Weights
-    from server.platforms.interface import PagedAttention
 
 
 class GatedAttention(Attention):

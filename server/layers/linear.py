@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Protocol
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from server.core.kernels import Kernels
     from server.platforms.collectives import Group
-    from server.platforms.interface import Kernels
 
 
 class LinearWeight(Protocol):

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Protocol
 
+from server.core.config import ModelConfig, shard
 from server.layers.parameters import ParameterSpec, Part, Span, linear_spec
-from server.models.config import ModelConfig, shard
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from server.models.config import RopeConfig
+from server.core.config import RopeConfig
 
 
 class Rope(NamedTuple):

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from server.core.kernels import Kernels, Norm
 from server.layers.linear import Linear
-from server.platforms.interface import Kernels, Norm
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from server.core.config import ModelConfig
     from server.layers.lora.slots import LoraSlots
     from server.layers.quantization import QuantMethod
-    from server.models.config import ModelConfig
     from server.platforms.device import Device
 
 

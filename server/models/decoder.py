@@ -8,13 +8,13 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from server.layers.forward_batch import ForwardBatch
+from server.core.config import ModelConfig
+from server.core.forward_batch import ForwardBatch
+from server.core.kernels import PagedAttention
 from server.layers.rope import Rope, inverse_frequencies
 from server.layers.weights import Weights
-from server.models.config import ModelConfig
 from server.models.family import LayerSpec
 from server.models.spec import ModelSpec
-from server.platforms.interface import PagedAttention
 
 
 class Layer:

@@ -8,12 +8,12 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from msgspec import Meta, Struct
 
+from server.core.config import ModelConfig
 from server.errors import LaunchError
 from server.files import parse
 from server.layers.attention import Attention, TokenMixer
 from server.layers.mlp import GatedMlp, Mlp
 from server.models import families
-from server.models.config import ModelConfig
 
 Window = Annotated[int, Meta(ge=0)]
 

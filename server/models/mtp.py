@@ -6,7 +6,7 @@ Its own output stands in for the model's next one, so it can go on from there.
 
 from torch import Tensor
 
-from server.layers.forward_batch import ForwardBatch
+from server.core.forward_batch import ForwardBatch
 from server.layers.weights import Weights
 from server.models.decoder import Decoder
 from server.models.spec import MTP, ModelSpec

@@ -10,9 +10,9 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from server.core.kernels import Kernels, Recorder
 from server.platforms.collectives import Group
 from server.platforms.host_memory import trim_heap
-from server.platforms.interface import Kernels, Recorder
 
 TRANSFER_BYTES = 16 << 20  # the most that an uploader takes at once
 MASKED = -1e30  # below any logit, yet a row of them has a finite sum, so a NaN still shows
@@ -89,7 +89,7 @@ class Device(ABC):
         """
         if method != "packed":
             return None
-        from server.platforms.torch_packed import TorchPackedKernels
+        from server.platforms.torch_ops.packed import TorchPackedKernels
 
         return TorchPackedKernels()
 

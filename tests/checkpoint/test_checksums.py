@@ -2,7 +2,7 @@ import codecs
 
 import pytest
 
-from launcher.startup.progress import Progress
+from launcher.tasks.progress import Progress
 from server.errors import LaunchError
 from tests.support.editing import flip_last_byte, shard, write_sums
 

@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 
 from launcher.checkpoint.sources import retry
 from launcher.checkpoint.sources.hub_cache import HubCache
-from launcher.startup.progress import CancelledWorkError, Progress
+from launcher.tasks.progress import CancelledWorkError, Progress
 from server.errors import LaunchError
 from tests.checkpoint.fake_hub import NAME
 from tests.support.editing import (
@@ -33,7 +33,7 @@ from tests.support.process import wait_for
 LAUNCHER = """
 import json, sys
 from launcher.checkpoint.resolve import resolve
-from launcher.startup.progress import Progress
+from launcher.tasks.progress import Progress
 from launcher.settings.fields import Settings
 from launcher.wiring import checkpoint_options
 {before}

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from launcher.checkpoint.formats import npcache, pickle
-from launcher.startup.progress import Progress
+from launcher.tasks.progress import Progress
 from server.errors import LaunchError
 from tests.support.editing import Q, described, flip_last_byte, to_pickle, write_sums
 

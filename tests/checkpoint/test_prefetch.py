@@ -9,7 +9,7 @@ import torch
 from benchmarks.page_cache import resident_fraction
 from launcher.checkpoint import prefetch as prefetching
 from launcher.checkpoint.prefetch import planned_ranges, prefetch
-from launcher.startup.progress import CancelledWorkError, Progress
+from launcher.tasks.progress import CancelledWorkError, Progress
 from server.errors import LaunchError
 from tests.support.editing import (
     EMBED,

@@ -8,13 +8,13 @@ from transformers import (
     TopPLogitsWarper,
 )
 
+from server.core.protocol import Sampling
 from server.engine.batch import EDITED_REQUESTS, NewRequest, Row
 from server.engine.sampling.penalties import NAMED_TOKENS
 from server.engine.sampling.sampler import Sampler
 from server.engine.transfer import Upload
 from server.frontend import limits
 from server.platforms.device import Device
-from server.protocol import Sampling
 from tests.support import engine
 
 LOGITS = torch.randn(1, 600, generator=torch.Generator().manual_seed(0)) * 2

@@ -11,11 +11,7 @@ from contextlib import asynccontextmanager
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from server.errors import LaunchError, UnavailableError
-from server.frontend.engine_client import EngineClient
-from server.http.serving import HttpServer
-from server.lifecycle import HttpOptions, ServedModel
-from server.protocol import (
+from server.core.protocol import (
     Abort,
     EngineStats,
     Output,
@@ -24,6 +20,11 @@ from server.protocol import (
     Submit,
     TokenLogprobs,
 )
+from server.errors import LaunchError, UnavailableError
+from server.frontend.engine_client import EngineClient
+from server.frontend.lifecycle import ServedModel
+from server.http.options import HttpOptions
+from server.http.serving import HttpServer
 from tests.support.process import wait_for
 
 CONTEXT_LENGTH = 8192

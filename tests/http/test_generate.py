@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from server.protocol import Sampling
+from server.core.protocol import Sampling
 from tests.http.scripted import (
     BOS,
     CONTEXT_LENGTH,
@@ -222,7 +222,7 @@ def test_abort_reaches_a_request_held_by_the_start(start):
     held = server.in_background(server.generate, rid="early")
     wait_for(lambda: metrics(server.http)["requests_queued"] == 1)
     server.http.post("/abort_request", json={"rid": "early"})
-    server.call(server.lifecycle.become, "ready")
+    server.call(server.frontend.lifecycle.become, "ready")
     assert held.result().json()["meta_info"]["finish_reason"]["type"] == "abort"
 
 

@@ -8,9 +8,9 @@ import pytest
 
 from launcher.settings.parse import parse
 from launcher.wiring import http_options
+from server.core.protocol import EngineStats, StepResult
+from server.frontend.lifecycle import Admission
 from server.frontend.text.chat_template import ChatTemplate
-from server.lifecycle import Admission
-from server.protocol import EngineStats, StepResult
 from tests.http.scripted import metrics
 from tests.support.process import wait_for
 
@@ -129,7 +129,7 @@ def test_time_in_the_queue_includes_a_pause(start):
 def test_gateways_find_sglangs_gauges_from_the_start(start):
     server = start(ready=False, name='a "b"')
     assert metrics(server.http)['sglang:token_usage:a "b"'] == 0
-    server.call(server.lifecycle.become, "ready")
+    server.call(server.frontend.lifecycle.become, "ready")
     server.limit_steps(0)
     server.in_background(server.generate, {"n": 3})
     wait_for(lambda: metrics(server.http)["requests_running"] == 3)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from server.protocol import Sampling
+from server.core.protocol import Sampling
 from tests.http.scripted import EOS
 
 

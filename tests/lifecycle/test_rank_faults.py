@@ -11,7 +11,7 @@ import pytest
 from launcher.ipc.messages import Ping
 from launcher.lifecycle import watchdog
 from launcher.lifecycle.states import State
-from launcher.startup.progress import Progress
+from launcher.tasks.progress import Progress
 from server.errors import LaunchError
 from tests.support.editing import to_pickle
 from tests.support.faults.forked import generate, on_a_loop, two_ranks, until

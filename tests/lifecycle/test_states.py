@@ -15,9 +15,9 @@ from launcher.lifecycle.states import FINAL_STATES, TABLE, Event, State, StateMa
 from launcher.lifecycle.supervisor import Supervisor
 from launcher.settings.device_defaults import apply_device_defaults
 from launcher.wiring import pool_options, start_options
+from server.core.protocol import EngineStats, Output, Sampling, StepResult, Submit
 from server.errors import LaunchError, UnavailableError
-from server.lifecycle import Admission
-from server.protocol import EngineStats, Output, Sampling, StepResult, Submit
+from server.frontend.lifecycle import Admission
 
 ENDINGS = {Event.STOP, Event.FAIL, Event.HANG}
 WEIGHTS = {Event.VERIFIED: "verified", Event.ENGINE_IDLE: "none", Event.UNLOAD: "none"}

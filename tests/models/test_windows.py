@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from server.errors import LaunchError
-from server.platforms import sdpa_attention
+from server.platforms.torch_ops import attention as sdpa_attention
 from tests.models.test_against_transformers import random_tokens
 from tests.support import engine
 from tests.support.editing import edit_config, to_mistral

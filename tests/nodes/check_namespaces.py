@@ -139,7 +139,7 @@ def test_a_cut_ends_both_sides(cut, is_busy, machines, tiny_folder):
 def test_the_interface_that_nccl_would_get(machines):
     wire(machines, IPV4, IPV6)
     script = (
-        "from launcher.nodes.network import address_towards, interface_of;"
+        "from launcher.ipc.network import address_towards, interface_of;"
         "print(*(interface_of(address_towards(a)) for a in ('10.0.0.2', 'fd00::2', '10.9.0.1')))"
     )
     found = subprocess.check_output([*machines[0].enter, sys.executable, "-c", script], text=True)

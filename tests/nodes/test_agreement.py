@@ -9,13 +9,13 @@ import pytest
 from launcher import Engine, Settings
 from launcher.checkpoint.prefetch import planned_ranges, share_of
 from launcher.checkpoint.resolve import resolve
-from launcher.nodes.collectives import point_nccl_at
+from launcher.ipc.network import address_towards
 from launcher.nodes.identity import mismatch, outline, sample_weights
-from launcher.nodes.network import address_towards
 from launcher.settings import nodes
 from launcher.settings.fields import options
-from launcher.startup.progress import Progress
+from launcher.tasks.progress import Progress
 from launcher.wiring import checkpoint_options
+from launcher.worker.nodes.collectives import point_nccl_at
 from server.errors import UsageError
 from tests.support.editing import described, edit_config, edit_tensors, shard, to_pickle
 from tests.support.models import copy_checkpoint

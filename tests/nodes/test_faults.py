@@ -41,7 +41,9 @@ def test_other_differences_are_refused(what, tiny, tiny_folder, tmp_path):
     if what == "setting":
         theirs, cause = ["--context-length", 64], "--context-length is 64 there, and not given on"
     elif what == "version":
-        (tmp_path / "sitecustomize.py").write_text("import launcher; launcher.__version__ = '0'")
+        (tmp_path / "sitecustomize.py").write_text(
+            "from launcher import version as v; v.__version__ = '0'"
+        )
         env, cause = {"PYTHONPATH": str(tmp_path)}, "launch-server is 0 there"
     else:
         folders = (tune(tiny, tmp_path / str(n), n, **RECIPES["all"]).folder for n in (0, 1))

@@ -9,7 +9,7 @@ from msgspec import msgpack
 from launcher.ipc.channel import Channel
 from launcher.ipc.messages import NodeConfig
 from launcher.nodes import messages as n
-from launcher.nodes.relay import _CONNECT_SECONDS, Relay
+from launcher.worker.nodes.relay import _CONNECT_SECONDS, Relay
 from server.engine.batch import Batch, Row
 from server.framing import frame, read_frame
 

@@ -4,7 +4,7 @@ import pytest
 
 from server.engine.batch import Row
 from server.engine.runner import build_forward_batch
-from server.platforms import sdpa_attention
+from server.platforms.torch_ops import attention as sdpa_attention
 from tests.simulator import CUDA
 from tests.support import engine
 from tests.support.devices import TorchDevice

@@ -9,9 +9,9 @@ import torch
 from launcher.checkpoint.resolve import resolve
 from launcher.settings.fields import Settings
 from launcher.wiring import checkpoint_options
+from server.core.protocol import Abort, StepResult
 from server.frontend.engine_client import EngineClient
-from server.lifecycle import ServedModel
-from server.protocol import Abort, StepResult
+from server.frontend.lifecycle import ServedModel
 from tests.http.scripted import ScriptedServer
 from tests.support import engine
 from tests.support.models import save_model, tiny_model

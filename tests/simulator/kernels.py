@@ -14,7 +14,7 @@ from torch.nn.functional import silu, softplus
 from server.layers.parameters import Packing
 from server.layers.quantization.packed import PackedStack
 from server.platforms.cuda.fp8 import quantize_in_torch
-from server.platforms.torch_packed import dequantize
+from server.platforms.torch_ops.packed import dequantize
 
 STAND_INS = {}  # by a kernel's name: the function, and the arguments that it writes
 

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 import pytest
 
 from launcher import host
-from launcher.startup.caches import cache_variables
+from launcher.caches import cache_variables
 from server.platforms import choose_platform
 
 COMPILERS = choose_platform("cuda").cache_variables

@@ -42,17 +42,17 @@ def test_layers(package, barred):
 def test_only_the_wiring_knows_the_whole_settings():
     paths = [path for package in ("launcher", "server") for path in (ROOT / package).rglob("*.py")]
     # `ServerResources` carries the settings, so importing `boot` counts too.
-    pattern = r"^ *(from|import) .*\b(Settings|launcher\.(settings|wiring|startup\.boot))\b"
+    pattern = r"^ *(from|import) .*\b(Settings|launcher\.(settings|wiring|boot))\b"
     users = {
         str(path.relative_to(ROOT / "launcher"))
         for path in paths
         if path.parent.name != "settings" and re.search(pattern, path.read_text(), re.MULTILINE)
     }
-    assert users == {"__init__.py", "api.py", "cli.py", "engine.py", "startup/boot.py", "wiring.py"}
+    assert users == {"__init__.py", "api.py", "cli.py", "engine.py", "boot.py", "wiring.py"}
 
 
 def test_nothing_heavy_is_imported_before_the_ranks_are_spawned():
-    script = "import sys, launcher.cli, launcher.startup.boot; print(*sys.modules)"
+    script = "import sys, launcher.cli, launcher.boot; print(*sys.modules)"
     modules = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
     assert "launcher.ipc.spawn" in modules
     assert not modules & (NEVER | {"asyncio", "logging", "msgspec", "pydantic", "torch"})

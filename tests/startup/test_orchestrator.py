@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from launcher.startup.orchestrator import Orchestrator, Phase, in_thread
-from launcher.startup.timeline import Timeline
+from launcher.tasks.orchestrator import Orchestrator, Phase, in_thread
+from launcher.tasks.timeline import Timeline
 
 
 def states(timeline):

@@ -12,10 +12,10 @@ from msgspec.structs import replace
 from launcher import Settings
 from launcher.checkpoint.adapters.folder import open_listed
 from launcher.checkpoint.resolve import resolve
-from launcher.startup.progress import Progress
+from launcher.tasks.progress import Progress
 from launcher.wiring import checkpoint_options
 from launcher.worker.adapters import AdapterStore
-from server.platforms.interface import LoraWeights
+from server.core.kernels import LoraWeights
 from tests.support import engine
 from tests.support.models import reference_logprobs
 

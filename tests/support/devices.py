@@ -2,7 +2,7 @@
 
 from server.platforms.cpu.device import CpuDevice
 from server.platforms.device import DeviceOptions
-from server.platforms.torch_kernels import TorchKernels
+from server.platforms.torch_ops.kernels import TorchKernels
 from tests.support.fake_graph import FakeRecorder
 
 

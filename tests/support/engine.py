@@ -11,12 +11,12 @@ from launcher.ipc.messages import RankConfig
 from launcher.settings.fields import Settings
 from launcher.wiring import checkpoint_options
 from launcher.worker.loaded_model import LoadedModel
+from server.core.protocol import Sampling, Submit
 from server.engine.batch import RESERVED_PAGES, Row
 from server.engine.core import EngineCore
 from server.engine.runner import build_forward_batch
 from server.engine.scheduler import Scheduler
 from server.platforms.device import DeviceOptions, open_device
-from server.protocol import Sampling, Submit
 
 CONFIG = RankConfig(
     device="cpu",

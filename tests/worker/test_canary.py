@@ -3,12 +3,12 @@
 import pytest
 import torch
 
+from server.core.kernels import Graph
 from server.errors import LaunchError
 from server.platforms.cuda.device import CudaDevice
 from server.platforms.cuda.fp8 import quantize_in_torch
 from server.platforms.cuda.graphs import CudaRecorder
-from server.platforms.interface import Graph
-from server.platforms.torch_kernels import TorchKernels
+from server.platforms.torch_ops.kernels import TorchKernels
 from tests.simulator import CUDA
 from tests.support import engine
 from tests.support.devices import TorchDevice

@@ -15,7 +15,7 @@ from launcher.checkpoint.formats.safetensors import read_header
 from launcher.checkpoint.plan import AdaptedModule, AdapterPlan, LoraCapacity, StoredTensor
 from launcher.checkpoint.sources.locate import open_repository
 from launcher.host import format_bytes
-from launcher.startup.progress import Progress
+from launcher.tasks.progress import Progress
 from server.errors import LaunchError
 from server.layers.lora.targets import Module, find_targets
 from server.models.spec import ModelSpec

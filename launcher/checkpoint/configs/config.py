@@ -12,10 +12,10 @@ from msgspec import Meta, Struct
 from launcher.checkpoint.configs.ignored_keys import ignored_keys
 from launcher.checkpoint.configs.rope import override_rope, read_rope
 from launcher.checkpoint.formats.mistral import params_as_config
+from server.core.config import ModelConfig, Task
 from server.errors import LaunchError
 from server.files import parse, read_json, text_model_keys
 from server.layers.quantization import QuantConfig, read_quantization
-from server.models.config import ModelConfig, Task
 from server.models.family import Family, all_families, find_family
 
 logger = logging.getLogger(__name__)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from server.models.config import ModelConfig
+from server.core.config import ModelConfig
 
 # With the value at which each changes nothing. Most come with a derived model's own code.
 _NEUTRAL = {

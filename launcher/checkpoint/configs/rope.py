@@ -8,9 +8,9 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from server.core.config import RopeConfig
 from server.errors import LaunchError
 from server.files import parse
-from server.models.config import RopeConfig
 
 _Positive = Annotated[float, Meta(gt=0, le=1e30)]
 _SHARED_KEYS = ("rope_theta", "partial_rotary_factor")  # inside the block, or beside it

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from launcher.checkpoint.configs.config import StoredConfig
 from launcher.checkpoint.options import CheckpointOptions
+from server.core.config import Pooling, Task
 from server.errors import LaunchError
 from server.files import parse, read_bytes, read_json, text_model_keys
-from server.models.config import Pooling, Task
 
 _Keys = TypeVar("_Keys", bound=Struct)
 _Positive = Annotated[int, Meta(gt=0)]

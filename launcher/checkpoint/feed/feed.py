@@ -12,7 +12,7 @@ from launcher.checkpoint.feed.ledger import Ledger
 from launcher.checkpoint.feed.spool import Spool
 from launcher.checkpoint.plan import FeedPlan
 from launcher.checkpoint.threads import map_threads
-from launcher.startup.progress import CancelledWorkError, Progress
+from launcher.tasks.progress import CancelledWorkError, Progress
 from server.layers.parameters import Span
 
 if TYPE_CHECKING:

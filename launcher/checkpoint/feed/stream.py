@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from launcher.checkpoint.checkpoint import Checkpoint
 from launcher.checkpoint.feed.feed import Feed
 from launcher.checkpoint.plan import LoadPlan
-from launcher.startup.orchestrator import in_thread
-from launcher.startup.progress import Progress
+from launcher.tasks.orchestrator import in_thread
+from launcher.tasks.progress import Progress
 
 
 class Stream:

@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from launcher.checkpoint.plan import StoredTensor, WeightFile
 from launcher.checkpoint.sources.cache_files import file_lock, write_atomically
 from launcher.checkpoint.sources.folder import stat_file
-from launcher.startup.progress import Progress
+from launcher.tasks.progress import Progress
 from server.errors import LaunchError
 from server.layers.parameters import ITEMSIZE, row_major
 

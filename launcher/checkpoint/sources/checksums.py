@@ -9,7 +9,7 @@ from pathlib import Path
 from launcher.checkpoint.plan import WeightFile
 from launcher.checkpoint.sources.folder import Repository
 from launcher.checkpoint.threads import map_threads
-from launcher.startup.progress import Progress
+from launcher.tasks.progress import Progress
 from server.errors import LaunchError
 
 THREADS = 4

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from launcher.checkpoint.plan import WeightFile
-from launcher.startup.progress import Progress
+from launcher.tasks.progress import Progress
 
 
 class Repository:

@@ -20,7 +20,7 @@ from launcher.checkpoint.sources.hub_client import HubClient, root_cause, status
 from launcher.checkpoint.sources.remote import RemoteRepository
 from launcher.checkpoint.sources.retry import redacted
 from launcher.checkpoint.threads import map_threads
-from launcher.startup.progress import CancelledWorkError, Progress
+from launcher.tasks.progress import CancelledWorkError, Progress
 from server.errors import LaunchError
 from server.layers.parameters import Span
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from launcher.checkpoint.sources.folder import Repository
 from launcher.checkpoint.sources.hub_cache import HubCache, is_offline
-from launcher.startup.progress import Progress
+from launcher.tasks.progress import Progress
 from launcher.urls import check_url
 from server.errors import LaunchError
 from server.files import VOCABULARY_FILES, vocabulary_file

@@ -15,7 +15,7 @@ from launcher.checkpoint.plan import WeightFile
 from launcher.checkpoint.sources.folder import Repository, stat_file
 from launcher.checkpoint.sources.remote_path import RemotePath
 from launcher.checkpoint.threads import map_threads
-from launcher.startup.progress import Progress
+from launcher.tasks.progress import Progress
 from server.errors import LaunchError
 from server.files import VOCABULARY_FILES
 from server.layers.parameters import Span

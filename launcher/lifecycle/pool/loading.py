@@ -7,11 +7,11 @@ from pathlib import Path
 from launcher.checkpoint.checkpoint import Checkpoint
 from launcher.ipc import messages as m
 from launcher.ipc.ranks import Ranks
-from launcher.startup.orchestrator import Orchestrator, Phase
-from launcher.startup.phases import FETCH, CheckpointLoader
-from launcher.startup.progress import Progress
-from launcher.startup.start import Startup
-from launcher.startup.timeline import Deadline, Operation
+from launcher.loading.phases import FETCH, CheckpointLoader
+from launcher.loading.start import Startup
+from launcher.tasks.orchestrator import Orchestrator, Phase
+from launcher.tasks.progress import Progress
+from launcher.tasks.timeline import Deadline, Operation
 from server.errors import LaunchError
 
 # Waits for room. Returns the sizes of the storage that was taken over, if any was.

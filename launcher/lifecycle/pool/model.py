@@ -12,13 +12,13 @@ from launcher.ipc.rank_group import RankGroup
 from launcher.lifecycle.pool.loading import Loading
 from launcher.lifecycle.states import Event, State
 from launcher.lifecycle.supervisor import Supervisor
-from launcher.startup.options import StartOptions
-from launcher.startup.orchestrator import Orchestrator
-from launcher.startup.phases import CheckpointLoader
-from launcher.startup.progress import Progress
-from launcher.startup.timeline import Operation
+from launcher.loading.options import StartOptions
+from launcher.loading.phases import CheckpointLoader
+from launcher.tasks.orchestrator import Orchestrator
+from launcher.tasks.progress import Progress
+from launcher.tasks.timeline import Operation
 from server.errors import LaunchError, UnavailableError
-from server.lifecycle import ModelReport, ServedModel
+from server.frontend.lifecycle import ModelReport, ServedModel
 
 if TYPE_CHECKING:
     from launcher.lifecycle.pool.pool import ModelPool

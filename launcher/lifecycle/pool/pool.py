@@ -7,10 +7,10 @@ from launcher.ipc.rank_group import RankGroup
 from launcher.lifecycle.pool.model import PooledModel
 from launcher.lifecycle.pool.room import Room
 from launcher.lifecycle.states import Event
-from launcher.startup.options import PoolOptions
-from launcher.startup.orchestrator import Phase
+from launcher.loading.options import PoolOptions
+from launcher.tasks.orchestrator import Phase
 from server.errors import LaunchError
-from server.lifecycle import PublicState, StartupReport
+from server.frontend.lifecycle import PublicState, StartupReport
 
 _SPARE_TOKENIZERS = 4  # of models that are not loaded; a large one takes 100 MB
 

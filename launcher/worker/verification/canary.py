@@ -8,12 +8,12 @@ A placeholder gives NaN, and identity covers each address that a graph holds.
 import torch
 from torch import Tensor
 
+from server.core.forward_batch import ForwardBatch
 from server.engine.batch import CANARY_PAGE, CANARY_STATE, Row, StateSlots
 from server.engine.graphs import DecodeGraphs
 from server.engine.network import Network
 from server.engine.runner import build_forward_batch
 from server.errors import LaunchError
-from server.layers.forward_batch import ForwardBatch
 
 _COMPARED_LAYERS = 2  # the second one's keys and values depend on every kernel of the first
 

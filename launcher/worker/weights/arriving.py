@@ -13,7 +13,7 @@ from torch import Tensor
 from launcher.checkpoint.feed.chunks import ChunkIndex
 from launcher.checkpoint.feed.ledger import Ledger
 from launcher.checkpoint.plan import FeedPlan, WeightFile
-from launcher.startup.progress import CancelledWorkError
+from launcher.tasks.progress import CancelledWorkError
 from launcher.worker.weights.commit import Transfer, Work
 from launcher.worker.weights.open_files import OpenFiles
 from launcher.worker.weights.readers import Reader, torch_dtype

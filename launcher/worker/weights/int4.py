@@ -7,7 +7,7 @@ from torch import Tensor
 
 from server.layers.parameters import WORD, Piece
 from server.layers.quantization.packed import PackedMatrix, packing_of, stored_pieces
-from server.platforms.torch_packed import dequantize
+from server.platforms.torch_ops.packed import dequantize
 
 
 def dequantize_piece(piece: Piece, read: Callable[[Piece], Tensor]) -> Tensor:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from server.core.protocol import TokenLogprobs
 from server.engine.transfer import ReadBack, Upload
-from server.protocol import TokenLogprobs
 
 # Takes rows of log-probabilities, and each row's own token.
 Score = Callable[[Tensor, Tensor], Callable[[], list[TokenLogprobs]]]

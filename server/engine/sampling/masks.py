@@ -11,9 +11,9 @@ from contextlib import suppress
 
 from msgspec import msgpack
 
+from server.core.protocol import MaskReply, MaskRequest, Output
 from server.engine.sequence import Sequence
 from server.framing import frame, read_frame
-from server.protocol import MaskReply, MaskRequest, Output
 
 _TIMEOUT_S = 20  # The process ends a sequence whose masks are slow long before this.
 _GONE = "The process that follows grammars has ended. Try again."

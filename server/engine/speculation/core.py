@@ -10,12 +10,12 @@ from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
+from server.core.protocol import DraftStats, EngineStats, Output
 from server.engine.batch import Batch, RowResult
 from server.engine.core import EngineCore, Launch, Launched, Masks
 from server.engine.scheduler import Scheduler
 from server.engine.sequence import Sequence
 from server.engine.speculation.estimates import StepCost
-from server.protocol import DraftStats, EngineStats, Output
 
 _RECENT_STEPS = 64  # for the gauges
 _GAIN_OF_RUNNING_AHEAD = 1.05  # a guess at what a step with drafts gives up

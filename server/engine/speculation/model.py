@@ -11,6 +11,7 @@ from itertools import takewhile
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from server.core.config import PAGE_SIZE
 from server.engine.batch import (
     EMPTY_STATE,
     IN_FLIGHT,
@@ -25,7 +26,6 @@ from server.engine.sequence import Sequence
 from server.engine.speculation.core import Load
 from server.engine.speculation.estimates import Rate
 from server.engine.speculation.pacing import Candidate, Pacer
-from server.models.config import PAGE_SIZE
 
 STATES_PER_SEAT = 2  # one after the known tokens, and one for the draft's
 _PRIOR = 0.7

@@ -5,12 +5,12 @@ from itertools import accumulate
 
 from torch import Tensor
 
+from server.core.forward_batch import ForwardBatch
 from server.engine.batch import Batch, RowResult
 from server.engine.core import Launched
 from server.engine.inputs import RequestTable
 from server.engine.network import Network
 from server.engine.transfer import ReadBack, Upload
-from server.layers.forward_batch import ForwardBatch
 from server.models.decoder import Decoder
 from server.models.mtp import MtpLayer
 from server.platforms.device import Device

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
+from server.core.protocol import Grammar
 from server.frontend.errors import InvalidRequestError
 from server.frontend.grammar import limits
 from server.frontend.grammar.constraint import Constraint
+from server.frontend.lifecycle import ServedModel
 from server.frontend.limits import check
-from server.lifecycle import ServedModel
-from server.protocol import Grammar
 
 
 async def compile_grammars(

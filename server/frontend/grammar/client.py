@@ -13,6 +13,7 @@ from contextlib import suppress
 
 from msgspec import msgpack
 
+from server.core.protocol import Grammar
 from server.errors import UnavailableError
 from server.framing import LENGTH, frame
 from server.frontend.errors import InvalidRequestError
@@ -20,7 +21,6 @@ from server.frontend.grammar.constraint import Constraint
 from server.frontend.grammar.fork import in_fork
 from server.frontend.grammar.messages import Compile, Compiled, Vocabulary
 from server.frontend.text.tokenizer import Tokenizer
-from server.protocol import Grammar
 
 
 class GrammarProcess:

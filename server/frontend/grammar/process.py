@@ -17,11 +17,11 @@ from contextlib import suppress
 from llguidance import LLMatcher
 from msgspec import msgpack
 
+from server.core.protocol import MaskReply, MaskRequest
 from server.framing import frame, read_frame
 from server.frontend.grammar import limits
 from server.frontend.grammar.compiler import Compiler, GrammarError, describe
 from server.frontend.grammar.messages import Compile, Compiled, Vocabulary
-from server.protocol import MaskReply, MaskRequest
 
 _COMPILING_THREADS = 4  # so that a slow grammar holds up no quick one
 _CREDENTIALS = struct.Struct("iII")  # process, user and group

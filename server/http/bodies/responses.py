@@ -11,6 +11,7 @@ from fastapi import Response
 from server.frontend.events import Event
 from server.frontend.frontend import Frontend
 from server.frontend.generation import Generation
+from server.frontend.lifecycle import ServedModel
 from server.frontend.offload import Pacer
 from server.frontend.request import GenerationRequest
 from server.frontend.sequence import SequenceState
@@ -18,7 +19,6 @@ from server.http.access_log import RequestRecord
 from server.http.asgi import Receive, Scope, Send
 from server.http.bodies.encoding import PIECE_BYTES, encode
 from server.http.errors import EXPECTED_ERRORS, ApiError, to_api_error
-from server.lifecycle import ServedModel
 
 NamedEvent = dict[str, Any]
 

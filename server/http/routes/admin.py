@@ -13,11 +13,11 @@ from pydantic import Field
 from server.errors import LaunchError
 from server.frontend.errors import InvalidRequestError
 from server.frontend.frontends import Frontends
+from server.frontend.lifecycle import Lifecycle, ModelLifecycle
 from server.http.bodies.responses import JsonResponse
 from server.http.bodies.schemas import Body, LaxBool, ModelName, Unsupported, example
 from server.http.errors import ApiError, ErrorDetail
 from server.http.openapi import replies
-from server.lifecycle import Lifecycle, ModelLifecycle
 
 _VersionName = Annotated[str, Field(min_length=1, max_length=256)]
 _OneOrAll = Annotated[str | None, Field(description="One of several models; all if not given.")]

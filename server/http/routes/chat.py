@@ -8,6 +8,7 @@ from fastapi import APIRouter, Response
 from msgspec import UNSET, Struct, UnsetType
 from pydantic import Field
 
+from server.core.protocol import TokenLogprobs
 from server.frontend import limits
 from server.frontend.errors import InvalidRequestError
 from server.frontend.events import (
@@ -35,7 +36,6 @@ from server.http.routes.openai import (
     TokenIdsOrUnset,
     finish_reason,
 )
-from server.protocol import TokenLogprobs
 
 
 class ChatRequest(ChatFields, OpenAIRequest):

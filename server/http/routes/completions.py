@@ -8,8 +8,10 @@ from fastapi import APIRouter, Response
 from msgspec import UNSET, Struct
 from pydantic import Field
 
+from server.core.protocol import TokenLogprobs
 from server.frontend.events import Event, Finished, Started, Tokens
 from server.frontend.frontends import Frontends
+from server.frontend.lifecycle import ServedModel
 from server.frontend.sequence import SequenceState
 from server.frontend.text.detokenizer import Detokenizer
 from server.frontend.text.tokenizer import Tokenizer
@@ -33,8 +35,6 @@ from server.http.routes.openai import (
     TokenIdsOrUnset,
     finish_reason,
 )
-from server.lifecycle import ServedModel
-from server.protocol import TokenLogprobs
 
 
 class CompletionRequest(OpenAIRequest):

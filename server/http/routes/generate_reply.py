@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import UNSET, Struct, UnsetType
 
+from server.core.protocol import TokenLogprobs
 from server.frontend.events import Event, Finished, FinishReason, Started, TextDelta, Tokens
 from server.frontend.sequence import SequenceState
 from server.frontend.text.tokenizer import Tokenizer
 from server.http.bodies.encoding import GrowingArray, lazy, one_at_a_time
-from server.protocol import TokenLogprobs
 
 _Entry = tuple[float | None, int, str | None]  # logprob, token id, text
 _NO_PROMPT, _NO_OUTPUT = Started(), TextDelta()

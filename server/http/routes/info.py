@@ -10,13 +10,14 @@ from pydantic import Field
 from server.frontend import limits
 from server.frontend.errors import InvalidRequestError
 from server.frontend.frontends import Frontends
+from server.frontend.lifecycle import ModelLifecycle, ModelStatus
 from server.http.bodies.encoding import lazy
 from server.http.bodies.responses import JsonResponse, LongJsonResponse
 from server.http.bodies.schemas import Body, Items, ModelName, TokenIds, example
 from server.http.errors import ApiError
 from server.http.openapi import replies
+from server.http.options import HttpOptions
 from server.http.routes.chat_schemas import ChatFields, Message
-from server.lifecycle import HttpOptions, ModelLifecycle, ModelStatus
 
 
 class TokenizeRequest(ChatFields):

@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field, model_validator
 from server.frontend.errors import InvalidRequestError
 from server.frontend.events import Aborted, Event, Finished, ReachedLength, Started, Stopped
 from server.frontend.grammar.constraint import Constraint, json_object, json_schema
+from server.frontend.lifecycle import ServedModel
 from server.frontend.request import Chat, GenerationRequest, SamplingParams
 from server.frontend.sequence import SequenceState
 from server.http.bodies.encoding import lazy, one_at_a_time
@@ -31,7 +32,6 @@ from server.http.bodies.schemas import (
     only_constraint,
     refusal,
 )
-from server.lifecycle import ServedModel
 
 _Choice = TypeVar("_Choice")
 

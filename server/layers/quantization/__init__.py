@@ -26,10 +26,10 @@ from server.layers.parameters import (
 )
 
 if TYPE_CHECKING:
+    from server.core.config import ExpertsConfig
+    from server.core.kernels import RoutedExperts
     from server.layers.weights import Weights
-    from server.models.config import ExpertsConfig
     from server.platforms.device import Device
-    from server.platforms.interface import RoutedExperts
 
 MODULES = {  # that which reads a config, by its `quant_method`
     "awq": "int4",

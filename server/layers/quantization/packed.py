@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from msgspec.structs import replace
 
+from server.core.kernels import matrices
 from server.layers.parameters import WORD, Layout, Packing, Parameter, Piece, Source, Span
-from server.platforms.interface import matrices
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from server.core.config import ExpertsConfig
+    from server.core.kernels import RoutedExperts
     from server.layers.linear import LinearWeight
     from server.layers.weights import Weights
-    from server.models.config import ExpertsConfig
-    from server.platforms.interface import RoutedExperts
 
 INPUT_MAJOR = ("awq", "gptq")  # the layouts that are stored transposed
 ROLES = ("", ".scales", ".zeros", ".indices")

@@ -7,11 +7,11 @@ from typing import Annotated, Any, ClassVar, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from server.core.config import DeltaNetConfig, ModelConfig
 from server.errors import LaunchError
 from server.files import parse
 from server.layers.delta_net import GatedDeltaNet
 from server.layers.gated_attention import GatedAttention
-from server.models.config import DeltaNetConfig, ModelConfig
 from server.models.family import Family, LayerSpec
 
 _Count = Annotated[int, Meta(gt=0, le=2**16)]

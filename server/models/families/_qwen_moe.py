@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
+from server.core.config import ExpertsConfig, ModelConfig
 from server.errors import LaunchError
 from server.files import parse
 from server.layers.experts import SparseMlp
-from server.models.config import ExpertsConfig, ModelConfig
 from server.models.families._qwen import Qwen
 from server.models.family import LayerSpec
 

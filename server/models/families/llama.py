@@ -6,8 +6,8 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from server.core.config import ModelConfig
 from server.files import parse
-from server.models.config import ModelConfig
 from server.models.family import Family
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from server.models.config import ModelConfig
+from server.core.config import ModelConfig
 from server.models.families._qwen import Qwen
 
 

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 from msgspec import Struct
 from msgspec.structs import replace
 
+from server.core.config import ModelConfig
 from server.files import parse
-from server.models.config import ModelConfig
 from server.models.families._qwen import Qwen
 
 

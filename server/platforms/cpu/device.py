@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from server.core.kernels import Kernels, Recorder
 from server.platforms.collectives import Group
 from server.platforms.cpu.collectives import StreamGroup
 from server.platforms.cpu.kernels import NativeKernels
@@ -17,7 +18,6 @@ from server.platforms.cpu.library import Library, load_library
 from server.platforms.cpu.stream import Stream
 from server.platforms.device import MASKED, Device, DeviceOptions, KVBudget, MemoryRequest
 from server.platforms.host_memory import Region
-from server.platforms.interface import Kernels, Recorder
 
 _CONTEXTS = 4  # cached prefixes fill any pool in time, so by default it holds no more than these
 _SMALL_BYTES = 1 << 16

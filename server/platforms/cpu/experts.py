@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from server.models.config import ExpertsConfig
+from server.core.config import ExpertsConfig
+from server.core.kernels import matrices
 from server.platforms.cpu.kernels import DTYPES
 from server.platforms.cpu.stream import AddressTable, Argument, Stream
-from server.platforms.interface import matrices
 
 
 class NativeExperts:

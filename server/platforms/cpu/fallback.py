@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from server.platforms.torch_kernels import TorchKernels
+from server.platforms.torch_ops.kernels import TorchKernels
 
 _FEW_ROWS = 3  # up to here torch's 16-bit matrix-vector kernel beats widening the weights
 _TILE_ELEMENTS = 1 << 20

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from server.core.config import DeltaNetConfig
+from server.core.forward_batch import ForwardBatch
 from server.layers.delta_net import DeltaWeights, columns
-from server.layers.forward_batch import ForwardBatch
-from server.models.config import DeltaNetConfig
 from server.platforms.cpu.kernels import DTYPES
 from server.platforms.cpu.stream import Stream
 

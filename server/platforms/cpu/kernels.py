@@ -9,11 +9,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from server.layers.forward_batch import ForwardBatch
-from server.layers.rope import Rope
-from server.models.config import ExpertsConfig
-from server.platforms.cpu.stream import Argument, Stream
-from server.platforms.interface import (
+from server.core.config import ExpertsConfig
+from server.core.forward_batch import ForwardBatch
+from server.core.kernels import (
     HybridKernels,
     Kernels,
     LoraWeights,
@@ -21,7 +19,9 @@ from server.platforms.interface import (
     PagedAttention,
     RoutedExperts,
 )
-from server.platforms.sdpa_attention import SdpaAttention
+from server.layers.rope import Rope
+from server.platforms.cpu.stream import Argument, Stream
+from server.platforms.torch_ops.attention import SdpaAttention
 
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # `enum dtype`
 _MAX_BLOCKS = 4

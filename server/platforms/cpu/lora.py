@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from server.core.kernels import LoraWeights
 from server.platforms.cpu.kernels import DTYPES
 from server.platforms.cpu.stream import Stream
-from server.platforms.interface import LoraWeights
 
 
 class NativeLora:

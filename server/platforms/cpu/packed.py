@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from server.core.config import ExpertsConfig
+from server.core.kernels import RoutedExperts
 from server.layers.linear import LinearWeight
 from server.layers.quantization.packed import INPUT_MAJOR, PackedMatrix, PackedStack
-from server.models.config import ExpertsConfig
 from server.platforms.cpu.experts import NativeExperts
 from server.platforms.cpu.kernels import DTYPES
 from server.platforms.cpu.stream import AddressTable, Argument, Stream
-from server.platforms.interface import RoutedExperts
 
 _LAYOUTS = ("awq", "gptq", "w4a16", "fp8")  # `enum layout`
 _MAX_CHUNK = 128

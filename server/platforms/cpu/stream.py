@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from server.core.kernels import Graph
 from server.errors import LaunchError
 from server.platforms.cpu.library import Library
-from server.platforms.interface import Graph
 
 
 class AddressTable:

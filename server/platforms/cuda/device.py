@@ -8,14 +8,14 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from server.models.config import PAGE_SIZE
+from server.core.config import PAGE_SIZE
+from server.core.kernels import Kernels, Recorder
 from server.platforms.collectives import Group
 from server.platforms.cuda import internals, requirements, transfers
 from server.platforms.cuda.graphs import CudaRecorder
 from server.platforms.cuda.uploader import PinnedRing
 from server.platforms.device import Device, DeviceOptions, KVBudget, MemoryRequest, Uploader
-from server.platforms.interface import Kernels, Recorder
-from server.platforms.torch_kernels import TorchKernels
+from server.platforms.torch_ops.kernels import TorchKernels
 
 _DEFAULT_FRACTION = 0.85
 _RUNTIME_BYTES = 1 << 30  # graphs, loaded kernels and cuBLAS's workspaces

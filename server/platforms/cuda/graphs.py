@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from server.platforms.interface import Graph
+from server.core.kernels import Graph
 
 
 class CudaRecorder:

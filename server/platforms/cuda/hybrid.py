@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
+from server.core.config import DeltaNetConfig
+from server.core.forward_batch import ForwardBatch
 from server.layers.delta_net import DeltaWeights
-from server.layers.forward_batch import ForwardBatch
-from server.models.config import DeltaNetConfig
 from server.platforms.cuda.kernels.delta_net import delta_rule
-from server.platforms.torch_hybrid import TorchHybrid
+from server.platforms.torch_ops.hybrid import TorchHybrid
 
 
 class TritonHybrid(TorchHybrid):

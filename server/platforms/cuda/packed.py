@@ -5,12 +5,12 @@ from functools import partial
 
 from torch import Tensor
 
+from server.core.config import ExpertsConfig
+from server.core.kernels import RoutedExperts
 from server.layers.linear import LinearWeight
 from server.layers.quantization.packed import PackedMatrix, PackedStack
-from server.models.config import ExpertsConfig
 from server.platforms.cuda.kernels.experts import route_through
 from server.platforms.cuda.kernels.packed import packed_expert_matmul, packed_matmul
-from server.platforms.interface import RoutedExperts
 
 
 class TritonPackedKernels:

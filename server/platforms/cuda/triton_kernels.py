@@ -6,19 +6,19 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from server.layers.forward_batch import ForwardBatch
-from server.layers.rope import Rope
-from server.models.config import PAGE_SIZE, ExpertsConfig
-from server.platforms.cuda.kernels import fused
-from server.platforms.cuda.kernels.attention import decode_attention, prefill_attention
-from server.platforms.interface import (
+from server.core.config import PAGE_SIZE, ExpertsConfig
+from server.core.forward_batch import ForwardBatch
+from server.core.kernels import (
     HybridKernels,
     LoraWeights,
     Norm,
     PagedAttention,
     RoutedExperts,
 )
-from server.platforms.torch_kernels import TorchKernels
+from server.layers.rope import Rope
+from server.platforms.cuda.kernels import fused
+from server.platforms.cuda.kernels.attention import decode_attention, prefill_attention
+from server.platforms.torch_ops.kernels import TorchKernels
 
 
 class TritonKernels(TorchKernels):

@@ -1,7 +1,7 @@
 from pathlib import Path
 
 from launcher.checkpoint.feed.chunks import used_spans
-from launcher.startup.progress import Progress
+from launcher.tasks.progress import Progress
 
 WEIGHTS = "model.safetensors"
 

@@ -9,7 +9,7 @@ import torch
 from launcher.checkpoint.sources import retry
 from launcher.checkpoint.sources.bucket import store
 from launcher.settings.fields import Settings
-from launcher.startup.progress import Progress
+from launcher.tasks.progress import Progress
 from server.errors import LaunchError, UsageError
 from tests.checkpoint.remote.conftest import KEY_ID, SECRET
 from tests.checkpoint.remote.support import WEIGHTS, fetched_bytes, has_the_weights_of, stream

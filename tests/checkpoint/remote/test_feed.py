@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from launcher.checkpoint.feed.chunks import cut, in_order_of_use, merged, tapered
-from launcher.startup.progress import CancelledWorkError, Progress
+from launcher.tasks.progress import CancelledWorkError, Progress
 from launcher.worker.weights.arriving import ArrivingReader
 from launcher.worker.weights.commit import transfers
 from launcher.worker.weights.open_files import OpenFiles

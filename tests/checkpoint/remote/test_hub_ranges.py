@@ -9,7 +9,7 @@ import pytest
 from huggingface_hub import constants, hf_hub_download, scan_cache_dir
 
 from launcher.checkpoint.sources import retry
-from launcher.startup.progress import Progress
+from launcher.tasks.progress import Progress
 from server.errors import LaunchError
 from tests.checkpoint.fake_hub import NAME, tree_entry
 from tests.checkpoint.remote.support import WEIGHTS, fetched_bytes, has_the_weights_of, stream

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from launcher.checkpoint.feed import feed
 from launcher.checkpoint.report import dry_run_report
-from launcher.startup.progress import Progress
+from launcher.tasks.progress import Progress
 from tests.pooling.support import write_modules
 from tests.support import engine
 from tests.support.editing import to_fp8, to_mistral

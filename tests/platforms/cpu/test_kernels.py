@@ -8,14 +8,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from server.core.config import ExpertsConfig
+from server.core.kernels import Norm
 from server.engine.batch import Row
 from server.engine.runner import build_forward_batch
 from server.layers.rope import Rope
-from server.models.config import ExpertsConfig
 from server.platforms.cpu import library
 from server.platforms.cpu.kernels import NativeKernels
 from server.platforms.cpu.stream import Stream
-from server.platforms.interface import Norm
 from tests.support.adapters import adapted, random_slots
 from tests.support.experts import mixture
 

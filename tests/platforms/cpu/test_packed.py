@@ -3,11 +3,11 @@
 import pytest
 import torch
 
+from server.core.config import ExpertsConfig
 from server.layers.parameters import Packing
 from server.layers.quantization.packed import PackedMatrix
-from server.models.config import ExpertsConfig
 from server.platforms.cpu.packed import NativePackedKernels
-from server.platforms.torch_packed import TorchPackedKernels, dequantize
+from server.platforms.torch_ops.packed import TorchPackedKernels, dequantize
 from tests.platforms.cpu.test_kernels import streams, unaligned  # noqa: F401
 from tests.support.experts import mixture
 from tests.support.packed import KINDS, random_matrix, random_stack

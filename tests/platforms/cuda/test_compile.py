@@ -10,8 +10,9 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import jit
 
+from server.core.config import DeltaNetConfig
+from server.core.kernels import LoraWeights
 from server.layers.delta_net import DeltaWeights, state_sizes
-from server.models.config import DeltaNetConfig
 from server.platforms.cuda import kernels
 from server.platforms.cuda.kernels.attention import decode_attention, prefill_attention
 from server.platforms.cuda.kernels.delta_net import delta_rule
@@ -20,7 +21,6 @@ from server.platforms.cuda.kernels.fused import add_rms_norm, rope_and_store, si
 from server.platforms.cuda.kernels.lora import add_lora
 from server.platforms.cuda.kernels.packed import packed_expert_matmul, packed_matmul
 from server.platforms.cuda.kernels.quantize import quantize_fp8
-from server.platforms.interface import LoraWeights
 from tests.support.packed import random_matrix
 
 # The most that one block may have, by compute capability. sm_80 is between the two.

@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch.nn.functional import silu, softplus
 
+from server.core.config import DeltaNetConfig
 from server.layers.delta_net import DeltaWeights, state_sizes
-from server.models.config import DeltaNetConfig
 from server.platforms.cuda.kernels.delta_net import delta_rule
-from server.platforms.torch_hybrid import _unpack
+from server.platforms.torch_ops.hybrid import _unpack
 
 SIZES = {"key_heads": 2, "value_heads": 4, "key_dim": 6, "value_dim": 5, "taps": 3}
 

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
+from server.core.config import ExpertsConfig
 from server.layers.parameters import Packing
 from server.layers.quantization.packed import PackedMatrix
-from server.models.config import ExpertsConfig
 from server.platforms.cuda.packed import TritonPackedKernels
 from tests.support.experts import mixture
 from tests.support.packed import KINDS, random_matrix, random_stack

@@ -11,9 +11,9 @@ import torch
 
 from launcher.worker.stepper import Stepper
 from launcher.worker.verification import manifest
+from server.core.protocol import Abort
 from server.errors import LaunchError
 from server.platforms.device import DeviceOptions, open_device
-from server.protocol import Abort
 from tests.simulator import CUDA, Fault
 from tests.simulator.ordering import block_of
 from tests.simulator.streams import Event, Graph, Stream

@@ -20,8 +20,8 @@ from launcher.lifecycle.pool.pool import ModelPool
 from launcher.lifecycle.supervisor import Supervisor
 from launcher.settings.device_defaults import apply_device_defaults
 from launcher.wiring import pool_options
-from launcher.worker import loop, slot
-from server.protocol import Sampling
+from launcher.worker import loop, model_worker
+from server.core.protocol import Sampling
 
 _MODEL = "launcher.worker.loaded_model.LoadedModel"
 POINTS = {
@@ -36,8 +36,8 @@ POINTS = {
     "canary": "launcher.worker.verification.canary.Canary.check_graph",  # between two collectives
     "content": "launcher.worker.verification.verify.check_content",  # after the last
     "detach": f"{_MODEL}.detach",
-    "scan": "launcher.worker.slot.scan",
-    "release": "launcher.worker.slot.Slot._release",
+    "scan": "launcher.worker.model_worker.scan",
+    "release": "launcher.worker.model_worker.Slot._release",
 }
 
 
@@ -86,7 +86,7 @@ class Faults:
 
 def _run_rank(rank, faults, front, peer, listener):
     gc.freeze()  # as a real rank does
-    slot._HEAD_START = 0
+    model_worker._HEAD_START = 0
     faults.install(rank)
     channels = Channel(front.detach()), [Channel(peer.detach())]
     loop.Worker(rank, *channels, None if rank else listener.detach()).run()

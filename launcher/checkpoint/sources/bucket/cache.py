@@ -23,7 +23,7 @@ from launcher.checkpoint.feed.spool import CacheSpool, bytes_written
 from launcher.checkpoint.sources.bucket.store import Listing, StoredObject
 from launcher.checkpoint.sources.cache_files import file_lock, write_atomically
 from launcher.host import format_bytes
-from launcher.startup.progress import Progress
+from launcher.tasks.progress import Progress
 from server.layers.parameters import Span
 
 FOLDER = "objects-v1"

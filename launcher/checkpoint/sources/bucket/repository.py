@@ -14,7 +14,7 @@ from launcher.checkpoint.sources.bucket.cache import ObjectCache
 from launcher.checkpoint.sources.bucket.errors import StoreError, replaced
 from launcher.checkpoint.sources.bucket.store import Listing, Store, StoredObject
 from launcher.checkpoint.sources.remote import RemoteRepository
-from launcher.startup.progress import Progress
+from launcher.tasks.progress import Progress
 from server.errors import LaunchError
 
 logger = logging.getLogger(__name__)

@@ -9,6 +9,7 @@ from msgspec import Raw, Struct
 
 from server.frontend.events import ReachedLength, Stopped
 from server.frontend.frontends import Frontends
+from server.frontend.lifecycle import ServedModel
 from server.frontend.request import Chat
 from server.frontend.sequence import SequenceState
 from server.http.bodies.encoding import lazy
@@ -17,7 +18,6 @@ from server.http.errors import ApiError
 from server.http.openapi import replies
 from server.http.routes.conversations.blocks import Block, BlockFormat
 from server.http.routes.conversations.messages_request import MessagesRequest
-from server.lifecycle import ServedModel
 
 StopReason = Literal[
     "end_turn", "tool_use", "stop_sequence", "max_tokens", "model_context_window_exceeded"

@@ -10,6 +10,7 @@ from msgspec import Raw, Struct
 
 from server.frontend.events import ReachedLength, Stopped
 from server.frontend.frontends import Frontends
+from server.frontend.lifecycle import ServedModel
 from server.frontend.sequence import SequenceState
 from server.http.bodies.encoding import lazy
 from server.http.bodies.responses import GenerationResponse, NamedEvent
@@ -17,7 +18,6 @@ from server.http.errors import ApiError
 from server.http.openapi import replies
 from server.http.routes.conversations.blocks import Block, BlockFormat
 from server.http.routes.conversations.responses_request import ResponsesRequest
-from server.lifecycle import ServedModel
 
 Status = Literal["in_progress", "completed", "incomplete"]
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}

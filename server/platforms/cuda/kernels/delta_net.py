@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from server.core.config import DeltaNetConfig
 from server.layers.delta_net import DeltaWeights, columns, state_sizes
-from server.models.config import DeltaNetConfig
 
 _COLUMNS = 16  # of a head's state, in one program: few, so that a lone prompt still fills the GPU
 

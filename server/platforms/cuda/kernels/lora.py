@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from server.platforms.interface import LoraWeights
+from server.core.kernels import LoraWeights
 
 _ROWS, _RANKS, _COLUMNS, _DEPTH = 32, 16, 256, 128  # a tile's sides
 _SPLITS = 8  # of x's width, or a decode step would read each A through one multiprocessor

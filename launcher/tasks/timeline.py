@@ -5,9 +5,9 @@ from enum import Enum, auto
 from typing import Literal
 
 from launcher import host
-from launcher.startup.progress import Progress
+from launcher.tasks.progress import Progress
 from server.errors import LaunchError
-from server.lifecycle import PhaseReport, PhaseState
+from server.frontend.lifecycle import PhaseReport, PhaseState
 
 Executor = Literal["io", "front", "ranks"]
 

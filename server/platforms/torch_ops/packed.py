@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from server.core.config import ExpertsConfig
+from server.core.kernels import RoutedExperts
 from server.layers.linear import LinearWeight
 from server.layers.quantization.packed import INPUT_MAJOR, PackedMatrix, PackedStack
-from server.models.config import ExpertsConfig
-from server.platforms.interface import RoutedExperts
-from server.platforms.torch_experts import TorchExperts
-from server.platforms.torch_kernels import TorchKernels
+from server.platforms.torch_ops.experts import TorchExperts
+from server.platforms.torch_ops.kernels import TorchKernels
 
 
 def dequantize(matrix: PackedMatrix) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from server.models.config import Pooling
+from server.core.config import Pooling
 
 Logprob = tuple[float, int]  # (log-probability, token id)
 

@@ -12,11 +12,11 @@ from launcher.checkpoint.prefetch import prefetch
 from launcher.checkpoint.resolve import Checkpoint, resolve
 from launcher.ipc import messages as m
 from launcher.ipc.ranks import Ranks
-from launcher.startup.modes import EDGES, Edges, choose_mapping, host_bytes_needed
-from launcher.startup.options import LoadOptions
-from launcher.startup.orchestrator import Orchestrator, Phase, in_thread
-from launcher.startup.progress import Progress
-from launcher.startup.timeline import Deadline
+from launcher.loading.modes import EDGES, Edges, choose_mapping, host_bytes_needed
+from launcher.loading.options import LoadOptions
+from launcher.tasks.orchestrator import Orchestrator, Phase, in_thread
+from launcher.tasks.progress import Progress
+from launcher.tasks.timeline import Deadline
 from server.errors import LaunchError
 
 if TYPE_CHECKING:

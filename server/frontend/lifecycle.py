@@ -7,10 +7,10 @@ from enum import Enum, auto
 from typing import TYPE_CHECKING, Literal, NotRequired, Protocol, TypedDict
 
 if TYPE_CHECKING:
+    from server.core.config import Task
     from server.frontend.adapters import Adapters
     from server.frontend.engine_client import EngineClient
     from server.frontend.text.tokenizer import Tokenizer
-    from server.models.config import Task
 
 PublicState = Literal["starting", "ready", "sleeping", "draining", "failed"]
 ModelStatus = Literal["unloaded", "loading", "ready", "sleeping", "failed"]
@@ -80,22 +80,6 @@ class ServedModel:
     def generates(self) -> bool:
         """A reranker that answers yes or no is a language model too."""
         return self.task is None or self.task.answers is not None
-
-
-@dataclass(frozen=True, kw_only=True)
-class HttpOptions:
-    version: str
-    api_key: str | None
-    admin_api_key: str | None
-    max_running_requests: int
-    max_queued_requests: int
-    incremental_streaming_output: bool
-    server_info: Mapping[str, object]  # every setting, keys already masked
-    other_model_names: tuple[str, ...] = ()  # also listed in /v1/models
-    on_demand: bool = False  # models are loaded when they are asked for
-    allowed_origins: tuple[str, ...] = ()
-    access_log: bool = True
-    node_rank: int = 0  # any other answers only probes
 
 
 class Lifecycle(Protocol):

@@ -8,8 +8,8 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
-from launcher.startup.progress import Progress
-from launcher.startup.timeline import Deadline, Executor, Operation, Span, Timeline
+from launcher.tasks.progress import Progress
+from launcher.tasks.timeline import Deadline, Executor, Operation, Span, Timeline
 from server.errors import LaunchError
 
 logger = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroupGloo, TCPStore  # type: ignore[attr-defined]
 
 from launcher.ipc.messages import Join
-from launcher.nodes.network import address_towards, interface_of
+from launcher.ipc.network import address_towards, interface_of
 from server.platforms.collectives import TIMEOUT, Group
 
 

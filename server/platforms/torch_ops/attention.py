@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from server.layers.forward_batch import ForwardBatch
+from server.core.config import PAGE_SIZE
+from server.core.forward_batch import ForwardBatch
+from server.core.kernels import Norm
 from server.layers.rope import Rope
-from server.models.config import PAGE_SIZE
-from server.platforms.interface import Norm
 
 # These keep a step's scratch memory near that of one history, whatever the batch.
 GATHERED_TOKENS = 16384

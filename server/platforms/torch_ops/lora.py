@@ -4,7 +4,7 @@ from itertools import pairwise
 
 from torch import Tensor
 
-from server.platforms.interface import LoraWeights
+from server.core.kernels import LoraWeights
 
 
 class TorchLora:

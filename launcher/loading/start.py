@@ -10,14 +10,14 @@ from msgspec import to_builtins
 
 from launcher.ipc import messages as m
 from launcher.ipc.ranks import Ranks
-from launcher.startup.modes import check_memory, choose_mode
-from launcher.startup.options import StartOptions
-from launcher.startup.orchestrator import Orchestrator, Phase, in_thread
-from launcher.startup.phases import FETCH, LOAD, CheckpointLoader
-from launcher.startup.progress import Progress
-from launcher.startup.timeline import Deadline, Operation, Timeline
+from launcher.loading.modes import check_memory, choose_mode
+from launcher.loading.options import StartOptions
+from launcher.loading.phases import FETCH, LOAD, CheckpointLoader
+from launcher.tasks.orchestrator import Orchestrator, Phase, in_thread
+from launcher.tasks.progress import Progress
+from launcher.tasks.timeline import Deadline, Operation, Timeline
 from server.errors import LaunchError
-from server.lifecycle import ServedModel
+from server.frontend.lifecycle import ServedModel
 
 if TYPE_CHECKING:
     from server.frontend.text.tokenizer import Tokenizer

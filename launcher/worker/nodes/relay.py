@@ -18,8 +18,8 @@ from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from launcher.ipc import messages as m
 from launcher.ipc.channel import Channel, Receiver
+from launcher.ipc.network import local_address
 from launcher.nodes import messages as n
-from launcher.nodes.network import local_address
 from server.framing import frame, read_frame
 from server.platforms.collectives import TIMEOUT
 

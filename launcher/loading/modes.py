@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from launcher.checkpoint.checkpoint import Checkpoint
 from launcher.host import RUNTIME_BYTES, format_bytes
 from launcher.ipc.messages import FileMapping
-from launcher.startup.options import LoadOptions
+from launcher.loading.options import LoadOptions
 from server.errors import LaunchError, UsageError
 
 Edges = Mapping[str, tuple[str, ...]]

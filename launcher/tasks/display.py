@@ -8,8 +8,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from launcher.host import format_bytes
-from launcher.startup.orchestrator import in_thread
-from launcher.startup.timeline import Span, Timeline
+from launcher.tasks.orchestrator import in_thread
+from launcher.tasks.timeline import Span, Timeline
 
 logger = logging.getLogger(__name__)
 

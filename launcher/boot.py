@@ -8,10 +8,10 @@ from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from launcher import host
+from launcher.caches import cache_variables
 from launcher.ipc.spawn import RankProcess, rank_environment, spawn_ranks
 from launcher.settings.device_defaults import apply_device_defaults, device_warnings
 from launcher.settings.fields import Settings, local_ranks
-from launcher.startup.caches import cache_variables
 from server.errors import LaunchError
 from server.platforms import choose_platform
 
@@ -54,7 +54,7 @@ def boot(
         )
         numbers, link, node = local_ranks(settings), None, None
         if settings.nnodes > 1:
-            from launcher.nodes.network import open_sockets
+            from launcher.ipc.network import open_sockets
             from launcher.settings.nodes import meeting_point
 
             link, node = open_sockets(*meeting_point(settings), settings.node_rank, stack)

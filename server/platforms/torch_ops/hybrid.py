@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu, softplus
 
+from server.core.config import DeltaNetConfig
+from server.core.forward_batch import ForwardBatch
 from server.layers.delta_net import DeltaWeights, state_sizes
-from server.layers.forward_batch import ForwardBatch
-from server.models.config import DeltaNetConfig
 
 _L2_EPS = 1e-6
 

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, silu
 
-from server.layers.forward_batch import ForwardBatch
-from server.layers.rope import Rope
-from server.models.config import ExpertsConfig
-from server.platforms.interface import (
+from server.core.config import ExpertsConfig
+from server.core.forward_batch import ForwardBatch
+from server.core.kernels import (
     HybridKernels,
     Kernels,
     LoraWeights,
@@ -17,7 +16,8 @@ from server.platforms.interface import (
     PagedAttention,
     RoutedExperts,
 )
-from server.platforms.sdpa_attention import SdpaAttention, rms_norm
+from server.layers.rope import Rope
+from server.platforms.torch_ops.attention import SdpaAttention, rms_norm
 
 
 class TorchKernels(Kernels):
@@ -46,17 +46,17 @@ class TorchKernels(Kernels):
     def experts(
         self, config: ExpertsConfig, gate_up: Sequence[Tensor], down: Sequence[Tensor]
     ) -> RoutedExperts:
-        from server.platforms.torch_experts import TorchExperts
+        from server.platforms.torch_ops.experts import TorchExperts
 
         return TorchExperts(self, config, gate_up, down)
 
     def hybrid(self) -> HybridKernels:
-        from server.platforms.torch_hybrid import TorchHybrid
+        from server.platforms.torch_ops.hybrid import TorchHybrid
 
         return TorchHybrid()
 
     def lora(self, slots: Tensor) -> Callable[[Tensor, Tensor, LoraWeights], None]:
-        from server.platforms.torch_lora import TorchLora
+        from server.platforms.torch_ops.lora import TorchLora
 
         return TorchLora(slots)
 

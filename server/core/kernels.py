@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from server.core.config import DeltaNetConfig, ExpertsConfig
+    from server.core.forward_batch import ForwardBatch
     from server.layers.delta_net import DeltaWeights
-    from server.layers.forward_batch import ForwardBatch
     from server.layers.rope import Rope
-    from server.models.config import DeltaNetConfig, ExpertsConfig
 
 
 class Norm(NamedTuple):

@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 
-from launcher.startup.timeline import Timeline
+from launcher.tasks.timeline import Timeline
 from server.errors import LaunchError
 
 FORMAT_VERSION = 1

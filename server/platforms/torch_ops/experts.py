@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from server.models.config import ExpertsConfig
-from server.platforms.interface import Kernels, matrices
+from server.core.config import ExpertsConfig
+from server.core.kernels import Kernels, matrices
 
 
 class TorchExperts:

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 from launcher.checkpoint.options import CheckpointOptions
 from launcher.checkpoint.report import dry_run_report
 from launcher.checkpoint.resolve import Checkpoint, resolve
-from launcher.startup.display import show_progress
-from launcher.startup.modes import check_memory, choose_mode
-from launcher.startup.options import LoadOptions
-from launcher.startup.orchestrator import Orchestrator, Phase, in_thread
-from launcher.startup.progress import Progress
-from launcher.startup.timeline import Deadline, Timeline
+from launcher.loading.modes import check_memory, choose_mode
+from launcher.loading.options import LoadOptions
+from launcher.tasks.display import show_progress
+from launcher.tasks.orchestrator import Orchestrator, Phase, in_thread
+from launcher.tasks.progress import Progress
+from launcher.tasks.timeline import Deadline, Timeline
 from server.errors import LaunchError
 
 if TYPE_CHECKING:

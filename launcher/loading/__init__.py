@@ -1,0 +1,1 @@
+"""The phases of each operation on a model, and the order in which they run."""

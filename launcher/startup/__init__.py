@@ -1,1 +1,0 @@
-"""From exec to ready: the phases, the modes that order them, and their timeline."""

@@ -1,0 +1,1 @@
+"""Runs phases concurrently, and records and displays their timeline."""

@@ -1,0 +1,3 @@
+"""The version of launch-server."""
+
+__version__ = "0.2.0"

@@ -1,0 +1,1 @@
+"""What a rank needs to work with the ranks of other nodes."""

@@ -1,0 +1,1 @@
+"""The types and interfaces that every other part of the server shares."""
