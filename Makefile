@@ -70,7 +70,7 @@ manifests: .tools/helm
 .tools/helm:
 	$(CONDA_CREATE) $(CURDIR)/$@ kubernetes-helm=4.2.0
 
-# A one-node cluster in namespaces of its own. These need root: see docs/kubernetes.md.
+# A one-node cluster in namespaces of its own. These need root: see docs/guides/kubernetes.md.
 CLUSTER_PACKAGES := buildah catatonit containerd containernetworking-plugins debootstrap iproute2 \
 	iptables nftables openssl runc
 IN_CLUSTER := PATH="$(CURDIR)/.tools/helm/bin:$(CURDIR)/.tools/cluster/programs/bin:$$PATH" \

@@ -1,4 +1,4 @@
-# Both images, built from the repository's root. See docs/kubernetes.md.
+# Both images, built from the repository's root. See docs/guides/kubernetes.md.
 
 # Any Debian or Ubuntu whose python3 is 3.11 or 3.12. It needs no CUDA toolkit: torch's wheels
 # bring the libraries, Triton brings ptxas, and the container runtime mounts the driver.

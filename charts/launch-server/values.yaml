@@ -1,4 +1,4 @@
-# As they stand, these serve Qwen3-8B from the hub on one GPU. See docs/kubernetes.md and examples/.
+# As they stand, these serve Qwen3-8B from the hub on one GPU. See docs/guides/kubernetes.md and examples/.
 
 image:
   repository: launch-server
@@ -15,7 +15,7 @@ model:
   path: "" # in place of the preset's: a name on the hub, a folder under /models, or a bucket's URL
   revision: "" # a commit on the hub. Set it in production.
 
-args: [] # more flags, as strings: [--context-length, "8192"]. See docs/settings.md.
+args: [] # more flags, as strings: [--context-length, "8192"]. See docs/reference/settings.md.
 env: []
 envFrom: [] # such as a Secret with a bucket's keys
 

@@ -1,4 +1,4 @@
-"""The most that one request may ask for. docs/api.md states each, in this order."""
+"""The most that one request may ask for. docs/reference/limits.md states each, in this order."""
 
 from server.frontend.errors import InvalidRequestError
 

@@ -137,6 +137,6 @@ def test_a_grammar_is_compiled_once_unless_it_has_failed(compiler):
 
 
 def test_the_docs_state_every_limit():
-    page = (Path(__file__).parents[2] / "docs/structured-output.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/structured-output.md").read_text()
     stated = [int(number.replace(",", "")) for number in re.findall(r"\| ([\d,]+) \|", page)]
     assert stated == [value for name, value in vars(limits).items() if name.isupper()]

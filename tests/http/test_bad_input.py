@@ -171,8 +171,7 @@ def test_without_a_tokenizer_ids_work_and_text_is_refused(start, tmp_path):
 
 
 def test_the_docs_state_every_limit():
-    page = (Path(__file__).parents[2] / "docs/api.md").read_text()
-    section = page.partition("## Limits")[2].partition("\n## ")[0]
-    stated = [int(number.replace(",", "")) for number in re.findall(r"\| ([\d,]+) \|", section)]
+    page = (Path(__file__).parents[2] / "docs/reference/limits.md").read_text()
+    stated = [int(number.replace(",", "")) for number in re.findall(r"\| ([\d,]+) \|", page)]
     constants = [*vars(limits).items(), *vars(connection_limits).items()]
     assert stated == [value for name, value in constants if name.isupper()]

@@ -214,7 +214,7 @@ def test_no_foreign_flag_is_also_a_setting():
 
 
 def test_the_docs_list_each_foreign_flag_that_can_be_accepted():
-    page = (Path(__file__).parents[2] / "docs/migrating.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/compatibility.md").read_text()
     names = [
         name for row in FOREIGN if row.accepted not in ("", "false") for name in row.names.split()
     ]

@@ -6,7 +6,7 @@ from launcher.settings.groups import GROUPS, members
 from launcher.settings.option import expected
 from launcher.settings.usage import flags_of
 
-PAGE = Path(__file__).parents[2] / "docs/settings.md"
+PAGE = Path(__file__).parents[2] / "docs/reference/settings.md"
 MARK = "<!-- From here on, written by: python -m tests.settings.test_reference -->\n"
 
 

@@ -1,4 +1,4 @@
-"""A simulated GPU, on which the real `platforms/cuda` runs unchanged. docs/gpu.md describes it.
+"""A simulated GPU, on which the real `platforms/cuda` runs unchanged. See docs/internals/gpu.md.
 
     with Simulator() as gpu:  # or the `simulator` fixture
         loaded = engine.load(plan, **CUDA)

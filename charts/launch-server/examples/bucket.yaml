@@ -1,4 +1,4 @@
-# No volume and no download Job: each pod streams the weights. See docs/storage.md.
+# No volume and no download Job: each pod streams the weights. See docs/guides/buckets.md.
 model:
   source: bucket
   path: s3://my-models/qwen3-8b/v1 # a new prefix for each version is a rollout

@@ -1,4 +1,4 @@
-"""The most that grammars may take. docs/structured-output.md states each, in this order."""
+"""Limits on grammars. docs/reference/structured-output.md states each, in this order."""
 
 CHARS = 2**20  # of all the distinct ones in a request
 SCHEMA_DEPTH = 100  # of JSON objects and arrays

@@ -1,4 +1,4 @@
-"""What a client may hold before its key is checked. docs/api.md states each, in this order."""
+"""Limits that apply before the key is checked, in the order of docs/reference/limits.md."""
 
 HEAD_BYTES = 32 * 2**10  # the request line and the headers
 HEADER_LINES = 256

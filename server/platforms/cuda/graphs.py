@@ -19,7 +19,7 @@ class CudaRecorder:
     """
 
     pads = True
-    tolerance = 0.5  # NCCL and cuBLAS may sum in another order; docs/gpu.md has the measurements
+    tolerance = 0.5  # NCCL and cuBLAS may sum in another order; see docs/internals/gpu.md
 
     def __init__(self, stream: torch.cuda.Stream) -> None:
         """No other recorder that is alive may have that stream."""
