@@ -40,8 +40,8 @@ class Contender:
         loaded.commit(plan, lambda done, total: None)
         scheduler = Scheduler(
             loaded.allocation.kv_tokens // PAGE_SIZE,
-            max_running=config.max_running,
-            chunk_size=config.chunk_size,
+            max_running_requests=config.max_running_requests,
+            chunked_prefill_size=config.chunked_prefill_size,
             prefix_cache=True,
             seed=0,
             state_slots=loaded.state_slots,

@@ -34,7 +34,7 @@ from benchmarks.checkpoints import model_folder
 from benchmarks.harness import machine, print_table
 from launcher.ipc.channel import Channel
 from launcher.worker.stepper import Stepper
-from server.platforms.device import Device
+from server.platforms.device import TorchBackedDevice
 from tests.support import engine
 from tests.support.models import save_model, tiny_model
 
@@ -71,7 +71,7 @@ class NullModel:
         self._logits = -1.5 * ranks.log()
 
     def __call__(self, batch, caches):
-        return torch.empty(len(batch.tokens), 1)
+        return torch.empty(len(batch.input_ids), 1)
 
     def logits(self, hidden, slots):
         return self.replay(len(hidden))
@@ -100,14 +100,14 @@ class Rank:
         rows, self._in_model = len(case.prompts), 0.0
         steps += 100  # the first requests decode while the others' prompts run
         config = {
-            "max_running": rows,
-            "graph_max_batch": rows,
-            "chunk_size": 4096,
+            "max_running_requests": rows,
+            "cuda_graph_max_bs": rows,
+            "chunked_prefill_size": 4096,
             "max_total_tokens": sum(case.prompts) + rows * (steps + 16),
         }
         device = engine.cpu(asynchronous=case.as_gpu)
         if case.as_gpu:
-            device.argmax = partial(Device.argmax, device)
+            device.argmax = partial(TorchBackedDevice.argmax, device)
         device.upload, device.read_back = (
             self._marked(device.upload),
             self._marked(device.read_back),

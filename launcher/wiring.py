@@ -210,9 +210,9 @@ def load_options(s: Settings, host_memory: int) -> LoadOptions:
 
 def rank_config(s: Settings, host_memory: int, rendezvous_port: int) -> RankConfig:
     assert s.max_running_requests and s.chunked_prefill_size
-    chunk_size = s.chunked_prefill_size
-    if whole_prompts := chunk_size < 0:  # a step still needs a bound
-        chunk_size = choose_platform(s.device).chunked_prefill_size
+    chunked_prefill_size = s.chunked_prefill_size
+    if disable_chunked_prefill := chunked_prefill_size < 0:  # a step still needs a bound
+        chunked_prefill_size = choose_platform(s.device).chunked_prefill_size
     draft_tokens = s.speculative_num_draft_tokens or _DRAFT_TOKENS[speculative_algorithm(s)]
     most_rows = s.max_running_requests + draft_tokens
     graph_limit = min(s.cuda_graph_max_bs or most_rows, most_rows)
@@ -227,15 +227,15 @@ def rank_config(s: Settings, host_memory: int, rendezvous_port: int) -> RankConf
         require_quantization=s.quantization is not None,
         dequantize=s.dequantize,
         offload_bytes=_offload_bytes(s),
-        graph_max_batch=0 if s.disable_cuda_graph else graph_limit,
+        cuda_graph_max_bs=0 if s.disable_cuda_graph else graph_limit,
         host_memory=host_memory,
-        mem_fraction=s.mem_fraction_static,
-        memory_utilization=s.gpu_memory_utilization,
+        mem_fraction_static=s.mem_fraction_static,
+        gpu_memory_utilization=s.gpu_memory_utilization,
         max_total_tokens=s.max_total_tokens,
         context_length=s.context_length,
-        max_running=s.max_running_requests,
-        chunk_size=chunk_size,
-        whole_prompts=whole_prompts,
+        max_running_requests=s.max_running_requests,
+        chunked_prefill_size=chunked_prefill_size,
+        disable_chunked_prefill=disable_chunked_prefill,
         draft_tokens=draft_tokens,
         low_priority_first=s.schedule_low_priority_values_first or s.scheduling_policy != "fcfs",
         prefix_cache=not s.disable_radix_cache,

@@ -14,7 +14,7 @@ from msgspec import Struct, msgpack
 from launcher.checkpoint.plan import AdapterPlan, LoadPlan, LoraCapacity, StoredTensor
 from server.core.config import DType, ModelConfig
 from server.core.protocol import Abort, FlushCache, StepResult, Submit
-from server.engine.batch import Batch
+from server.engine.batch import SchedulerOutput
 from server.framing import LENGTH
 
 # `if_leased` maps the files only where no write can reach them before they have been copied.
@@ -45,15 +45,15 @@ class RankConfig(Struct, frozen=True, kw_only=True):
     require_quantization: bool = False
     dequantize: bool = False
     offload_bytes: int = 0
-    graph_max_batch: int = 0  # 0 turns graphs off
+    cuda_graph_max_bs: int = 0  # 0 turns graphs off
     host_memory: int  # free to this server when it started
-    mem_fraction: float | None = None
-    memory_utilization: float | None = None
+    mem_fraction_static: float | None = None
+    gpu_memory_utilization: float | None = None
     max_total_tokens: int | None = None
     context_length: int | None = None
-    max_running: int
-    chunk_size: int
-    whole_prompts: bool = False
+    max_running_requests: int
+    chunked_prefill_size: int
+    disable_chunked_prefill: bool = False
     draft_tokens: int = 0  # the most for a sequence in a step; 0 turns speculation off
     low_priority_first: bool = False
     prefix_cache: bool = True
@@ -248,7 +248,7 @@ class Failed(Struct, frozen=True, tag=True):
     expected: bool = True
 
 
-ForModel = Command | Submit | Abort | FlushCache | Batch | CaptureNext
+ForModel = Command | Submit | Abort | FlushCache | SchedulerOutput | CaptureNext
 _Message = TypeVar("_Message", bound=ForModel | StepResult, covariant=True)
 
 

@@ -10,15 +10,15 @@ from torch import Tensor
 from launcher.checkpoint.plan import AdapterPlan, LoadPlan, LoraCapacity
 from launcher.checkpoint.sources.folder import stat_file
 from launcher.worker.weights.readers import torch_dtype
+from server.core.device import Device
 from server.core.kernels import Kernels
 from server.engine.adapters import AdapterCache
 from server.engine.batch import CANARY_PAGE, Row
-from server.engine.runner import Runner, build_forward_batch
+from server.engine.runner import ModelRunner, build_forward_batch
 from server.errors import LaunchError
 from server.layers.lora.slots import AdapterWeights, LoraSlots, Matrices, Targets
 from server.layers.lora.targets import find_targets
 from server.models.spec import ModelSpec
-from server.platforms.device import Device
 
 
 def slot_bytes(plan: LoadPlan, lora: LoraCapacity, device: Device) -> int:
@@ -55,7 +55,7 @@ class AdapterStore:
             report(done := done + plan.file.size, total)  # a cancelled read ends here
             self._weights[id] = weights
 
-    def drop(self, id: int, runner: Runner | None) -> None:
+    def drop(self, id: int, runner: ModelRunner | None) -> None:
         self._weights.pop(id, None)
         if runner and runner.adapters:
             runner.adapters.forget(id)
@@ -63,7 +63,7 @@ class AdapterStore:
     def find(self, id: int) -> AdapterWeights:
         return self._weights[id]
 
-    def check(self, ids: Sequence[int], runner: Runner) -> int | None:
+    def check(self, ids: Sequence[int], runner: ModelRunner) -> int | None:
         """Commits each to a slot, and runs a token through it. Returns one that overflows, if any.
 
         Requests may be running: their next step takes back the slots that it needs.
@@ -80,7 +80,7 @@ class AdapterStore:
         return None
 
 
-def _gives_finite_logits(ids: Sequence[int], runner: Runner) -> bool:
+def _gives_finite_logits(ids: Sequence[int], runner: ModelRunner) -> bool:
     """One pass over the weights has a row for each. Every rank gets the same logits."""
     assert runner.adapters is not None
     slots = torch.tensor(runner.adapters.place(ids), dtype=torch.int32).to(runner.device)

@@ -4,7 +4,7 @@ from launcher.checkpoint.plan import DRAFT_MODEL, LoadPlan
 from launcher.ipc.messages import RankConfig
 from launcher.worker import kv_pool
 from launcher.worker.weights.readers import torch_dtype
-from server.engine.runner import Runner
+from server.engine.runner import ModelRunner
 from server.engine.speculation.model import STATES_PER_SEAT, DraftModel
 from server.engine.speculation.runner import DraftRunner
 from server.layers.parameters import Parameter
@@ -16,7 +16,7 @@ from server.models.spec import MTP, ModelSpec
 
 
 def attach_draft(
-    runner: Runner,
+    runner: ModelRunner,
     plan: LoadPlan,
     layout: list[Parameter],
     weights: Weights,

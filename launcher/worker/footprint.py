@@ -15,8 +15,8 @@ from launcher.worker import kv_pool
 from launcher.worker.loaded_model import adapter_slot_bytes, lay_out
 from launcher.worker.weights.storage import choose_offloaded
 from server.core.config import PAGE_SIZE
+from server.core.device import Device, KVBudgetRequest
 from server.engine.runner import request_state_bytes
-from server.platforms.device import Device, MemoryRequest
 
 
 def measure(
@@ -34,7 +34,9 @@ def measure(
     tokens = kv_pool.size_pool(plan, config, weights, device)
     context = kv_pool.fit_context(plan, config, tokens)
     sizes, capacity = kv_pool.PoolSizes(plan, config), _capacity(config, device)
-    fixed = weights + request_state_bytes(config.max_running, context, plan.config.vocab_size)
+    fixed = weights + request_state_bytes(
+        config.max_running_requests, context, plan.config.vocab_size
+    )
     fixed += kv_pool._working_bytes(plan, config, context)
     if config.max_total_tokens is None and shares > 1:
         share = device.group.all_reduce_min(sizes.tokens_within(capacity // shares - fixed))
@@ -48,13 +50,13 @@ def measure(
 
 
 def _capacity(config: RankConfig, device: Device) -> int:
-    request = MemoryRequest(
+    request = KVBudgetRequest(
         weights=0,
         context=0,
-        fraction=config.mem_fraction,
-        utilization=config.memory_utilization,
+        mem_fraction_static=config.mem_fraction_static,
+        gpu_memory_utilization=config.gpu_memory_utilization,
         working=0,
-        has_size=True,
+        has_explicit_size=True,
         host_free=config.host_memory // config.tp_size,
         host_reserve=RUNTIME_BYTES,
     )

@@ -9,12 +9,12 @@ from launcher.host import RUNTIME_BYTES, format_bytes
 from launcher.ipc.messages import RankConfig
 from launcher.worker.weights.readers import torch_dtype
 from server.core.config import PAGE_SIZE
+from server.core.device import Device, KVBudgetRequest
 from server.engine.batch import RESERVED_PAGES, RESERVED_STATES
 from server.engine.runner import request_state_bytes
 from server.errors import LaunchError
 from server.layers.caches import KVCacheSpec, StateSpec
 from server.models.spec import ModelSpec
-from server.platforms.device import Device, MemoryRequest
 
 _RESERVED_TOKENS = RESERVED_PAGES * PAGE_SIZE
 _STATES_PER_REQUEST = 3  # its own, and a snapshot of its prompt and of its reply
@@ -35,7 +35,7 @@ class PoolSizes:
         if plan.draft and (slots := draft_state_slots(plan, config)):
             spec = ModelSpec(plan.draft.config, 0, config.tp_size)
             self._draft_bytes = (slots + RESERVED_STATES) * spec.state_bytes()
-        self._per_state, self._requests = plan.spec().state_bytes(), config.max_running
+        self._per_state, self._requests = plan.spec().state_bytes(), config.max_running_requests
 
     def state_slots(self, tokens: int) -> int:
         if not self._per_state:
@@ -56,7 +56,7 @@ class PoolSizes:
 
 def draft_state_slots(plan: LoadPlan, config: RankConfig) -> int:
     is_recurrent = plan.draft is not None and plan.draft.config.delta_net is not None
-    return min(2 * config.max_running, _MOST_DRAFT_STATES) * is_recurrent
+    return min(2 * config.max_running_requests, _MOST_DRAFT_STATES) * is_recurrent
 
 
 def size_pool(plan: LoadPlan, config: RankConfig, weight_bytes: int, device: Device) -> int:
@@ -64,17 +64,17 @@ def size_pool(plan: LoadPlan, config: RankConfig, weight_bytes: int, device: Dev
     wanted = config.max_total_tokens
     context = config.context_length or plan.config.max_positions
     state = request_state_bytes(
-        config.max_running, min(context, wanted or context), plan.config.vocab_size
+        config.max_running_requests, min(context, wanted or context), plan.config.vocab_size
     )
     sizes = PoolSizes(plan, config)
     free, budget, remedy = device.kv_budget(
-        MemoryRequest(
+        KVBudgetRequest(
             weights=weight_bytes + state,
             context=sizes.nbytes(context),
-            fraction=config.mem_fraction,
-            utilization=config.memory_utilization,
+            mem_fraction_static=config.mem_fraction_static,
+            gpu_memory_utilization=config.gpu_memory_utilization,
             working=_working_bytes(plan, config, context),
-            has_size=wanted is not None,
+            has_explicit_size=wanted is not None,
             host_free=config.host_memory // config.local_size,
             host_reserve=RUNTIME_BYTES,
         )
@@ -86,8 +86,9 @@ def size_pool(plan: LoadPlan, config: RankConfig, weight_bytes: int, device: Dev
         state += sizes.state_bytes(max(tokens, 0))
         raise LaunchError(
             f"Too little memory: {format_bytes(free)} is free to each rank, the weights take "
-            f"{format_bytes(weight_bytes)}, --max-running-requests {config.max_running} takes "
-            f"{format_bytes(state)}, and that leaves no room for {pool} "
+            f"{format_bytes(weight_bytes)}, --max-running-requests "
+            f"{config.max_running_requests} takes {format_bytes(state)}, "
+            f"and that leaves no room for {pool} "
             f"({format_bytes(sizes.per_token)} a token). {remedy}"
         )
     return tokens
@@ -96,7 +97,11 @@ def size_pool(plan: LoadPlan, config: RankConfig, weight_bytes: int, device: Dev
 def _working_bytes(plan: LoadPlan, config: RankConfig, context: int) -> int:
     """A generous bound on one step's activations, and on the sampler's copies of its logits."""
     model = plan.config
-    tokens = config.chunk_size + config.max_running + context * config.whole_prompts
+    tokens = (
+        config.chunked_prefill_size
+        + config.max_running_requests
+        + context * config.disable_chunked_prefill
+    )
     width = 8 * model.hidden_size + 4 * model.intermediate_size // config.tp_size
     if experts := model.experts:
         inner = experts.top_k * experts.width + experts.shared_width
@@ -104,14 +109,18 @@ def _working_bytes(plan: LoadPlan, config: RankConfig, context: int) -> int:
     if net := model.delta_net:  # its projections, and their float32 copies
         width += 6 * net.channels // config.tp_size
     activations = tokens * width * torch_dtype(plan.dtype).itemsize
-    return activations + (config.max_running + config.draft_tokens) * model.vocab_size * 8 * 4
+    return (
+        activations + (config.max_running_requests + config.draft_tokens) * model.vocab_size * 8 * 4
+    )
 
 
 def fit_context(plan: LoadPlan, config: RankConfig, kv_tokens: int) -> int:
     if config.context_length is None:
         return min(plan.config.max_positions, kv_tokens)
     if config.context_length > kv_tokens:
-        share = "--gpu-memory-utilization" if config.memory_utilization else "--mem-fraction-static"
+        share = (
+            "--gpu-memory-utilization" if config.gpu_memory_utilization else "--mem-fraction-static"
+        )
         raise LaunchError(
             f"--context-length {config.context_length} does not fit the KV pool of {kv_tokens} "
             f"tokens. Lower it, or raise --max-total-tokens or {share}."

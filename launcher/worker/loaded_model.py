@@ -14,14 +14,14 @@ from launcher.worker.weights.mapped_files import MappedFiles
 from launcher.worker.weights.open_files import OpenFiles
 from launcher.worker.weights.readers import Reader, open_reader, torch_dtype
 from launcher.worker.weights.storage import Storage, choose_offloaded
+from server.core.device import Device
 from server.engine.graphs import DecodeGraphs
-from server.engine.runner import Runner
+from server.engine.runner import ModelRunner
 from server.errors import LaunchError
 from server.layers.parameters import Parameter
 from server.layers.quantization import quant_method
 from server.layers.weights import Weights
 from server.models.decoder import Decoder
-from server.platforms.device import Device
 
 if TYPE_CHECKING:
     from server.engine.speculation.model import DraftModel
@@ -93,8 +93,13 @@ class LoadedModel:
         model = Decoder(spec := plan.spec(device.group.rank), weights)
         pool = kv_pool.allocate_pool(spec, plan.dtype, kv_tokens, device)
         states = kv_pool.allocate_states(spec, slots, device)
-        self.runner = Runner(
-            model, pool, device, requests=config.max_running, context_length=context, states=states
+        self.runner = ModelRunner(
+            model,
+            pool,
+            device,
+            requests=config.max_running_requests,
+            context_length=context,
+            states=states,
         )
         self.draft: DraftModel | None = None
         if plan.draft:
@@ -102,12 +107,12 @@ class LoadedModel:
 
             self.draft = attach_draft(self.runner, plan, layout, weights, config, kv_tokens)
         decodes = plan.config.head == "tokens"
-        if decodes and config.graph_max_batch and (recorder := device.recorder()):
+        if decodes and config.cuda_graph_max_bs and (recorder := device.recorder()):
             for network in self.runner.networks:
                 network.graphs = DecodeGraphs(
                     network.forward,
                     recorder,
-                    largest=config.graph_max_batch,
+                    largest=config.cuda_graph_max_bs,
                     context_length=context,
                     device=device.torch_device,
                     recurrent=bool(network.recurrent_layers),

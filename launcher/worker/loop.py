@@ -11,7 +11,7 @@ from launcher.ipc.channel import Channel, Receiver, Sender
 from launcher.worker import lean_torch
 from launcher.worker.model_worker import Slot
 from launcher.worker.tasks import report_failure
-from server.platforms.device import Device, DeviceOptions, open_device
+from server.platforms.device import DeviceOptions, TorchBackedDevice, open_device
 
 if TYPE_CHECKING:
     from launcher.worker.nodes.relay import Relay
@@ -21,7 +21,7 @@ class Worker:
     """A node's first rank hears from the front, and passes on what the others must do too."""
 
     _config: m.RankConfig
-    _device: Device
+    _device: TorchBackedDevice
 
     def __init__(
         self,

@@ -16,7 +16,7 @@ from launcher.worker.tasks import Tasks
 from launcher.worker.verification.scan import scan
 from launcher.worker.weights.commit import OnProgress
 from server.models.spec import ModelSpec
-from server.platforms.device import Device
+from server.platforms.device import TorchBackedDevice
 
 if TYPE_CHECKING:
     from launcher.worker.adapters import AdapterStore
@@ -29,7 +29,7 @@ class Slot:
         self,
         index: int,
         config: m.RankConfig,
-        device: Device,
+        device: TorchBackedDevice,
         front: Channel,
         followers: list[Sender],
         slots: Mapping[int, "Slot"],

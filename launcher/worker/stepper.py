@@ -5,7 +5,7 @@ from launcher.ipc.messages import RankConfig
 from launcher.worker.loaded_model import LoadedModel
 from server.core.config import PAGE_SIZE
 from server.core.protocol import Abort, FlushCache, Output, StepResult, Submit
-from server.engine.batch import Batch
+from server.engine.batch import SchedulerOutput
 from server.engine.core import EngineCore, Launch, Launched, Masks
 from server.engine.scheduler import Scheduler
 
@@ -26,8 +26,10 @@ def make_core(
     else:
         from server.engine.speculation.model import ModelDrafter
 
-        drafter = ModelDrafter(loaded.draft, launch, max_tokens=most, chunk_size=config.chunk_size)
-    max_rows = config.graph_max_batch or config.max_running + most
+        drafter = ModelDrafter(
+            loaded.draft, launch, max_tokens=most, chunked_prefill_size=config.chunked_prefill_size
+        )
+    max_rows = config.cuda_graph_max_bs or config.max_running_requests + most
     return SpeculativeCore(scheduler, launch, drafter, run_ahead=run_ahead, max_rows=max_rows)
 
 
@@ -55,9 +57,9 @@ class Stepper:
             lora = loaded.runner.model.lora
             scheduler = Scheduler(
                 loaded.allocation.kv_tokens // PAGE_SIZE,
-                max_running=config.max_running,
-                chunk_size=config.chunk_size,
-                whole_prompts=config.whole_prompts,
+                max_running_requests=config.max_running_requests,
+                chunked_prefill_size=config.chunked_prefill_size,
+                disable_chunked_prefill=config.disable_chunked_prefill,
                 low_priority_first=config.low_priority_first,
                 adapter_slots=lora.count if lora else 0,
                 prefix_cache=config.prefix_cache,
@@ -72,9 +74,9 @@ class Stepper:
         if self._core is not None:
             self._core.flush()
 
-    def handle(self, message: Submit | Abort | FlushCache | Batch) -> None:
+    def handle(self, message: Submit | Abort | FlushCache | SchedulerOutput) -> None:
         match message, self._core and self._core.scheduler:
-            case Batch(), _:
+            case SchedulerOutput(), _:
                 self._launch(message)
             case Submit(), Scheduler() as scheduler:
                 scheduler.submit(message)
@@ -110,7 +112,7 @@ class Stepper:
             self._loaded.mapped.check_unchanged()  # before any token of this step leaves
             self.publish(outputs)
 
-    def _launch(self, batch: Batch, masks: Masks | None = None) -> Launched:
+    def _launch(self, batch: SchedulerOutput, masks: Masks | None = None) -> Launched:
         assert self._loaded is not None
         for follower in self._followers:
             follower.send(batch)

@@ -13,8 +13,8 @@ from launcher.ipc import messages as m
 from launcher.ipc.channel import Channel
 from launcher.tasks.progress import CancelledWorkError
 from launcher.worker.weights.commit import OnProgress
+from server.core.device import Device
 from server.errors import LaunchError
-from server.platforms.device import Device
 
 _REPORT_INTERVAL = 0.05
 

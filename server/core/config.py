@@ -87,7 +87,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
         return self.num_heads // tp_size, max(1, self.num_kv_heads // tp_size)
 
 
-class Task(Struct, frozen=True, kw_only=True):
+class PoolingTask(Struct, frozen=True, kw_only=True):
     """How an embedding model's or a reranker's folder says to use it. Only the front reads it."""
 
     kind: Literal["embed", "rerank"]

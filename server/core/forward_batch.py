@@ -1,45 +1,49 @@
-"""What one forward pass reads, beside the weights and the KV pool."""
+"""The inputs of one forward pass. The model runner builds them for the models and kernels."""
+
+from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from torch import Tensor
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
-class Chunk(NamedTuple):
-    """A run of one prompt's tokens."""
+class PrefillChunk(NamedTuple):
+    """Consecutive tokens of one prompt."""
 
-    start: int  # its first row in the batch
-    size: int
-    length: int  # of its sequence, up to the chunk's end
+    start: int  # the index of its first token in the batch
+    num_tokens: int
+    seq_len: int  # the sequence's length at the end of the chunk
 
 
 class StateIndices(NamedTuple):
-    """Slots of recurrent state. Slot 0 holds zeros, and is never written."""
+    """The state slots that recurrent layers use. State slot 0 holds zeros and is never written."""
 
-    # By sequence: has the state before its first token. One of a single token may read -1, and then
-    # goes on from the sequence before it. That is how a draft's tokens follow each other.
+    # For each sequence, the state before its first token. A sequence of one token may read -1,
+    # which continues from the previous sequence in the batch. Draft tokens are chained that way.
     reads: Tensor
-    writes: Tensor  # by token: takes the state after it, unless it is 0
+    writes: Tensor  # for each token, where to store the state after it; 0 stores nothing
 
 
 @dataclass(frozen=True)
 class ForwardBatch:
-    """Sequences with one new token come first, then the chunks. Every tensor is int32."""
+    """Sequences with one new token come first, then the prefill chunks. Every tensor is int32."""
 
-    tokens: Tensor  # by token
-    positions: Tensor  # by token
-    slots: Tensor  # by token: where its key and value go
-    lengths: Tensor  # by sequence, new tokens included
-    page_table: Tensor  # by sequence
-    chunks: tuple[Chunk, ...] = ()
-    chunk_starts: Tensor | None = None  # with chunks: from the first one's start, and their end
-    host_lengths: Sequence[int] = ()  # `lengths` again; a graph, whose lengths change, has none
-    adapter_slots: Tensor | None = None  # by token: from 1, or 0 for no adapter
-    states: StateIndices | None = None  # for a model with recurrent layers
-    longest_run: int = 1  # of sequences that go on from each other; a graph does not know it
+    input_ids: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    slot_mapping: Tensor  # [tokens]: where each token's key and value go in the KV pool
+    seq_lens: Tensor  # [sequences], including the new tokens
+    page_table: Tensor  # [sequences, pages]
+    chunks: tuple[PrefillChunk, ...] = ()
+    chunk_starts: Tensor | None = None  # [chunks + 1]: offsets from the first chunk's start
+    host_seq_lens: Sequence[int] = ()  # empty in a graph, whose lengths change between replays
+    adapter_slots: Tensor | None = None  # [tokens]: counted from 1, with 0 for no adapter
+    state_indices: StateIndices | None = None  # only for a model with recurrent layers
+    # The most sequences that continue from each other by reading state -1. Unknown in a graph.
+    max_state_chain: int = 1
 
     @property
-    def decodes(self) -> int:
-        return len(self.lengths) - len(self.chunks)
+    def num_decodes(self) -> int:
+        return len(self.seq_lens) - len(self.chunks)

@@ -69,7 +69,7 @@ class Row(Struct, frozen=True, array_like=True, gc=False):
     is_draft: bool = False
 
 
-class Batch(Struct, frozen=True, tag=True):
+class SchedulerOutput(Struct, frozen=True, tag=True):
     rows: list[Row]  # those with one token first
     new_requests: list[NewRequest] = []
     page_copies: list[tuple[int, int]] = []  # from and to; made in order, before the rows run

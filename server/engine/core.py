@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from server.core.protocol import EngineStats, Output
-from server.engine.batch import Batch, RowResult
+from server.engine.batch import RowResult, SchedulerOutput
 from server.engine.sampling.masks import MaskClient
 from server.engine.scheduler import Scheduler
 from server.engine.sequence import Sequence
@@ -16,7 +16,7 @@ Masks = Callable[[], dict[int, list[bytes]]]
 
 
 class Launch(Protocol):
-    def __call__(self, batch: Batch, masks: Masks | None = None, /) -> Launched:
+    def __call__(self, batch: SchedulerOutput, masks: Masks | None = None, /) -> Launched:
         """It calls `masks` once, after it has launched the model and before the sampler."""
 
 
@@ -49,7 +49,9 @@ class EngineCore:
         """The outputs of the step in flight, or None if there is none."""
         return self.scheduler.finish(self._launched.pop(0)()) if self._launched else None
 
-    def _step_with_masks(self, batch: Batch, constrained: list[Sequence]) -> list[Output] | None:
+    def _step_with_masks(
+        self, batch: SchedulerOutput, constrained: list[Sequence]
+    ) -> list[Output] | None:
         """A mask follows from the last token, but only the sampler needs it.
 
         So the model is launched ahead as ever, and the step before is finished while it runs.

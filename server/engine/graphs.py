@@ -43,7 +43,7 @@ class DecodeGraphs:
         if has_adapters:
             self.buffers = replace(self.buffers, adapter_slots=buffer())
         if recurrent:
-            self.buffers = replace(self.buffers, states=StateIndices(buffer(), buffer()))
+            self.buffers = replace(self.buffers, state_indices=StateIndices(buffer(), buffer()))
 
     @property
     def missing(self) -> list[int]:
@@ -60,39 +60,40 @@ class DecodeGraphs:
     def first_rows(self, rows: int) -> ForwardBatch:
         b = self.buffers
         return ForwardBatch(
-            b.tokens[:rows],
+            b.input_ids[:rows],
             b.positions[:rows],
-            b.slots[:rows],
-            b.lengths[:rows],
+            b.slot_mapping[:rows],
+            b.seq_lens[:rows],
             b.page_table[:rows],
             adapter_slots=None if b.adapter_slots is None else b.adapter_slots[:rows],
-            states=b.states and StateIndices(b.states.reads[:rows], b.states.writes[:rows]),
+            state_indices=b.state_indices
+            and StateIndices(b.state_indices.reads[:rows], b.state_indices.writes[:rows]),
         )
 
     def run(self, batch: ForwardBatch, size: int) -> Tensor:
         """The logits are good until the next run, and the caller may overwrite them."""
         rows, pages = batch.page_table.shape
         static = self.first_rows(rows)
-        static.tokens.copy_(batch.tokens, non_blocking=True)
+        static.input_ids.copy_(batch.input_ids, non_blocking=True)
         static.positions.copy_(batch.positions, non_blocking=True)
-        static.slots.copy_(batch.slots, non_blocking=True)
-        static.lengths.copy_(batch.lengths, non_blocking=True)
+        static.slot_mapping.copy_(batch.slot_mapping, non_blocking=True)
+        static.seq_lens.copy_(batch.seq_lens, non_blocking=True)
         static.page_table[:, :pages].copy_(batch.page_table, non_blocking=True)
         if (slots := self.buffers.adapter_slots) is not None:
             slots.zero_()  # the padding rows' too
             if batch.adapter_slots is not None:
                 slots[:rows].copy_(batch.adapter_slots, non_blocking=True)
-        if static.states and batch.states:
-            static.states.reads.copy_(batch.states.reads, non_blocking=True)
-            static.states.writes.copy_(batch.states.writes, non_blocking=True)
+        if static.state_indices and batch.state_indices:
+            static.state_indices.reads.copy_(batch.state_indices.reads, non_blocking=True)
+            static.state_indices.writes.copy_(batch.state_indices.writes, non_blocking=True)
         if self.pads and rows < size:
             self._pad(rows, size)
         return self.captured[size].replay(rows)
 
     def _pad(self, start: int, stop: int) -> None:
         """Padding rows keep their last token and position. Their KV goes to the scratch page."""
-        self.buffers.slots[start:stop] = SCRATCH_PAGE * PAGE_SIZE
-        self.buffers.lengths[start:stop] = 1
+        self.buffers.slot_mapping[start:stop] = SCRATCH_PAGE * PAGE_SIZE
+        self.buffers.seq_lens[start:stop] = 1
         self.buffers.page_table[start:stop, 0] = SCRATCH_PAGE
-        for slots in self.buffers.states or ():
+        for slots in self.buffers.state_indices or ():
             slots[start:stop] = EMPTY_STATE

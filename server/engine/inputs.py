@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from server.core.config import PAGE_SIZE
-from server.core.forward_batch import Chunk, ForwardBatch, StateIndices
-from server.engine.batch import EMPTY_STATE, IN_FLIGHT, PREVIOUS_ROW, Batch, Row
+from server.core.device import Device
+from server.core.forward_batch import ForwardBatch, PrefillChunk, StateIndices
+from server.engine.batch import EMPTY_STATE, IN_FLIGHT, PREVIOUS_ROW, Row, SchedulerOutput
 from server.engine.transfer import Upload
-from server.platforms.device import Device
 
 
 def stage_rows(
@@ -24,7 +24,7 @@ def stage_rows(
             positions.append(first)
             slots.append(own[first // PAGE_SIZE] * PAGE_SIZE + first % PAGE_SIZE)
         else:
-            chunks.append(Chunk(len(tokens), count, first + count))
+            chunks.append(PrefillChunk(len(tokens), count, first + count))
             positions += (span := range(first, first + count))
             slots += [own[p // PAGE_SIZE] * PAGE_SIZE + p % PAGE_SIZE for p in span]
         tokens += row.tokens
@@ -34,7 +34,14 @@ def stage_rows(
     run = _longest_run(rows) if rows[0].state else 1
     if not chunks:
         return lambda table: ForwardBatch(
-            a(), b(), c(), d(), table, host_lengths=lengths, states=states(), longest_run=run
+            a(),
+            b(),
+            c(),
+            d(),
+            table,
+            host_seq_lens=lengths,
+            state_indices=states(),
+            max_state_chain=run,
         )
     edges = [chunk.start for chunk in chunks] + [len(tokens)]
     starts = upload.ints([edge - edges[0] for edge in edges])
@@ -76,7 +83,7 @@ class RequestTable:
     def nbytes(requests: int, context_length: int) -> int:
         return 4 * requests * (-(-context_length // PAGE_SIZE) + 1)
 
-    def stage(self, batch: Batch, upload: Upload) -> Callable[[], ForwardBatch]:
+    def stage(self, batch: SchedulerOutput, upload: Upload) -> Callable[[], ForwardBatch]:
         """The result writes the new pages into the table, and gives the model's inputs."""
         rows = batch.rows
         for request in batch.new_requests:
@@ -95,7 +102,7 @@ class RequestTable:
             # Past its own pages a row has an earlier request's, which its length keeps unread.
             inputs = make_batch(self._page_table[:, :width].index_select(0, staged_indices()))
             if has_in_flight:  # only in rows of one token, which come first
-                tokens = inputs.tokens[: len(rows)]
+                tokens = inputs.input_ids[: len(rows)]
                 last = self._last_tokens.index_select(0, staged_indices())
                 torch.where(tokens == IN_FLIGHT, last, tokens, out=tokens)
             return inputs

@@ -13,8 +13,9 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from server.core.config import PAGE_SIZE
+from server.core.device import Device
 from server.core.forward_batch import ForwardBatch
-from server.engine.batch import SCRATCH_PAGE, Batch, Row, RowResult, StateSlots
+from server.engine.batch import SCRATCH_PAGE, Row, RowResult, SchedulerOutput, StateSlots
 from server.engine.core import Launched, Masks
 from server.engine.inputs import RequestTable, stage_rows
 from server.engine.network import Network
@@ -23,7 +24,6 @@ from server.engine.sampling.penalties import Penalties
 from server.engine.sampling.sampler import Mask, Sample, Sampler
 from server.engine.transfer import ReadBack, Upload
 from server.models.decoder import Decoder
-from server.platforms.device import Device
 
 if TYPE_CHECKING:
     from server.engine.adapters import AdapterCache
@@ -64,7 +64,7 @@ class _Step:
         return self.results
 
 
-class Runner(Network):
+class ModelRunner(Network):
     def __init__(
         self,
         model: Decoder,
@@ -95,7 +95,7 @@ class Runner(Network):
         """The logits after every token, without a graph."""
         return self.model.logits(self.model(batch, self.caches), batch.adapter_slots)
 
-    def launch(self, batch: Batch, masks: Masks | None = None) -> Launched:
+    def launch(self, batch: SchedulerOutput, masks: Masks | None = None) -> Launched:
         """Only rank 0's results mean anything."""
         if batch.for_draft:
             assert self.draft is not None
@@ -137,7 +137,7 @@ class Runner(Network):
         return self._device.masker(by_place) if by_place else None
 
     def _stage_model(
-        self, batch: Batch, drawn: list[int], step: _Step
+        self, batch: SchedulerOutput, drawn: list[int], step: _Step
     ) -> Callable[[], Tensor | None]:
         """The result gives the logits of the rows that draw a token."""
         rows, graphs = batch.rows, self.graphs

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING
 
 from server.core.config import PAGE_SIZE
 from server.core.protocol import EngineStats, Output, Submit
-from server.engine.batch import EDITED_REQUESTS, Batch, Row, RowResult, edits_logits
+from server.engine.batch import EDITED_REQUESTS, Row, RowResult, SchedulerOutput, edits_logits
 from server.engine.pages import PagePool
 from server.engine.sequence import Sequence
 from server.engine.waiting import WaitingQueue
@@ -37,23 +37,22 @@ class Scheduler:
         self,
         pages: int,
         *,
-        max_running: int,
-        chunk_size: int,
-        whole_prompts: bool = False,
+        max_running_requests: int,
+        chunked_prefill_size: int,
+        disable_chunked_prefill: bool = False,
         low_priority_first: bool = False,
         adapter_slots: int = 0,
         prefix_cache: bool,
         seed: int | None,
         state_slots: int = 0,
     ) -> None:
-        """With `whole_prompts`, the prompt that reaches `chunk_size` is a step's last, uncut."""
         self.pool = PagePool(pages)
         self._states: StatePool | None = None
         if state_slots:  # the model has recurrent layers
             from server.engine import states
 
             self._states = states.StatePool(state_slots, snapshots=prefix_cache)
-        self._chunk_size, self._whole_prompts = chunk_size, whole_prompts
+        self._chunk_size, self._whole_prompts = chunked_prefill_size, disable_chunked_prefill
         self._prefix_cache = prefix_cache
         self._adapter_slots = adapter_slots
         self._seeds = Random(seed)
@@ -61,7 +60,7 @@ class Scheduler:
         self._arrivals = itertools.count()
         self._waiting = WaitingQueue()
         self._running: dict[int, Sequence] = {}  # oldest first
-        self._free_indices = list(range(max_running))  # in order
+        self._free_indices = list(range(max_running_requests))  # in order
         self._in_flight: deque[_Work] = deque()  # oldest step first
         self._ended_matches: list[int] = []
         self._prefix_hit_tokens = self._preemptions = 0
@@ -127,11 +126,11 @@ class Scheduler:
         ended, self._ended_matches = self._ended_matches, []
         return ended
 
-    def schedule(self) -> Batch | None:
+    def schedule(self) -> SchedulerOutput | None:
         """The next step, or None if nothing can run until the step in flight has finished."""
         if not self._grow_running():
             return None
-        batch, decodes, chunks = Batch([]), _Work(), _Work()
+        batch, decodes, chunks = SchedulerOutput([]), _Work(), _Work()
         budget = self._chunk_size  # for prompts: a decode always runs
 
         def add(sequence: Sequence) -> None:
@@ -228,7 +227,7 @@ class Scheduler:
                 return self._waiting.first_without_adapter()
         return first
 
-    def _admit(self, sequence: Sequence, batch: Batch) -> bool:
+    def _admit(self, sequence: Sequence, batch: SchedulerOutput) -> bool:
         """Shares the full pages that are cached, and copies the one that goes on from there."""
         free, edits = self._free_indices, edits_logits(sequence.request.sampling)
         if not free or (edits and free[0] >= EDITED_REQUESTS):

@@ -7,7 +7,7 @@ from enum import Enum, auto
 from typing import TYPE_CHECKING, Literal, NotRequired, Protocol, TypedDict
 
 if TYPE_CHECKING:
-    from server.core.config import Task
+    from server.core.config import PoolingTask
     from server.frontend.adapters import Adapters
     from server.frontend.engine_client import EngineClient
     from server.frontend.text.tokenizer import Tokenizer
@@ -73,7 +73,7 @@ class ServedModel:
     vocab_size: int
     context_length: int  # the most that a prompt and its output may total
     info: Mapping[str, object]  # the body of `/model_info`
-    task: "Task | None" = None  # of an embedding model or a reranker
+    task: "PoolingTask | None" = None  # of an embedding model or a reranker
     hidden_size: int = 0
 
     @property

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from server.core.config import Task
+from server.core.config import PoolingTask
 from server.frontend.errors import InvalidRequestError
 from server.frontend.events import TextDelta
 from server.frontend.lifecycle import ServedModel
@@ -81,7 +81,7 @@ class Reranker:
         task = model.task
         if task is None and is_for_pairs:
             yes, no = map(model.tokenizer.backend.token_to_id, ("yes", "no"))
-            task = Task(kind="rerank", answers=(yes, no))
+            task = PoolingTask(kind="rerank", answers=(yes, no))
         if task is None or task.kind != "rerank":
             remedy = "Use /v1/embeddings." if task else "A reranker needs its --chat-template."
             raise InvalidRequestError(None, f"This model does not rerank. {remedy}")
@@ -128,7 +128,7 @@ class Reranker:
         return replace(chat, variables={"instruct": instruct}) if instruct else chat
 
 
-def _chat(task: Task, system: str, **turns: str) -> Chat:
+def _chat(task: PoolingTask, system: str, **turns: str) -> Chat:
     turns = {"system": system, **turns} if system else turns
     messages = [{"role": role, "content": content} for role, content in turns.items()]
     return Chat(messages, add_generation_prompt=task.add_generation_prompt)

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Protocol
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from server.core.device import ProcessGroup
     from server.core.kernels import Kernels
-    from server.platforms.collectives import Group
 
 
 class LinearWeight(Protocol):
@@ -32,7 +32,7 @@ class Linear:
         self,
         weight: LinearWeight,
         bias: Tensor | None = None,
-        sum_over: Group | None = None,
+        sum_over: ProcessGroup | None = None,
         adapt: Callable[[Tensor, Tensor], None] | None = None,
     ) -> None:
         """`adapt` takes the input and this rank's output, and adds the adapters' term to that."""

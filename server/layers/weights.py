@@ -12,9 +12,9 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from server.core.config import ModelConfig
+    from server.core.device import Device
     from server.layers.lora.slots import LoraSlots
     from server.layers.quantization import QuantMethod
-    from server.platforms.device import Device
 
 
 class Weights(NamedTuple):

@@ -72,7 +72,7 @@ class Decoder:
             x = layer(x, residual, cache, attend, batch)
         hidden = self._kernels.add_rms_norm(x, residual, self.norm)
         if self.outputs is not None:
-            self._kernels.scatter_rows(self.outputs, batch.slots, hidden)
+            self._kernels.scatter_rows(self.outputs, batch.slot_mapping, hidden)
         return hidden
 
     def logits(self, hidden: Tensor, adapter_slots: Tensor | None = None) -> Tensor:
@@ -86,5 +86,5 @@ class Decoder:
 
     def _inputs(self, batch: ForwardBatch) -> tuple[Tensor | None, Tensor]:
         """What the first layer adds up."""
-        embedded = self._kernels.embedding(batch.tokens, self.embed, self._first_token)
+        embedded = self._kernels.embedding(batch.input_ids, self.embed, self._first_token)
         return None, self._group.all_reduce(embedded)

@@ -25,7 +25,7 @@ class MtpLayer(Decoder):
 
     def _inputs(self, batch: ForwardBatch) -> tuple[Tensor, Tensor]:
         norm, (_, embedded) = self._kernels.add_rms_norm, super()._inputs(batch)
-        hidden = self._kernels.embedding(batch.slots, self.model_outputs, 0)
+        hidden = self._kernels.embedding(batch.slot_mapping, self.model_outputs, 0)
         return (
             self.hidden_fc(norm(None, hidden, self.hidden_norm)),
             self.embedding_fc(norm(None, embedded, self.embedding_norm)),

@@ -9,7 +9,7 @@ from torch import Tensor
 TIMEOUT = timedelta(days=1)  # the front's timeouts come first, and name the rank at fault
 
 
-class Group:
+class TorchProcessGroup:
     description = "torch's"  # ranks can work together only if theirs are the same
 
     def __init__(self, rank: int, size: int, device: torch.device) -> None:

@@ -1,20 +1,18 @@
 """What a rank asks of its device."""
 
 import gc
-from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable
 from importlib import import_module
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from server.core.kernels import Kernels, Recorder
-from server.platforms.collectives import Group
+from server.core.device import Device
+from server.platforms.collectives import TorchProcessGroup
 from server.platforms.host_memory import trim_heap
 
-TRANSFER_BYTES = 16 << 20  # the most that an uploader takes at once
 MASKED = -1e30  # below any logit, yet a row of them has a finite sum, so a NaN still shows
 _MASKED_ROWS_AT_ONCE = 64
 
@@ -36,82 +34,18 @@ class DeviceOptions(NamedTuple):
         return self.rank % self.local_size
 
 
-class MemoryRequest(NamedTuple):
-    """What the size of a KV pool depends on, in bytes for each rank."""
-
-    weights: int
-    context: int  # the keys and values of one whole context
-    fraction: float | None  # --mem-fraction-static
-    utilization: float | None  # --gpu-memory-utilization, which has to cover `working` too
-    working: int  # what the largest step needs for a moment
-    has_size: bool  # the user chose one, which has only to fit
-    host_free: int
-    host_reserve: int
-
-
-class KVBudget(NamedTuple):
-    free: int
-    for_pool: float
-    remedy: str
-
-
-class Uploader:
-    """Brings weights to their storage, from any thread. Host memory is simply filled."""
-
-    def upload(self, fill: Callable[[Tensor], None], target: Tensor) -> None:
-        """`fill` writes the values into a host tensor of the target's shape and type."""
-        fill(target)
-
-    def wait(self) -> None:
-        """Until every upload has landed."""
-
-
-class Device(ABC):
-    canary_tokens: ClassVar[int]  # enough to meet every kernel; a page at most
-    shares_cores: ClassVar[bool]  # background threads take time from the model
-    is_asynchronous: bool  # a launch returns before its work is done, so the host can run ahead
-
-    torch_device: torch.device
-    group: Group
+class TorchBackedDevice(Device):
+    group: TorchProcessGroup
 
     def __init__(self) -> None:
-        self.notes: list[str] = []  # these and the warnings are logged once, for rank 0
-        self.warnings: list[str] = []
-
-    @abstractmethod
-    def kernels(self, dtype: torch.dtype) -> Kernels:
-        """For a model whose weights have that type."""
+        self.notes, self.warnings = [], []
 
     def quantized_kernels(self, method: str) -> Any:
-        """What multiplies by weights as they are stored, or None.
-
-        "packed" widens the weights as it reads them. "fp8" quantizes the activations too.
-        """
         if method != "packed":
             return None
         from server.platforms.torch_ops.packed import TorchPackedKernels
 
         return TorchPackedKernels()
-
-    @abstractmethod
-    def recorder(self) -> Recorder | None:
-        """None if these kernels cannot be recorded."""
-
-    @abstractmethod
-    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """Storage that lasts."""
-
-    def placeholder(self, shape: tuple[int, ...], dtype: torch.dtype, *, on_host: bool) -> Tensor:
-        """For a weight whose values are still to come. One `on_host` is copied over at each use."""
-        return self.zeros(shape, dtype)
-
-    @abstractmethod
-    def kv_budget(self, request: MemoryRequest) -> KVBudget:
-        """Call it before the weights take their memory."""
-
-    def uploader(self, threads: int) -> Uploader:
-        """Call it once the storage exists."""
-        return Uploader()
 
     def upload(self, host: Tensor) -> Tensor:
         """A step's inputs on the device, without waiting for the work before them."""
@@ -140,19 +74,15 @@ class Device(ABC):
 
         return mask
 
-    def enter_thread(self) -> None:  # noqa: B027
-        """Call it first on each new thread."""
-
-    def synchronize(self) -> None:  # noqa: B027
-        """Waits for all that has been launched."""
-
     def release_memory(self) -> None:
         """Hands back what the allocators keep for reuse."""
         gc.collect()  # a runner and its graphs refer to each other
         trim_heap()
 
 
-def open_device(platform: str, options: DeviceOptions) -> Device:
+def open_device(platform: str, options: DeviceOptions) -> TorchBackedDevice:
     torch.get_num_threads()  # fixes this thread's team, before commit's threads choose theirs
-    device: Device = import_module(f"server.platforms.{platform}.device").open_device(options)
+    device: TorchBackedDevice = import_module(f"server.platforms.{platform}.device").open_device(
+        options
+    )
     return device

@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 from launcher.checkpoint.configs.ignored_keys import ignored_keys
 from launcher.checkpoint.configs.rope import override_rope, read_rope
 from launcher.checkpoint.formats.mistral import params_as_config
-from server.core.config import ModelConfig, Task
+from server.core.config import ModelConfig, PoolingTask
 from server.errors import LaunchError
 from server.files import parse, read_json, text_model_keys
 from server.layers.quantization import QuantConfig, read_quantization
@@ -39,7 +39,7 @@ class StoredConfig(Struct, frozen=True):
     model: ModelConfig
     dtype: str | None
     quantization: QuantConfig | None
-    task: Task | None = None  # of an embedding model or a reranker
+    task: PoolingTask | None = None  # of an embedding model or a reranker
 
 
 class _Config(Struct):

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from launcher.checkpoint.configs.config import StoredConfig
 from launcher.checkpoint.options import CheckpointOptions
-from server.core.config import Pooling, Task
+from server.core.config import Pooling, PoolingTask
 from server.errors import LaunchError
 from server.files import parse, read_bytes, read_json, text_model_keys
 
@@ -132,7 +132,7 @@ def _read_modules(path: Path) -> dict[str, Path]:
     return dict(zip(names[1:], configs[1:], strict=True))
 
 
-def _read_usage(folder: Path) -> Task:
+def _read_usage(folder: Path) -> PoolingTask:
     inputs = _read_optional(path := folder / "sentence_bert_config.json", _Inputs)
     rendering = inputs.processing_kwargs.get("chat_template", {})
     if refused := inputs.unapplied():
@@ -144,7 +144,7 @@ def _read_usage(folder: Path) -> Task:
     prompts = {name: prompt or "" for name, prompt in usage.prompts.items()}
     if (default := usage.default_prompt_name) is not None and default not in prompts:
         raise LaunchError(f"{path} has no prompt {default!r}, which is its default. Correct it.")
-    return Task(
+    return PoolingTask(
         kind="embed",
         dimensions=usage.truncate_dim,
         prompts=prompts,

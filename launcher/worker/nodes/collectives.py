@@ -12,10 +12,10 @@ from torch.distributed import ProcessGroupGloo, TCPStore  # type: ignore[attr-de
 
 from launcher.ipc.messages import Join
 from launcher.ipc.network import address_towards, interface_of
-from server.platforms.collectives import TIMEOUT, Group
+from server.platforms.collectives import TIMEOUT, TorchProcessGroup
 
 
-def join_group(group: Group, task: Join, port: int) -> None:
+def join_group(group: TorchProcessGroup, task: Join, port: int) -> None:
     if group.backend == "gloo" and "GLOO_SOCKET_IFNAME" not in os.environ:
         group.backend = _gloo_at(address_towards(task.peer))
     elif group.backend == "nccl":

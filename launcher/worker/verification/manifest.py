@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from server.engine.runner import Runner
+from server.engine.runner import ModelRunner
 from server.errors import LaunchError
 
 
@@ -27,10 +27,10 @@ class Manifest:
     It keeps what it lists alive, so that neither an object's id nor its address can be reused.
     """
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: ModelRunner) -> None:
         self._entries = {name: (each, _fingerprint(each)) for name, each in _tensors(runner)}
 
-    def check(self, runner: Runner) -> None:
+    def check(self, runner: ModelRunner) -> None:
         found = dict(_tensors(runner))
         for name in found.keys() - self._entries.keys():
             raise _changed(name, "it was added")
@@ -46,7 +46,7 @@ class Manifest:
                 raise _changed(name, ", and ".join(changes))
         self._check_graphs(runner)
 
-    def _check_graphs(self, runner: Runner) -> None:
+    def _check_graphs(self, runner: ModelRunner) -> None:
         extents = sorted(_extent(fingerprint) for _, fingerprint in self._entries.values())
         starts = [start for start, _ in extents]
         reached = [0, *accumulate((stop for _, stop in extents), max)]
@@ -67,7 +67,7 @@ def _changed(name: str, how: str) -> LaunchError:
     )
 
 
-def _tensors(runner: Runner) -> Iterator[tuple[str, Tensor]]:
+def _tensors(runner: ModelRunner) -> Iterator[tuple[str, Tensor]]:
     seen = set()
 
     def walk(item: object, path: str) -> Iterator[tuple[str, Tensor]]:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from msgspec.structs import replace
 
+from server.core.device import TRANSFER_BYTES
 from server.layers.parameters import ITEMSIZE, Parameter, Piece
-from server.platforms.device import TRANSFER_BYTES
 
 OnProgress = Callable[[int, int], None]  # bytes done, and in all
 _SAMPLE_ELEMENTS = 2048

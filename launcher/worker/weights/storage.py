@@ -8,8 +8,8 @@ from torch import Tensor
 
 from launcher.worker.weights.commit import Transfer
 from launcher.worker.weights.readers import torch_dtype
+from server.core.device import Device
 from server.layers.parameters import MATRICES, Parameter
-from server.platforms.device import Device
 
 
 class Storage:

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from server.core.device import Device
 from server.engine.batch import EDITED_REQUESTS, NewRequest, Row
 from server.engine.transfer import Upload
-from server.platforms.device import Device
 
 NAMED_TOKENS = 8192  # room for the biases and the stop tokens of one request
 _BARRED = -1e20  # above `MASKED`, so a grammar that allows nothing else can still end

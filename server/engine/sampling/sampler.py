@@ -9,11 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from server.core.device import Device
 from server.core.protocol import Sampling
 from server.engine.batch import NewRequest, Row, edits_logits
 from server.engine.sampling.penalties import Penalties
 from server.engine.transfer import Upload
-from server.platforms.device import Device
 
 _GREEDY_BELOW = 1e-5
 _ROWS_AT_ONCE = 64  # a row of a large vocabulary takes several MB of scratch memory

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 from msgspec.structs import replace
 
 from server.core.protocol import DraftStats, EngineStats, Output
-from server.engine.batch import Batch, RowResult
+from server.engine.batch import RowResult, SchedulerOutput
 from server.engine.core import EngineCore, Launch, Launched, Masks
 from server.engine.scheduler import Scheduler
 from server.engine.sequence import Sequence
@@ -108,7 +108,7 @@ class SpeculativeCore(EngineCore):
             keep, (a, b, c) = 1 - 1 / _RECENT_STEPS, self._recent
             self._recent = a * keep + sequences, b * keep + drafted, c * keep + accepted
 
-    def _launch_timed(self, batch: Batch, masks: Masks | None = None) -> Launched:
+    def _launch_timed(self, batch: SchedulerOutput, masks: Masks | None = None) -> Launched:
         rows, started = batch.rows, self._clock()
         launched = self._launch_untimed(batch, masks)
 

@@ -17,8 +17,8 @@ from server.engine.batch import (
     IN_FLIGHT,
     PREVIOUS_ROW,
     RESERVED_STATES,
-    Batch,
     Row,
+    SchedulerOutput,
     StateSlots,
 )
 from server.engine.core import Launch
@@ -57,11 +57,11 @@ class ModelDrafter:
         launch: Launch,
         *,
         max_tokens: int,
-        chunk_size: int,
+        chunked_prefill_size: int,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self._model, self._launch, self._clock = model, launch, clock
-        self._max_tokens, self._chunk_size = max_tokens, chunk_size
+        self._max_tokens, self._chunk_size = max_tokens, chunked_prefill_size
         self._pacer, self._rate = Pacer(model.share), Rate(_PRIOR, memory=128)
         self._progress: WeakKeyDictionary[Sequence, _Progress] = WeakKeyDictionary()
         self._filled: dict[int, bytes] = {}  # the key of each page that is whole in its pool
@@ -81,10 +81,10 @@ class ModelDrafter:
         drafts: dict[Sequence, list[int]] = {sequence: [] for sequence in wanted}
         if singles or chunks:
             # No pass waits for the one before: its tokens stay on the device.
-            passes = [(picking, self._launch(Batch(singles + chunks, for_draft=True)))]
+            passes = [(picking, self._launch(SchedulerOutput(singles + chunks, for_draft=True)))]
             while picking := [each for each in picking if wanted[each] > len(passes)]:
                 rows = [self._guessed_row(sequence, len(passes)) for sequence in picking]
-                passes.append((picking, self._launch(Batch(rows, for_draft=True))))
+                passes.append((picking, self._launch(SchedulerOutput(rows, for_draft=True))))
             for sequences, launched in passes:
                 for sequence, result in zip(sequences, launched(), strict=True):
                     drafts[sequence].append(-1 if result.token is None else result.token)

@@ -5,15 +5,15 @@ from itertools import accumulate
 
 from torch import Tensor
 
+from server.core.device import Device
 from server.core.forward_batch import ForwardBatch
-from server.engine.batch import Batch, RowResult
+from server.engine.batch import RowResult, SchedulerOutput
 from server.engine.core import Launched
 from server.engine.inputs import RequestTable
 from server.engine.network import Network
 from server.engine.transfer import ReadBack, Upload
 from server.models.decoder import Decoder
 from server.models.mtp import MtpLayer
-from server.platforms.device import Device
 
 
 class DraftRunner(Network):
@@ -33,7 +33,7 @@ class DraftRunner(Network):
         """Hidden states. Few rows need the head, which is most of an MTP layer's work."""
         return self.model(batch, self.caches)
 
-    def launch(self, batch: Batch) -> Launched:
+    def launch(self, batch: SchedulerOutput) -> Launched:
         """Each pick stays on the device too, for the next batch's `IN_FLIGHT` rows."""
         rows, model, upload, read_back = batch.rows, self.model, Upload(), ReadBack()
         inputs = self._table.stage(batch, upload)

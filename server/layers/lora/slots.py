@@ -12,10 +12,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from server.core.device import Device
 from server.core.kernels import Kernels, LoraWeights
 from server.errors import LaunchError
 from server.layers.lora.targets import Module
-from server.platforms.device import Device
 
 
 class Matrices(NamedTuple):

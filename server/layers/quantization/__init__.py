@@ -27,9 +27,9 @@ from server.layers.parameters import (
 
 if TYPE_CHECKING:
     from server.core.config import ExpertsConfig
+    from server.core.device import Device
     from server.core.kernels import RoutedExperts
     from server.layers.weights import Weights
-    from server.platforms.device import Device
 
 MODULES = {  # that which reads a config, by its `quant_method`
     "awq": "int4",

@@ -32,8 +32,8 @@ from server.layers.quantization.packed import count_packed, keep_packed
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from server.core.device import Device
     from server.layers.weights import Weights
-    from server.platforms.device import Device
 
 FP8 = "float8_e4m3fn"
 BLOCK = 128

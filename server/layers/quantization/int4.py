@@ -40,7 +40,7 @@ from server.layers.quantization.packed import (
 )
 
 if TYPE_CHECKING:
-    from server.platforms.device import Device
+    from server.core.device import Device
 
 _NAMES = {
     "qweight": "weight",

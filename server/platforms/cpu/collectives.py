@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from server.platforms.collectives import Group
+from server.platforms.collectives import TorchProcessGroup
 from server.platforms.cpu.stream import Stream
 
 
-class StreamGroup(Group):
+class StreamGroup(TorchProcessGroup):
     description = "those of the C kernels"
 
     def __init__(self, rank: int, size: int, stream: Stream) -> None:

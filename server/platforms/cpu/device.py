@@ -10,20 +10,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from server.core.device import KVBudget, KVBudgetRequest
 from server.core.kernels import Kernels, Recorder
-from server.platforms.collectives import Group
+from server.platforms.collectives import TorchProcessGroup
 from server.platforms.cpu.collectives import StreamGroup
 from server.platforms.cpu.kernels import NativeKernels
 from server.platforms.cpu.library import Library, load_library
 from server.platforms.cpu.stream import Stream
-from server.platforms.device import MASKED, Device, DeviceOptions, KVBudget, MemoryRequest
+from server.platforms.device import MASKED, DeviceOptions, TorchBackedDevice
 from server.platforms.host_memory import Region
 
 _CONTEXTS = 4  # cached prefixes fill any pool in time, so by default it holds no more than these
 _SMALL_BYTES = 1 << 16
 
 
-def open_device(options: DeviceOptions) -> Device:
+def open_device(options: DeviceOptions) -> TorchBackedDevice:
     return CpuDevice(options, load_library(), _thread_count())
 
 
@@ -33,7 +34,7 @@ def _thread_count() -> int:
     return int(asked) if asked.isdecimal() and int(asked) else torch.get_num_threads()
 
 
-class CpuDevice(Device):
+class CpuDevice(TorchBackedDevice):
     canary_tokens = 1
     shares_cores = True
     is_asynchronous = False
@@ -50,7 +51,7 @@ class CpuDevice(Device):
                 f"Kernels: {self._stream.library.instruction_set}; threads: {threads}"
             )
         else:
-            self.group = Group(options.rank, options.tp_size, self.torch_device)
+            self.group = TorchProcessGroup(options.rank, options.tp_size, self.torch_device)
             self.warnings.append(
                 "The CPU's kernels are not built, so torch's operators run with no graphs, several "
                 "times slower. Install a C compiler, and then launch-server again."
@@ -105,15 +106,15 @@ class CpuDevice(Device):
         """For each value of a mask's byte."""
         return np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, MASKED).astype(np.float32)
 
-    def kv_budget(self, request: MemoryRequest) -> KVBudget:
+    def kv_budget(self, request: KVBudgetRequest) -> KVBudget:
         free = request.host_free
         budget: float = free - request.host_reserve - request.weights
-        if request.fraction is not None:
-            budget = free * request.fraction - request.weights
-        elif not request.has_size:
+        if request.mem_fraction_static is not None:
+            budget = free * request.mem_fraction_static - request.weights
+        elif not request.has_explicit_size:
             budget = min(budget / 2, _CONTEXTS * request.context)
         share = "--mem-fraction-static"
-        if request.utilization:
-            allowed = free * request.utilization - request.host_reserve - request.weights
+        if request.gpu_memory_utilization:
+            allowed = free * request.gpu_memory_utilization - request.host_reserve - request.weights
             budget, share = min(budget, allowed), "--gpu-memory-utilization"
         return KVBudget(free, budget, f"Give the server more memory, or raise {share}.")

@@ -35,10 +35,10 @@ class NativeHybrid:
         states: Tensor,
         batch: ForwardBatch,
     ) -> Tensor:
-        assert batch.states is not None
+        assert batch.state_indices is not None
         stream, rows, at = self._stream, qkvz.shape[0], columns(config)
         sizes = config.key_heads, config.value_heads, config.key_dim, config.value_dim, config.taps
-        sequences = len(batch.chunks), batch.chunk_starts, *batch.states
+        sequences = len(batch.chunks), batch.chunk_starts, *batch.state_indices
         mixed = stream.empty(rows, config.channels)
         net = *sizes, *sequences, states, qkvz, mixed
         conv = weights.conv, DTYPES[weights.conv.dtype]

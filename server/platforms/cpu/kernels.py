@@ -105,7 +105,7 @@ class _Attention:
         self, stream: Stream, batch: ForwardBatch, rope: Rope, heads: int, dtype: torch.dtype
     ) -> None:
         self._stream, self._batch, self._heads, self._dtype = stream, batch, heads, dtype
-        rows, pairs = len(batch.tokens), len(rope.frequencies)
+        rows, pairs = len(batch.input_ids), len(rope.frequencies)
         self._table = stream.empty(rows, 2 * pairs)
         stream.launch(
             "rope_table", rows, self._table, batch.positions, rope.frequencies, pairs, rope.scale
@@ -113,9 +113,9 @@ class _Attention:
         self._partials: Tensor | None = None
         self._sequences = None
         if batch.chunks:
-            sequences = list(range(batch.decodes))
-            for sequence, chunk in enumerate(batch.chunks, batch.decodes):
-                sequences += [sequence] * chunk.size
+            sequences = list(range(batch.num_decodes))
+            for sequence, chunk in enumerate(batch.chunks, batch.num_decodes):
+                sequences += [sequence] * chunk.num_tokens
             self._sequences = torch.tensor(sequences, dtype=torch.int32)
 
     def __call__(
@@ -126,7 +126,9 @@ class _Attention:
         paged = (*_typed(cache), both_heads // 2, head_dim)
         norms = (*_norm(q_norm), *_norm(k_norm))
         table = self._table, self._table.shape[1] // 2
-        stream.launch("rope_and_store", rows, qkv, *table, batch.slots, heads, *paged, *norms)
+        stream.launch(
+            "rope_and_store", rows, qkv, *table, batch.slot_mapping, heads, *paged, *norms
+        )
         if self._partials is None:
             self._partials = stream.empty(_PARTIALS, head_dim + 2)
         out = stream.empty(rows, heads * head_dim, dtype=self._dtype)

@@ -9,19 +9,20 @@ import torch
 from torch import Tensor
 
 from server.core.config import PAGE_SIZE
+from server.core.device import KVBudget, KVBudgetRequest, WeightUploader
 from server.core.kernels import Kernels, Recorder
-from server.platforms.collectives import Group
+from server.platforms.collectives import TorchProcessGroup
 from server.platforms.cuda import internals, requirements, transfers
 from server.platforms.cuda.graphs import CudaRecorder
 from server.platforms.cuda.uploader import PinnedRing
-from server.platforms.device import Device, DeviceOptions, KVBudget, MemoryRequest, Uploader
+from server.platforms.device import DeviceOptions, TorchBackedDevice
 from server.platforms.torch_ops.kernels import TorchKernels
 
 _DEFAULT_FRACTION = 0.85
 _RUNTIME_BYTES = 1 << 30  # graphs, loaded kernels and cuBLAS's workspaces
 
 
-def open_device(options: DeviceOptions) -> Device:
+def open_device(options: DeviceOptions) -> TorchBackedDevice:
     device = CudaDevice(options)
     requirements.check_gpus(options, device.torch_device)
     if options.attention_backend == "triton":
@@ -36,7 +37,7 @@ def open_device(options: DeviceOptions) -> Device:
     return device
 
 
-class CudaDevice(Device):
+class CudaDevice(TorchBackedDevice):
     canary_tokens = PAGE_SIZE  # both attention kernels, and many rows to tell noise from a fault
     shares_cores = False
     is_asynchronous = True
@@ -44,7 +45,7 @@ class CudaDevice(Device):
     def __init__(self, options: DeviceOptions) -> None:
         super().__init__()
         self.torch_device = torch.device("cuda", options.base_gpu_id + options.local_rank)
-        self.group = Group(options.rank, options.tp_size, self.torch_device)
+        self.group = TorchProcessGroup(options.rank, options.tp_size, self.torch_device)
         self._triton = options.attention_backend == "triton"
         self._dequantizes = options.dequantize
         # torch hands out 32 streams in turn, so one made for each load would in time be shared.
@@ -108,12 +109,21 @@ class CudaDevice(Device):
         """The free and the total bytes, before any model took its share."""
         return torch.cuda.mem_get_info(self.torch_device)
 
-    def kv_budget(self, request: MemoryRequest) -> KVBudget:
+    def kv_budget(self, request: KVBudgetRequest) -> KVBudget:
         free, total = self._memory
-        budget = free - (1 - (request.fraction or _DEFAULT_FRACTION)) * total - request.weights
+        budget = (
+            free
+            - (1 - (request.mem_fraction_static or _DEFAULT_FRACTION)) * total
+            - request.weights
+        )
         share = "--mem-fraction-static"
-        if request.utilization:  # a share of the whole, so other programs' memory does not count
-            allowed, share = min(free, request.utilization * total), "--gpu-memory-utilization"
+        if (
+            request.gpu_memory_utilization
+        ):  # a share of the whole, so other programs' memory does not count
+            allowed, share = (
+                min(free, request.gpu_memory_utilization * total),
+                "--gpu-memory-utilization",
+            )
             budget = allowed - request.weights - request.working - _RUNTIME_BYTES
         return KVBudget(free, budget, f"Raise {share} or --tp-size, or use --cpu-offload-gb.")
 
@@ -121,7 +131,7 @@ class CudaDevice(Device):
     def _upload_stream(self) -> torch.cuda.Stream:
         return torch.cuda.Stream(self.torch_device)
 
-    def uploader(self, threads: int) -> Uploader:
+    def uploader(self, threads: int) -> WeightUploader:
         ring = PinnedRing(threads + 2, self.torch_device, self._upload_stream)
         self.synchronize()  # the placeholders must land before another stream brings weights
         return ring

@@ -19,5 +19,7 @@ class TritonHybrid(TorchHybrid):
         states: Tensor,
         batch: ForwardBatch,
     ) -> Tensor:
-        assert batch.states is not None
-        return delta_rule(config, weights, qkvz, ba, states, *batch.states, batch.chunk_starts)
+        assert batch.state_indices is not None
+        return delta_rule(
+            config, weights, qkvz, ba, states, *batch.state_indices, batch.chunk_starts
+        )

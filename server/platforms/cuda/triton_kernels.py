@@ -74,16 +74,18 @@ class _Attention:
         self._batch, self._heads, self._capability = batch, heads, capability
         self._cos, self._sin = rope.cos_sin(batch.positions)
         if batch.chunks:
-            self._longest = max(chunk.size for chunk in batch.chunks)
+            self._longest = max(chunk.num_tokens for chunk in batch.chunks)
 
     def __call__(
         self, qkv: Tensor, cache: Tensor, q_norm: Norm | None, k_norm: Norm | None, window: int = 0
     ) -> Tensor:
-        batch, n = self._batch, self._batch.decodes
+        batch, n = self._batch, self._batch.num_decodes
         qkv = qkv.view(len(qkv), -1, cache.shape[2])
         norms = (q_norm.weight, *k_norm) if q_norm and k_norm else (None, None, 0, 0)
-        fused.rope_and_store(qkv, self._cos, self._sin, cache, batch.slots, self._heads, *norms)
-        q, table, lengths = qkv[:, : self._heads], batch.page_table, batch.lengths
+        fused.rope_and_store(
+            qkv, self._cos, self._sin, cache, batch.slot_mapping, self._heads, *norms
+        )
+        q, table, lengths = qkv[:, : self._heads], batch.page_table, batch.seq_lens
         parts = []
         if n:
             parts.append(decode_attention(q[:n], cache, table[:n], lengths[:n], PAGE_SIZE, window))

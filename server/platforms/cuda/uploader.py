@@ -6,10 +6,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from server.platforms.device import TRANSFER_BYTES, Uploader
+from server.core.device import TRANSFER_BYTES, WeightUploader
 
 
-class PinnedRing(Uploader):
+class PinnedRing(WeightUploader):
     """Made beforehand, since pinning memory during a capture would stall."""
 
     def __init__(self, slots: int, device: torch.device, stream: torch.cuda.Stream) -> None:

@@ -33,7 +33,7 @@ def rms_norm(x: Tensor, norm: Norm) -> Tensor:
 class SdpaAttention:
     def __init__(self, batch: ForwardBatch, rope: Rope, heads: int) -> None:
         self._heads = heads
-        self._slots = batch.slots.long()
+        self._slots = batch.slot_mapping.long()
         cos, sin = rope.cos_sin(batch.positions)
         self._cos = torch.cat((cos, cos), 1)[:, None]
         self._sin = torch.cat((-sin, sin), 1)[:, None]
@@ -44,15 +44,15 @@ class SdpaAttention:
             return (pages * PAGE_SIZE + offsets).flatten(1)[:, :length]
 
         self._groups: list[tuple[slice, Tensor, Tensor]] = []
-        lengths = batch.host_lengths or [table.shape[1] * PAGE_SIZE] * len(table)
-        for rows in _group_rows(lengths[: batch.decodes]):
+        lengths = batch.host_seq_lens or [table.shape[1] * PAGE_SIZE] * len(table)
+        for rows in _group_rows(lengths[: batch.num_decodes]):
             slots = history(rows, longest := max(lengths[rows]))
-            seen = torch.arange(longest, device=cos.device) < batch.lengths[rows, None]
+            seen = torch.arange(longest, device=cos.device) < batch.seq_lens[rows, None]
             # A masked NaN still poisons a sum, so padding reads the sequence's own first slot.
             self._groups.append((rows, torch.where(seen, slots, slots[:, :1]), seen[:, None, None]))
         self._chunks = [
             (slice(start, start + size), history(slice(row, row + 1), length)[0])
-            for row, (start, size, length) in enumerate(batch.chunks, batch.decodes)
+            for row, (start, size, length) in enumerate(batch.chunks, batch.num_decodes)
         ]
 
     def __call__(

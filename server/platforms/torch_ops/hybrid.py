@@ -29,8 +29,8 @@ class TorchHybrid:
         states: Tensor,
         batch: ForwardBatch,
     ) -> Tensor:
-        assert batch.states is not None
-        (reads, writes), n = batch.states, batch.decodes
+        assert batch.state_indices is not None
+        (reads, writes), n = batch.state_indices, batch.num_decodes
         qkv, z, b, a = _unpack(config, qkvz.float(), _nan_if_infinite(ba.float()))
         rates = _nan_if_infinite(weights.a_log).exp()
         decay = (-rates * softplus(a + _nan_if_infinite(weights.dt_bias))).exp()
@@ -39,7 +39,7 @@ class TorchHybrid:
             first = states.index_select(0, reads[:n].clamp(min=0))
             state, decodes = first, [each[:n] for each in tokens]
             # Each round settles one more token of every run.
-            for _ in range(batch.longest_run - 1):
+            for _ in range(batch.max_state_chain - 1):
                 _step(config, weights.conv, state := state.clone(), *decodes)
                 state = torch.where(reads[:n, None] < 0, state.roll(1, 0), first)
             parts.append(_step(config, weights.conv, state, *decodes))

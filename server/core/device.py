@@ -1,0 +1,129 @@
+"""The interface between a rank and its device. Each platform implements it.
+
+The layers, the engine and the worker reach the hardware only through these types. This module does
+not import torch.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+    from server.core.kernels import Kernels, Recorder
+
+TRANSFER_BYTES = 16 << 20  # the most that a `WeightUploader` takes in one call
+
+
+class ProcessGroup(Protocol):
+    """The collectives of tensor parallelism. With one rank, each returns its argument."""
+
+    rank: int
+    size: int
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """Sum `x` over the ranks, in place."""
+
+    def all_reduce_min(self, value: int) -> int:
+        """Return the minimum over the ranks, or `value` if the group is not connected yet."""
+
+    def all_gather_columns(self, x: Tensor, total: int) -> Tensor:
+        """Concatenate each rank's `shard` of `total` columns."""
+
+
+class KVBudgetRequest(NamedTuple):
+    """What the size of a KV pool depends on. Sizes are in bytes, for one rank."""
+
+    weights: int
+    context: int  # the keys and values of one full context
+    mem_fraction_static: float | None
+    gpu_memory_utilization: float | None  # this share must also cover `working`
+    working: int  # the temporary memory of the largest step
+    has_explicit_size: bool  # the user set the pool's size, so it only has to fit
+    host_free: int
+    host_reserve: int
+
+
+class KVBudget(NamedTuple):
+    free: int
+    for_pool: float
+    remedy: str  # what to tell the user if the pool does not fit
+
+
+class WeightUploader:
+    """Copies weights into their storage, from any thread. This base class fills host memory."""
+
+    def upload(self, fill: Callable[[Tensor], None], target: Tensor) -> None:
+        """Call `fill` on a host tensor like `target`, and copy the values to `target`."""
+        fill(target)
+
+    def wait(self) -> None:
+        """Block until every upload has finished."""
+
+
+class Device(ABC):
+    canary_tokens: ClassVar[int]  # enough to run every kernel, and at most one page
+    shares_cores: ClassVar[bool]  # background threads take time away from the model
+    is_asynchronous: bool  # a launch returns before its work is done, so the host can run ahead
+
+    torch_device: torch.device
+    group: ProcessGroup
+    notes: list[str]  # rank 0 logs these and the warnings once
+    warnings: list[str]
+
+    @abstractmethod
+    def kernels(self, dtype: torch.dtype) -> Kernels:
+        """Return the kernels for a model whose weights have this dtype."""
+
+    @abstractmethod
+    def quantized_kernels(self, method: str) -> Any:
+        """Return the kernels that multiply by quantized weights as they are stored, or None.
+
+        "packed" dequantizes the weights as it reads them. "fp8" also quantizes the activations.
+        """
+
+    @abstractmethod
+    def recorder(self) -> Recorder | None:
+        """Return a recorder for one model's graphs, or None if the kernels cannot be captured."""
+
+    @abstractmethod
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Allocate long-lived storage."""
+
+    def placeholder(self, shape: tuple[int, ...], dtype: torch.dtype, *, on_host: bool) -> Tensor:
+        """Allocate storage for a weight that is not loaded yet. `on_host` means offloaded."""
+        return self.zeros(shape, dtype)
+
+    @abstractmethod
+    def kv_budget(self, request: KVBudgetRequest) -> KVBudget:
+        """Compute the memory that a KV pool may take. Call this before allocating the weights."""
+
+    def uploader(self, threads: int) -> WeightUploader:
+        """Create the uploader for a model. Call this after allocating the model's storage."""
+        return WeightUploader()
+
+    @abstractmethod
+    def upload(self, host: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def read_back(self, tensor: Tensor) -> Callable[[], Tensor]: ...
+
+    @abstractmethod
+    def argmax(self, logits: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def masker(self, masks: dict[int, bytes]) -> Callable[[Tensor], None]: ...
+
+    def enter_thread(self) -> None:  # noqa: B027
+        """Prepare the calling thread to use the device. Every new thread calls this first."""
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Wait for all work that has been launched."""
+
+    @abstractmethod
+    def release_memory(self) -> None:
+        """Return the memory that the allocators have cached to the system."""
