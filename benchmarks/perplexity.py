@@ -19,7 +19,7 @@ from launcher.settings.fields import Settings
 from launcher.settings.groups import DEFAULT_MODEL
 from launcher.tasks.progress import Progress
 from launcher.wiring import checkpoint_options
-from tests.checkpoint.library_fp8 import SCHEMES, save_fp8
+from tests.support.library_fp8 import SCHEMES, save_fp8
 from tests.support.process import ServerProcess
 
 WINDOW = 512

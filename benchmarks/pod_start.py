@@ -19,8 +19,8 @@ import psutil
 from benchmarks.checkpoints import model_folder
 from benchmarks.harness import LAUNCH_SERVER, Process, latin_square, machine, print_table
 from benchmarks.page_cache import evict
-from tests.deploy.cluster.release import Release, client, hold
-from tests.deploy.manifests import CONFIGS
+from tests.support.cluster import Release, client, hold
+from tests.support.manifests import CONFIGS
 from tests.support.process import wait_for
 
 QUIET = 3  # seconds, for what Kubernetes still does after a pod has gone

@@ -6,6 +6,10 @@ import pytest
 # Tests run side by side on few cores, where teams of spinning threads starve each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+pytest.register_assert_rewrite("tests.support")
+# These modules define the fixtures that several folders use.
+pytest_plugins = [f"tests.support.{name}" for name in ("container", "fake_hub", "resolving", "s3")]
+
 
 @pytest.fixture(scope="session")
 def tiny():

@@ -6,13 +6,12 @@ import pytest
 import torch
 
 from server.errors import LaunchError
-from tests.models.test_hybrids import save_multimodal
 from tests.simulator import CUDA, Simulator
 from tests.support import engine
 from tests.support.adapters import RECIPES, assert_scores, generate, load, requests_for, tune_all
 from tests.support.editing import to_fp8
 from tests.support.int4 import to_int4
-from tests.support.models import save_model, tiny_hybrid, tiny_model, tiny_moe
+from tests.support.models import save_model, save_multimodal, tiny_hybrid, tiny_model, tiny_moe
 from tests.support.packed import SCHEMES
 
 pytestmark = pytest.mark.usefixtures("inference_mode")

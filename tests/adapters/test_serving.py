@@ -10,48 +10,28 @@ from safetensors.torch import load_file, save_file
 
 from launcher import Engine, RequestError
 from tests import simulator
-from tests.checkpoint.fake_hub import NAME, FakeHub
-from tests.http.scripted import error_of, metrics
-from tests.lifecycle.test_no_restart import KEY, PROMPT, admin, update
-from tests.pooling.support import assert_close, hidden_states, save_embedder
-from tests.support.adapters import RECIPES, assert_scores, tune
+from tests.support.adapter_requests import (
+    GREEDY,
+    assert_from,
+    assert_serves,
+    load_adapter,
+    post,
+    unload_adapter,
+)
+from tests.support.adapters import RECIPES, tune
+from tests.support.fake_hub import NAME, FakeHub
 from tests.support.models import copy_checkpoint, save_model, tiny_hybrid, tiny_model
+from tests.support.pooling import assert_close, hidden_states, save_embedder
 from tests.support.process import ServerProcess, run_command, wait_for
+from tests.support.scripted import error_of, metrics
+from tests.support.serving import ADMIN_FLAGS, PROMPT, admin, update
 
-GREEDY = {"temperature": 0, "max_new_tokens": 4, "ignore_eos": True}
 CHAT = [{"role": "user", "content": "Hi"}]
 SLOW = pytest.mark.slow
 
 
 def listed(tuned):
     return ["--lora-paths", *(f"{name}={each.folder}" for name, each in tuned.items())]
-
-
-def post(server, **body):
-    usual = {"input_ids": PROMPT, "sampling_params": GREEDY, "return_logprob": True}
-    return server.http.post("/generate", json=usual | body)
-
-
-def assert_from(model, reply):
-    assert "meta_info" in reply, reply
-    meta = reply["meta_info"]
-    scores = (meta.get("input_token_logprobs") or [])[1:] + meta["output_token_logprobs"]
-    assert_scores(model, PROMPT, reply["output_ids"], [score for score, *_ in scores])
-
-
-def assert_serves(server, models, **body):
-    """In one batch. `models` is by adapter."""
-    replies = post(server, input_ids=[PROMPT] * len(models), lora_path=list(models), **body).json()
-    for model, reply in zip(models.values(), replies, strict=True):
-        assert_from(model, reply)
-
-
-def load(server, name, folder, **body):
-    return admin(server, "/load_lora_adapter", lora_name=name, lora_path=str(folder), **body)
-
-
-def unload(server, name):
-    return admin(server, "/unload_lora_adapter", lora_name=name)
 
 
 def phases(server):
@@ -65,7 +45,7 @@ def models(tiny, tuned):
 
 @pytest.fixture(scope="module")
 def server(tiny_folder, tuned):
-    flags = "--served-model-name", "base", "--tp", 2, "--chunked-prefill-size", 24, *KEY
+    flags = "--served-model-name", "base", "--tp", 2, "--chunked-prefill-size", 24, *ADMIN_FLAGS
     slots = "--max-loras", 2, "--max-loaded-loras", 4
     with ServerProcess(tiny_folder, *flags, *slots, *listed(tuned)) as server:
         yield server.wait_ready()
@@ -89,13 +69,13 @@ def test_every_mode(tiny_folder, tuned, models, mode):
 def test_a_hybrid_on_two_ranks_loads_one_among_running_requests(tmp_path, place):
     base = tiny_hybrid()
     flags, env = (simulator.FLAGS, simulator.environment()) if place == "simulator" else ((), None)
-    flags = save_model(base, tmp_path / "base"), *flags, *KEY, "--enable-lora", "--tp", 2
+    flags = save_model(base, tmp_path / "base"), *flags, *ADMIN_FLAGS, "--enable-lora", "--tp", 2
     mine = tune(base, tmp_path / "mine", **RECIPES["all"])
     with ServerProcess(*flags, env=env) as server, ThreadPoolExecutor() as pool:
         endless = GREEDY | {"max_new_tokens": 900}
         running = pool.submit(post, server.wait_settled(), sampling_params=endless)
         wait_for(lambda: metrics(server.http)["requests_running"])
-        assert load(server, "mine", mine.folder).is_success
+        assert load_adapter(server, "mine", mine.folder).is_success
         assert_serves(server, {"mine": mine.model, None: base})
         server.http.post("/abort_request", json={"abort_all": True})
         assert_from(base, running.result().json())
@@ -158,30 +138,30 @@ def test_a_name_can_be_loaded_again_with_other_weights_and_no_new_graph(server, 
     captured = phases(server)["capture"]
     for each in ("all", "patterns"):
         folder = copy_checkpoint(tuned[each].folder, tmp_path / each)
-        assert load(server, "late", folder).json()["success"]
+        assert load_adapter(server, "late", folder).json()["success"]
         shutil.rmtree(folder)
         assert_from(tuned[each].model, post(server, model="late").json())
-        assert "--max-loaded-loras" in load(server, "fifth", tuned[each].folder).text
-        assert unload(server, "late").json()["success"]
+        assert "--max-loaded-loras" in load_adapter(server, "fifth", tuned[each].folder).text
+        assert unload_adapter(server, "late").json()["success"]
         error_of(post(server, model="late"), 404)
     assert phases(server)["capture"] == captured
     assert phases(server)["adapter.verify"]["state"] == "done"
 
 
 def test_a_running_request_outlasts_a_load_and_its_adapters_unloading(server, tuned):
-    assert load(server, "brief", tuned["all"].folder).is_success
+    assert load_adapter(server, "brief", tuned["all"].folder).is_success
     body = {"input_ids": PROMPT, "lora_path": "brief", "return_logprob": True, "rid": "long"}
     body |= {"sampling_params": GREEDY | {"max_new_tokens": 4000}}
     with ThreadPoolExecutor() as pool:
         running = pool.submit(post, server, **body)
         wait_for(lambda: metrics(server.http)["requests_running"])
-        assert unload(server, "brief").is_success
-        assert load(server, "brief", tuned["head"].folder).is_success
+        assert unload_adapter(server, "brief").is_success
+        assert load_adapter(server, "brief", tuned["head"].folder).is_success
         assert_from(tuned["head"].model, post(server, model="brief").json())
         server.http.post("/abort_request", json={"rid": "long"})
         assert running.result().json()["meta_info"]["finish_reason"]["type"] == "abort"
     assert_from(tuned["all"].model, running.result().json())
-    assert unload(server, "brief").is_success
+    assert unload_adapter(server, "brief").is_success
 
 
 @pytest.mark.parametrize(
@@ -195,14 +175,14 @@ def test_a_faulty_adapter_is_refused_and_harms_nothing(
     tensors["base_model.model.model.layers.1.self_attn.v_proj.lora_A.weight"].fill_(value)
     save_file(tensors, path)
     with pytest.raises(AssertionError, match=cause):
-        assert (reply := load(server, "bad", path.parent)).is_success, reply.text
+        assert (reply := load_adapter(server, "bad", path.parent)).is_success, reply.text
     error_of(post(server, lora_path="bad"), 404)
     assert_serves(server, models)
 
 
 @pytest.mark.parametrize(("name", "cause"), [("all", "Unload it"), ("base", "name of a model")])
 def test_a_name_that_is_taken(server, tuned, name, cause):
-    assert cause in error_of(load(server, name, tuned["head"].folder), 400)["message"]
+    assert cause in error_of(load_adapter(server, name, tuned["head"].folder), 400)["message"]
 
 
 def test_they_last_through_an_update_and_sleep(server, tiny_folder, tuned, models, tmp_path):
@@ -211,11 +191,11 @@ def test_they_last_through_an_update_and_sleep(server, tiny_folder, tuned, model
     assert update(server, save_model(other, tmp_path / "other")).is_success
     assert_serves(server, {None: other, "all": on_other})
     assert admin(server, "/release_memory_occupation").is_success
-    assert load(server, "asleep", tuned["head"].folder).is_success
+    assert load_adapter(server, "asleep", tuned["head"].folder).is_success
     assert update(server, tiny_folder).is_success
     assert admin(server, "/resume_memory_occupation").is_success
     assert_serves(server, models | {"asleep": models["head"]})
-    assert unload(server, "asleep").is_success
+    assert unload_adapter(server, "asleep").is_success
 
 
 @SLOW

@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from tests.checkpoint.fake_hub import NAME
 from tests.support.editing import flip_last_byte, to_pickle, write_sums
+from tests.support.fake_hub import NAME
 from tests.support.gate import Gate
 from tests.support.models import reference_logprobs
 from tests.support.process import ServerProcess, free_port, run_command

@@ -7,9 +7,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from server.errors import LaunchError
-from tests.checkpoint.test_logits import LONG, assert_same
 from tests.support.editing import Q, described, edit_config, edit_tensors, take_tensors, to_pickle
 from tests.support.models import save_model, tiny_model
+from tests.support.reference import LONG_PROMPT, assert_folder_matches
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
 
@@ -30,7 +30,7 @@ def test_a_value_head_is_skipped_and_named(folder, tiny, caplog, prefix):
             tensors[prefix + name] = tensors.pop(name)
         tensors["v_head.summary.weight"] = torch.ones(1, 64)
     with caplog.at_level(logging.INFO):
-        assert_same(folder, tiny)
+        assert_folder_matches(folder, tiny)
     assert "Skipped v_head.summary.weight" in caplog.text
 
 
@@ -87,14 +87,14 @@ def test_scaling_pasted_beside_rope_parameters_keeps_the_theta(tmp_path, caplog)
     model = tiny_model(rope_parameters=YARN | {"rope_theta": 5e5}, max_position_embeddings=1024)
     plain = {"rope_type": "default", "rope_theta": 5e5}
     edit_config(save_model(model, tmp_path), rope_parameters=plain, rope_scaling=YARN)
-    assert_same(tmp_path, model, LONG)
+    assert_folder_matches(tmp_path, model, LONG_PROMPT)
     assert "both rope_scaling and rope_parameters" in caplog.text
 
 
 def test_dynamic_rope_is_served_within_the_trained_length(folder, resolve):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 5e5}
-    edit_config(folder, rope_parameters=rope, max_position_embeddings=len(LONG) + 1)
-    assert_same(folder, AutoModelForCausalLM.from_pretrained(folder), LONG)
+    edit_config(folder, rope_parameters=rope, max_position_embeddings=len(LONG_PROMPT) + 1)
+    assert_folder_matches(folder, AutoModelForCausalLM.from_pretrained(folder), LONG_PROMPT)
     with pytest.raises(LaunchError, match="past the 601 positions"):
         resolve(folder, context_length=602)
 

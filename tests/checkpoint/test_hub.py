@@ -17,7 +17,6 @@ from launcher.checkpoint.sources import retry
 from launcher.checkpoint.sources.hub_cache import HubCache
 from launcher.tasks.progress import CancelledWorkError, Progress
 from server.errors import LaunchError
-from tests.checkpoint.fake_hub import NAME
 from tests.support.editing import (
     add_mtp_layers,
     described,
@@ -27,6 +26,7 @@ from tests.support.editing import (
     shard,
     to_pickle,
 )
+from tests.support.fake_hub import NAME
 from tests.support.models import SMOLLM2
 from tests.support.process import wait_for
 

@@ -9,7 +9,6 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer
 
 from server.errors import LaunchError
-from tests.checkpoint.library_fp8 import SCHEMES, save_fp8
 from tests.support.editing import (
     EMBED,
     HEAD,
@@ -27,15 +26,9 @@ from tests.support.editing import (
     to_pickle,
 )
 from tests.support.engine import logprobs
+from tests.support.library_fp8 import SCHEMES, save_fp8
 from tests.support.models import reference_logprobs, save_model, tiny_model
-
-LONG = torch.randint(270, (600,), generator=torch.Generator().manual_seed(0)).tolist()
-SHORT = LONG[:24]
-
-
-def assert_same(folder, model, tokens=SHORT, **settings):
-    expected = reference_logprobs(model, tokens)
-    torch.testing.assert_close(logprobs(folder, tokens, **settings), expected, atol=1e-3, rtol=0)
+from tests.support.reference import LONG_PROMPT, SHORT_PROMPT, assert_folder_matches
 
 
 def as_saved(folder):
@@ -144,7 +137,7 @@ def rope_interleaved(folder):
 )
 def test_folders_as_people_have_them(folder, tiny, change, mapped):
     change(folder)
-    assert_same(folder, tiny, mapped=mapped)
+    assert_folder_matches(folder, tiny, mapped=mapped)
 
 
 @pytest.mark.parametrize(
@@ -161,7 +154,7 @@ def test_folders_as_people_have_them(folder, tiny, change, mapped):
 )
 def test_formats_and_readers(folder, tiny, tmp_path, change, settings):
     change(folder)
-    assert_same(folder, tiny, cache_dir=tmp_path / "cache", **settings)
+    assert_folder_matches(folder, tiny, cache_dir=tmp_path / "cache", **settings)
 
 
 def test_npcache_keeps_bf16_and_follows_its_source(tmp_path):
@@ -173,22 +166,24 @@ def test_npcache_keeps_bf16_and_follows_its_source(tmp_path):
         save_model(model, folder)
         to_pickle(folder, wrap=lambda tensors: {k: v.bfloat16() for k, v in tensors.items()})
         for mapped in (False, True):  # converts, then reads what was converted
-            assert_same(folder, model, mapped=mapped, **settings)
+            assert_folder_matches(folder, model, mapped=mapped, **settings)
 
 
 def test_mistral_in_both_layouts(tmp_path):
     model = tiny_model("mistral", rope_parameters={"rope_type": "default", "rope_theta": 1e6})
     folder = save_model(model, tmp_path / "model")
-    assert_same(folder, model, LONG)
+    assert_folder_matches(folder, model, LONG_PROMPT)
     to_mistral(folder, sliding_window=1024)
     shutil.move(folder / "consolidated.safetensors", folder / "model.safetensors")
     shard(folder, stem="consolidated")
-    assert_same(folder, model, LONG, context_length=1024)
+    assert_folder_matches(folder, model, LONG_PROMPT, context_length=1024)
 
 
 def test_dummy_weights_follow_the_seed(folder):
     take_tensors(folder)
-    a, b, c = (logprobs(folder, SHORT, load_format="dummy", random_seed=n) for n in (1, 1, 2))
+    a, b, c = (
+        logprobs(folder, SHORT_PROMPT, load_format="dummy", random_seed=n) for n in (1, 1, 2)
+    )
     assert torch.equal(a, b)
     assert not torch.allclose(a, c)
 
@@ -209,17 +204,17 @@ def test_every_spelling_of_rope_at_long_positions(tmp_path, rope):
         rope = rope | {"original_max_position_embeddings": 256}
     model = tiny_model(rope_parameters=rope | {"rope_theta": 500000.0})
     folder = save_model(model, tmp_path / "model")
-    assert_same(folder, model, LONG)
+    assert_folder_matches(folder, model, LONG_PROMPT)
     oldest = {key.removeprefix("rope_"): value for key, value in rope.items()}
     for scaling in (rope, oldest):
         edit_config(folder, ["rope_parameters"], rope_theta=500000, rope_scaling=scaling)
-        assert_same(folder, model, LONG)
+        assert_folder_matches(folder, model, LONG_PROMPT)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
 def test_head_size_that_is_not_hidden_size_over_heads(tmp_path, family):
     model = tiny_model(family, head_dim=24, attention_bias=True)
-    assert_same(save_model(model, tmp_path / "model"), model)
+    assert_folder_matches(save_model(model, tmp_path / "model"), model)
 
 
 @pytest.mark.parametrize("names", [[EMBED], [HEAD], [EMBED, HEAD]])
@@ -229,12 +224,12 @@ def test_tied_embeddings_under_either_name_or_both(tmp_path, names):
     with edit_tensors(folder) as tensors:
         table = tensors.pop(EMBED)
         tensors.update({name: table.clone() for name in names})
-    assert_same(folder, model, mapped=True)
+    assert_folder_matches(folder, model, mapped=True)
 
 
 def test_a_tied_flag_over_a_head_that_differs(folder, tiny):
     edit_config(folder, tie_word_embeddings=True)
-    assert_same(folder, tiny)
+    assert_folder_matches(folder, tiny)
 
 
 def test_mixed_dtypes(folder):
@@ -243,7 +238,7 @@ def test_mixed_dtypes(folder):
         for name, dtype in [(Q, torch.bfloat16), (K, torch.float16), (HEAD, torch.float64)]:
             tensors[name] = tensors[name].to(dtype)
         model.load_state_dict(tensors)
-    assert_same(folder, model, mapped=True)
+    assert_folder_matches(folder, model, mapped=True)
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
@@ -251,7 +246,7 @@ def test_non_finite_weights_are_refused_by_name(folder, value):
     with edit_tensors(folder) as tensors:
         tensors[K][3, 5] = value
     with pytest.raises(LaunchError, match=K):
-        logprobs(folder, SHORT)
+        logprobs(folder, SHORT_PROMPT)
 
 
 @pytest.mark.parametrize("style", ["fp8", "compressed-tensors"])
@@ -260,7 +255,7 @@ def test_fp8(tmp_path, style, strategy):
     model = tiny_model(hidden_size=160, intermediate_size=272)  # partial blocks, on both axes
     folder = save_model(model, tmp_path / "model")
     model.load_state_dict(to_fp8(folder, style, strategy))
-    assert_same(folder, model, mapped=True)
+    assert_folder_matches(folder, model, mapped=True)
 
 
 def assert_within_bf16_noise(folder, model, tokens):
@@ -273,7 +268,9 @@ def assert_within_bf16_noise(folder, model, tokens):
 @pytest.mark.parametrize("strategy", SCHEMES)
 def test_fp8_written_by_the_library(tmp_path, strategy):
     source = save_model(tiny_model(hidden_size=160, intermediate_size=272), tmp_path / "source")
-    assert_within_bf16_noise(tmp_path / "fp8", save_fp8(source, tmp_path / "fp8", strategy), SHORT)
+    assert_within_bf16_noise(
+        tmp_path / "fp8", save_fp8(source, tmp_path / "fp8", strategy), SHORT_PROMPT
+    )
 
 
 @pytest.mark.slow

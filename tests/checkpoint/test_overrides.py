@@ -7,9 +7,9 @@ import pytest
 from launcher.settings.fields import config_overrides
 from launcher.settings.parse import parse
 from server.errors import LaunchError
-from tests.checkpoint.test_logits import LONG, assert_same
 from tests.support.editing import edit_config
 from tests.support.models import save_model, tiny_model
+from tests.support.reference import LONG_PROMPT, assert_folder_matches
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
 THETA = {"rope_theta": 1e6}
@@ -44,7 +44,9 @@ def test_yarn_gives_transformers_logits(with_yarn, tmp_path, caplog, saved, flag
     overrides = config_overrides(parse([flag, json.dumps(value)], {}))
     save(with_yarn, tmp_path, saved)
     caplog.clear()
-    assert_same(tmp_path, with_yarn, LONG, json_model_override_args=overrides, context_length=1024)
+    assert_folder_matches(
+        tmp_path, with_yarn, LONG_PROMPT, json_model_override_args=overrides, context_length=1024
+    )
     assert not caplog.messages
 
 

@@ -9,7 +9,7 @@ import yaml
 
 from charts.render import CHART, FILES, HELM, MANIFESTS, render
 from launcher.settings.parse import parse
-from tests.deploy.manifests import (
+from tests.support.manifests import (
     NEWEST,
     arguments,
     built_in,

@@ -6,7 +6,7 @@ import sys
 import sysconfig
 import zipfile
 
-from tests.deploy.manifests import PRESETS_IN_IMAGE, ROOT, container_of, find, pod_of
+from tests.support.manifests import PRESETS_IN_IMAGE, ROOT, container_of, find, pod_of
 
 DOCKERFILE = ROOT / "docker" / "Dockerfile"
 (TORCH,) = re.findall(r"^ARG TORCH_VERSION=(.+)$", DOCKERFILE.read_text(), re.MULTILINE)

@@ -1,7 +1,7 @@
 import kubernetes_validate
 import pytest
 
-from tests.deploy.manifests import (
+from tests.support.manifests import (
     NEWEST,
     OLDEST,
     built_in,

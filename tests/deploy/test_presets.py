@@ -8,9 +8,9 @@ from launcher.wiring import rank_config
 from launcher.worker import kv_pool
 from server.platforms.cuda.device import CudaDevice
 from server.platforms.device import DeviceOptions
-from tests.deploy.manifests import CONFIGS
 from tests.simulator import Simulator
 from tests.support import engine
+from tests.support.manifests import CONFIGS
 
 PRESETS = {
     "laptop-cpu.yaml": ("HuggingFaceTB/SmolLM2-135M-Instruct", "cpu", 1),

@@ -11,9 +11,9 @@ from pathlib import Path
 import httpx
 import pytest
 
-from tests.deploy.manifests import arguments, container_of, find, pod_of, settings_of, variables
-from tests.deploy.threads import repeating
+from tests.support.manifests import arguments, container_of, find, pod_of, settings_of, variables
 from tests.support.process import ServerProcess, wait_for
+from tests.support.threads import repeating
 
 DEPLOYMENT = find("Deployment")
 CONTAINER = container_of(DEPLOYMENT)

@@ -5,9 +5,9 @@ from msgspec.structs import replace
 
 from launcher.worker.kv_pool import PoolSizes, size_pool
 from server.errors import LaunchError
-from tests.engine.test_scheduler import Script, check_random_traffic
 from tests.support import engine
 from tests.support.models import save_model, tiny_hybrid
+from tests.support.scheduling import Script, check_random_traffic
 
 
 @pytest.fixture(scope="module")

@@ -16,7 +16,7 @@ from server.frontend.parsers.plan import plan_reply
 from server.frontend.request import Chat, NamedTool
 from server.frontend.text.chat_template import ChatTemplate
 from server.frontend.text.options import ChatOptions
-from tests.frontend.test_parsers import calls_of, parse, text_of
+from tests.support.parsing import calls_of, parse, text_of
 
 PLACE = {
     "type": "object",

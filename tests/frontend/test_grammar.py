@@ -14,6 +14,7 @@ from server.frontend.grammar.constraint import Constraint, json_object, json_sch
 from server.frontend.grammar.messages import Vocabulary
 from server.frontend.grammar.process import _Match
 from server.frontend.text.tokenizer import load_tokenizer
+from tests.support.grammars import ebnf
 
 END, TOKEN = 2, "<file_sep>"  # a special token of this vocabulary
 OBJECT = json_object("key")
@@ -22,10 +23,6 @@ NUMBER = {"type": "object", "properties": {"a": {"type": "integer"}}, "required"
 
 def regex(source):
     return Constraint("regex", source, "key")
-
-
-def ebnf(source):
-    return Constraint("ebnf", source, "key")
 
 
 def call(marker):

@@ -1,7 +1,7 @@
 import pytest
 
 from server.frontend.text.tokenizer import load_tokenizer
-from tests.http.scripted import ScriptedServer
+from tests.support.scripted import ScriptedServer
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,7 @@ import pytest
 from server.frontend import limits
 from server.frontend.text.tokenizer import Tokenizer, load_tokenizer
 from server.http.connections import limits as connection_limits
-from tests.http.scripted import CONTEXT_LENGTH, VOCAB_SIZE, error_of, send_raw
+from tests.support.scripted import CONTEXT_LENGTH, VOCAB_SIZE, error_of, send_raw
 
 
 @pytest.mark.parametrize(

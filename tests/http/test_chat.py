@@ -8,8 +8,8 @@ from server.frontend.grammar.constraint import json_schema
 from server.frontend.text.chat_template import ChatTemplate
 from server.frontend.text.options import ChatOptions
 from server.http.routes.openai import ResponseFormat
-from tests.http.scripted import BOS, CONTEXT_LENGTH, EOS, error_of, events
-from tests.http.test_openai import connect, prompt_text
+from tests.support.openai_client import connect, prompt_text
+from tests.support.scripted import BOS, CONTEXT_LENGTH, EOS, error_of, events
 
 USER = {"role": "user", "content": "Hi"}
 TOOLS = [{"type": "function", "function": {"name": "weather"}}]

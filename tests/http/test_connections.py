@@ -16,8 +16,8 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from server.http.connections import limits
 from server.http.connections.protocol import Connection
-from tests.http.scripted import metrics, send_raw
 from tests.support.process import COMMAND, ServerProcess, wait_for
+from tests.support.scripted import metrics, send_raw
 
 PROBE = b"GET /livez HTTP/1.1\r\n"
 POST = b"POST /generate HTTP/1.1\r\nContent-Length: %d\r\n\r\n"

@@ -7,9 +7,9 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
-from tests.http.scripted import EOS, error_of, events, metrics, send_raw
 from tests.support.models import reference_logprobs
 from tests.support.process import ServerProcess, wait_for
+from tests.support.scripted import EOS, error_of, events, metrics, send_raw
 
 PROMPT = list(range(10, 110))
 

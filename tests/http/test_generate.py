@@ -7,7 +7,8 @@ import socket
 import pytest
 
 from server.core.protocol import Sampling
-from tests.http.scripted import (
+from tests.support.process import wait_for
+from tests.support.scripted import (
     BOS,
     CONTEXT_LENGTH,
     EOS,
@@ -17,7 +18,6 @@ from tests.http.scripted import (
     metrics,
     send_raw,
 )
-from tests.support.process import wait_for
 
 
 def test_reply(server):

@@ -9,7 +9,7 @@ import pytest
 from launcher.settings.parse import parse
 from launcher.wiring import http_options
 from server.errors import UsageError
-from tests.http.scripted import error_of
+from tests.support.scripted import error_of
 
 ORIGIN = "https://app.example"
 PREFLIGHT = {

@@ -13,7 +13,7 @@ from server.frontend.errors import InvalidRequestError
 from server.frontend.text.chat_template import ChatTemplate
 from server.frontend.text.tokenizer import Tokenizer
 from server.http.bodies import encoding, validation
-from tests.http.scripted import CONTEXT_LENGTH, error_of, events
+from tests.support.scripted import CONTEXT_LENGTH, error_of, events
 
 SCORING = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 128}
 PARTS = [{"type": "text", "text": "a"}] * 60_000

@@ -11,8 +11,8 @@ from launcher.wiring import http_options
 from server.core.protocol import EngineStats, StepResult
 from server.frontend.lifecycle import Admission
 from server.frontend.text.chat_template import ChatTemplate
-from tests.http.scripted import metrics
 from tests.support.process import wait_for
+from tests.support.scripted import metrics
 
 
 @pytest.fixture

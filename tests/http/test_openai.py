@@ -5,16 +5,13 @@ import dataclasses
 import openai
 import pytest
 
-from tests.http.scripted import EOS
+from tests.support.openai_client import connect, prompt_text
+from tests.support.scripted import EOS
 
 # The client marks its method for /v1/completions so.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
 HELLO = [{"role": "user", "content": "Hi"}]
-
-
-def connect(server, **options):
-    return openai.OpenAI(base_url=server.url + "/v1", api_key="none", max_retries=0, **options)
 
 
 @pytest.fixture(scope="module")
@@ -28,10 +25,6 @@ def lenient_client(shared_server):
     """The client's types lack the nulls that OpenAI itself sends in echoes and streams."""
     with connect(shared_server) as client:
         yield client
-
-
-def prompt_text(server):
-    return server.tokenizer.decode(server.engine.submitted[-1].prompt, skip_special_tokens=False)
 
 
 def test_models(client):

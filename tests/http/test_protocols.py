@@ -13,9 +13,9 @@ from server.frontend.text.chat_template import ChatTemplate
 from server.frontend.text.options import ChatOptions
 from server.http.routes.conversations.messages_request import MessagesRequest
 from server.http.routes.conversations.responses_request import ResponsesRequest
-from tests.http.scripted import CONTEXT_LENGTH, ScriptedServer, error_of
 from tests.support import speller
 from tests.support.process import wait_for
+from tests.support.scripted import CONTEXT_LENGTH, ScriptedServer, error_of
 
 RESPONSES, MESSAGES, COUNT = "/v1/responses", "/v1/messages", "/v1/messages/count_tokens"
 HI = [{"role": "user", "content": "Hi"}]

@@ -3,7 +3,7 @@
 import pytest
 
 from server.core.protocol import Sampling
-from tests.http.scripted import EOS
+from tests.support.scripted import EOS
 
 
 @pytest.mark.parametrize(

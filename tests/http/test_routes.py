@@ -5,8 +5,8 @@ from tokenizers import Tokenizer
 from tokenizers.processors import TemplateProcessing
 
 from server.frontend.text.tokenizer import load_tokenizer
-from tests.http.scripted import BOS, VOCAB_SIZE, error_of, metrics, send_raw
 from tests.support.process import wait_for
+from tests.support.scripted import BOS, VOCAB_SIZE, error_of, metrics, send_raw
 
 ADMIN = {"Authorization": "Bearer admin"}
 

@@ -8,8 +8,8 @@ import httpx
 import pytest
 
 from server.frontend.lifecycle import Admission
-from tests.http.scripted import error_of, events, metrics, send_raw
 from tests.support.process import wait_for
+from tests.support.scripted import error_of, events, metrics, send_raw
 
 ADMIN_PATHS = ["/release_memory_occupation", "/resume_memory_occupation"]
 

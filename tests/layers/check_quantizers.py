@@ -8,11 +8,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.layers.test_int4 import assert_matches, quantized
 from tests.support import engine
 from tests.support.editing import edit_config
-from tests.support.int4 import Scheme, pack
+from tests.support.int4 import Scheme, pack, quantized
 from tests.support.models import save_model, tiny_model
+from tests.support.reference import assert_loaded_matches
 
 
 def import_alone(name):
@@ -57,7 +57,7 @@ def by_library(rounded, scheme):
 def test_logprobs(scheme, tmp_path):
     model = quantized(tiny_model(), tmp_path, scheme, packer=by_library)
     loaded = engine.load(engine.plan_for(tmp_path), mapped=True, require_quantization=True)
-    assert_matches(loaded, model)
+    assert_loaded_matches(loaded, model)
 
 
 @pytest.mark.filterwarnings("ignore")  # the library's, about its own use of torch
@@ -84,4 +84,4 @@ def test_what_modelopt_exports(recipe, in_config, tmp_path):
             weight.data = (blocks * scale.view(down, 1, across, 1)).view_as(weight)
     with torch.inference_mode():
         loaded = engine.load(engine.plan_for(tmp_path), mapped=True, require_quantization=True)
-        assert_matches(loaded, model)
+        assert_loaded_matches(loaded, model)

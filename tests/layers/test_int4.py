@@ -4,7 +4,6 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import save_file
 
 from launcher.checkpoint.prefetch import planned_ranges
 from launcher.checkpoint.report import dry_run_report
@@ -14,16 +13,16 @@ from launcher.wiring import checkpoint_options
 from server.errors import LaunchError
 from server.platforms.cpu.device import CpuDevice
 from server.platforms.device import DeviceOptions
-from tests.checkpoint.library_int4 import save_w4a16
-from tests.lifecycle.test_tensor_parallel import assert_matches as assert_serves
-from tests.models.test_against_transformers import random_tokens, reference, scored
 from tests.simulator import CUDA, Simulator
 from tests.support import engine
 from tests.support.editing import edit_config, edit_tensors, shard, to_pickle
-from tests.support.int4 import Scheme, to_int4
+from tests.support.int4 import Scheme, quantized, to_int4
+from tests.support.library_int4 import save_w4a16
 from tests.support.models import reference_logprobs, save_model, tiny_model, tiny_moe
 from tests.support.packed import SCHEMES
 from tests.support.process import ServerProcess
+from tests.support.reference import assert_loaded_matches
+from tests.support.serving import assert_server_matches
 
 pytestmark = pytest.mark.usefixtures("inference_mode")
 AWQ, ACT_ORDER = SCHEMES["awq"], SCHEMES["gptq-act-order"]
@@ -38,20 +37,6 @@ def dense(seed=0):
 def sparse(seed=0):
     sizes = {"moe_intermediate_size": 48, "shared_expert_intermediate_size": 32}
     return tiny_moe("qwen2_moe", seed, **sizes)
-
-
-def quantized(model, folder, scheme, **options):
-    """Saves it in 4 bits, and returns transformers' model of the weights that those stand for."""
-    from transformers import AutoModelForCausalLM
-
-    plain = shutil.copytree(save_model(model, folder), folder / "plain")
-    save_file(to_int4(folder, scheme, **options), plain / "model.safetensors")
-    return AutoModelForCausalLM.from_pretrained(plain).eval()
-
-
-def assert_matches(loaded, model, tokens=40):
-    tokens, ours = scored(loaded, random_tokens(tokens), 4)
-    torch.testing.assert_close(ours, reference(model, tokens), atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("kind", SCHEMES)
@@ -71,7 +56,7 @@ def test_logprobs_mapped_copied_and_dequantized(kind, tmp_path):
     assert widened.allocation.notes[0].startswith("INT4: 0 matrices stay 4-bit, 8 are")
     for loaded in (mapped, engine.load(plan), widened):
         assert loaded.runner.graphs.captured
-        assert_matches(loaded, model)
+        assert_loaded_matches(loaded, model)
 
 
 @pytest.mark.parametrize(
@@ -87,7 +72,7 @@ def test_what_compressed_tensors_writes(tiny_folder, tmp_path, preset, weights):
     with torch.inference_mode(False):
         model = save_w4a16(tiny_folder, tmp_path, preset, **weights)
     loaded = engine.load(engine.plan_for(tmp_path), mapped=True, require_quantization=True)
-    assert_matches(loaded, model)
+    assert_loaded_matches(loaded, model)
 
 
 @pytest.mark.parametrize("kind", ["awq", "gptq-act-order", "w4a16-zeros"])
@@ -98,9 +83,9 @@ def test_experts_stay_4_bit_on_each_device(kind, tmp_path):
     for options in ({"mapped": True}, {}, {"on": unbuilt, "mapped": True}):
         loaded = engine.load(plan, **options)
         assert loaded.allocation.notes[0].startswith("INT4: 12 matrices stay 4-bit, 0 are")
-        assert_matches(loaded, model)
+        assert_loaded_matches(loaded, model)
     with Simulator():
-        assert_matches(engine.load(plan, **CUDA, graph_max_batch=1), model, 20)
+        assert_loaded_matches(engine.load(plan, **CUDA, graph_max_batch=1), model, 20)
 
 
 @pytest.mark.parametrize(
@@ -109,7 +94,7 @@ def test_experts_stay_4_bit_on_each_device(kind, tmp_path):
 def test_cuda_without_triton_or_with_offloading(tmp_path, options, simulator):
     model = quantized(dense(), tmp_path, ACT_ORDER)
     options = CUDA | options | {"graph_max_batch": 1, "require_quantization": True}
-    assert_matches(engine.load(engine.plan_for(tmp_path), **options), model, 20)
+    assert_loaded_matches(engine.load(engine.plan_for(tmp_path), **options), model, 20)
 
 
 def test_answers_have_the_same_bits_in_any_batch_and_chunks(tmp_path):
@@ -130,7 +115,7 @@ def test_a_quantized_head_a_fused_matrix_partly_so_and_autogptqs_biases(tmp_path
     to_pickle(tmp_path)
     loaded = engine.load(engine.plan_for(tmp_path), mapped=True)
     assert loaded.allocation.notes[0].startswith("INT4: 3 matrices stay 4-bit, 2 are")
-    assert_matches(loaded, model)
+    assert_loaded_matches(loaded, model)
 
 
 @pytest.mark.parametrize("kind", ["awq", "gptq-act-order", "w4a16-zeros"])
@@ -154,7 +139,7 @@ def test_an_update_is_in_place_unless_it_is_packed_another_way(tmp_path):
     new = quantized(dense(1), tmp_path / "new", ACT_ORDER)
     loaded.commit(engine.plan_for(tmp_path / "new"), engine.ignore_progress)
     engine.verify(loaded)
-    assert_matches(loaded, new)
+    assert_loaded_matches(loaded, new)
     quantized(dense(), tmp_path / "v2", ACT_ORDER._replace(v2=True))  # of the very same shapes
     with pytest.raises(LaunchError, match="quantized differently"):
         loaded.layout_of_update(engine.plan_for(tmp_path / "v2"))
@@ -178,12 +163,12 @@ def test_two_ranks_through_an_update_and_a_sleep(tmp_path, build, scheme, mode):
             headers = {"Authorization": "Bearer key"}
             server.http.post(path, json=body, headers=headers).raise_for_status()
 
-        assert_serves(server.wait_ready(), lambda tokens: reference_logprobs(old, tokens))
+        assert_server_matches(server.wait_ready(), lambda tokens: reference_logprobs(old, tokens))
         assert "4-bit, 0 are dequantized" in server.log
         admin("/update_weights_from_disk", model_path=str(tmp_path / "1"))
         admin("/release_memory_occupation")
         admin("/resume_memory_occupation")
-        assert_serves(server, lambda tokens: reference_logprobs(new, tokens))
+        assert_server_matches(server, lambda tokens: reference_logprobs(new, tokens))
 
 
 @pytest.mark.parametrize(

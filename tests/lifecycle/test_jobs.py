@@ -6,8 +6,8 @@ from tempfile import TemporaryDirectory
 
 import pytest
 
-from tests.checkpoint.fake_hub import NAME, FakeHub
 from tests.support.editing import to_pickle
+from tests.support.fake_hub import NAME, FakeHub
 from tests.support.gate import Gate
 from tests.support.models import copy_checkpoint
 from tests.support.process import COMMAND, ServerProcess, run_command

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from tests.lifecycle.test_no_restart import KEY, PROMPT, update
 from tests.support.editing import edit_config
 from tests.support.models import reference_logprobs, save_model, tiny_model
 from tests.support.process import ServerProcess
+from tests.support.serving import ADMIN_FLAGS, PROMPT, update
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
 TURN_END = 257
@@ -27,7 +27,7 @@ def export(seed, folder):
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     export(0, folder := tmp_path_factory.mktemp("first"))
-    flags = ("--rope-scaling", json.dumps(YARN), "--max_model_len", "0.1k", "-tp", 1, *KEY)
+    flags = ("--rope-scaling", json.dumps(YARN), "--max_model_len", "0.1k", "-tp", 1, *ADMIN_FLAGS)
     with ServerProcess(folder, *flags, "--served-model-name", "one", "org/two") as server:
         yield server.wait_ready()
 

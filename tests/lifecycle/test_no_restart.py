@@ -7,24 +7,9 @@ import pytest
 import torch
 
 from tests.support.gate import Gate
-from tests.support.models import copy_checkpoint, reference_logprobs, save_model, tiny_model
+from tests.support.models import copy_checkpoint, save_model, tiny_model
 from tests.support.process import ServerProcess, wait_for
-
-PROMPT = list(range(40))  # long enough to be cached
-KEY = ("--admin-api-key", "admin")
-
-
-def admin(server, route, **body):
-    return server.http.post(route, json=body, headers={"Authorization": "Bearer admin"})
-
-
-def update(server, folder):
-    return admin(server, "/update_weights_from_disk", model_path=str(folder))
-
-
-def is_from(model, reply):
-    tokens = reply["output_ids"]
-    return tokens == reference_logprobs(model, PROMPT + tokens).argmax(1)[39:-1].tolist()
+from tests.support.serving import ADMIN_FLAGS, PROMPT, admin, is_from, update
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +24,10 @@ def other_folder(other, tmp_path_factory):
 
 @pytest.mark.parametrize("tp_size", [1, 2])
 def test_an_update_under_load_never_serves_a_mix(tiny, tiny_folder, other, other_folder, tp_size):
-    with ServerProcess(tiny_folder, *KEY, "--tp", tp_size) as server, ThreadPoolExecutor() as pool:
+    with (
+        ServerProcess(tiny_folder, *ADMIN_FLAGS, "--tp", tp_size) as server,
+        ThreadPoolExecutor() as pool,
+    ):
         replies = [server.wait_ready().generate(PROMPT)]
         updated = pool.submit(update, server, other_folder)
         while not updated.done():
@@ -57,7 +45,7 @@ def test_an_update_under_load_never_serves_a_mix(tiny, tiny_folder, other, other
 
 
 def test_operations_take_turns_from_the_start_and_while_asleep(tiny_folder, other, other_folder):
-    flags = (tiny_folder, *KEY, "--load-format", "dummy")
+    flags = (tiny_folder, *ADMIN_FLAGS, "--load-format", "dummy")
     with ServerProcess(*flags) as server, ThreadPoolExecutor() as pool:
         wait_for(server.startup)
         updates = pool.map(lambda _: update(server, tiny_folder).status_code, range(3))
@@ -82,7 +70,7 @@ def test_a_failed_resume_stays_asleep_and_a_later_one_lets_the_files_go(
         copy_checkpoint(other_folder, tmp_path / "good"),
         Gate(tmp_path, "detach", armed=False),
     )
-    with ServerProcess(tiny_folder, *KEY, env=gate.env) as server:
+    with ServerProcess(tiny_folder, *ADMIN_FLAGS, env=gate.env) as server:
         admin(server.wait_settled(), "/release_memory_occupation")
         assert "on resume" in update(server, save_model(overflowing, tmp_path / "bad")).text
         refusal = admin(server, "/resume_memory_occupation")
@@ -98,7 +86,7 @@ def test_a_failed_resume_stays_asleep_and_a_later_one_lets_the_files_go(
 
 def test_an_update_gives_up_on_requests_that_do_not_end(tiny, tiny_folder, other_folder):
     endless = {"max_new_tokens": None, "ignore_eos": True, "n": 64}
-    with ServerProcess(tiny_folder, *KEY, "--watchdog-timeout", 1.5) as server:
+    with ServerProcess(tiny_folder, *ADMIN_FLAGS, "--watchdog-timeout", 1.5) as server:
         body = {"input_ids": [1], "sampling_params": endless, "stream": True}
         with server.wait_settled().http.stream("POST", "/generate", json=body):
             response = update(server, other_folder)
@@ -119,7 +107,10 @@ def test_a_bad_update_leaves_the_old_weights_serving(tiny, tiny_folder, other_fo
         save_model(tiny_model(num_hidden_layers=3), tmp_path / "deep"): "num_layers is 3, not 2",
     }
     gate = Gate(tmp_path, "commit", armed=False)
-    with ServerProcess(tiny_folder, *KEY, env=gate.env) as server, ThreadPoolExecutor() as pool:
+    with (
+        ServerProcess(tiny_folder, *ADMIN_FLAGS, env=gate.env) as server,
+        ThreadPoolExecutor() as pool,
+    ):
         server.wait_ready()
         for folder, cause in refusals.items():
             response = update(server, folder)
@@ -140,7 +131,7 @@ def test_a_bad_update_leaves_the_old_weights_serving(tiny, tiny_folder, other_fo
 def test_a_failed_update_with_no_way_back_stops_the_server(tiny_folder, other_folder, tmp_path):
     folder = copy_checkpoint(tiny_folder, tmp_path / "model")
     gate = Gate(tmp_path, "commit", armed=False)
-    with ServerProcess(folder, *KEY, env=gate.env) as server, ThreadPoolExecutor() as pool:
+    with ServerProcess(folder, *ADMIN_FLAGS, env=gate.env) as server, ThreadPoolExecutor() as pool:
         server.wait_settled()
         (folder / "model.safetensors").unlink()
         assert server.generate(PROMPT)["output_ids"]
@@ -156,7 +147,7 @@ def test_a_failed_update_with_no_way_back_stops_the_server(tiny_folder, other_fo
 
 def test_sleep_gives_memory_back_and_waking_refuses_changed_files(smollm2_folder, tmp_path):
     folder = copy_checkpoint(smollm2_folder, tmp_path / "model")
-    with ServerProcess(folder, *KEY) as server:
+    with ServerProcess(folder, *ADMIN_FLAGS) as server:
         text = server.wait_settled().generate("The capital of France is", max_new_tokens=1)["text"]
         (rank,) = server.ranks()
         awake = rank.memory_info().rss

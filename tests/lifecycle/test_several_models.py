@@ -15,14 +15,14 @@ from launcher.settings.fields import each_model
 from launcher.settings.parse import parse
 from server.errors import UnavailableError, UsageError
 from tests import simulator
-from tests.http.scripted import error_of, metrics
-from tests.lifecycle.test_no_restart import KEY, PROMPT, admin, is_from
 from tests.support.faults.forked import generate, on_a_loop, two_ranks, until
 from tests.support.gate import Gate
 from tests.support.models import copy_checkpoint, save_model, tiny_model
 from tests.support.process import ServerProcess, run_command, wait_for
+from tests.support.scripted import error_of, metrics
+from tests.support.serving import ADMIN_FLAGS, PROMPT, admin, is_from
+from tests.support.several_models import GREEDY, ask_model, models_flags, post_to_model
 
-GREEDY = {"temperature": 0, "max_new_tokens": 6, "ignore_eos": True}
 CHAT = [{"role": "user", "content": "Hi"}]
 
 
@@ -44,22 +44,6 @@ def folders(models, tmp_path_factory):
     return saved
 
 
-def listed(folders, most=None):
-    entries = [f"{name}={folder}" for name, folder in folders.items()]
-    return ["--models", *entries, *KEY, *(["--max-loaded-models", most] if most else [])]
-
-
-def post(server, name, **sampling):
-    body = {"model": name, "input_ids": PROMPT, "sampling_params": GREEDY | sampling}
-    return server.http.post("/generate", json=body)
-
-
-def ask(server, name, **sampling):
-    response = post(server, name, **sampling)
-    assert response.status_code == 200, response.text + server.log
-    return response.json()
-
-
 def states(server):
     return {model["name"]: model["state"] for model in server.startup()["models"]}
 
@@ -77,13 +61,13 @@ def late(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(folders, late):
-    with ServerProcess(*listed(folders | {"late": late}, 1)) as server:
+    with ServerProcess(*models_flags(folders | {"late": late}, 1)) as server:
         yield server.wait_ready()
 
 
 def test_each_model_answers_with_its_own_weights_and_no_others_prefix(server, models):
     for name in "cabacb":
-        first, again = ask(server, name), ask(server, name)
+        first, again = ask_model(server, name), ask_model(server, name)
         assert is_from(models[name], first) and is_from(models[name], again)
         assert first["meta_info"]["cached_tokens"] == 0 < again["meta_info"]["cached_tokens"]
         assert [key for key, state in states(server).items() if state == "ready"] == [name]
@@ -91,7 +75,7 @@ def test_each_model_answers_with_its_own_weights_and_no_others_prefix(server, mo
 
 
 def test_a_model_of_the_same_shape_is_committed_under_the_same_graphs(server):
-    ask(server, "c"), ask(server, "a"), ask(server, "b")
+    ask_model(server, "c"), ask_model(server, "a"), ask_model(server, "b")
     assert {"load.allocate", "load.capture", "load.verify"} <= phases(server, "a")
     assert {"load.commit", "load.verify"} <= phases(server, "b")
     assert not {"load.allocate", "load.capture"} & phases(server, "b")
@@ -102,7 +86,7 @@ def test_no_tokenizer_template_or_grammar_crosses_models(server):
         return server.http.post("/tokenize", json={"model": name, **body}).json()["tokens"]
 
     for name in "ab":
-        reply = ask(server, name, regex="12", ignore_eos=False)
+        reply = ask_model(server, name, regex="12", ignore_eos=False)
         assert (reply["text"], reply["output_ids"][:2]) == ("12", tokens(name, prompt="12"))
     assert tokens("a", prompt="12") == tokens("b", prompt="21")
     assert tokens("b", messages=CHAT) == tokens("b", prompt="BHi") != tokens("a", messages=CHAT)
@@ -142,9 +126,9 @@ def test_every_route_takes_a_name_and_never_a_path(server, folders):
 
 
 def test_states_and_metrics_are_by_model_and_reading_them_loads_none(server):
-    ask(server, "c")
+    ask_model(server, "c")
     before = metrics(server.http)
-    ask(server, "b")
+    ask_model(server, "b")
     for route in ("/health_generate", "/flush_cache", "/readyz", "/v1/models/c"):
         assert server.http.get(route).status_code == 200
     cards = {card["id"]: card["state"] for card in server.http.get("/v1/models").json()["data"]}
@@ -159,32 +143,32 @@ def test_states_and_metrics_are_by_model_and_reading_them_loads_none(server):
 def test_a_failed_load_fails_only_its_own_requests_and_is_tried_again(
     server, models, folders, late
 ):
-    ask(server, "a")
-    assert str(late) in error_of(post(server, "late"), 503)["message"]
+    ask_model(server, "a")
+    assert str(late) in error_of(post_to_model(server, "late"), 503)["message"]
     assert (states(server)["late"], states(server)["a"]) == ("failed", "ready")
     assert server.http.get("/readyz").status_code == 200
     copy_checkpoint(folders["b"], late)
-    wait_for(lambda: post(server, "late").status_code == 200)
-    assert is_from(models["b"], ask(server, "late"))
+    wait_for(lambda: post_to_model(server, "late").status_code == 200)
+    assert is_from(models["b"], ask_model(server, "late"))
 
 
 def test_update_release_and_resume_act_on_the_model_that_is_named(server, models, folders):
     def update(name, to):
         return admin(server, "/update_weights_from_disk", model=name, model_path=str(folders[to]))
 
-    ask(server, "a")
+    ask_model(server, "a")
     assert "another model" in update("b", "c").json()["message"]
     assert "next request" in update("b", "a").json()["message"]
-    reply = ask(server, "b")
+    reply = ask_model(server, "b")
     assert is_from(models["a"], reply)
     assert update("b", "b").json()["success"]
-    assert is_from(models["b"], ask(server, "b"))
-    versions = [each["meta_info"]["weight_version"] for each in (reply, ask(server, "a"))]
+    assert is_from(models["b"], ask_model(server, "b"))
+    versions = [each["meta_info"]["weight_version"] for each in (reply, ask_model(server, "a"))]
     assert versions == ["1", "0"]
 
     assert admin(server, "/release_memory_occupation", model="a").json()["success"]
-    assert "asleep" in error_of(post(server, "a"), 503)["message"]
-    assert is_from(models["c"], ask(server, "c"))
+    assert "asleep" in error_of(post_to_model(server, "a"), 503)["message"]
+    assert is_from(models["c"], ask_model(server, "c"))
     assert admin(server, "/release_memory_occupation").json()["success"]
     assert server.http.get("/readyz").json()["state"] == "sleeping"
     assert admin(server, "/resume_memory_occupation").json()["success"]
@@ -196,7 +180,7 @@ def test_update_release_and_resume_act_on_the_model_that_is_named(server, models
 def test_switches_leak_no_descriptor_thread_or_mapping(server):
     def held():
         for name in "abcabc":
-            ask(server, name)
+            ask_model(server, name)
         wait_for(lambda: all(p["end_s"] for p in server.startup()["models"][2]["phases"]))
         time.sleep(0.1)  # the thread that answered has yet to end
         processes = [psutil.Process(server.process.pid), *server.ranks()]
@@ -243,12 +227,15 @@ async def test_a_rank_that_hangs_in_a_load_ends_every_model(folders, faults, ski
 @pytest.mark.slow
 def test_others_run_during_a_load_and_a_drain_lets_it_end(models, folders, tmp_path):
     gate = Gate(tmp_path, "commit", armed=False)
-    with ServerProcess(*listed(folders), env=gate.env) as server, ThreadPoolExecutor() as clients:
+    with (
+        ServerProcess(*models_flags(folders), env=gate.env) as server,
+        ThreadPoolExecutor() as clients,
+    ):
         server.wait_ready()
         gate.arm()
-        held = clients.submit(ask, server, "c")
+        held = clients.submit(ask_model, server, "c")
         gate.wait(server)
-        assert is_from(models["a"], ask(server, "a"))
+        assert is_from(models["a"], ask_model(server, "a"))
         assert states(server) == {"a": "ready", "b": "unloaded", "c": "loading"}
         server.process.send_signal(signal.SIGTERM)
         wait_for(lambda: "Stopping" in server.log)
@@ -259,41 +246,43 @@ def test_others_run_during_a_load_and_a_drain_lets_it_end(models, folders, tmp_p
 
 @pytest.mark.slow
 def test_a_first_model_that_cannot_load_ends_only_a_server_with_no_other(models, folders, tmp_path):
-    with ServerProcess(*listed({"bad": tmp_path} | folders)) as server:
+    with ServerProcess(*models_flags({"bad": tmp_path} | folders)) as server:
         assert states(server.wait_ready())["bad"] == "failed"
-        assert is_from(models["b"], ask(server, "b"))
+        assert is_from(models["b"], ask_model(server, "b"))
     assert run_command(tmp_path, "--idle-timeout", 1, "--port", 0).returncode == 1
-    assert run_command(*listed(folders | {"bad": tmp_path}), "--warm-cache").returncode == 1
-    assert run_command(*listed(folders), "--warm-cache").stderr.count("Loaded ") == 2
-    assert run_command(*listed(folders), "--dry-run").stdout.count("Mode: ") == 3
+    assert run_command(*models_flags(folders | {"bad": tmp_path}), "--warm-cache").returncode == 1
+    assert run_command(*models_flags(folders), "--warm-cache").stderr.count("Loaded ") == 2
+    assert run_command(*models_flags(folders), "--dry-run").stdout.count("Mode: ") == 3
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("tp_size", [1, 2])
 def test_models_come_and_go_on_the_simulator_while_another_runs(models, folders, tp_size):
-    flags = [*listed(folders, 2), *simulator.FLAGS, "--tp", tp_size]
+    flags = [*models_flags(folders, 2), *simulator.FLAGS, "--tp", tp_size]
     with ServerProcess(*flags, env=simulator.environment()) as server, ThreadPoolExecutor() as pool:
         server.wait_ready()
-        switching = pool.submit(lambda: [(name, ask(server, name)) for name in "cbcab"])
+        switching = pool.submit(lambda: [(name, ask_model(server, name)) for name in "cbcab"])
         while not switching.done():
-            assert is_from(models["a"], ask(server, "a"))
+            assert is_from(models["a"], ask_model(server, "a"))
         assert all(is_from(models[name], reply) for name, reply in switching.result())
         for name in "acb":  # so that `b` takes the place of `a`
-            assert is_from(models[name], ask(server, name))
-        assert is_from(models["a"], ask(server, "a"))
+            assert is_from(models[name], ask_model(server, name))
+        assert is_from(models["a"], ask_model(server, "a"))
 
 
 def test_an_idle_model_is_released_and_the_next_request_loads_it(tiny, tiny_folder):
-    with ServerProcess(tiny_folder, "--idle-timeout", 0.3, "--served-model-name", "a", *KEY) as s:
+    with ServerProcess(
+        tiny_folder, "--idle-timeout", 0.3, "--served-model-name", "a", *ADMIN_FLAGS
+    ) as s:
         s.wait_ready()
         wait_for(lambda: s.http.get("/health_generate").is_success and states(s)["a"] == "unloaded")
         assert s.http.get("/readyz").status_code == 200
-        assert is_from(tiny, ask(s, "any name"))
+        assert is_from(tiny, ask_model(s, "any name"))
         assert metrics(s.http)["generation_tokens_total"] == 6
         assert admin(s, "/release_memory_occupation").json()["success"]
-        assert "asleep" in error_of(post(s, "a"), 503)["message"]
+        assert "asleep" in error_of(post_to_model(s, "a"), 503)["message"]
         assert admin(s, "/resume_memory_occupation").json()["success"]
-        assert is_from(tiny, ask(s, "a"))
+        assert is_from(tiny, ask_model(s, "a"))
 
 
 @pytest.mark.slow

@@ -12,9 +12,10 @@ import torch
 
 from launcher.lifecycle.pool import pool as pool_module
 from server.errors import UnavailableError
-from tests.lifecycle.test_no_restart import PROMPT, is_from
 from tests.support.faults.forked import generate, on_a_loop, two_ranks, until
 from tests.support.models import save_model, tiny_model
+from tests.support.serving import PROMPT
+from tests.support.several_models import assert_model_matches
 
 CHAT = [{"role": "user", "content": "Hi"}]
 
@@ -22,10 +23,6 @@ CHAT = [{"role": "user", "content": "Hi"}]
 @pytest.fixture(scope="module")
 def other():
     return tiny_model("qwen3", 2, num_hidden_layers=3)
-
-
-async def check(model, reference):
-    assert is_from(reference, {"output_ids": await generate(model, PROMPT)})
 
 
 def phases(model):
@@ -51,7 +48,7 @@ async def test_the_next_models_are_read_ahead_and_again_when_a_file_changes(
         await until(lambda: "load.tokenizer" in phases(b))
         assert (loaded(pool), bad.status) == (["a"], "unloaded")
         assert str(folders["bad"]) in caplog.text
-        await check(b, other)
+        await assert_model_matches(b, other)
         assert not {"load.resolve", "load.tokenizer"} & phases(b)
 
         await generate(a, PROMPT)
@@ -68,7 +65,7 @@ async def test_pools_that_fill_the_memory_make_room_unless_it_is_shared(
     async with two_ranks(dict.fromkeys("abc", tiny_folder), faults, **memory) as pool:
         await pool.start([])
         for model in pool.models.values():
-            await check(model, tiny)
+            await assert_model_matches(model, tiny)
         assert loaded(pool) == left
 
 
@@ -82,9 +79,12 @@ async def test_a_write_to_files_that_have_no_lease_ends_no_model(
         with open(folders["b"] / "model.safetensors", "r+b") as writer:
             for rank in (0, 1):
                 faults.arm("detach", rank, "crawl")
-            await check(pool.models["b"], other)
+            await assert_model_matches(pool.models["b"], other)
             os.ftruncate(writer.fileno(), 0)
-        await asyncio.gather(check(pool.models["a"], tiny), check(pool.models["b"], other))
+        await asyncio.gather(
+            assert_model_matches(pool.models["a"], tiny),
+            assert_model_matches(pool.models["b"], other),
+        )
 
 
 @on_a_loop
@@ -99,7 +99,7 @@ async def test_weights_that_are_not_finite_spoil_nothing_for_the_next_model(
         await pool.start([])
         with pytest.raises(UnavailableError, match="k_proj"):
             await generate(pool.models["nan"], PROMPT)
-        await check(pool.models["a"], tiny)
+        await assert_model_matches(pool.models["a"], tiny)
 
 
 @on_a_loop
@@ -113,7 +113,7 @@ async def test_an_updated_model_needs_its_first_folder_no_more(
         await pool.models["a"].update_weights(str(tiny_folder))
         shutil.rmtree(folders["a"])
         for name in "bca":
-            await check(pool.models[name], tiny)
+            await assert_model_matches(pool.models[name], tiny)
 
 
 def is_ours(thing):

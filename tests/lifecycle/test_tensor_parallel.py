@@ -6,26 +6,7 @@ from tests.support import engine
 from tests.support.editing import take_tensors, to_fp8
 from tests.support.models import reference_logprobs, save_model, tiny_hybrid, tiny_model, tiny_moe
 from tests.support.process import ServerProcess
-
-PROMPT = [3, 250, 17, 130, 68, 67, 200, 135, 134, 9] * 3  # from each rank's part of the vocabulary
-
-
-def served_logprobs(server, prompt=PROMPT):
-    body = {
-        "input_ids": prompt,
-        "sampling_params": {"max_new_tokens": 4, "temperature": 0, "ignore_eos": True},
-        "return_logprob": True,
-        "logprob_start_len": 0,
-    }
-    meta = server.http.post("/generate", json=body).json()["meta_info"]
-    entries = meta["input_token_logprobs"] + meta["output_token_logprobs"]
-    return [entry[1] for entry in entries], torch.tensor([entry[0] for entry in entries[1:]])
-
-
-def assert_matches(server, reference, prompt=PROMPT):
-    tokens, ours = served_logprobs(server, prompt)
-    expected = reference(tokens)[torch.arange(len(ours)), tokens[1:]]
-    torch.testing.assert_close(ours, expected, atol=1e-3, rtol=0)
+from tests.support.serving import SHARDED_PROMPT, assert_server_matches
 
 
 @pytest.mark.parametrize(
@@ -40,8 +21,10 @@ def test_small_models_match_transformers(size, mode, family, overrides, tmp_path
     model = tiny_model(family, **overrides)
     flags = ("--tp-size", size, "--startup-weight-load-mode", mode, "--chunked-prefill-size", 16)
     with ServerProcess(save_model(model, tmp_path), *flags) as server:
-        assert_matches(server.wait_ready(), lambda tokens: reference_logprobs(model, tokens))
-        assert_matches(server.wait_settled(), lambda tokens: reference_logprobs(model, tokens))
+        assert_server_matches(server.wait_ready(), lambda tokens: reference_logprobs(model, tokens))
+        assert_server_matches(
+            server.wait_settled(), lambda tokens: reference_logprobs(model, tokens)
+        )
         sockets = [c for rank in server.ranks() for c in rank.net_connections()]
         assert any(c.status == psutil.CONN_LISTEN for c in sockets)
         assert all(c.laddr.ip.endswith(("127.0.0.1", "::1")) for c in sockets)
@@ -60,12 +43,12 @@ def test_experts_and_a_window_through_an_update_and_a_sleep(tmp_path):
                 path, json=body, headers={"Authorization": "Bearer key"}
             ).raise_for_status()
 
-        assert_matches(server.wait_ready(), lambda tokens: reference_logprobs(old, tokens))
+        assert_server_matches(server.wait_ready(), lambda tokens: reference_logprobs(old, tokens))
         admin("/update_weights_from_disk", model_path=str(fused))
-        assert_matches(server, lambda tokens: reference_logprobs(new, tokens))
+        assert_server_matches(server, lambda tokens: reference_logprobs(new, tokens))
         admin("/release_memory_occupation")
         admin("/resume_memory_occupation")
-        assert_matches(server, lambda tokens: reference_logprobs(new, tokens))
+        assert_server_matches(server, lambda tokens: reference_logprobs(new, tokens))
 
 
 @pytest.mark.parametrize(
@@ -89,13 +72,17 @@ def test_hybrids_forget_their_snapshots_at_an_update_and_a_sleep(tmp_path, famil
         def check(model):
             for cached in (0, 16):
                 sampling = {"max_new_tokens": 4, "temperature": 0, "ignore_eos": True}
-                body = {"input_ids": PROMPT, "sampling_params": sampling, "return_logprob": True}
+                body = {
+                    "input_ids": SHARDED_PROMPT,
+                    "sampling_params": sampling,
+                    "return_logprob": True,
+                }
                 meta = server.http.post("/generate", json=body).json()["meta_info"]
                 ours, tokens, _ = zip(*meta["output_token_logprobs"], strict=True)
-                expected = reference_logprobs(model, [*PROMPT, *tokens])[-5:-1].amax(1)
+                expected = reference_logprobs(model, [*SHARDED_PROMPT, *tokens])[-5:-1].amax(1)
                 assert meta["cached_tokens"] == cached
                 torch.testing.assert_close(torch.tensor(ours), expected, atol=1e-3, rtol=0)
-            assert_matches(server, lambda tokens: reference_logprobs(model, tokens))
+            assert_server_matches(server, lambda tokens: reference_logprobs(model, tokens))
 
         server.wait_ready()
         check(old)
@@ -112,7 +99,7 @@ def test_fp8_slices_that_cut_through_scale_blocks_from_a_pickle(tmp_path):
     alone = engine.load(engine.plan_for(tmp_path))
     torch.save(take_tensors(tmp_path), tmp_path / "pytorch_model.bin")
     with ServerProcess(tmp_path, "--tp-size", 2, "--load-format", "pt") as server:
-        assert_matches(server.wait_ready(), lambda tokens: engine.forward(alone, tokens))
+        assert_server_matches(server.wait_ready(), lambda tokens: engine.forward(alone, tokens))
 
 
 def test_smollm2_on_three_ranks(smollm2_folder):
@@ -126,4 +113,4 @@ def test_smollm2_on_three_ranks(smollm2_folder):
     model = AutoModelForCausalLM.from_pretrained(smollm2_folder, dtype=torch.float32)
     with ServerProcess(smollm2_folder, "--tp-size", 3, "--dtype", "float32") as server:
         prompt = [504, 3575, 282, 4649, 314, 30000, 45000]
-        assert_matches(server.wait_ready(), lambda t: reference_logprobs(model, t), prompt)
+        assert_server_matches(server.wait_ready(), lambda t: reference_logprobs(model, t), prompt)

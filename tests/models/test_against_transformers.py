@@ -5,7 +5,8 @@ from server.platforms.cpu.device import CpuDevice
 from server.platforms.cpu.library import Library, usable_instruction_sets
 from server.platforms.device import DeviceOptions
 from tests.support import engine
-from tests.support.models import reference_logprobs, save_model, tiny_model
+from tests.support.models import save_model, tiny_model
+from tests.support.reference import random_tokens, reference, scored
 
 
 def rope(kind, **more):
@@ -30,22 +31,6 @@ VARIANTS = {
         {"num_key_value_heads": 4} | rope("yarn", beta_fast=16.0, truncate=False, **SHORT),
     ),
 }
-
-
-def random_tokens(count, vocab=256):
-    return torch.randint(vocab, (count,), generator=torch.Generator().manual_seed(1)).tolist()
-
-
-def scored(loaded, prompt, new_tokens):
-    """The whole sequence, and the log-probability given to each of its tokens but the first."""
-    request = engine.request(0, prompt, prompt_logprobs_from=1, max_new_tokens=new_tokens)
-    (outputs,) = engine.generate(loaded, request)
-    entries = list(outputs[0].prompt_logprobs) + [output.logprobs for output in outputs]
-    return prompt + [o.token for o in outputs], torch.tensor([e.logprob for e in entries])
-
-
-def reference(model, tokens):
-    return reference_logprobs(model, tokens)[torch.arange(len(tokens) - 1), tokens[1:]]
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

@@ -15,11 +15,11 @@ from server.errors import LaunchError
 from server.platforms.cpu.device import CpuDevice
 from server.platforms.cpu.stream import AddressTable
 from server.platforms.device import DeviceOptions
-from tests.models.test_against_transformers import random_tokens, reference, scored
 from tests.simulator import CUDA, Simulator
 from tests.support import engine
 from tests.support.editing import edit_config, edit_tensors, shard, to_fp8, to_pickle
 from tests.support.models import save_model, tiny_moe
+from tests.support.reference import random_tokens, reference, scored
 
 pytestmark = pytest.mark.usefixtures("inference_mode")
 VARIANTS = {

@@ -18,16 +18,21 @@ from server.errors import LaunchError
 from server.platforms.cpu.device import CpuDevice
 from server.platforms.cpu.library import Library, usable_instruction_sets
 from server.platforms.device import DeviceOptions
-from tests.layers.test_int4 import quantized
-from tests.lifecycle.test_several_models import listed
-from tests.lifecycle.test_tensor_parallel import assert_matches as assert_serves
-from tests.models.test_against_transformers import random_tokens, reference, scored
 from tests.simulator import CUDA, Simulator
 from tests.support import engine
 from tests.support.editing import edit_config, edit_tensors, to_fp8, to_pickle
-from tests.support.int4 import Scheme
-from tests.support.models import copy_checkpoint, reference_logprobs, save_model, tiny_hybrid
+from tests.support.int4 import Scheme, quantized
+from tests.support.models import (
+    copy_checkpoint,
+    reference_logprobs,
+    save_model,
+    save_multimodal,
+    tiny_hybrid,
+)
 from tests.support.process import ServerProcess
+from tests.support.reference import random_tokens, reference, scored
+from tests.support.serving import assert_server_matches
+from tests.support.several_models import models_flags
 
 pytestmark = pytest.mark.usefixtures("inference_mode")
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
@@ -123,23 +128,6 @@ def test_torchs_operators_take_and_resume_from_snapshots(model, folder):
     assert_replies_match(results, model)
 
 
-def save_multimodal(text_model, folder):
-    """As Qwen publishes them, with a vision encoder whose every number is NaN."""
-    from transformers import AutoConfig, AutoModelForImageTextToText
-
-    text = text_model.config
-    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
-    vision |= {"out_hidden_size": 64, "patch_size": 2, "num_position_embeddings": 4}
-    family = text.model_type.removesuffix("_text")
-    config = AutoConfig.for_model(family, text_config=text.to_dict(), vision_config=vision)
-    with torch.inference_mode(False), torch.no_grad():
-        whole = AutoModelForImageTextToText.from_config(config)
-        whole.model.language_model, whole.lm_head = text_model.model, text_model.lm_head
-        for parameter in whole.model.visual.parameters():
-            parameter.fill_(torch.nan)
-    return save_model(whole, folder)
-
-
 @pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_5_moe_text"])
 def test_a_multimodal_checkpoint_serves_its_text_model(family, tmp_path):
     model = tiny_hybrid(family, eos_token_id=200)
@@ -190,7 +178,7 @@ def test_an_update_from_a_pickle(folder, tmp_path):
 def test_a_model_that_inherits_the_slots_finds_no_snapshot_in_them(model, folder, tmp_path):
     models = {"a": model, "b": tiny_hybrid(seed=1)}
     folders = {"a": folder, "b": save_model(models["b"], tmp_path)}
-    with ServerProcess(*listed(folders, 1)) as server:
+    with ServerProcess(*models_flags(folders, 1)) as server:
         server.wait_ready()
         for name, cached in zip("aabba", (0, 16, 0, 16, 0), strict=True):
             prompt, sampling = random_tokens(30), {"temperature": 0, "max_new_tokens": 1}
@@ -225,7 +213,9 @@ def test_4_bit_projections(tmp_path, layout, ranks):
         assert_matches(engine.load(engine.plan_for(tmp_path), require_quantization=True), model)
     else:
         with ServerProcess(tmp_path, "--tp-size", ranks) as server:
-            assert_serves(server.wait_ready(), lambda tokens: reference_logprobs(model, tokens))
+            assert_server_matches(
+                server.wait_ready(), lambda tokens: reference_logprobs(model, tokens)
+            )
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])

@@ -5,10 +5,10 @@ import torch
 
 from server.errors import LaunchError
 from server.platforms.torch_ops import attention as sdpa_attention
-from tests.models.test_against_transformers import random_tokens
 from tests.support import engine
 from tests.support.editing import edit_config, to_mistral
 from tests.support.models import reference_logprobs, save_model, tiny_model, tiny_moe
+from tests.support.reference import random_tokens
 
 QWEN = {"use_sliding_window": True, "sliding_window": 21}
 MIXED = {"layer_types": ["sliding_attention", "full_attention"]}

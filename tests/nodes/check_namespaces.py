@@ -12,11 +12,10 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
-from tests.lifecycle.test_no_restart import KEY, admin, update
-from tests.nodes.support import Group, assert_all_fail, begin_request, wait_for_phase
-from tests.nodes.test_serving import assert_is
 from tests.support.models import save_model, tiny_model
+from tests.support.nodes import Group, assert_all_fail, assert_is, begin_request, wait_for_phase
 from tests.support.process import COMMAND, wait_for
+from tests.support.serving import ADMIN_FLAGS, admin, update
 
 IPV4, IPV6 = "10.0.0.{}/24", "fd00::{}/64"
 
@@ -92,7 +91,7 @@ def test_a_group_serves_updates_and_drains(host, networks, machines, tiny, tiny_
     wire(machines, *networks)
     other = tiny_model(seed=1)
     with Group(host=host) as group, ThreadPoolExecutor() as pool:
-        nodes = [machine.start(group, tiny_folder, *KEY) for machine in machines]
+        nodes = [machine.start(group, tiny_folder, *ADMIN_FLAGS) for machine in machines]
         assert_is(tiny, leader := nodes[0].wait_ready())
         assert [node["host"] for node in leader.startup()["nodes"]] == ["machine-0", "machine-1"]
         update(leader, save_model(other, tmp_path / "other")).raise_for_status()

@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from tests.checkpoint.fake_hub import NAME, FakeHub
-from tests.nodes.support import Group, assert_all_fail, begin_request, hub_variables, wait_for_phase
 from tests.support.adapters import RECIPES, tune
+from tests.support.fake_hub import NAME, FakeHub
 from tests.support.gate import Gate
 from tests.support.models import save_model, tiny_model
+from tests.support.nodes import Group, assert_all_fail, begin_request, hub_variables, wait_for_phase
 from tests.support.process import wait_for
 
 SLOW = pytest.mark.slow

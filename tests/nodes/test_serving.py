@@ -12,30 +12,26 @@ from torch.distributed import TCPStore
 
 from launcher import Engine
 from launcher.nodes.messages import LEADER_MAILBOX
-from tests.adapters.test_serving import assert_serves, load, unload
-from tests.checkpoint.fake_hub import NAME, FakeHub
-from tests.lifecycle.test_no_restart import KEY, PROMPT, admin, is_from, update
-from tests.lifecycle.test_tensor_parallel import assert_matches
-from tests.nodes.support import ROOT, Group, begin_request, hub_variables, phases, wait_for_phase
-from tests.speculation.support import ReferenceMtp
-from tests.speculation.test_serving import answers, metric
+from tests.support.adapter_requests import assert_serves, load_adapter, unload_adapter
 from tests.support.adapters import RECIPES, tune
 from tests.support.editing import to_pickle
+from tests.support.fake_hub import NAME, FakeHub
 from tests.support.gate import Gate
-from tests.support.models import (
-    copy_checkpoint,
-    reference_logprobs,
-    save_model,
-    tiny_hybrid,
-    tiny_model,
+from tests.support.models import copy_checkpoint, save_model, tiny_hybrid, tiny_model
+from tests.support.nodes import (
+    ROOT,
+    Group,
+    assert_is,
+    begin_request,
+    hub_variables,
+    phases,
+    wait_for_phase,
 )
 from tests.support.process import ServerProcess, wait_for
+from tests.support.serving import ADMIN_FLAGS, PROMPT, admin, is_from, metric_value, update
+from tests.support.speculation import ReferenceMtp, answers
 
 MODE = "--startup-weight-load-mode"
-
-
-def assert_is(model, node):
-    assert_matches(node, lambda tokens: reference_logprobs(model, tokens))
 
 
 class Trap:
@@ -50,7 +46,7 @@ def test_a_group_from_start_to_stop(tiny, tiny_folder, tmp_path):
     other = tiny_model(seed=1)
     with Group() as group, ThreadPoolExecutor() as pool:
         follower = group.start(1, copy_checkpoint(tiny_folder, tmp_path / "elsewhere"))
-        leader = group.start(0, tiny_folder, *KEY)
+        leader = group.start(0, tiny_folder, *ADMIN_FLAGS)
         assert_is(tiny, leader.wait_ready())
         for node in leader.startup()["nodes"]:
             assert node["state"] == "ready"
@@ -127,7 +123,7 @@ def test_four_ranks_with_pickles_on_some(nnodes, tiny, tiny_folder, tmp_path):
 def test_the_smallest_pool_is_the_one_in_use(tmp_path):
     folder = save_model(model := tiny_hybrid(max_position_embeddings=1 << 20), tmp_path)
     with Group() as group:
-        leader = group.start(0, folder, *KEY)
+        leader = group.start(0, folder, *ADMIN_FLAGS)
         group.start(1, folder, "--mem-fraction-static", 0.004)
         info = leader.wait_ready().http.get("/model_info").json()
         assert info["context_length"] == info["max_total_tokens"] < 1 << 20
@@ -145,7 +141,7 @@ def test_an_update_that_one_node_cannot_make_changes_nothing(tiny, tiny_folder, 
     save_model(other, here / "next")
     there.mkdir()
     with Group() as group, ThreadPoolExecutor() as pool:
-        leader = group.start(0, tiny_folder, *KEY, cwd=here)
+        leader = group.start(0, tiny_folder, *ADMIN_FLAGS, cwd=here)
         follower = group.start(1, tiny_folder, cwd=there, env=gate.env)
         leader.wait_settled()
 
@@ -176,7 +172,7 @@ def test_an_update_that_one_node_cannot_make_changes_nothing(tiny, tiny_folder, 
 def test_an_update_under_load_never_serves_a_mix(tiny, tiny_folder, tmp_path):
     folder = save_model(other := tiny_model(seed=1), tmp_path)
     with Group() as group, ThreadPoolExecutor() as pool:
-        leader, _ = group.start_all(tiny_folder, *KEY)
+        leader, _ = group.start_all(tiny_folder, *ADMIN_FLAGS)
         replies, updated = [leader.generate(PROMPT)], pool.submit(update, leader, folder)
         while not updated.done():
             replies += pool.map(lambda n: leader.generate(PROMPT, max_new_tokens=n), (3, 30))
@@ -190,7 +186,7 @@ def test_a_resume_that_fails_on_one_node_leaves_all_asleep(tiny_folder, tmp_path
     copy = copy_checkpoint(tiny_folder, tmp_path / "copy")
     folder = save_model(other := tiny_model(seed=1), tmp_path / "other")
     with Group() as group:
-        leader, follower = group.start(0, tiny_folder, *KEY), group.start(1, copy)
+        leader, follower = group.start(0, tiny_folder, *ADMIN_FLAGS), group.start(1, copy)
         admin(leader.wait_ready(), "/release_memory_occupation").raise_for_status()
         shutil.rmtree(copy)
         refusal = admin(leader, "/resume_memory_occupation").text
@@ -208,16 +204,16 @@ def test_adapters(tiny, tiny_folder, tmp_path):
     second = tune(tiny, here / "second", 1, **RECIPES["head"])
     shutil.copytree(first.folder, there / "moved")
     with Group() as group:
-        leader = group.start(0, tiny_folder, *KEY, "--lora-paths", "a=./first", cwd=here)
+        leader = group.start(0, tiny_folder, *ADMIN_FLAGS, "--lora-paths", "a=./first", cwd=here)
         group.start(1, tiny_folder, "--lora-paths", "a=./moved", cwd=there)
         assert_serves(leader.wait_ready(), {None: tiny, "a": first.model})
-        assert "Node 1" in load(leader, "b", "./second").text
+        assert "Node 1" in load_adapter(leader, "b", "./second").text
         tune(tiny, there / "second", 2, **RECIPES["head"])
-        assert "does not match node 0: the adapter b" in load(leader, "b", "./second").text
+        assert "does not match node 0: the adapter b" in load_adapter(leader, "b", "./second").text
         shutil.copytree(second.folder, there / "second", dirs_exist_ok=True)
-        load(leader, "b", "./second").raise_for_status()
+        load_adapter(leader, "b", "./second").raise_for_status()
         assert_serves(leader, {"a": first.model, "b": second.model})
-        unload(leader, "a").raise_for_status()
+        unload_adapter(leader, "a").raise_for_status()
         for route in "/release_memory_occupation", "/resume_memory_occupation":
             admin(leader, route).raise_for_status()
         assert_serves(leader, {None: tiny, "b": second.model})
@@ -255,11 +251,11 @@ def test_speculation_changes_no_answer(algorithm, tiny_folder, tmp_path):
     ReferenceMtp(model := tiny_hybrid()).save(folder := save_model(model, tmp_path / "model"))
     drafts = tiny_folder, copy_checkpoint(tiny_folder, tmp_path / "draft")
     with Group() as group, ServerProcess(folder, "--tp-size", 2) as plain:
-        flags = [folder, *KEY, "--speculative-algorithm", algorithm]
+        flags = [folder, *ADMIN_FLAGS, "--speculative-algorithm", algorithm]
         own = (["--speculative-draft-model-path", d] * (algorithm == "STANDALONE") for d in drafts)
         leader, _ = (group.start(rank, *flags, *each) for rank, each in enumerate(own))
         assert answers(leader.wait_ready()) == (expected := answers(plain.wait_ready()))
-        assert metric(leader, "draft_tokens_total")
+        assert metric_value(leader, "draft_tokens_total")
         update(leader, folder).raise_for_status()
         assert answers(leader) == expected
 

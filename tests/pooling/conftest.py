@@ -2,8 +2,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.pooling.support import save_classifier, save_embedder
 from tests.support.models import copy_checkpoint
+from tests.support.pooling import save_classifier, save_embedder
 
 
 @pytest.fixture(scope="session")

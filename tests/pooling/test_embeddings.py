@@ -10,8 +10,9 @@ from msgspec.structs import replace
 from torch.nn.functional import normalize
 
 from server.frontend import limits
-from tests.http.scripted import error_of, metrics
-from tests.pooling.support import (
+from tests.support import engine
+from tests.support.editing import edit_tensors, to_fp8
+from tests.support.pooling import (
     CONTEXT,
     TEXTS,
     LocalServer,
@@ -21,9 +22,8 @@ from tests.pooling.support import (
     write_json,
     write_modules,
 )
-from tests.support import engine
-from tests.support.editing import edit_tensors, to_fp8
 from tests.support.process import ServerProcess, wait_for
+from tests.support.scripted import error_of, metrics
 
 ADMIN = {"Authorization": "Bearer admin"}
 

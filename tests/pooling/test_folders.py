@@ -4,11 +4,10 @@ import pytest
 
 from launcher.checkpoint.report import dry_run_report
 from server.errors import LaunchError
-from tests.checkpoint.conftest import hub, resolve  # noqa: F401
-from tests.checkpoint.fake_hub import NAME
-from tests.pooling.support import write_json, write_modules
 from tests.support import engine
 from tests.support.editing import edit_config, edit_tensors
+from tests.support.fake_hub import NAME
+from tests.support.pooling import write_json, write_modules
 
 POOLING = "1_Pooling/config.json"
 INPUTS = "sentence_bert_config.json"
@@ -73,7 +72,7 @@ def test_verification_names_a_damaged_weight_though_no_head_reads_it(folder, nam
         engine.load(engine.plan_for(folder), mapped=True)
 
 
-def test_a_hub_model_brings_its_modules(folder, hub, resolve):  # noqa: F811
+def test_a_hub_model_brings_its_modules(folder, hub, resolve):
     write_modules(folder, Pooling=MEAN)
     hub.publish(folder)
     checkpoint = resolve(NAME)

@@ -4,8 +4,8 @@ import pytest
 import torch
 from tokenizers import Tokenizer, processors
 
-from tests.http.scripted import error_of
-from tests.pooling.support import (
+from tests.support.models import copy_checkpoint
+from tests.support.pooling import (
     CONTEXT,
     QWEN_TEMPLATE,
     TEXTS,
@@ -14,7 +14,7 @@ from tests.pooling.support import (
     write_json,
     write_modules,
 )
-from tests.support.models import copy_checkpoint
+from tests.support.scripted import error_of
 
 QUERY = "What does the fox do?"
 BY_POSITION = (

@@ -12,9 +12,9 @@ from sentence_transformers.sentence_transformer.modules import (
 from tokenizers import Tokenizer
 
 from server.errors import LaunchError
-from tests.pooling.support import QWEN_TEMPLATE, TEXTS, LocalServer, assert_close, save_classifier
 from tests.support.editing import edit_config
 from tests.support.models import save_model, tiny_model
+from tests.support.pooling import QWEN_TEMPLATE, TEXTS, LocalServer, assert_close, save_classifier
 
 QUERY = "What does the fox do?"
 

@@ -1,8 +1,8 @@
 import pytest
 
-from tests.speculation.support import ReferenceMtp
 from tests.support import engine
 from tests.support.models import save_model, tiny_hybrid
+from tests.support.speculation import ReferenceMtp
 
 
 @pytest.fixture(scope="session")

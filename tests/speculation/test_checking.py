@@ -6,9 +6,12 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from tests.engine.test_grammar import Grammars
-from tests.frontend.test_grammar import ebnf
-from tests.speculation.support import (
+from tests.support import adapters, engine
+from tests.support.devices import TorchDevice
+from tests.support.engine import run
+from tests.support.grammars import Grammars, ebnf
+from tests.support.models import reference_logprobs
+from tests.support.speculation import (
     CONFIG,
     Oracle,
     assert_same_with_drafts,
@@ -17,10 +20,6 @@ from tests.speculation.support import (
     said,
     tokens,
 )
-from tests.support import adapters, engine
-from tests.support.devices import TorchDevice
-from tests.support.engine import run
-from tests.support.models import reference_logprobs
 
 
 @pytest.mark.parametrize("asynchronous", [False, True])

@@ -6,7 +6,10 @@ import pytest
 
 from server.engine.speculation.estimates import Rate
 from server.engine.speculation.ngram import Lookup
-from tests.speculation.support import (
+from tests.support import engine
+from tests.support.engine import run
+from tests.support.models import save_model, tiny_hybrid
+from tests.support.speculation import (
     CONFIG,
     ReferenceMtp,
     eager_core,
@@ -15,9 +18,6 @@ from tests.speculation.support import (
     said,
     tokens,
 )
-from tests.support import engine
-from tests.support.engine import run
-from tests.support.models import save_model, tiny_hybrid
 
 
 def lookup():

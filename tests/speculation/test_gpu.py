@@ -2,9 +2,11 @@
 
 import pytest
 
-from tests.platforms.cuda.targets import NEEDS_GPU
 from tests.simulator import CUDA
-from tests.speculation.support import (
+from tests.support import engine
+from tests.support.cuda_targets import NEEDS_GPU
+from tests.support.engine import run
+from tests.support.speculation import (
     CONFIG,
     ReferenceMtp,
     assert_same_with_drafts,
@@ -13,8 +15,6 @@ from tests.speculation.support import (
     mixed_requests,
     tokens,
 )
-from tests.support import engine
-from tests.support.engine import run
 
 ON_GPU = CUDA | CONFIG | {"graph_max_batch": 8}
 GPUS = ["simulator", pytest.param("inference_mode", marks=NEEDS_GPU)]  # a fixture for each

@@ -7,13 +7,13 @@ import torch
 
 from launcher.checkpoint.prefetch import planned_ranges
 from server.errors import LaunchError
-from tests.speculation.support import CONFIG, eager_core
 from tests.support import engine
 from tests.support.devices import TorchDevice
 from tests.support.editing import edit_tensors, to_fp8, to_pickle
 from tests.support.engine import run
 from tests.support.int4 import Scheme, to_int4
 from tests.support.models import copy_checkpoint, save_model, tiny_model
+from tests.support.speculation import CONFIG, eager_core
 
 
 @pytest.fixture

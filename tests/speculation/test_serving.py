@@ -4,34 +4,13 @@ import re
 
 import pytest
 
-from tests.checkpoint.remote.conftest import bucket, no_cloud, s3_endpoint  # noqa: F401
-from tests.lifecycle.test_no_restart import KEY, admin, update
-from tests.speculation.support import ReferenceMtp
 from tests.support.models import save_model, tiny_hybrid
 from tests.support.process import ServerProcess, run_command
+from tests.support.serving import ADMIN_FLAGS, admin, metric_value, update
+from tests.support.speculation import ReferenceMtp, answers
 
 slow = pytest.mark.slow
 # Few tokens are likely, so that a lookup finds matches and a random draft is sometimes right.
-BIAS = {str(token): 12 for token in (64, 65, 66)}
-BODIES = [
-    {"temperature": 0},
-    {"temperature": 1, "seed": 5, "logprobs": 2, "frequency_penalty": 0.01},
-    {"temperature": 1, "seed": 6, "stop": ["abcab", "cccc"], "n": 2},
-    {"temperature": 1, "seed": 7, "regex": "(ab|c){40}"},
-]
-
-
-def answers(server):
-    common = {"prompt": "abcabc", "max_tokens": 90, "logit_bias": BIAS}
-    replies = [server.http.post("/v1/completions", json=common | body) for body in BODIES]
-    return [
-        (each.raise_for_status().json()["choices"], each.json()["usage"]["completion_tokens"])
-        for each in replies
-    ]
-
-
-def metric(server, name):
-    return float(re.search(rf"(?m)^launch_server_{name} (.*)", server.http.get("/metrics").text)[1])
 
 
 @pytest.mark.parametrize(
@@ -44,13 +23,19 @@ def metric(server, name):
 )
 def test_a_servers_life(hybrid_folder, tiny_folder, tmp_path, algorithm, ranks):
     ReferenceMtp(other := tiny_hybrid(seed=1)).save(save_model(other, tmp_path))
-    common = [hybrid_folder, "--tp-size", ranks, *KEY]
+    common = [hybrid_folder, "--tp-size", ranks, *ADMIN_FLAGS]
     flags = ["--speculative-algorithm", algorithm]
     flags += ["--speculative-draft-model-path", tiny_folder] * (algorithm == "STANDALONE")
     with ServerProcess(*common) as plain, ServerProcess(*common, *flags) as server:
         assert answers(server.wait_ready()) == (first := answers(plain.wait_ready()))
-        assert metric(server, "draft_tokens_total") >= metric(server, "draft_accepted_tokens_total")
-        assert metric(server, "draft_length") > 0 <= metric(server, "draft_acceptance_ratio")
+        assert metric_value(server, "draft_tokens_total") >= metric_value(
+            server, "draft_accepted_tokens_total"
+        )
+        assert (
+            metric_value(server, "draft_length")
+            > 0
+            <= metric_value(server, "draft_acceptance_ratio")
+        )
         assert "draft_tokens" not in plain.http.get("/metrics").text
         for each in (plain, server):
             assert update(each, tmp_path).status_code == 200
@@ -61,7 +46,7 @@ def test_a_servers_life(hybrid_folder, tiny_folder, tmp_path, algorithm, ranks):
 
 @slow
 def test_an_update_without_the_mtp_layer_is_refused(hybrid_folder, hybrid, tmp_path):
-    with ServerProcess(hybrid_folder, "--draft-model-idx", 0, *KEY) as server:
+    with ServerProcess(hybrid_folder, "--draft-model-idx", 0, *ADMIN_FLAGS) as server:
         before = answers(server.wait_ready())
         assert (
             "no multi-token-prediction layer" in update(server, save_model(hybrid, tmp_path)).text
@@ -71,12 +56,12 @@ def test_an_update_without_the_mtp_layer_is_refused(hybrid_folder, hybrid, tmp_p
 
 @slow
 @pytest.mark.parametrize("remote", ["model", "draft", "model and draft"])
-def test_from_a_bucket(bucket, hybrid_folder, tiny_folder, remote):  # noqa: F811
+def test_from_a_bucket(bucket, hybrid_folder, tiny_folder, remote):
     folders = {"model": hybrid_folder, "draft": tiny_folder}
     model, draft = (bucket.upload(f, name) if name in remote else f for name, f in folders.items())
-    with ServerProcess(model, "--speculative-draft-model-path", draft, *KEY) as server:
+    with ServerProcess(model, "--speculative-draft-model-path", draft, *ADMIN_FLAGS) as server:
         before = answers(server.wait_ready())
-        assert metric(server, "draft_tokens_total")
+        assert metric_value(server, "draft_tokens_total")
         for route in ("/release_memory_occupation", "/resume_memory_occupation"):
             assert admin(server, route).status_code == 200
         assert answers(server) == before
@@ -111,4 +96,4 @@ def test_a_real_model_quotes_the_same_with_lookup(smollm2_folder):
     ):
         replies = [each.wait_ready().generate(text, max_new_tokens=60) for each in (plain, server)]
         assert replies[0]["output_ids"] == replies[1]["output_ids"]
-        assert metric(server, "draft_accepted_tokens_total") > 30
+        assert metric_value(server, "draft_accepted_tokens_total") > 30

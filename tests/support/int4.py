@@ -2,6 +2,7 @@
 that of AutoAWQ and AutoGPTQ, and the default tests hold it to compressed-tensors'.
 """
 
+import shutil
 import zlib
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.editing import edit_config
+from tests.support.models import save_model
 
 
 class Scheme(NamedTuple):
@@ -104,3 +106,12 @@ def to_int4(folder, scheme, **options):
     save_file(tensors, folder / "model.safetensors")
     edit_config(folder, quantization_config=scheme.config())
     return restored
+
+
+def quantized(model, folder, scheme, **options):
+    """Saves it in 4 bits, and returns transformers' model of the weights that those stand for."""
+    from transformers import AutoModelForCausalLM
+
+    plain = shutil.copytree(save_model(model, folder), folder / "plain")
+    save_file(to_int4(folder, scheme, **options), plain / "model.safetensors")
+    return AutoModelForCausalLM.from_pretrained(plain).eval()

@@ -100,3 +100,20 @@ def reference_logprobs(model, tokens):
     """Row i is transformers' distribution of the token after `tokens[: i + 1]`."""
     with torch.no_grad():
         return model(torch.tensor([tokens])).logits[0].float().log_softmax(-1)
+
+
+def save_multimodal(text_model, folder):
+    """As Qwen publishes them, with a vision encoder whose every number is NaN."""
+    from transformers import AutoConfig, AutoModelForImageTextToText
+
+    text = text_model.config
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+    vision |= {"out_hidden_size": 64, "patch_size": 2, "num_position_embeddings": 4}
+    family = text.model_type.removesuffix("_text")
+    config = AutoConfig.for_model(family, text_config=text.to_dict(), vision_config=vision)
+    with torch.inference_mode(False), torch.no_grad():
+        whole = AutoModelForImageTextToText.from_config(config)
+        whole.model.language_model, whole.lm_head = text_model.model, text_model.lm_head
+        for parameter in whole.model.visual.parameters():
+            parameter.fill_(torch.nan)
+    return save_model(whole, folder)

@@ -1,67 +1,14 @@
-import logging
-import os
-import uuid
-
-import httpx
 import pytest
-from obstore.store import S3Store
 
 from launcher.checkpoint.feed import feed
-from launcher.checkpoint.sources import retry
-from tests.support.proxy import Proxy
-
-KEY_ID, SECRET = "AKIAEXAMPLEKEYID", "example-secret-key"
-
-
-class Bucket:
-    """A new bucket. The product reaches it through `proxy`."""
-
-    def __init__(self, endpoint, proxy):
-        self.name, self.proxy = f"b{uuid.uuid4().hex}", proxy
-        httpx.put(f"{endpoint}/{self.name}", trust_env=False, verify=False).raise_for_status()
-        self.store = S3Store(self.name, endpoint=endpoint, client_options={"allow_http": True})
-
-    def upload(self, folder, prefix="model"):
-        for path in folder.rglob("*"):
-            if path.is_file():
-                self.store.put(f"{prefix}/{path.relative_to(folder)}", path.read_bytes())
-        return f"s3://{self.name}/{prefix}"
-
-
-@pytest.fixture(scope="session")
-def s3_endpoint():
-    from moto.server import ThreadedMotoServer
-
-    logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    yield f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-    server.stop()
-
-
-@pytest.fixture(autouse=True)
-def no_cloud(monkeypatch, tmp_path):
-    """Keys of our own, so that no client looks for a metadata service."""
-    for name in [name for name in os.environ if name.startswith(("AWS_", "AZURE_", "GOOGLE_"))]:
-        monkeypatch.delenv(name)
-    monkeypatch.setenv("AWS_ACCESS_KEY_ID", KEY_ID)
-    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
-    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "aws-config"))
-    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "aws-credentials"))
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    monkeypatch.setattr(retry, "FIRST_WAIT", 0.01)
-
-
-@pytest.fixture
-def bucket(s3_endpoint, no_cloud, monkeypatch):
-    with Proxy(s3_endpoint) as proxy:
-        monkeypatch.setenv("AWS_METADATA_ENDPOINT", proxy.url)
-        bucket = Bucket(s3_endpoint, proxy)
-        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
-        yield bucket
 
 
 @pytest.fixture
 def small_chunks(monkeypatch):
     """The tiny model is then eight or so."""
     monkeypatch.setattr(feed, "CHUNK_BYTES", 48 << 10)
+
+
+@pytest.fixture(autouse=True)
+def never_the_real_cloud(no_cloud):
+    """Apply `no_cloud` to every test in this folder."""

@@ -11,8 +11,6 @@ from launcher.checkpoint.sources.bucket import store
 from launcher.settings.fields import Settings
 from launcher.tasks.progress import Progress
 from server.errors import LaunchError, UsageError
-from tests.checkpoint.remote.conftest import KEY_ID, SECRET
-from tests.checkpoint.remote.support import WEIGHTS, fetched_bytes, has_the_weights_of, stream
 from tests.support.editing import (
     described,
     edit_tensors,
@@ -22,6 +20,8 @@ from tests.support.editing import (
     write_sums,
 )
 from tests.support.proxy import Answer
+from tests.support.remote import WEIGHTS, fetched_bytes, has_the_weights_of, stream
+from tests.support.s3 import KEY_ID, SECRET
 
 
 def s3_error(status, code, more=""):

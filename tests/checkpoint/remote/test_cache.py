@@ -11,9 +11,9 @@ import pytest
 from launcher.checkpoint.sources.bucket import cache, store
 from launcher.tasks.progress import Progress
 from server.errors import LaunchError
-from tests.checkpoint.remote.support import WEIGHTS, fetched_bytes, has_the_weights_of, stream
 from tests.support.editing import add_mtp_layers, flip_last_byte, shard
 from tests.support.process import wait_for
+from tests.support.remote import WEIGHTS, fetched_bytes, has_the_weights_of, stream
 
 
 @pytest.fixture

@@ -14,8 +14,8 @@ from launcher.worker.weights.arriving import ArrivingReader
 from launcher.worker.weights.commit import transfers
 from launcher.worker.weights.open_files import OpenFiles
 from launcher.worker.weights.readers import Reader
-from tests.checkpoint.remote.support import WEIGHTS, fetched_bytes
 from tests.support.process import wait_for
+from tests.support.remote import WEIGHTS, fetched_bytes
 
 
 @pytest.mark.parametrize("seed", range(20))

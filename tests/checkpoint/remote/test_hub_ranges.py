@@ -11,10 +11,10 @@ from huggingface_hub import constants, hf_hub_download, scan_cache_dir
 from launcher.checkpoint.sources import retry
 from launcher.tasks.progress import Progress
 from server.errors import LaunchError
-from tests.checkpoint.fake_hub import NAME, tree_entry
-from tests.checkpoint.remote.support import WEIGHTS, fetched_bytes, has_the_weights_of, stream
 from tests.support.editing import add_mtp_layers, shard
+from tests.support.fake_hub import NAME, tree_entry
 from tests.support.proxy import Answer, Proxy
+from tests.support.remote import WEIGHTS, fetched_bytes, has_the_weights_of, stream
 
 
 @pytest.fixture

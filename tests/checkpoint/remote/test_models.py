@@ -10,11 +10,11 @@ from msgspec.structs import replace
 from launcher.checkpoint.feed import feed
 from launcher.checkpoint.report import dry_run_report
 from launcher.tasks.progress import Progress
-from tests.pooling.support import write_modules
 from tests.support import engine
 from tests.support.editing import to_fp8, to_mistral
 from tests.support.int4 import Scheme, to_int4
 from tests.support.models import save_model, tiny_hybrid, tiny_model, tiny_moe
+from tests.support.pooling import write_modules
 
 TOKENS = list(range(20))
 ACT_ORDER = partial(to_int4, scheme=Scheme("gptq", act_order=True))

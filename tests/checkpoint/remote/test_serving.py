@@ -2,22 +2,19 @@
 
 import os
 import shutil
-from contextlib import suppress
-from pathlib import Path
 
 import pytest
 
-from tests.checkpoint.fake_hub import NAME
-from tests.checkpoint.remote.conftest import SECRET
-from tests.checkpoint.remote.support import WEIGHTS, fetched_bytes
-from tests.deploy.test_container import container, model, serving  # noqa: F401
-from tests.lifecycle.test_no_restart import KEY, PROMPT, admin, is_from, update
+from tests.support.container import serving
 from tests.support.editing import edit_tensors, shard, to_pickle, write_sums
+from tests.support.fake_hub import NAME
 from tests.support.models import copy_checkpoint, save_model, tiny_model
 from tests.support.process import ServerProcess, run_command, wait_for
 from tests.support.proxy import Answer
+from tests.support.remote import HEADER, WEIGHTS, fetched_bytes, staging_files
+from tests.support.s3 import SECRET
+from tests.support.serving import ADMIN_FLAGS, PROMPT, admin, is_from, update
 
-HEADER = 64 << 10
 SLEEP, WAKE = "/release_memory_occupation", "/resume_memory_occupation"
 
 
@@ -35,16 +32,6 @@ def phases(server):
     return {phase["name"]: phase for phase in (server.startup() or {"phases": []})["phases"]}
 
 
-def spools(server):
-    """Those that the front or a rank still holds."""
-    links = []
-    for pid in (server.process.pid, *(rank.pid for rank in server.ranks())):
-        for descriptor in Path(f"/proc/{pid}/fd").iterdir():
-            with suppress(OSError):
-                links.append(f"{descriptor} -> {descriptor.readlink()}")
-    return [link for link in links if "memfd:launch-server" in link]
-
-
 @pytest.mark.parametrize("tp_size", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_life_from_a_bucket(bucket, tiny, folder, other, other_folder, tp_size):
     shards, proxy = shard(folder, 4), bucket.proxy
@@ -53,7 +40,7 @@ def test_a_life_from_a_bucket(bucket, tiny, folder, other, other_folder, tp_size
     headers = [min(HEADER, (folder / name).stat().st_size) for name in shards]
     # The last shard is held back until commit has been seen to run without it.
     proxy.holds = lambda r: shards[-1] in r.path and len(proxy.weight_spans()) > len(shards)
-    with ServerProcess(url, *KEY, "--tp", tp_size) as server:
+    with ServerProcess(url, *ADMIN_FLAGS, "--tp", tp_size) as server:
         wait_for(lambda: phases(server).get("commit", {}).get("bytes_total"))
         assert phases(server)["download"]["state"] == "running"
         proxy.holds = lambda request: False
@@ -78,7 +65,7 @@ def test_a_life_from_a_bucket(bucket, tiny, folder, other, other_folder, tp_size
         assert f"in {url}-nan/model" in update(server, bucket.upload(broken, "model-nan")).text
         assert "hidden" not in update(server, f"{url}?sig=hidden").text + server.log
         assert is_from(other, server.generate(PROMPT))
-        wait_for(lambda: not spools(server), 10)
+        wait_for(lambda: not staging_files(server), 10)
         assert SECRET not in server.log + server.http.get("/server_info").text
 
 
@@ -104,7 +91,7 @@ def test_models_take_turns(bucket, tiny, tiny_folder, other, other_folder, tmp_p
             body = {"model": name, "input_ids": PROMPT, "sampling_params": sampling}
             assert is_from(source, server.http.post("/generate", json=body).json())
         assert len(bucket.proxy.weight_spans()) == 2 + (2 if has_cache else 5)
-        wait_for(lambda: not spools(server), 10)
+        wait_for(lambda: not staging_files(server), 10)
 
 
 @pytest.mark.slow
@@ -113,7 +100,7 @@ def test_download_only_makes_the_start_local(bucket, tiny, tiny_folder, tmp_path
     result = run_command(*arguments, "--download-only")
     assert (result.returncode, result.stdout) == (0, f"{arguments[0]}\n"), result.stderr
     bucket.proxy.requests.clear()
-    with ServerProcess(*arguments, *KEY) as server:
+    with ServerProcess(*arguments, *ADMIN_FLAGS) as server:
         assert is_from(tiny, server.wait_settled().generate(PROMPT))
         assert ("download" in phases(server), len(bucket.proxy.requests)) == (False, 1)
         assert admin(server, SLEEP).is_success
@@ -126,12 +113,12 @@ def test_download_only_makes_the_start_local(bucket, tiny, tiny_folder, tmp_path
 def test_a_checked_pickle_starts_and_resumes_with_no_disk(bucket, tiny, folder):
     to_pickle(folder)
     write_sums(folder, "pytorch_model.bin")
-    with ServerProcess(bucket.upload(folder), "--verify-checksums", *KEY) as server:
+    with ServerProcess(bucket.upload(folder), "--verify-checksums", *ADMIN_FLAGS) as server:
         assert is_from(tiny, server.wait_settled().generate(PROMPT))
         assert admin(server, SLEEP).is_success
         assert admin(server, WAKE).is_success
         assert is_from(tiny, server.wait_settled().generate(PROMPT))
-        wait_for(lambda: not spools(server), 10)
+        wait_for(lambda: not staging_files(server), 10)
 
 
 @pytest.mark.slow
@@ -155,10 +142,10 @@ def test_a_start_that_waits_for_bytes_ends_cleanly(bucket, tiny_folder, other_fo
 
 
 @pytest.mark.slow
-def test_a_restricted_pod_needs_nowhere_to_write(bucket, tiny, model, container):  # noqa: F811
+def test_a_restricted_pod_needs_nowhere_to_write(bucket, tiny, public_folder, container):
     variables = [f"{name}={value}" for name, value in os.environ.items() if name.startswith("AWS_")]
     arguments = (
-        bucket.upload(model),
+        bucket.upload(public_folder),
         "--device",
         "cpu",
         "--tp-size",

@@ -4,14 +4,12 @@ import pytest
 
 from launcher.checkpoint.sources.bucket import store
 from launcher.lifecycle.pool import model
-from tests.checkpoint.remote.support import WEIGHTS
-from tests.checkpoint.remote.test_serving import HEADER, spools
-from tests.lifecycle.test_no_restart import is_from
-from tests.lifecycle.test_several_models import ask, post
-from tests.lifecycle.test_switches import check
 from tests.support.faults.forked import Faults, on_a_loop, two_ranks, until
 from tests.support.process import ServerProcess, wait_for
 from tests.support.proxy import Answer
+from tests.support.remote import HEADER, WEIGHTS, staging_files
+from tests.support.serving import is_from
+from tests.support.several_models import ask_model, assert_model_matches, post_to_model
 
 
 @on_a_loop
@@ -20,7 +18,7 @@ async def test_a_bucket_takes_turns_with_a_folder(bucket, tiny, tiny_folder, tmp
     async with two_ranks(folders, Faults(tmp_path), max_loaded_models=1) as pool:
         await pool.start([])
         for name in "bab":
-            await check(pool.models[name], tiny)
+            await assert_model_matches(pool.models[name], tiny)
 
 
 @on_a_loop
@@ -43,9 +41,9 @@ def test_a_download_that_stalls_fails_only_its_own_model(bucket, tiny, tiny_fold
     bucket.proxy.holds = lambda request: WEIGHTS in request.path and request.span[1] > HEADER
     models = [f"a={tiny_folder}", f"b={bucket.upload(tiny_folder)}"]
     with ServerProcess("--models", *models, "--watchdog-timeout", 4) as server:
-        assert "No progress" in post(server.wait_ready(), "b").text
-        assert is_from(tiny, ask(server, "a"))
-        wait_for(lambda: not spools(server), 10)
+        assert "No progress" in post_to_model(server.wait_ready(), "b").text
+        assert is_from(tiny, ask_model(server, "a"))
+        wait_for(lambda: not staging_files(server), 10)
         bucket.proxy.holds = lambda request: False
-        wait_for(lambda: post(server, "b").is_success)
-        assert is_from(tiny, ask(server, "b"))
+        wait_for(lambda: post_to_model(server, "b").is_success)
+        assert is_from(tiny, ask_model(server, "b"))

@@ -13,13 +13,13 @@ import torch
 import yaml
 
 from charts.render import CHART, MANIFESTS
-from tests.checkpoint import fake_hub
-from tests.checkpoint.remote.conftest import Bucket, s3_endpoint  # noqa: F401
-from tests.deploy.cluster.release import KEY, LOOPBACK, NAME, PATIENCE, Release, client, hold, run
-from tests.deploy.manifests import built_in, template_of
-from tests.deploy.threads import repeating
+from tests.support import fake_hub
+from tests.support.cluster import KEY, LOOPBACK, NAME, PATIENCE, Release, client, hold, run
+from tests.support.manifests import built_in, template_of
 from tests.support.models import save_model, tiny_model
 from tests.support.process import wait_for
+from tests.support.s3 import Bucket
+from tests.support.threads import repeating
 
 pytestmark = pytest.mark.timeout(3 * PATIENCE)
 
@@ -153,7 +153,7 @@ def test_a_pod_starts_from_a_gated_model_on_the_hub(release, hub, tiny):
     assert greedy(release) == expected(tiny)
 
 
-def test_a_pod_starts_from_a_bucket(release, s3_endpoint, tiny, tiny_folder, monkeypatch):  # noqa: F811
+def test_a_pod_starts_from_a_bucket(release, s3_endpoint, tiny, tiny_folder, monkeypatch):
     keys = {"AWS_ACCESS_KEY_ID": "example", "AWS_SECRET_ACCESS_KEY": "example"}
     for name, value in keys.items():
         monkeypatch.setenv(name, value)

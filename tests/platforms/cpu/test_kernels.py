@@ -1,8 +1,6 @@
 """Each C kernel against plain torch, at each instruction set, on odd sizes and addresses."""
 
-import os
 from itertools import accumulate, pairwise
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,20 +13,12 @@ from server.engine.runner import build_forward_batch
 from server.layers.rope import Rope
 from server.platforms.cpu import library
 from server.platforms.cpu.kernels import NativeKernels
-from server.platforms.cpu.stream import Stream
 from tests.support.adapters import adapted, random_slots
+from tests.support.cpu_kernels import KERNELS_FOLDER, unaligned
 from tests.support.experts import mixture
 
-FOLDER = Path(os.environ.get("KERNELS_UNDER_TEST", library.FOLDER))
 EPS = 0.1  # large enough to show in the results
 ROUNDING = {torch.float32: 2e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
-
-
-@pytest.fixture(scope="module", params=library.usable_instruction_sets(FOLDER))
-def streams(request):
-    """By their number of threads."""
-    code = library.Library(request.param, FOLDER)
-    return {threads: Stream(code, threads) for threads in (1, 3)}
 
 
 @pytest.fixture(params=list(ROUNDING), ids=str)
@@ -40,12 +30,6 @@ def dtype(request):
 @pytest.fixture
 def kernels(streams, dtype):
     return NativeKernels(streams[3], dtype)
-
-
-def unaligned(values, dtype=torch.float32):
-    """It starts one element into its memory, and ends with it, so a sanitizer sees overruns."""
-    memory = torch.empty(values.numel() + 1, dtype=dtype)
-    return memory[1:].view(values.shape).copy_(values)
 
 
 def randn(*shape, dtype=torch.float32):
@@ -67,7 +51,7 @@ def rms_norm(x, norm):
 
 
 def test_the_kernels_are_built():
-    assert library.usable_instruction_sets(FOLDER)
+    assert library.usable_instruction_sets(KERNELS_FOLDER)
 
 
 @pytest.mark.parametrize("rows", [1, 2, 3, 4, 7, 37])

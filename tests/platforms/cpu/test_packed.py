@@ -8,7 +8,7 @@ from server.layers.parameters import Packing
 from server.layers.quantization.packed import PackedMatrix
 from server.platforms.cpu.packed import NativePackedKernels
 from server.platforms.torch_ops.packed import TorchPackedKernels, dequantize
-from tests.platforms.cpu.test_kernels import streams, unaligned  # noqa: F401
+from tests.support.cpu_kernels import unaligned
 from tests.support.experts import mixture
 from tests.support.packed import KINDS, random_matrix, random_stack
 
@@ -33,7 +33,7 @@ def inputs(stream, rows, width):
 @pytest.mark.parametrize(
     ("width", "heights"), [(8, [8]), (200, [24, 8, 136]), (1152, [264, 64])], ids=str
 )
-def test_any_batch_and_threads_give_the_same_right_bits(streams, kind, width, heights):  # noqa: F811
+def test_any_batch_and_threads_give_the_same_right_bits(streams, kind, width, heights):
     parts, weights = zip(*(random_matrix(kind, h, width, place) for h in heights), strict=True)
     one, three = (NativePackedKernels(streams[threads]).weight(parts) for threads in (1, 3))
     bias = unaligned(torch.randn(sum(heights)), torch.bfloat16)
@@ -50,7 +50,7 @@ def test_any_batch_and_threads_give_the_same_right_bits(streams, kind, width, he
 
 
 @pytest.mark.parametrize("kind", ["awq", "w4a16"])
-def test_more_rows_and_outputs_than_the_kernel_takes_at_once(streams, kind):  # noqa: F811
+def test_more_rows_and_outputs_than_the_kernel_takes_at_once(streams, kind):
     for rows, height, width in [(1100, 16, 32), (1, 17000, 32), (7, 17000, 32)]:
         part, weight = random_matrix(kind, height, width, place)
         x = torch.randn(rows, width)
@@ -59,7 +59,7 @@ def test_more_rows_and_outputs_than_the_kernel_takes_at_once(streams, kind):  # 
 
 
 @pytest.mark.parametrize("kind", ["awq-128", "gptq-v2-by-row", "w4a16-zeros"])
-def test_inputs_of_any_size_and_those_that_are_not_finite(streams, kind):  # noqa: F811
+def test_inputs_of_any_size_and_those_that_are_not_finite(streams, kind):
     part, weight = random_matrix(kind, 128, 640, place)  # W4A16 has more groups than a vector
     matrix = NativePackedKernels(streams[1]).weight([part])
     for x in inputs(streams[1], 6, 640):
@@ -71,7 +71,7 @@ def test_inputs_of_any_size_and_those_that_are_not_finite(streams, kind):  # noq
         assert not y[4:].isfinite().any()
 
 
-def test_every_fp8_value(streams):  # noqa: F811
+def test_every_fp8_value(streams):
     values = torch.arange(256, dtype=torch.uint8).repeat_interleave(8).view(256, 8)
     values = values.view(torch.float8_e4m3fn)
     part = PackedMatrix(Packing("fp8", 256, 8, 256, 8), values, torch.ones(1, 1))
@@ -83,7 +83,7 @@ def test_every_fp8_value(streams):  # noqa: F811
 
 
 @pytest.mark.parametrize("kind", ["gptq-act-order", "w4a16-act-order"])
-def test_indices_that_are_out_of_range_read_only_the_groups(streams, kind):  # noqa: F811
+def test_indices_that_are_out_of_range_read_only_the_groups(streams, kind):
     part, _ = random_matrix(kind, 16, 128, place)
     part.indices[:4] = torch.tensor([-1, 4, 2**31 - 1, -(2**31)])
     for kernels in (NativePackedKernels(streams[1]), TorchPackedKernels()):
@@ -97,7 +97,7 @@ def test_torch_dequantizes_exactly(kind):
 
 
 @pytest.mark.parametrize("kind", ["awq", "gptq-act-order", "w4a16-zeros", "fp8-blocks"])
-def test_experts(streams, kind):  # noqa: F811
+def test_experts(streams, kind):
     config = ExpertsConfig(count=5, top_k=2, width=136, normalizes=True)
     gate_up, first = random_stack(kind, 10, 136, 576, place)
     down, second = random_stack(kind, 5, 576, 136, place)

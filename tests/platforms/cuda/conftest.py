@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.platforms.cuda.targets import NEEDS_GPU, Gpu, Interpreter, interpreter_process
+from tests.support.cuda_targets import NEEDS_GPU, Gpu, Interpreter, interpreter_process
 
 
 @pytest.fixture(scope="package")

@@ -5,10 +5,10 @@ import pytest
 from benchmarks import checkpoints
 from benchmarks.adapters import save_adapter
 from server.platforms.cuda.kernels.lora import add_lora
-from tests.platforms.cuda.targets import NEEDS_GPU
 from tests.simulator import CUDA, Simulator
 from tests.support import engine
 from tests.support.adapters import Tuned, adapted, generate, load, random_slots, requests_for
+from tests.support.cuda_targets import NEEDS_GPU
 
 
 @pytest.mark.parametrize(

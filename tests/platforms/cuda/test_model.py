@@ -12,9 +12,9 @@ import torch
 from benchmarks.checkpoints import HYBRID_SHAPES, generate, generate_hybrid
 from benchmarks.harness import LAUNCH_SERVER, Process
 from server.errors import LaunchError
-from tests.platforms.cuda.targets import NEEDS_GPU
 from tests.simulator import Simulator, environment
 from tests.support import engine
+from tests.support.cuda_targets import NEEDS_GPU
 from tests.support.editing import edit_config, to_fp8
 
 pytestmark = pytest.mark.usefixtures("inference_mode")

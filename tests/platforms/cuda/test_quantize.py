@@ -5,7 +5,7 @@ import torch
 
 from server.platforms.cuda.fp8 import quantize_in_torch
 from server.platforms.cuda.kernels.quantize import quantize_fp8
-from tests.platforms.cuda.targets import Gpu
+from tests.support.cuda_targets import Gpu
 
 
 @pytest.fixture(autouse=True)

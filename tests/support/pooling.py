@@ -12,9 +12,9 @@ from launcher.wiring import checkpoint_options
 from server.core.protocol import Abort, StepResult
 from server.frontend.engine_client import EngineClient
 from server.frontend.lifecycle import ServedModel
-from tests.http.scripted import ScriptedServer
 from tests.support import engine
 from tests.support.models import save_model, tiny_model
+from tests.support.scripted import ScriptedServer
 
 QWEN_TEMPLATE = Path(__file__).parents[2] / "configs/qwen3-reranker.jinja"
 CONTEXT = 512

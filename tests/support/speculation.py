@@ -12,6 +12,14 @@ from server.engine.speculation.estimates import StepCost
 from tests.support import engine
 from tests.support.editing import edit_tensors
 
+BIAS = {str(token): 12 for token in (64, 65, 66)}
+BODIES = [
+    {"temperature": 0},
+    {"temperature": 1, "seed": 5, "logprobs": 2, "frequency_penalty": 0.01},
+    {"temperature": 1, "seed": 6, "stop": ["abcab", "cccc"], "n": 2},
+    {"temperature": 1, "seed": 7, "regex": "(ab|c){40}"},
+]
+
 MOST = 5
 CONFIG = {"draft_tokens": MOST, "graph_max_batch": 64}
 
@@ -154,3 +162,12 @@ class ReferenceMtp(torch.nn.Module):
             hidden = torch.cat((hidden, self.norm(x[:, -1:])), 1)
             tokens.append(int(model.lm_head(hidden[0, -1]).argmax()))
         return tokens[-count:]
+
+
+def answers(server):
+    common = {"prompt": "abcabc", "max_tokens": 90, "logit_bias": BIAS}
+    replies = [server.http.post("/v1/completions", json=common | body) for body in BODIES]
+    return [
+        (each.raise_for_status().json()["choices"], each.json()["usage"]["completion_tokens"])
+        for each in replies
+    ]

@@ -6,7 +6,9 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+from tests.support.models import reference_logprobs
 from tests.support.process import ServerProcess, free_port, wait_for
+from tests.support.serving import assert_server_matches
 
 ROOT = Path(__file__).parents[2]
 LONG = {"max_new_tokens": 4000, "temperature": 0, "ignore_eos": True}
@@ -59,3 +61,7 @@ def begin_request(node, pool, **sampling):
     reply = pool.submit(node.http.post, "/generate", json=body)
     wait_for(lambda: "requests_running 1" in node.http.get("/metrics").text)
     return reply
+
+
+def assert_is(model, node):
+    assert_server_matches(node, lambda tokens: reference_logprobs(model, tokens))

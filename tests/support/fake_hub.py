@@ -8,6 +8,8 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
+import pytest
+
 from launcher.checkpoint.formats.safetensors import FIRST_READ
 
 NAME = "someone/tiny"
@@ -116,3 +118,16 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *args):
         """Keep the tests' output clean."""
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """An empty hub on loopback, and an empty cache for it."""
+    with FakeHub() as hub:
+        hub.cache = tmp_path / "hub"
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        monkeypatch.setenv("HF_HUB_CACHE", str(hub.cache))
+        monkeypatch.setenv("HF_TOKEN", "hf_nobody")
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+        yield hub

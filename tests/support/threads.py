@@ -1,3 +1,5 @@
+"""Keeps a server under load while a test does something else."""
+
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager

@@ -1,8 +1,12 @@
+"""Streams a remote checkpoint, and inspects what was fetched."""
+
+from contextlib import suppress
 from pathlib import Path
 
 from launcher.checkpoint.feed.chunks import used_spans
 from launcher.tasks.progress import Progress
 
+HEADER = 64 << 10
 WEIGHTS = "model.safetensors"
 
 
@@ -24,3 +28,13 @@ def has_the_weights_of(checkpoint, feed, folder):
 
 def fetched_bytes(proxy):
     return sum(stop - start for _, (start, stop) in proxy.weight_spans())
+
+
+def staging_files(server):
+    """Those that the front or a rank still holds."""
+    links = []
+    for pid in (server.process.pid, *(rank.pid for rank in server.ranks())):
+        for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+            with suppress(OSError):
+                links.append(f"{descriptor} -> {descriptor.readlink()}")
+    return [link for link in links if "memfd:launch-server" in link]

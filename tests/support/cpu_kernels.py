@@ -1,0 +1,16 @@
+"""The build of the C kernels that is under test, and awkward inputs for it."""
+
+import os
+from pathlib import Path
+
+import torch
+
+from server.platforms.cpu import library
+
+KERNELS_FOLDER = Path(os.environ.get("KERNELS_UNDER_TEST", library.FOLDER))
+
+
+def unaligned(values, dtype=torch.float32):
+    """It starts one element into its memory, and ends with it, so a sanitizer sees overruns."""
+    memory = torch.empty(values.numel() + 1, dtype=dtype)
+    return memory[1:].view(values.shape).copy_(values)
