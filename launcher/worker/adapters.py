@@ -83,7 +83,7 @@ class AdapterStore:
 def _gives_finite_logits(ids: Sequence[int], runner: ModelRunner) -> bool:
     """One pass over the weights has a row for each. Every rank gets the same logits."""
     assert runner.adapters is not None
-    slots = torch.tensor(runner.adapters.place(ids), dtype=torch.int32).to(runner.device)
+    slots = torch.tensor(runner.adapters.assign_slots(ids), dtype=torch.int32).to(runner.device)
     rows = [Row([runner.model.config.vocab_size // 2], 0, [CANARY_PAGE])] * len(ids)
     batch = replace(build_forward_batch(rows, runner.device), adapter_slots=slots)
     if (graphs := runner.graphs) and (size := graphs.size_for(len(ids))):

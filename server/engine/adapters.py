@@ -17,7 +17,7 @@ class AdapterCache:
         self.slots, self.find = slots, find
         self._placed: OrderedDict[int, int] = OrderedDict()  # slots by adapter; LRU first
 
-    def place(self, adapters: Sequence[int]) -> list[int]:
+    def assign_slots(self, adapters: Sequence[int]) -> list[int]:
         """The slot of each, or 0 for 0. One that has none takes the least recently used."""
         placed, wanted = self._placed, dict.fromkeys(filter(None, adapters))
         assert len(wanted) <= self.slots.count
@@ -38,7 +38,7 @@ class AdapterCache:
         self, rows: list[Row], inputs: Callable[[], ForwardBatch], upload: Upload
     ) -> Callable[[], ForwardBatch]:
         """The result gives those inputs, with each token's slot."""
-        slots = self.place([row.adapter for row in rows])
+        slots = self.assign_slots([row.adapter for row in rows])
         if not any(slots):
             return inputs
         by_token = upload.ints([s for s, row in zip(slots, rows, strict=True) for _ in row.tokens])

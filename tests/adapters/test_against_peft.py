@@ -30,7 +30,7 @@ def assert_as_peft(loaded, base, tuned, tolerance=2e-4):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"slots": 1}, {"graph_max_batch": 0, "slots": 2}, {"attention_backend": "torch_native"}],
+    [{}, {"slots": 1}, {"cuda_graph_max_bs": 0, "slots": 2}, {"attention_backend": "torch_native"}],
     ids=["graphs", "one-slot", "eager", "torch"],
 )
 def test_a_mixed_batch(tiny, tiny_folder, tuned, options):
@@ -44,7 +44,7 @@ def test_slots_change_hands_while_a_step_is_in_flight(tiny, tiny_folder, tuned):
 
 def test_on_the_simulator(tiny, tiny_folder, tuned):
     with Simulator():
-        assert_as_peft(load(tiny_folder, tuned, 2, graph_max_batch=4, **CUDA), tiny, tuned)
+        assert_as_peft(load(tiny_folder, tuned, 2, cuda_graph_max_bs=4, **CUDA), tiny, tuned)
 
 
 @pytest.mark.parametrize(
@@ -74,7 +74,7 @@ def test_hybrids(tmp_path, family, place):
     }
     tuned = tune_all(base, tmp_path, recipes)
     with Simulator() if place == "simulator" else nullcontext():
-        options = CUDA | {"graph_max_batch": 2} if place == "simulator" else {}
+        options = CUDA | {"cuda_graph_max_bs": 2} if place == "simulator" else {}
         assert_as_peft(load(folder, tuned, 1 + (place == "cpu"), **options), base, tuned, 1e-3)
 
 
@@ -114,7 +114,7 @@ def test_over_a_quantized_base(tmp_path, kind, place):
         )
     tuned, options = tune_all(base, tmp_path), {"require_quantization": True}
     with Simulator() if place == "simulator" else nullcontext():
-        options |= CUDA | {"graph_max_batch": 2} if place == "simulator" else {"mapped": True}
+        options |= CUDA | {"cuda_graph_max_bs": 2} if place == "simulator" else {"mapped": True}
         rounds_inputs = is_fp8 and place == "simulator"  # to 8 bits too
         assert_as_peft(load(folder, tuned, **options), base, tuned, 0.5 if rounds_inputs else 1e-3)
 
@@ -126,8 +126,8 @@ def test_no_batch_changes_a_bit(tiny_folder, tuned):
     def scores(outputs):
         return [(o.token, o.logprobs, o.prompt_logprobs) for o in outputs]
 
-    together = generate(loaded, requests, chunk_size=256)
-    alone = [generate(loaded, [request], chunk_size=5)[0] for request in requests]
+    together = generate(loaded, requests, chunked_prefill_size=256)
+    alone = [generate(loaded, [request], chunked_prefill_size=5)[0] for request in requests]
     assert list(map(scores, together)) == list(map(scores, alone))
     plain = engine.load(engine.plan_for(tiny_folder, dtype="bfloat16"))
     assert scores(engine.generate(plain, requests[2])[0]) == scores(together[2])
@@ -137,7 +137,7 @@ def test_a_slot_that_reads_back_wrong_is_named(tiny_folder, tuned, monkeypatch):
     cache = load(tiny_folder, tuned, 1).runner.adapters
     monkeypatch.setattr(torch.Tensor, "copy_", lambda *_: None)
     with pytest.raises(LaunchError, match=r"content check failed for layers\.0\..* slot 1"):
-        cache.place([1])
+        cache.assign_slots([1])
 
 
 def test_a_stream_of_requests_for_one_adapter_does_not_starve_another(tiny_folder, tuned):

@@ -41,11 +41,11 @@ def test_alone_or_under_load(dtype, tmp_path):
         )
         for id in range(16)
     ]
-    quiet = load(plan, 1, graph_max_batch=0)
-    expected = [bits(*engine.generate(quiet, each, chunk_size=4096)) for each in requests]
+    quiet = load(plan, 1, cuda_graph_max_bs=0)
+    expected = [bits(*engine.generate(quiet, each, chunked_prefill_size=4096)) for each in requests]
     for asynchronous in (False, True):
         busy = load(plan, 3, asynchronous=asynchronous, mapped=True, max_total_tokens=704)
-        scheduler = engine.scheduler_for(busy, chunk_size=37)
+        scheduler = engine.scheduler_for(busy, chunked_prefill_size=37)
         assert [*map(bits, engine.generate(busy, *requests, scheduler=scheduler))] == expected
         assert scheduler.stats().preemptions > 0
         assert scheduler.stats().prefix_hit_tokens % 16 > 0

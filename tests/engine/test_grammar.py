@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from server.platforms.device import MASKED, Device
+from server.platforms.device import MASKED, TorchBackedDevice
 from tests.simulator import CUDA
 from tests.support import engine
 from tests.support.grammars import Grammars
@@ -31,7 +31,7 @@ def test_batches_preemption_and_running_ahead_change_no_reply(plan, grammars, as
     for request, outputs in zip(requests, alone, strict=True):
         grammars.check(request, outputs)
     tight = engine.load(plan, on=engine.cpu(asynchronous=asynchronous), max_total_tokens=288)
-    scheduler = engine.scheduler_for(tight, chunk_size=24)
+    scheduler = engine.scheduler_for(tight, chunked_prefill_size=24)
     together = engine.generate(tight, *requests, scheduler=scheduler)
     assert scheduler.stats().preemptions
     assert [*map(tokens, together)] == [*map(tokens, alone)]
@@ -96,7 +96,7 @@ def test_a_new_connection_takes_a_sequence_up_where_it_was(plan, grammars, infer
     grammars.check(request, outputs)
 
 
-@pytest.mark.parametrize("masker", [Device.masker, type(engine.cpu()).masker])
+@pytest.mark.parametrize("masker", [TorchBackedDevice.masker, type(engine.cpu()).masker])
 def test_a_mask_bars_the_tokens_whose_bits_are_clear(masker):
     logits = torch.ones(3, 11)
     masker(engine.cpu(), {2: bytes([0b101, 0b100]), 0: bytes([255, 1])})(logits)

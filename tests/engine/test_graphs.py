@@ -29,7 +29,7 @@ def options(request):
 
 
 def graphless(plan):
-    return answers(engine.load(plan, graph_max_batch=0))
+    return answers(engine.load(plan, cuda_graph_max_bs=0))
 
 
 def answers(loaded):

@@ -65,8 +65,10 @@ def test_the_device_counts_each_sampled_token_for_the_penalties(plan, tiny, asyn
 
 
 def test_the_pool_leaves_room_for_the_state_of_running_requests(plan):
-    def pool_bytes(max_running):
-        config = engine.replace(engine.CONFIG, max_running=max_running, mem_fraction=0.01)
+    def pool_bytes(max_running_requests):
+        config = engine.replace(
+            engine.CONFIG, max_running_requests=max_running_requests, mem_fraction_static=0.01
+        )
         tokens = kv_pool.size_pool(plan, config, 0, engine.cpu())
         return tokens * plan.spec().kv_bytes_per_token(plan.dtype)
 
@@ -76,10 +78,12 @@ def test_the_pool_leaves_room_for_the_state_of_running_requests(plan):
 
 
 def test_the_state_takes_the_memory_that_is_counted(plan, simulator):
-    def used(max_running):
+    def used(max_running_requests):
         before = simulator.used
-        kept.append(loaded := engine.allocate(plan, **CUDA, max_running=max_running))
-        sizes = max_running, loaded.allocation.context_length, plan.config.vocab_size
+        kept.append(
+            loaded := engine.allocate(plan, **CUDA, max_running_requests=max_running_requests)
+        )
+        sizes = max_running_requests, loaded.allocation.context_length, plan.config.vocab_size
         return simulator.used - before - request_state_bytes(*sizes)
 
     kept = []
@@ -90,7 +94,7 @@ def test_the_state_takes_the_memory_that_is_counted(plan, simulator):
     "settings", [SETTINGS[:1], SETTINGS[1:2], SETTINGS], ids=["greedy", "qwen3", "all"]
 )
 def test_a_step_has_one_upload_and_one_read_back_and_waits_once(plan, simulator, settings):
-    core = engine.core_for(engine.load(plan, **CUDA), chunk_size=24)
+    core = engine.core_for(engine.load(plan, **CUDA), chunked_prefill_size=24)
     for request in requests(settings):
         core.scheduler.submit(request)
     assert core.step() is None
@@ -122,7 +126,7 @@ def test_running_ahead_changes_no_output(plan, simulator):
     def run(*, ahead):
         loaded = engine.load(plan, **CUDA | {"max_total_tokens": 128})
         loaded.runner.is_asynchronous = ahead
-        scheduler = engine.scheduler_for(loaded, chunk_size=24)
+        scheduler = engine.scheduler_for(loaded, chunked_prefill_size=24)
         outputs = engine.generate(loaded, *requests(SETTINGS), scheduler=scheduler)
         assert scheduler.stats().preemptions and scheduler.stats().prefix_hit_tokens
         return [[(output.token, output.finish) for output in each] for each in outputs]

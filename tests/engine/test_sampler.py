@@ -14,7 +14,7 @@ from server.engine.sampling.penalties import NAMED_TOKENS
 from server.engine.sampling.sampler import Sampler
 from server.engine.transfer import Upload
 from server.frontend import limits
-from server.platforms.device import Device
+from server.platforms.device import TorchBackedDevice
 from tests.support import engine
 
 LOGITS = torch.randn(1, 600, generator=torch.Generator().manual_seed(0)) * 2
@@ -121,7 +121,7 @@ def test_a_row_draws_the_same_token_beside_rows_of_every_other_kind(asynchronous
 def test_a_row_that_is_not_finite_gets_no_token(bad):
     logits = LOGITS.repeat(2, 1)
     logits[0, 77] = bad
-    assert Device.argmax(None, logits).tolist() == [-1, HISTORY[0]]
+    assert TorchBackedDevice.argmax(None, logits).tolist() == [-1, HISTORY[0]]
     for kind in ({"temperature": 0}, {"top_p": 0.01, "logit_bias": ((77, -1.0),)}):
         assert sample(logits, [request(Sampling(**kind))] * 2, [1, 1]) == [-1, HISTORY[0]]
 

@@ -46,7 +46,7 @@ def test_running_ahead_does_not_compute_a_shared_prompt_twice():
 
 
 def test_a_decode_batch_does_not_grow_with_the_history_or_the_settings():
-    script = Script(4096, chunk_size=40000)
+    script = Script(4096, chunked_prefill_size=40000)
     biases = tuple((token, 1.0) for token in range(1000))
     options = {"repetition_penalty": 1.1, "logit_bias": biases, "max_new_tokens": 40}
     script.run(engine.request(0, range(32000), **options))
@@ -56,7 +56,11 @@ def test_a_decode_batch_does_not_grow_with_the_history_or_the_settings():
 def test_whole_prompts_are_never_cut_and_a_step_is_still_bounded():
     settings = apply_device_defaults(Settings(device="cpu", chunked_prefill_size=-1))
     config = wiring.rank_config(settings, 0, 0)
-    script = Script(256, chunk_size=config.chunk_size, whole_prompts=config.whole_prompts)
+    script = Script(
+        256,
+        chunked_prefill_size=config.chunked_prefill_size,
+        disable_chunked_prefill=config.disable_chunked_prefill,
+    )
     sizes = [1000, 100, 100, 100, 100]
     script.run(*(engine.request(i, [i] * size, max_new_tokens=1) for i, size in enumerate(sizes)))
     assert script.steps == [[1000], [100, 100, 100], [100]]
@@ -64,7 +68,7 @@ def test_whole_prompts_are_never_cut_and_a_step_is_still_bounded():
 
 def test_a_request_with_a_penalty_waits_for_room_for_its_state():
     count = EDITED_REQUESTS + 2
-    script = Script(1024, max_running=1024, chunk_size=4096)
+    script = Script(1024, max_running_requests=1024, chunked_prefill_size=4096)
     penalties = [0] + [1] * (count - 1)
     script.run(
         *(
@@ -87,7 +91,7 @@ def test_a_long_prompt_does_not_stall_a_stream():
 
 
 def test_a_cached_prefix_is_not_run_again_until_it_is_flushed():
-    script, cached = Script(chunk_size=100), []
+    script, cached = Script(chunked_prefill_size=100), []
     for id in range(3):
         if id == 2:
             script.scheduler.flush()
@@ -98,7 +102,7 @@ def test_a_cached_prefix_is_not_run_again_until_it_is_flushed():
 
 
 def test_a_hit_reaches_into_a_page_as_far_as_the_tokens_agree():
-    script = Script(chunk_size=100)
+    script = Script(chunked_prefill_size=100)
     prompts = {0: [*range(40)], 37: [*range(37), 0, 0], 40: [*range(40), 7, 7], 5: [*range(5), 9]}
     for hit, prompt in prompts.items():
         script.scheduler.submit(engine.request(hit, prompt, max_new_tokens=1))
@@ -106,7 +110,7 @@ def test_a_hit_reaches_into_a_page_as_far_as_the_tokens_agree():
 
 
 def test_the_same_page_after_another_beginning_is_no_hit():
-    script = Script(chunk_size=100)
+    script = Script(chunked_prefill_size=100)
     for id in range(2):
         script.scheduler.submit(engine.request(id, [id] * 16 + [5] * 40, max_new_tokens=1))
         assert script.step()[0].cached_tokens == 0
@@ -136,7 +140,7 @@ def test_logits_that_are_not_finite_fail_only_their_request(plan, asynchronous):
 )
 def test_the_queue_is_in_order_of_priority_and_then_of_arrival(settings, order):
     config = wiring.rank_config(apply_device_defaults(Settings(device="cpu", **settings)), 0, 0)
-    script = Script(max_running=1, low_priority_first=config.low_priority_first)
+    script = Script(max_running_requests=1, low_priority_first=config.low_priority_first)
     requests = [
         replace(engine.request(id, [id], max_new_tokens=1), priority=priority)
         for id, priority in enumerate([0, 5, -(2**63), 5, 0])

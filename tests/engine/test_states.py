@@ -80,7 +80,7 @@ def test_requests_wait_for_a_slot():
 
 @pytest.mark.parametrize("memory", [1 << 19, 1 << 20, 1 << 26])
 def test_the_pool_and_the_states_fill_the_budget_together(plan, memory):
-    config = replace(engine.CONFIG, host_memory=memory, mem_fraction=1.0, context_length=64)
+    config = replace(engine.CONFIG, host_memory=memory, mem_fraction_static=1.0, context_length=64)
     tokens, sizes = size_pool(plan, config, 0, engine.cpu()), PoolSizes(plan, config)
     runner = engine.allocate(plan, max_total_tokens=tokens).runner
     assert 0.7 * memory < sum(cache.nbytes for cache in runner.caches) == sizes.nbytes(tokens)
@@ -88,6 +88,6 @@ def test_the_pool_and_the_states_fill_the_budget_together(plan, memory):
 
 
 def test_too_little_memory_for_the_states_is_refused(plan):
-    config = replace(engine.CONFIG, host_memory=1 << 18, mem_fraction=1.0, context_length=64)
+    config = replace(engine.CONFIG, host_memory=1 << 18, mem_fraction_static=1.0, context_length=64)
     with pytest.raises(LaunchError, match="--max-running-requests 8 takes 3"):
         size_pool(plan, config, 0, engine.cpu())

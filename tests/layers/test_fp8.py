@@ -18,7 +18,7 @@ from tests.support.models import copy_checkpoint, save_model, tiny_model, tiny_m
 from tests.support.process import ServerProcess
 
 pytestmark = pytest.mark.usefixtures("inference_mode")
-CUDA = gpu.CUDA | {"graph_max_batch": 1}
+CUDA = gpu.CUDA | {"cuda_graph_max_bs": 1}
 
 
 def quantize(folder, scaling):
@@ -42,7 +42,7 @@ def plans(tmp_path_factory):
 
 
 def assert_close_to_dequantized(loaded, plan, tokens=range(9)):
-    expected = engine.forward(engine.load(plan, graph_max_batch=0, dequantize=True), tokens)
+    expected = engine.forward(engine.load(plan, cuda_graph_max_bs=0, dequantize=True), tokens)
     error = engine.forward(loaded, tokens) - expected
     assert error.norm() < 0.1 * (expected - expected.mean()).norm()
 

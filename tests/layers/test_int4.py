@@ -85,7 +85,7 @@ def test_experts_stay_4_bit_on_each_device(kind, tmp_path):
         assert loaded.allocation.notes[0].startswith("INT4: 12 matrices stay 4-bit, 0 are")
         assert_loaded_matches(loaded, model)
     with Simulator():
-        assert_loaded_matches(engine.load(plan, **CUDA, graph_max_batch=1), model, 20)
+        assert_loaded_matches(engine.load(plan, **CUDA, cuda_graph_max_bs=1), model, 20)
 
 
 @pytest.mark.parametrize(
@@ -93,15 +93,15 @@ def test_experts_stay_4_bit_on_each_device(kind, tmp_path):
 )
 def test_cuda_without_triton_or_with_offloading(tmp_path, options, simulator):
     model = quantized(dense(), tmp_path, ACT_ORDER)
-    options = CUDA | options | {"graph_max_batch": 1, "require_quantization": True}
+    options = CUDA | options | {"cuda_graph_max_bs": 1, "require_quantization": True}
     assert_loaded_matches(engine.load(engine.plan_for(tmp_path), **options), model, 20)
 
 
 def test_answers_have_the_same_bits_in_any_batch_and_chunks(tmp_path):
     quantized(tiny_model(intermediate_size=640), tmp_path, AWQ)
-    loaded = engine.load(engine.plan_for(tmp_path, dtype="bfloat16"), max_running=16)
+    loaded = engine.load(engine.plan_for(tmp_path, dtype="bfloat16"), max_running_requests=16)
     requests = [engine.request(i, range(i, i + n)) for i, n in enumerate([1, 70, 9, 33])]
-    together = engine.generate(loaded, *requests, chunk_size=16)
+    together = engine.generate(loaded, *requests, chunked_prefill_size=16)
     for request, outputs in zip(requests, together, strict=True):
         (alone,) = engine.generate(loaded, request)
         assert [(o.token, o.logprobs) for o in outputs] == [(o.token, o.logprobs) for o in alone]

@@ -84,7 +84,7 @@ def test_a_shared_expert_and_a_window_through_cudas_graphs(tmp_path):
     model = tiny_moe("qwen2_moe", use_sliding_window=True, sliding_window=9)
     plan = engine.plan_for(save(model, tmp_path, fused=True))
     with Simulator():
-        tokens, ours = scored(engine.load(plan, **CUDA, graph_max_batch=1), random_tokens(20), 3)
+        tokens, ours = scored(engine.load(plan, **CUDA, cuda_graph_max_bs=1), random_tokens(20), 3)
     torch.testing.assert_close(ours, reference(model, tokens), atol=1e-3, rtol=0)
 
 
@@ -169,7 +169,7 @@ def test_identity_covers_each_address_in_a_table_of_experts(model, tmp_path):
 def test_answers_have_the_same_bits_in_any_batch_and_chunks(model, tmp_path):
     loaded = engine.load(engine.plan_for(save(model, tmp_path), dtype="bfloat16"))
     requests = [engine.request(i, range(i, i + n)) for i, n in enumerate([1, 70, 9, 33])]
-    together = engine.generate(loaded, *requests, chunk_size=16)
+    together = engine.generate(loaded, *requests, chunked_prefill_size=16)
     for request, outputs in zip(requests, together, strict=True):
         (alone,) = engine.generate(loaded, request)
         assert [(o.token, o.logprobs) for o in outputs] == [(o.token, o.logprobs) for o in alone]

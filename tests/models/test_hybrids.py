@@ -84,7 +84,7 @@ def test_logprobs_across_chunks_preemption_and_prefix_hits(variant, tmp_path):
     loaded = engine.load(plan, mapped=True, max_total_tokens=160)
     assert loaded.runner.graphs.captured
     rounds = [[text[100:145], text[150:180], text[:1], text[180:]], [text[:60]], [text[:99]]]
-    results, stats = generate_all(loaded, rounds, chunk_size=23)
+    results, stats = generate_all(loaded, rounds, chunked_prefill_size=23)
     assert stats.preemptions and results[-1][1][0].cached_tokens == 48
     assert_replies_match(results, model)
 
@@ -95,9 +95,9 @@ def test_the_same_through_cudas_graphs(variant, tmp_path):
     model, text = tiny_hybrid(family, **overrides), random_tokens(60)
     plan = engine.plan_for(save_model(model, tmp_path))
     with Simulator():
-        loaded = engine.load(plan, **CUDA | {"graph_max_batch": 4, "max_total_tokens": 96})
+        loaded = engine.load(plan, **CUDA | {"cuda_graph_max_bs": 4, "max_total_tokens": 96})
         rounds = [[text[:25], text[30:], text[:1]], [text[:30]], [text[:40]]]
-        results, stats = generate_all(loaded, rounds, chunk_size=23)
+        results, stats = generate_all(loaded, rounds, chunked_prefill_size=23)
     assert stats.preemptions and results[-1][1][0].cached_tokens == 16
     assert_replies_match(results, model)
 
@@ -123,7 +123,7 @@ def test_every_set_of_kernels_computes_the_same(wide, dtype, kernels):
 def test_torchs_operators_take_and_resume_from_snapshots(model, folder):
     unbuilt, text = CpuDevice(DeviceOptions("native"), None, 1), random_tokens(50)
     loaded = engine.load(engine.plan_for(folder), on=unbuilt)
-    results, _ = generate_all(loaded, [[text[:30], text[40:]], [text]], chunk_size=23)
+    results, _ = generate_all(loaded, [[text[:30], text[40:]], [text]], chunked_prefill_size=23)
     assert results[-1][1][0].cached_tokens == 16
     assert_replies_match(results, model)
 
@@ -152,7 +152,7 @@ def test_an_override_reaches_the_text_model(model, overrides, tmp_path):
 def test_a_multimodal_checkpoint_embeds(model, tmp_path):
     plan = engine.plan_for(save_multimodal(model, tmp_path), is_embedding=True)
     request = replace(engine.request(0, random_tokens(40), max_new_tokens=0), pooling="last")
-    ((output,),) = engine.generate(engine.load(plan), request, chunk_size=23)
+    ((output,),) = engine.generate(engine.load(plan), request, chunked_prefill_size=23)
     expected = model.model(torch.tensor([request.prompt])).last_hidden_state[0, -1]
     ours = torch.tensor(array("f", output.pooled))
     torch.testing.assert_close(ours, expected, atol=1e-3, rtol=0)

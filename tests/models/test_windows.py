@@ -37,7 +37,7 @@ def test_logprobs(variant, tmp_path, monkeypatch):
     text = random_tokens(300)
     for backend in ("native", "torch_native"):
         loaded = engine.load(plan, attention_backend=backend)
-        scheduler = engine.scheduler_for(loaded, chunk_size=48)
+        scheduler = engine.scheduler_for(loaded, chunked_prefill_size=48)
         for lengths in ([70, 3, 18], [300]):  # the last finds the first one's pages
             requests = [engine.request(i, text[:n]) for i, n in enumerate(lengths)]
             results = engine.generate(loaded, *requests, scheduler=scheduler)

@@ -10,7 +10,7 @@ from launcher.ipc.channel import Channel
 from launcher.ipc.messages import NodeConfig
 from launcher.nodes import messages as n
 from launcher.worker.nodes.relay import _CONNECT_SECONDS, Relay
-from server.engine.batch import Batch, Row
+from server.engine.batch import Row, SchedulerOutput
 from server.framing import frame, read_frame
 
 
@@ -56,7 +56,7 @@ def test_a_batch_may_be_larger_than_the_store_takes_at_once():
     front, rank_end = socket.socketpair()
     with front:
         inbox, received = relays[1].follow_rank_zero(Channel(rank_end.detach())), []
-        batches = [Batch([Row([100_000] * count, 0, [])]) for count in (1, 2_000_000, 2)]
+        batches = [SchedulerOutput([Row([100_000] * count, 0, [])]) for count in (1, 2_000_000, 2)]
         for batch in batches:
             relays[0].send(batch)
         while len(received) < len(batches):

@@ -30,7 +30,7 @@ def run(backend):
         cache[32:] = torch.nan  # what a reused page may hold
     prompts = [range(5, 8), range(40), [9], range(100, 118)]
     requests = [engine.request(i, p, max_new_tokens=3) for i, p in enumerate(prompts)]
-    outputs = engine.generate(loaded, *requests, chunk_size=24)
+    outputs = engine.generate(loaded, *requests, chunked_prefill_size=24)
     return torch.tensor([[(o.token, o.logprobs.logprob) for o in each] for each in outputs])
 
 torch.testing.assert_close(run(sys.argv[2]), run("torch_native"), atol=1e-4, rtol=0)

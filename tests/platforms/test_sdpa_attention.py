@@ -3,7 +3,6 @@
 import pytest
 
 from server.engine.batch import Row
-from server.engine.runner import build_forward_batch
 from server.platforms.torch_ops import attention as sdpa_attention
 from tests.simulator import CUDA
 from tests.support import engine
@@ -18,7 +17,7 @@ def test_small_pieces_give_transformers_logprobs(tiny, tiny_folder, monkeypatch)
     monkeypatch.setattr(sdpa_attention, "MASK_ELEMENTS", 200)
     loaded = engine.load(engine.plan_for(tiny_folder), on=TorchDevice())
     requests = [engine.request(i, range(i, i + n)) for i, n in enumerate([1, 5, 70, 3, 9, 33])]
-    results = engine.generate(loaded, *requests, chunk_size=32)
+    results = engine.generate(loaded, *requests, chunked_prefill_size=32)
     for request, outputs in zip(requests, results, strict=True):
         tokens = request.prompt + [output.token for output in outputs]
         expected = reference_logprobs(tiny, tokens)[len(request.prompt) - 1 : -1].amax(1)
@@ -30,9 +29,9 @@ def test_short_rows_are_not_padded_to_a_long_one(tiny_folder, simulator):
     runner = engine.load(engine.plan_for(tiny_folder), **options).runner
 
     def scratch(rows):
-        batch = build_forward_batch(rows, runner.device)
+        batch = engine.forward_batch(rows, runner)
         simulator.peak = simulator.used
-        runner.forward(batch)
+        engine.run_eagerly(runner, batch)
         return simulator.peak - simulator.used
 
     long, short = Row([1], 32767, [2] * 2048), Row([1], 9, [2])

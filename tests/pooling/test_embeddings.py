@@ -158,7 +158,7 @@ def test_the_flag_makes_an_embedder_of_a_chat_model_and_reads_no_head(tiny, tiny
 def pooled(loaded, prompts, pooling):
     requests = [engine.request(i, p, None, max_new_tokens=0) for i, p in enumerate(prompts)]
     requests = [replace(each, pooling=pooling) for each in requests]
-    return [output for (output,) in engine.generate(loaded, *requests, chunk_size=16)]
+    return [output for (output,) in engine.generate(loaded, *requests, chunked_prefill_size=16)]
 
 
 @pytest.mark.parametrize("pooling", ["lasttoken", "mean"])

@@ -25,7 +25,7 @@ from tests.support.speculation import (
 @pytest.mark.parametrize("asynchronous", [False, True])
 def test_every_way_of_sampling(plan, asynchronous):
     loaded = engine.load(plan, on=engine.cpu(asynchronous=asynchronous), **CONFIG)
-    assert_same_with_drafts(loaded, mixed_requests(), chunk_size=9)
+    assert_same_with_drafts(loaded, mixed_requests(), chunked_prefill_size=9)
 
 
 def test_torchs_operators(plan):

@@ -59,7 +59,7 @@ def test_lookup_in_the_engine(tiny_folder):
 def assert_drafts(loaded, reference, **options):
     """Under preemption, and then from cached pages."""
     requests = mixed_requests(max_new_tokens=24)[2:6]
-    core = eager_core(loaded, chunk_size=20, **options)
+    core = eager_core(loaded, chunked_prefill_size=20, **options)
     outputs = run(core, requests)
     assert core.stats().preemptions
     last = [*requests[-1].prompt, *tokens(outputs)[-1]]

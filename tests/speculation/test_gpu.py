@@ -16,7 +16,7 @@ from tests.support.speculation import (
     tokens,
 )
 
-ON_GPU = CUDA | CONFIG | {"graph_max_batch": 8}
+ON_GPU = CUDA | CONFIG | {"cuda_graph_max_bs": 8}
 GPUS = ["simulator", pytest.param("inference_mode", marks=NEEDS_GPU)]  # a fixture for each
 
 

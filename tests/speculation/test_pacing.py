@@ -40,7 +40,9 @@ class Machine:
         requests = [engine.request(id, PROMPT, max_new_tokens=300) for id in range(streams)]
         seconds = []
         for rows in (256, 0, 256):
-            scheduler = Scheduler(1024, max_running=32, chunk_size=4096, prefix_cache=False, seed=0)
+            scheduler = Scheduler(
+                1024, max_running_requests=32, chunked_prefill_size=4096, prefix_cache=False, seed=0
+            )
             options = {"run_ahead": False, "max_rows": rows, "clock": lambda: self.now}
             core, began = SpeculativeCore(scheduler, self.launch, drafter, **options), self.now
             run(core, requests)
@@ -59,7 +61,9 @@ def rambling(index, position):
 def with_model(streams, **machine):
     made = Machine(rambling, **machine)
     model = DraftModel(is_mtp=False, share=0.3, vocab_size=1000)
-    drafter = ModelDrafter(model, made.launch, max_tokens=4, chunk_size=256, clock=lambda: made.now)
+    drafter = ModelDrafter(
+        model, made.launch, max_tokens=4, chunked_prefill_size=256, clock=lambda: made.now
+    )
     return made.serve(drafter, streams)
 
 

@@ -94,7 +94,9 @@ def requests_for(adapters, length=21):
 
 def generate(loaded, requests, **options):
     slots = loaded.runner.model.lora.count
-    return engine.generate(loaded, *requests, adapter_slots=slots, **{"chunk_size": 16} | options)
+    return engine.generate(
+        loaded, *requests, adapter_slots=slots, **{"chunked_prefill_size": 16} | options
+    )
 
 
 def random_slots(randn, int32, width, heights, ranks):

@@ -22,9 +22,9 @@ CONFIG = RankConfig(
     device="cpu",
     attention_backend="native",
     host_memory=8 << 30,
-    max_running=8,
-    graph_max_batch=8,
-    chunk_size=256,
+    max_running_requests=8,
+    cuda_graph_max_bs=8,
+    chunked_prefill_size=256,
 )
 
 
@@ -73,12 +73,21 @@ def load(plan, **options):
     return loaded
 
 
+def forward_batch(rows, runner=None):
+    """Build the batch on the runner's device, or on the CPU."""
+    return build_forward_batch(rows, runner.device if runner else torch.device("cpu"))
+
+
+def run_eagerly(runner, batch):
+    return runner.forward(batch)
+
+
 @torch.inference_mode()
 def forward(loaded, tokens):
     """Row i is the distribution of the token after `tokens[: i + 1]`."""
     row = Row(list(tokens), 0, list(range(RESERVED_PAGES, RESERVED_PAGES + len(tokens) // 16 + 1)))
     runner = loaded.runner
-    return runner.forward(build_forward_batch([row], runner.device)).log_softmax(-1).cpu()
+    return run_eagerly(runner, forward_batch([row], runner)).log_softmax(-1).cpu()
 
 
 def logprobs(folder, tokens, *, mapped=False, **settings):
@@ -93,7 +102,12 @@ def logprobs(folder, tokens, *, mapped=False, **settings):
 
 
 def scheduler_for(loaded, **options):
-    defaults = {"max_running": 8, "chunk_size": 256, "prefix_cache": True, "seed": 0}
+    defaults = {
+        "max_running_requests": 8,
+        "chunked_prefill_size": 256,
+        "prefix_cache": True,
+        "seed": 0,
+    }
     defaults["state_slots"] = loaded.state_slots
     return Scheduler(loaded.allocation.kv_tokens // 16, **defaults | options)
 

@@ -74,7 +74,9 @@ class LocalServer(ScriptedServer):
     def __init__(self, folder, **settings):
         checkpoint = resolve(checkpoint_options(Settings(model_path=str(folder), **settings)))
         tokenizer, config = checkpoint.load_tokenizer(), checkpoint.config
-        self.core = engine.core_for(engine.load(checkpoint.plan, mapped=True), chunk_size=24)
+        self.core = engine.core_for(
+            engine.load(checkpoint.plan, mapped=True), chunked_prefill_size=24
+        )
         self.client, self.paused = EngineClient(self._receive), False
         super().__init__(tokenizer, ready=False, admin_api_key="admin")
         task, sizes = checkpoint.stored.task, (config.vocab_size, CONTEXT)

@@ -38,7 +38,11 @@ def check_random_traffic(plan, seed, asynchronous, **more_options):
     """Every request gets the bits that it would get alone."""
     rng = random.Random(seed)
     loaded = engine.load(plan, on=engine.cpu(asynchronous=asynchronous), max_total_tokens=112)
-    options = {"max_running": 6, "chunk_size": rng.choice([1, 7, 32]), "prefix_cache": seed != 5}
+    options = {
+        "max_running_requests": 6,
+        "chunked_prefill_size": rng.choice([1, 7, 32]),
+        "prefix_cache": seed != 5,
+    }
     scheduler = engine.scheduler_for(loaded, **options, **more_options)
     core = engine.core_for(loaded, scheduler)
     requests = [random_request(rng, id) for id in range(30)]
@@ -72,7 +76,12 @@ class Script:
     """Stands in for the runner, and notes each batch and the size of each of its rows."""
 
     def __init__(self, pages=64, *, run_ahead=False, **options):
-        defaults = {"max_running": 8, "chunk_size": 32, "prefix_cache": True, "seed": 0}
+        defaults = {
+            "max_running_requests": 8,
+            "chunked_prefill_size": 32,
+            "prefix_cache": True,
+            "seed": 0,
+        }
         self.scheduler = Scheduler(pages, **defaults | options)
         self.step = EngineCore(self.scheduler, self.launch, run_ahead=run_ahead).step
         self.batches, self.steps = [], []

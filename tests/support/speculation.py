@@ -21,7 +21,7 @@ BODIES = [
 ]
 
 MOST = 5
-CONFIG = {"draft_tokens": MOST, "graph_max_batch": 64}
+CONFIG = {"draft_tokens": MOST, "cuda_graph_max_bs": 64}
 
 
 class Oracle:
@@ -60,7 +60,9 @@ def core_with(loaded, drafter, launch=None, **options):
 
 def eager_core(loaded, launch=None, **options):
     """With the model's own drafter, which then drafts all that it can. It lists its drafts."""
-    config = replace(engine.CONFIG, **CONFIG, chunk_size=options.get("chunk_size", 256))
+    config = replace(
+        engine.CONFIG, **CONFIG, chunked_prefill_size=options.get("chunked_prefill_size", 256)
+    )
     scheduler = engine.scheduler_for(loaded, **options)
     core = make_core(loaded, config, scheduler, launch or loaded.runner.launch)
     drafter, core.drafts = core._drafter, []

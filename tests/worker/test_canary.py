@@ -54,7 +54,7 @@ def test_sums_in_another_order_pass(smollm2_folder, through_fp8):
     ring = Ring(plan.config.hidden_size, through_fp8)
     device = TorchDevice(lambda: ring)
     device.canary_tokens, device.recorder = CudaDevice.canary_tokens, lambda: ring
-    loaded = engine.allocate(plan, on=device, graph_max_batch=1, max_total_tokens=64)
+    loaded = engine.allocate(plan, on=device, cuda_graph_max_bs=1, max_total_tokens=64)
     loaded.capture()
     loaded.commit(plan, engine.ignore_progress)
     assert loaded.check_values()
@@ -65,7 +65,7 @@ def test_a_graph_that_reads_any_one_placeholder_fails(tmp_path, simulator):
     folder = save_model(tiny_model("qwen3", attention_bias=True, num_hidden_layers=1), tmp_path)
     to_fp8(folder, "compressed-tensors", "channel")
     plan = engine.plan_for(folder)
-    loaded = engine.allocate(plan, **CUDA, graph_max_batch=1)
+    loaded = engine.allocate(plan, **CUDA, cuda_graph_max_bs=1)
     loaded.capture()
     tensors = [tensor for (tensor,) in loaded.storage.blocks.values()]
     in_graph = [tensor.detach() for tensor in tensors]
@@ -87,7 +87,7 @@ def test_a_graph_that_reads_any_one_placeholder_fails(tmp_path, simulator):
 
 def test_a_graph_left_on_the_weights_before_a_slight_update_fails(tiny_folder, simulator):
     """No distance between logits could tell this one from noise."""
-    loaded = engine.load(engine.plan_for(tiny_folder), **CUDA, graph_max_batch=1)
+    loaded = engine.load(engine.plan_for(tiny_folder), **CUDA, cuda_graph_max_bs=1)
     blocks = loaded.runner.model.layers[0].mlp.down.weight.blocks
     blocks[0] = blocks[0] * 1.0001
     with pytest.raises(LaunchError, match=r"identity check failed for model\.layers\.0\.mlp\.down"):
@@ -95,6 +95,6 @@ def test_a_graph_left_on_the_weights_before_a_slight_update_fails(tiny_folder, s
 
 
 def test_each_row_writes_a_kv_slot_of_its_own(tiny_folder, simulator):
-    loaded = engine.load(engine.plan_for(tiny_folder), **CUDA, graph_max_batch=4)
+    loaded = engine.load(engine.plan_for(tiny_folder), **CUDA, cuda_graph_max_bs=4)
     loaded._canaries[0].check_graph(4)
-    assert len(set(loaded.runner.graphs.buffers.slots.tolist())) == 4
+    assert len(set(loaded.runner.graphs.buffers.slot_mapping.tolist())) == 4

@@ -29,17 +29,17 @@ def test_two_servers_share_a_gpu(pool_bytes, simulator, monkeypatch):
         return pool_bytes(open_device("cuda", DeviceOptions("torch_native")), **config)
 
     with monkeypatch.context() as monkeypatch:
-        first = with_free(80, memory_utilization=0.45)
+        first = with_free(80, gpu_memory_utilization=0.45)
         assert 32 * GIB < first < 33 * GIB  # 36, less the weights and room to work in
-        assert with_free(44, memory_utilization=0.45) == first
-        assert with_free(80, memory_utilization=0.45, chunk_size=2**16) < first
-        assert with_free(10, memory_utilization=0.45) < 7 * GIB
+        assert with_free(44, gpu_memory_utilization=0.45) == first
+        assert with_free(80, gpu_memory_utilization=0.45, chunked_prefill_size=2**16) < first
+        assert with_free(10, gpu_memory_utilization=0.45) < 7 * GIB
         with pytest.raises(LaunchError, match="Raise --gpu-memory-utilization"):
-            with_free(80, memory_utilization=0.03)
+            with_free(80, gpu_memory_utilization=0.03)
 
 
 def test_on_the_cpu_it_is_only_a_ceiling(pool_bytes):
     cpu = engine.cpu()
-    assert pool_bytes(cpu, memory_utilization=0.9) == pool_bytes(cpu)
-    assert pool_bytes(cpu, memory_utilization=0.5, context_length=2**24) < 2 * GIB
+    assert pool_bytes(cpu, gpu_memory_utilization=0.9) == pool_bytes(cpu)
+    assert pool_bytes(cpu, gpu_memory_utilization=0.5, context_length=2**24) < 2 * GIB
     assert pool_bytes(cpu, context_length=2**24) > 2 * GIB

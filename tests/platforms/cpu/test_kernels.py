@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from server.core.config import ExpertsConfig
 from server.core.kernels import Norm
 from server.engine.batch import Row
-from server.engine.runner import build_forward_batch
 from server.layers.rope import Rope
 from server.platforms.cpu import library
 from server.platforms.cpu.kernels import NativeKernels
 from tests.support.adapters import adapted, random_slots
 from tests.support.cpu_kernels import KERNELS_FOLDER, unaligned
+from tests.support.engine import forward_batch
 from tests.support.experts import mixture
 
 EPS = 0.1  # large enough to show in the results
@@ -176,7 +176,7 @@ class Sequences:
     def step(self, kernels, *spans):
         """Each span is a sequence's number, a start and a stop; those of one token come first."""
         rows = [Row([0] * (stop - start), start, self.pages[i]) for i, start, stop in spans]
-        batch = build_forward_batch(rows, torch.device("cpu"))
+        batch = forward_batch(rows)
         qkv = unaligned(torch.cat([self.qkv[i][start:stop] for i, start, stop in spans]).flatten(1))
         attend = kernels.attention(batch, self.rope, self.heads)
         return attend(qkv, self.cache, *self.norms, self.window)

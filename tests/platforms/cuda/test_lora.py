@@ -47,4 +47,4 @@ def test_more_adapters_than_slots_against_the_cpu(tmp_path, place):
 
     expected = logprobs(attention_backend="torch_native")
     with place():
-        assert logprobs(graph_max_batch=4, **CUDA) == pytest.approx(expected, abs=2e-3)
+        assert logprobs(cuda_graph_max_bs=4, **CUDA) == pytest.approx(expected, abs=2e-3)

@@ -59,7 +59,7 @@ def assert_agrees(is_real):
         requests = [engine.request(i, p, max_new_tokens=3 + i) for i, p in enumerate(prompts)]
         plan = engine.plan_for(folder, dtype="float32")
         oracle = engine.load(plan, attention_backend="torch_native", max_total_tokens=1024)
-        results = engine.generate(loaded, *requests, chunk_size=256 if is_real else 16)
+        results = engine.generate(loaded, *requests, chunked_prefill_size=256 if is_real else 16)
         for request, outputs in zip(requests, results, strict=True):
             tokens = [output.token for output in outputs]
             rows = engine.forward(oracle, request.prompt + tokens)[len(request.prompt) - 1 : -1]
@@ -75,10 +75,10 @@ def assert_agrees(is_real):
         pytest.param("float32", {}, 2e-3, marks=SLOW),
         pytest.param("bfloat16", {}, 0.05, marks=SLOW),
         pytest.param("float16", {}, 0.01, marks=SLOW),
-        pytest.param("bfloat16", {"graph_max_batch": 0}, 0.05, marks=SLOW),
+        pytest.param("bfloat16", {"cuda_graph_max_bs": 0}, 0.05, marks=SLOW),
         pytest.param("bfloat16", {"use_mmap": False}, 0.05, marks=SLOW),
         ("float16", {"attention_backend": "torch_native"}, 0.01),
-        ("float32", {"offload_bytes": 30 << 20, "graph_max_batch": 2}, 2e-3),
+        ("float32", {"offload_bytes": 30 << 20, "cuda_graph_max_bs": 2}, 2e-3),
     ],
     ids=str,
 )
@@ -90,7 +90,7 @@ def test_logprobs(gpu, folder, assert_agrees, dtype, options, tolerance):
 @pytest.mark.parametrize(
     "options",
     [
-        {"graph_max_batch": 2},
+        {"cuda_graph_max_bs": 2},
         pytest.param({"offload_bytes": 30 << 20}, marks=SLOW),
         pytest.param({"attention_backend": "torch_native"}, marks=SLOW),
     ],
@@ -121,7 +121,7 @@ def test_a_hybrid(gpu, assert_agrees, tmp_path, dtype, options, tolerance):
 @pytest.mark.parametrize("offload_bytes", [0, pytest.param(30 << 20, marks=SLOW)])
 def test_commit_beside_capture_then_the_rest(gpu, folder, assert_agrees, offload_bytes):
     plan = engine.plan_for(folder, dtype="float32")
-    loaded = engine.allocate(plan, **CUDA, graph_max_batch=4, offload_bytes=offload_bytes)
+    loaded = engine.allocate(plan, **CUDA, cuda_graph_max_bs=4, offload_bytes=offload_bytes)
     commit = torch.inference_mode()(loaded.commit)
     thread = threading.Thread(target=commit, args=(plan, engine.ignore_progress))
     thread.start()
@@ -135,7 +135,7 @@ def test_commit_beside_capture_then_the_rest(gpu, folder, assert_agrees, offload
 
 def test_a_release_gives_the_memory_back(gpu, folder):
     def cycle():
-        loaded = engine.load(engine.plan_for(folder), **CUDA, graph_max_batch=1)
+        loaded = engine.load(engine.plan_for(folder), **CUDA, cuda_graph_max_bs=1)
         device, held = loaded._device, torch.cuda.memory_reserved()
         del loaded
         device.release_memory()

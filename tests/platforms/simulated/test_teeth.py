@@ -47,12 +47,12 @@ def live_a_life(plan):
     uploader.wait()
     assert weight.sum() == 4
 
-    loaded = engine.allocate(plan, on=device, **CUDA, graph_max_batch=1)
+    loaded = engine.allocate(plan, on=device, **CUDA, cuda_graph_max_bs=1)
     loaded.commit(plan, engine.ignore_progress)
     loaded.capture()
     engine.verify(loaded)
     stepper = Stepper(0, SimpleNamespace(send=lambda message: None), [])
-    stepper.attach(loaded, engine.replace(engine.CONFIG, chunk_size=4))
+    stepper.attach(loaded, engine.replace(engine.CONFIG, chunked_prefill_size=4))
     stepper.handle(engine.request(0, [1, 2], max_new_tokens=2))
     while stepper.busy:
         stepper.step()
@@ -99,7 +99,7 @@ def tensors_of(loaded):
 
 
 def test_any_one_tensor_left_on_the_host_is_refused(plan, simulator):
-    loaded = engine.load(plan, **CUDA, graph_max_batch=1)
+    loaded = engine.load(plan, **CUDA, cuda_graph_max_bs=1)
     unnoticed = []
     for name, tensor in (tensors := tensors_of(loaded)).items():
         storage = tensor.untyped_storage()
@@ -116,7 +116,7 @@ def test_any_one_tensor_left_on_the_host_is_refused(plan, simulator):
 
 
 def test_any_one_tensor_rebound_after_capture_is_refused(plan, simulator):
-    loaded = engine.load(plan, **CUDA, graph_max_batch=1)
+    loaded = engine.load(plan, **CUDA, cuda_graph_max_bs=1)
     for tensor in tensors_of(loaded).values():
         original = tensor.detach()
         tensor.set_(tensor.clone())
@@ -127,9 +127,9 @@ def test_any_one_tensor_rebound_after_capture_is_refused(plan, simulator):
 
 
 def test_a_buffer_rebound_before_the_manifest_is_taken_is_refused(plan, simulator):
-    loaded = engine.allocate(plan, **CUDA, graph_max_batch=1)
+    loaded = engine.allocate(plan, **CUDA, cuda_graph_max_bs=1)
     graphs = loaded.runner.graphs
-    capture, lengths = graphs.capture, graphs.buffers.lengths
+    capture, lengths = graphs.capture, graphs.buffers.seq_lens
     graphs.capture = lambda size: (capture(size), lengths.set_(lengths.clone()))
     loaded.capture()
     loaded.commit(plan, engine.ignore_progress)
@@ -142,7 +142,7 @@ def test_a_buffer_rebound_before_the_manifest_is_taken_is_refused(plan, simulato
 def test_the_tracer_finds_all_that_a_graph_holds(plan, simulator, monkeypatch):
     graphs, end = [], Graph.capture_end
     monkeypatch.setattr(Graph, "capture_end", lambda graph: (graphs.append(graph), end(graph)))
-    loaded = engine.allocate(plan, **CUDA, graph_max_batch=1, offload_bytes=1 << 20)
+    loaded = engine.allocate(plan, **CUDA, cuda_graph_max_bs=1, offload_bytes=1 << 20)
     loaded.capture()
     traced = loaded.runner.graphs.captured[1]
     assert graphs[0].outside_addresses() - traced.addresses == {traced.replay(1).data_ptr()}

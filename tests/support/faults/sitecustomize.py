@@ -24,7 +24,7 @@ GATES = {
     "commit": ("launcher.worker.loaded_model", "LoadedModel.commit"),
     "verify": ("launcher.worker.loaded_model", "LoadedModel.check_values"),
     "detach": ("launcher.worker.model_worker", "Slot._detach"),
-    "serving": ("server.engine.runner", "Runner.launch"),
+    "serving": ("server.engine.runner", "ModelRunner.launch"),
 }
 
 
