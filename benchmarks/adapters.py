@@ -71,7 +71,7 @@ def main():
     args = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are ended too
     folder, count = model_folder(args.model), args.adapters
-    spec = resolve(checkpoint_options(Settings(model_path=folder))).plan.spec()
+    spec = resolve(checkpoint_options(Settings(model_path=folder))).weights.plan.spec()
     loads = {f"Decode, batch of {n}": (n, 1, args.tokens) for n in (1, count, 2 * count, 8 * count)}
     loads[f"Prefill, {count} prompts of 128"] = (count, 128, 1)
     slots = ["--enable-lora", "--max-loras-per-batch", count, "--max-lora-rank", args.rank]

@@ -34,7 +34,10 @@ class Contender:
     def __init__(self, device, **options):
         settings = apply_device_defaults(Settings(device="cpu", max_total_tokens=8192, **options))
         self.checkpoint = resolve(checkpoint_options(settings))
-        plan, config = self.checkpoint.plan, rank_config(settings, host.available_memory(), 0)
+        plan, config = (
+            self.checkpoint.weights.plan,
+            rank_config(settings, host.available_memory(), 0),
+        )
         loaded = LoadedModel(plan, config, device)
         loaded.capture()
         loaded.commit(plan, lambda done, total: None)

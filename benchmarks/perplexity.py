@@ -56,7 +56,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         checkpoint = resolve(checkpoint_options(Settings(model_path=args.model, cache_dir=scratch)))
-        checkpoint.download(Progress())
+        checkpoint.weights.download(Progress())
         baseline, count = perplexity(checkpoint.folder, text, args.tokens, flags)
         print(f"{args.model}, {count} tokens scored\n")
         print(f"| Weights | Perplexity | Change |\n|---|---|---|\n| bf16 | {baseline:.2f} | |")

@@ -174,7 +174,6 @@ def checkpoint_options(s: Settings) -> CheckpointOptions:
         config_overrides=config_overrides(s),
         draft_model_idx=s.draft_model_idx or 0 if speculative_algorithm(s) == "NEXTN" else None,
         draft_model_path=s.speculative_draft_model_path,
-        lists_any_mtp=s.dry_run and not s.speculative_algorithm,
         lora=_lora_options(s) if s.enable_lora or s.lora_paths else None,
         tp_size=s.tp_size,
     )

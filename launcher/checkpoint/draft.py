@@ -1,105 +1,106 @@
-"""A draft model's own checkpoint: found beside the served one's, and joined to its plan."""
+"""A separate draft model: its options, its fit with the served model, and their joint plan."""
 
-from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from launcher.checkpoint.checkpoint import Checkpoint
 from launcher.checkpoint.options import CheckpointOptions
 from launcher.checkpoint.plan import DRAFT_MODEL, Draft, LoadPlan
 from server.errors import LaunchError
 from server.files import read_bytes, vocabulary_file
 from server.layers.parameters import Parameter, Piece, Source
 
-# Sizes of one family pad their tables differently, and add a few special tokens.
-_MOST_EXTRA_TOKENS = 128
-_SHARED_FORMATS = ("dummy", "fastsafetensors", "npcache")  # the others only pick files
+if TYPE_CHECKING:
+    from launcher.checkpoint.snapshot import Snapshot
+
+# The sizes of one family pad their embeddings differently, and add a few special tokens.
+_MAX_EXTRA_TOKENS = 128
+# These formats say how to load. The others only choose files, which may differ for the draft.
+_SHARED_FORMATS = ("dummy", "fastsafetensors", "npcache")
 
 
-def resolve_draft(
-    served: Checkpoint, resolve: Callable[[CheckpointOptions], Checkpoint]
-) -> Checkpoint:
-    """No flag about the served model's files applies to it, but --dtype does."""
-    options, path = served.options, served.options.draft_model_path
-    assert path is not None
-    own = replace(
-        options,
-        model_path=path,
+def draft_options(served: CheckpointOptions) -> CheckpointOptions:
+    """Drop the flags that describe the served model's files. --dtype applies to both models."""
+    return replace(
+        served,
+        model_path=served.draft_model_path,
         revision=None,
         tokenizer_path=None,
         chat_template=None,
-        load_format=options.load_format if options.load_format in _SHARED_FORMATS else "auto",
+        load_format=served.load_format if served.load_format in _SHARED_FORMATS else "auto",
         quantization=None,
         context_length=None,
         config_overrides={},
         draft_model_path=None,
         lora=None,
     )
-    try:
-        draft = resolve(own)
-        if draft.config.head != "tokens":
-            raise LaunchError(f"{path} makes no text, so it cannot draft any.")
-        _check_vocabulary(served, draft)
-    except LaunchError as error:
-        raise LaunchError(f"--speculative-draft-model-path: {error}") from error
-    return draft
 
 
-def _check_vocabulary(served: Checkpoint, draft: Checkpoint) -> None:
-    ours, theirs = served.config.vocab_size, draft.config.vocab_size
-    files = [_vocabulary_path(each.tokenizer_folder) for each in (served, draft)]
-    difference = None
-    if abs(ours - theirs) > (_MOST_EXTRA_TOKENS if all(files) else 0):
-        difference = f"it has {theirs} tokens, not {ours}"
-    elif files[0] and files[1] and read_bytes(files[0]) != read_bytes(files[1]):
-        difference = _token_difference(served, draft)
-    if difference:
+def check_can_draft(served: "Snapshot", draft: "Snapshot") -> None:
+    if draft.config.head != "tokens":
+        raise LaunchError(f"{draft.options.model_path} makes no text, so it cannot draft any.")
+    if difference := _vocabulary_difference(served, draft):
         raise LaunchError(
             f"{draft.options.model_path} has another vocabulary than {served.options.model_path}: "
             f"{difference}. Use a smaller model of the same family."
         )
 
 
-def _vocabulary_path(folder: Path) -> Path | None:
+def _vocabulary_difference(served: "Snapshot", draft: "Snapshot") -> str | None:
+    served_file, draft_file = map(_vocabulary_path, (served, draft))
+    served_size, draft_size = served.config.vocab_size, draft.config.vocab_size
+    if abs(served_size - draft_size) > (_MAX_EXTRA_TOKENS if served_file and draft_file else 0):
+        return f"it has {draft_size} tokens, not {served_size}"
+    if not (served_file and draft_file) or read_bytes(served_file) == read_bytes(draft_file):
+        return None
+    expected, found = (
+        {id: token for token, id in snapshot.load_tokenizer().backend.get_vocab().items()}
+        for snapshot in (served, draft)
+    )
+    if differing := [id for id in expected.keys() & found.keys() if expected[id] != found[id]]:
+        first = min(differing)
+        return f"its token {first} is {found[first]!r}, not {expected[first]!r}"
+    if len(expected.keys() ^ found.keys()) > _MAX_EXTRA_TOKENS:
+        return f"its tokenizer has {len(found)} tokens, not {len(expected)}"
+    return None
+
+
+def _vocabulary_path(snapshot: "Snapshot") -> Path | None:
+    folder = snapshot.tokenizer_folder
     name = vocabulary_file(lambda name: (folder / name).exists())
     return folder / name if name else None
 
 
-def _token_difference(served: Checkpoint, draft: Checkpoint) -> str | None:
-    ours, theirs = (
-        {id: token for token, id in each.load_tokenizer().backend.get_vocab().items()}
-        for each in (served, draft)
-    )
-    if differing := [id for id in ours.keys() & theirs.keys() if ours[id] != theirs[id]]:
-        first = min(differing)
-        return f"its token {first} is {theirs[first]!r}, not {ours[first]!r}"
-    if len(ours.keys() ^ theirs.keys()) > _MOST_EXTRA_TOKENS:
-        return f"its tokenizer has {len(theirs)} tokens, not {len(ours)}"
-    return None
-
-
-def joined(served: LoadPlan, draft: LoadPlan) -> LoadPlan:
-    """One plan, so that no phase has to know of the draft. Its files and parameters come last."""
-
-    def source(old: Source) -> Source:
-        return replace(old, file=old.file + len(served.files)) if old.file >= 0 else old
-
-    def piece(old: Piece) -> Piece:
-        scale, int4 = old.scale, old.int4
-        if int4:
-            zeros, indices = (each and source(each) for each in (int4.zeros, int4.indices))
-            int4 = replace(int4, zeros=zeros, indices=indices)
-        scale = scale and replace(scale, source=source(scale.source))
-        return replace(old, source=source(old.source), scale=scale, int4=int4)
-
-    def parameter(old: Parameter) -> Parameter:
-        return replace(old, name=DRAFT_MODEL + old.name, pieces=tuple(map(piece, old.pieces)))
-
-    ranks = zip(served.ranks, draft.ranks, strict=True)
+def join_plans(served: LoadPlan, draft: LoadPlan) -> LoadPlan:
+    """Append the draft's files and parameters to a plan, so no phase has to know about drafts."""
+    offset = len(served.files)
     return replace(
         served,
         files=served.files + draft.files,
-        ranks=tuple((*ours, *map(parameter, theirs)) for ours, theirs in ranks),
+        ranks=tuple(
+            (*parameters, *(_as_draft(parameter, offset) for parameter in draft_parameters))
+            for parameters, draft_parameters in zip(served.ranks, draft.ranks, strict=True)
+        ),
         draft=Draft(draft.config, draft.dtype, draft.quantization),
     )
+
+
+def _as_draft(parameter: Parameter, offset: int) -> Parameter:
+    pieces = tuple(_shift_piece(piece, offset) for piece in parameter.pieces)
+    return replace(parameter, name=DRAFT_MODEL + parameter.name, pieces=pieces)
+
+
+def _shift_piece(piece: Piece, offset: int) -> Piece:
+    """Add `offset` to the file index of every tensor that a piece reads."""
+    scale, int4 = piece.scale, piece.int4
+    if scale:
+        scale = replace(scale, source=_shift(scale.source, offset))
+    if int4:
+        zeros, indices = (part and _shift(part, offset) for part in (int4.zeros, int4.indices))
+        int4 = replace(int4, zeros=zeros, indices=indices)
+    return replace(piece, source=_shift(piece.source, offset), scale=scale, int4=int4)
+
+
+def _shift(source: Source, offset: int) -> Source:
+    return replace(source, file=source.file + offset) if source.file >= 0 else source

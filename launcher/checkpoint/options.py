@@ -1,4 +1,4 @@
-"""What finding and planning a checkpoint needs to know."""
+"""The settings that `resolve` needs. `wiring` fills them in."""
 
 from pathlib import Path
 
@@ -8,23 +8,23 @@ from server.frontend.text.options import ChatOptions
 
 
 class LoraOptions(Struct, frozen=True, kw_only=True):
-    paths: dict[str, str]  # of the adapters to start with, by name
+    paths: dict[str, str]  # the adapters to load at the start, by name
     slots: int
-    max_rank: int | None  # None follows from those adapters
-    kinds: tuple[str, ...]  # of the modules that adapters may change; empty for all
+    max_rank: int | None  # None derives it from those adapters
+    kinds: tuple[str, ...]  # the modules that adapters may change; empty means all
     max_loaded: int | None
 
 
 class CheckpointOptions(Struct, frozen=True, kw_only=True):
-    """A field with no comment is the setting of the same name."""
+    """A field without a comment holds the setting of the same name."""
 
     model_path: str
     revision: str | None
     download_dir: str | None
     object_cache_bytes: int
     verify_checksums: bool
-    download_only: bool  # asks the hub even for a cached model
-    must_cache: bool  # filling the caches is the job, so failing to is an error
+    download_only: bool  # also asks the hub about a model that is already cached
+    must_cache: bool  # the command exists to fill the caches, so failing to is an error
     cache_dir: Path
     tokenizer_path: str | None
     chat_template: str | None
@@ -34,9 +34,8 @@ class CheckpointOptions(Struct, frozen=True, kw_only=True):
     dtype: str
     quantization: str | None
     context_length: int | None
-    config_overrides: dict[str, object]  # for the keys of config.json
-    draft_model_idx: int | None  # None unless an MTP layer is to draft
+    config_overrides: dict[str, object]  # replace keys of config.json
+    draft_model_idx: int | None  # None unless an MTP layer is the draft model
     draft_model_path: str | None
-    lists_any_mtp: bool  # as a dry run with no algorithm does, even if it could not be served
-    lora: LoraOptions | None  # None if there are no adapter slots
+    lora: LoraOptions | None  # None if the model has no adapter slots
     tp_size: int

@@ -1,43 +1,37 @@
-"""The load plan: each parameter of each rank, and the bytes and transforms that fill it."""
+"""The load plan: every parameter of every rank, and the stored bytes that fill it.
+
+The front process builds the plan from file headers, without torch, and sends it to the ranks.
+"""
 
 from typing import Literal
 
 from msgspec import Struct
 
 from server.core.config import DType, ModelConfig
-from server.layers.parameters import ITEMSIZE, Parameter
+from server.layers.parameters import ITEMSIZE, Parameter, Span
 from server.layers.quantization import QuantConfig
 from server.models.spec import ModelSpec
 
 Format = Literal["safetensors", "fastsafetensors", "pt", "npcache", "mistral", "dummy"]
-DRAFT_MODEL = "draft."  # what the names of a separate draft model's parameters begin with
+DRAFT_MODEL = "draft."  # the prefix of a separate draft model's parameter names
 
 
-class WeightFile(Struct, frozen=True):
-    path: str  # where it is, or where it will be once downloaded
+class LocalFile(Struct, frozen=True, tag=True):
+    """A file that this machine can open, as it was when its header was read."""
+
+    path: str
     size: int
-    mtime_ns: int = 0  # when its header was read; 0 until it has been downloaded
+    mtime_ns: int
 
 
-class LoraCapacity(Struct, frozen=True):
-    """The adapter slots of a model."""
+class RemoteFile(Struct, frozen=True, tag=True):
+    """A file that has to be downloaded or streamed before it can be read."""
 
-    slots: int
-    max_rank: int
-    kinds: tuple[str, ...]  # of the modules that have room, such as `q_proj`
-
-
-class AdaptedModule(Struct, frozen=True):
-    a: str  # the stored names of its two matrices
-    b: str
-    rank: int
-    scale: float
+    path: str  # only for messages: a URL, or the file's future path in the hub cache
+    size: int
 
 
-class AdapterPlan(Struct, frozen=True):
-    name: str
-    file: WeightFile
-    modules: dict[str, AdaptedModule]  # by the model's name for each
+WeightFile = LocalFile | RemoteFile
 
 
 class StoredTensor(Struct, frozen=True):
@@ -46,11 +40,32 @@ class StoredTensor(Struct, frozen=True):
     name: str
     dtype: str
     shape: tuple[int, ...]
-    offset: int  # of its first element, in bytes from the start of the file
-    stride: tuple[int, ...] | None = None  # in elements; None is row-major
+    offset: int  # of the first element, in bytes from the start of the file
+    stride: tuple[int, ...] | None = None  # in elements; None means row-major
 
 
-class Chunk(Struct, frozen=True, array_like=True):
+class LoraCapacity(Struct, frozen=True):
+    """The number and size of a model's adapter slots."""
+
+    slots: int
+    max_rank: int
+    kinds: tuple[str, ...]  # the modules that an adapter may change, such as `q_proj`
+
+
+class AdaptedModule(Struct, frozen=True):
+    a: str  # `a` and `b` are the stored names of the two LoRA matrices
+    b: str
+    rank: int
+    scale: float
+
+
+class AdapterPlan(Struct, frozen=True):
+    name: str
+    file: WeightFile
+    modules: dict[str, AdaptedModule]  # keyed by the module's name in the model
+
+
+class FileRange(Struct, frozen=True, array_like=True):
     """The bytes of a remote file that one request fetches."""
 
     file: int
@@ -58,49 +73,56 @@ class Chunk(Struct, frozen=True, array_like=True):
     stop: int
 
 
-class FeedPlan(Struct, frozen=True):
-    """How the ranks read files that are still on their way."""
+class StreamPlan(Struct, frozen=True):
+    """Tells the ranks how to read files that are still being downloaded."""
 
-    spools: dict[int, str]  # for each such file, a path at which its bytes land in their places
-    chunks: tuple[Chunk, ...]  # in the order that they are fetched
-    ledger: str  # the path of a `Ledger`
-    readers: int  # the ranks that report to it; 0 if every chunk is kept
+    staging_paths: dict[int, str]  # the staging file of each such file, by its index in the plan
+    ranges: tuple[FileRange, ...]  # in download order
+    tracker_path: str  # the shared memory of the `RangeTracker`
+    readers: int  # how many ranks release ranges; 0 if every range is kept
 
 
 class Draft(Struct, frozen=True):
-    """The model that guesses tokens. Its parameters and files are in the plan with the others."""
+    """The draft model for speculation. Its parameters and files are in the served model's plan."""
 
     config: ModelConfig
     dtype: DType
     quantization: QuantConfig | None
-    is_mtp: bool = False  # a layer of the served checkpoint
+    is_mtp: bool = False  # the draft is a multi-token-prediction layer of the served checkpoint
 
 
 class LoadPlan(Struct, frozen=True, kw_only=True):
     config: ModelConfig
-    dtype: DType  # of the unquantized parameters, whatever the files hold
+    dtype: DType  # of the unquantized parameters in memory, whatever the files hold
     format: Format
     quantization: QuantConfig | None
     files: tuple[WeightFile, ...]
-    ranks: tuple[tuple[Parameter, ...], ...]  # each in the order of use
-    feed: FeedPlan | None = None
+    ranks: tuple[tuple[Parameter, ...], ...]  # each rank's parameters, in order of use
+    stream: StreamPlan | None = None
     draft: Draft | None = None
 
     def spec(self, rank: int = 0) -> ModelSpec:
         return ModelSpec(self.config, rank, len(self.ranks))
 
     def kv_bytes_per_token(self) -> int:
-        """On each rank, with the draft's. An MTP layer keeps the model's output as well."""
+        """Return the KV cache bytes per token on one rank, including the draft model's."""
         nbytes = self.spec().kv_bytes_per_token(self.dtype)
         if draft := self.draft:
             nbytes += ModelSpec(draft.config, 0, len(self.ranks)).kv_bytes_per_token(draft.dtype)
-            nbytes += draft.is_mtp * draft.config.hidden_size * ITEMSIZE[draft.dtype]
+            if draft.is_mtp:  # an MTP layer also keeps the served model's last hidden state
+                nbytes += draft.config.hidden_size * ITEMSIZE[draft.dtype]
         return nbytes
 
     def weight_bytes(self, rank: int) -> int:
-        """With the quantized ones as they are stored."""
+        """Return the size of a rank's weights, counting quantized ones at their stored size."""
         if not (self.quantization or (self.draft and self.draft.quantization)):
             return sum(parameter.nbytes for parameter in self.ranks[rank])
         from server.layers.quantization.packed import stored_bytes
 
         return sum(map(stored_bytes, self.ranks[rank]))
+
+    def used_spans(self) -> list[tuple[int, Span]]:
+        """Return the file index and byte span of every tensor that is read, in order of use."""
+        pieces = (piece for rank in self.ranks for parameter in rank for piece in parameter.pieces)
+        sources = dict.fromkeys(source for piece in pieces for source in piece.sources)
+        return [(source.file, source.byte_span((0, source.shape[0]))) for source in sources]

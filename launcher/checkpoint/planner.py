@@ -11,7 +11,7 @@ from launcher.checkpoint.options import CheckpointOptions
 from launcher.checkpoint.plan import Draft, Format, LoadPlan, WeightFile
 from server.core.config import DType, ModelConfig
 from server.errors import LaunchError
-from server.layers.parameters import Parameter, ParameterSpec, Part, Piece, Source, row_major
+from server.layers.parameters import Parameter, ParameterSpec, Piece, Source, row_major
 from server.layers.quantization import quant_method
 from server.models.family import find_family
 from server.models.spec import EMBEDDING, HEAD, MTP, ModelSpec, mtp_config
@@ -31,10 +31,9 @@ def make_plan(
     def parameters(rank: int) -> Iterator[Parameter]:
         for spec in ModelSpec(config, rank, options.tp_size).parameters(embedding):
             yield from method.plan(spec, inventory, spec.dtype or dtype)
-        if options.draft_model_idx is not None:
+        if draft:
             _check_has_mtp(stored, inventory, options.draft_model_idx)
-            layer = draft and ModelSpec(draft.config, rank, options.tp_size)
-            for spec in layer.mtp_parameters() if layer else _mtp_as_stored(inventory):
+            for spec in ModelSpec(draft.config, rank, options.tp_size).mtp_parameters():
                 yield from method.plan(spec, inventory, spec.dtype or dtype)
 
     ranks = tuple(tuple(parameters(rank)) for rank in range(options.tp_size))
@@ -121,26 +120,16 @@ def _mtp_layer(
     family = find_family(config.model_type)
     if family and family.has_mtp and config.head == "tokens":
         return Draft(mtp_config(config), dtype, None, is_mtp=True)
-    if options.lists_any_mtp:
-        return None
     raise LaunchError(
         "NEXTN serves the MTP layer of a Qwen3.5 or Qwen3-Next model that makes text, and "
         f"{stored.path} is not of one. Use --speculative-algorithm NGRAM or STANDALONE."
     )
 
 
-def _check_has_mtp(stored: StoredConfig, inventory: Inventory, index: int) -> None:
+def _check_has_mtp(stored: StoredConfig, inventory: Inventory, index: int | None) -> None:
     if not any(name.startswith(f"{MTP}layers.") for name in inventory.entries):
         raise LaunchError(
             f"The weights in {stored.path.parent} have no multi-token-prediction layer {index}. "
             "Check --draft-model-idx. transformers drops the layer when it saves a model, and "
             "--speculative-algorithm NGRAM needs none."
         )
-
-
-def _mtp_as_stored(inventory: Inventory) -> Iterator[ParameterSpec]:
-    for name in inventory.entries:
-        # The others are what a quantization method stores beside a weight.
-        if name.startswith(MTP) and ".weight_" not in name:
-            shape = inventory.take(name).shape
-            yield ParameterSpec(name, "linear" if shape[1:] else "vector", (Part(name, shape),))

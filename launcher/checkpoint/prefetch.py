@@ -1,4 +1,4 @@
-"""The `prefetch` phase: pulls the planned bytes into the page cache, ahead of `commit`."""
+"""The `prefetch` phase: reads the planned bytes into the page cache, ahead of `commit`."""
 
 import marshal
 import select
@@ -10,14 +10,13 @@ from pathlib import Path
 from subprocess import DEVNULL, PIPE, Popen
 from typing import IO, NamedTuple
 
-from launcher.checkpoint.checkpoint import Checkpoint
 from launcher.checkpoint.plan import LoadPlan
 from launcher.tasks.progress import Progress
 from server.errors import LaunchError
 
-PIECE_BYTES = 16 << 20
-_PAGE = 4096  # a smaller gap between two ranges is read with them anyway
-_QUEUE = 256  # pieces sent ahead, to keep a fast disk busy while this thread lacks the GIL
+BATCH_BYTES = 16 << 20
+_PAGE_BYTES = 4096  # the kernel reads a smaller gap between two ranges anyway
+_MAX_IN_FLIGHT = 256  # enough batches to keep a fast disk busy while this thread lacks the GIL
 _POLL_MILLISECONDS = 10
 
 
@@ -28,94 +27,88 @@ class ByteRange(NamedTuple):
 
 
 class _Batch(NamedTuple):
-    """What one thread reads in one go, and where that lies in the order of use."""
+    """One job for a reader thread. `start` and `stop` count bytes of all ranges, in order."""
 
     ranges: list[ByteRange]
     start: int
     stop: int
 
 
+def planned_ranges(plan: LoadPlan, ranks: range | None = None) -> list[ByteRange]:
+    """Return the byte ranges that `ranks` read (by default, all ranks), in order of use.
+
+    Together the ranks read every tensor whole. Some of the ranks read only their rows, except of
+    a matrix that is split by columns or quantized.
+    """
+    layouts = [plan.ranks[rank] for rank in ranks or range(len(plan.ranks))]
+    reads_all = len(layouts) == len(plan.ranks)
+    ranges = (
+        ByteRange(
+            plan.files[source.file].path,
+            *source.byte_span(
+                (0, source.shape[0]) if reads_all or len(piece.sources) > 1 else piece.rows
+            ),
+        )
+        for shards in zip(*(layouts[:1] if reads_all else layouts), strict=True)
+        for parameter in shards
+        for piece in parameter.pieces
+        for source in piece.sources
+        if source.file >= 0
+    )
+    return list(dict.fromkeys(ranges))
+
+
 def prefetch(
-    checkpoint: Checkpoint,
+    ranges: list[ByteRange],
     progress: Progress,
     *,
     threads: int,
     window: int,
     consumed: Callable[[], int],
-    ranks: range | None = None,
 ) -> None:
-    """Stays at most `window` bytes ahead of `consumed()`, so as not to evict unread pages."""
-    if checkpoint.plan and ranks and len(ranks) < len(checkpoint.plan.ranks):
-        ranges = share_of(checkpoint.plan, ranks)
-    elif checkpoint.plan:
-        ranges = planned_ranges(checkpoint.plan)
-    else:
-        ranges = [ByteRange(file.path, 0, file.size) for file in checkpoint.files]
+    """Read the ranges in order, through a child process.
+
+    Stay at most `window` bytes ahead of `consumed()`, so that unread pages are not evicted.
+    """
     progress.total = sum(stop - start for _, start, stop in ranges)
-    window = max(window, _PAGE)
-    waiting = deque(_batches(ranges, min(PIECE_BYTES, window)))
-    sent: deque[int] = deque()  # sizes
-    with _reader(threads) as (orders, replies):
-        while waiting or sent:
-            while waiting and len(sent) < _QUEUE and waiting[0].stop <= consumed() + window:
+    window = max(window, _PAGE_BYTES)
+    waiting = deque(_batches(ranges, min(BATCH_BYTES, window)))
+    in_flight: deque[int] = deque()  # the size of each batch
+    with _reader(threads) as (requests, replies):
+        while waiting or in_flight:
+            limit = consumed() + window
+            while waiting and len(in_flight) < _MAX_IN_FLIGHT and waiting[0].stop <= limit:
                 batch = waiting.popleft()
                 if batch.stop > consumed():
-                    _send(orders, _coalesce(batch.ranges))
-                    sent.append(batch.stop - batch.start)
-                else:
+                    _send(requests, _coalesce(batch.ranges))
+                    in_flight.append(batch.stop - batch.start)
+                else:  # `commit` has already read it
                     progress.advance(batch.stop - batch.start)
-            progress.advance(sum(sent.popleft() for _ in range(_count_done(replies))))
-
-
-def planned_ranges(plan: LoadPlan) -> list[ByteRange]:
-    """Each stored tensor once, in the order of use. Between them, the ranks read all of it."""
-    sources = (
-        source
-        for parameter in plan.ranks[0]
-        for piece in parameter.pieces
-        for source in piece.sources
-        if source.file >= 0
-    )
-    ranges = (ByteRange(plan.files[s.file].path, *s.byte_span((0, s.shape[0]))) for s in sources)
-    return list(dict.fromkeys(ranges))
-
-
-def share_of(plan: LoadPlan, ranks: range) -> list[ByteRange]:
-    """The rows that those ranks read. A matrix that is split by columns is read whole."""
-    ranges = (
-        ByteRange(
-            plan.files[source.file].path,
-            *source.byte_span(piece.rows if len(piece.sources) == 1 else (0, source.shape[0])),
-        )
-        for parameters in zip(*(plan.ranks[rank] for rank in ranks), strict=True)
-        for parameter in parameters
-        for piece in parameter.pieces
-        for source in piece.sources
-        if source.file >= 0
-    )
-    return list(dict.fromkeys(ranges))
+            progress.advance(sum(in_flight.popleft() for _ in range(_count_done(replies))))
 
 
 @contextmanager
 def _reader(threads: int) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
+    """Run the child process, and yield its stdin and stdout."""
     script = Path(__file__).with_name("prefetch_process.py")
     command = [sys.executable, "-I", "-S", str(script), str(threads)]
-    # Its own process group keeps Ctrl-C from reaching it.
-    with Popen(command, 0, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, process_group=0) as process:
-        assert process.stdin
-        assert process.stdout
+    # A separate process group keeps Ctrl-C from reaching the child.
+    with Popen(command, 0, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, process_group=0) as child:
+        assert child.stdin
+        assert child.stdout
         try:
-            yield process.stdin, process.stdout
+            yield child.stdin, child.stdout
         finally:
-            process.kill()
+            child.kill()
 
 
-def _send(orders: IO[bytes], ranges: list[ByteRange]) -> None:
-    with suppress(BrokenPipeError):  # `_count_done` reports the reader's death
-        orders.write(marshal.dumps([tuple(each) for each in ranges]))
+def _send(pipe: IO[bytes], ranges: list[ByteRange]) -> None:
+    with suppress(BrokenPipeError):  # `_count_done` reports that the child has died
+        pipe.write(marshal.dumps(list(map(tuple, ranges))))
 
 
 def _count_done(replies: IO[bytes]) -> int:
+    """Wait briefly for the child, and return how many batches it has finished."""
     poll = select.poll()
     poll.register(replies, select.POLLIN)
     if not poll.poll(_POLL_MILLISECONDS):
@@ -123,7 +116,7 @@ def _count_done(replies: IO[bytes]) -> int:
     lines = replies.read(1 << 16)
     if not lines or lines.strip():
         failure = lines.strip().partition(b"\n")[0].decode(errors="replace")
-        raise LaunchError(failure or "The process that reads ahead was killed.")
+        raise LaunchError(failure or "The prefetch process was killed.")
     return len(lines)
 
 
@@ -145,9 +138,9 @@ def _batches(ranges: Iterable[ByteRange], size: int) -> Iterator[_Batch]:
 
 def _coalesce(ranges: list[ByteRange]) -> list[ByteRange]:
     merged: list[ByteRange] = []
-    for current in sorted(ranges):
-        if merged and merged[-1].path == current.path and current.start - merged[-1].stop < _PAGE:
-            merged[-1] = merged[-1]._replace(stop=max(merged[-1].stop, current.stop))
+    for path, start, stop in sorted(ranges):
+        if merged and merged[-1].path == path and start - merged[-1].stop < _PAGE_BYTES:
+            merged[-1] = merged[-1]._replace(stop=max(merged[-1].stop, stop))
         else:
-            merged.append(current)
+            merged.append(ByteRange(path, start, stop))
     return merged

@@ -1,108 +1,159 @@
-"""The `resolve` phase: from the settings to a planned checkpoint, reading no weight."""
+"""The `resolve` phase: turns the options into a snapshot with a load plan, reading no weight."""
 
+import dataclasses
 import logging
+import os
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 from launcher.checkpoint.checkpoint import Checkpoint, as_launch_error
 from launcher.checkpoint.configs.compatibility import check_options
-from launcher.checkpoint.configs.config import read_config
+from launcher.checkpoint.configs.config import StoredConfig, read_config
+from launcher.checkpoint.draft import check_can_draft, draft_options
 from launcher.checkpoint.formats.selection import Selection, select_files
 from launcher.checkpoint.options import CheckpointOptions
+from launcher.checkpoint.snapshot import Snapshot, digest_of
 from launcher.checkpoint.sources.folder import Repository
-from launcher.checkpoint.sources.locate import MODEL_FILES, TOKENIZER_FILES, open_repository
+from launcher.checkpoint.sources.locate import open_repository
+from launcher.checkpoint.sources.small_files import (
+    GENERATION_FILES,
+    MODEL_FILES,
+    TOKENIZER_FILES,
+    SmallFiles,
+)
+from launcher.checkpoint.weights import WeightSet
 from server.errors import LaunchError
 from server.files import vocabulary_file
-
-__all__ = ["Checkpoint", "resolve"]
 
 logger = logging.getLogger(__name__)
 
 
-def resolve(options: CheckpointOptions) -> Checkpoint:
-    """Blocks. A cached hub model costs no request, except under --download-only."""
+def resolve(options: CheckpointOptions) -> Snapshot:
+    """Find, check and plan a model and its draft. This blocks.
+
+    A hub model that is cached costs no request, except under --download-only.
+    """
     if options.load_format == "fastsafetensors" and find_spec("fastsafetensors") is None:
         raise LaunchError(
             "--load-format fastsafetensors needs the package of that name. "
             "Install launch-server[fastsafetensors], or use --load-format auto."
         )
     with as_launch_error():
-        repository = _open_model(options)
-        selection, config_path = _select(repository, options)
-        stored = read_config(
-            config_path, options.config_overrides, dummy=selection.format == "dummy"
-        )
-        if options.is_embedding or stored.model.head == "score" or repository.has("modules.json"):
-            from launcher.checkpoint.configs.task import with_task
-
-            stored = with_task(stored, options)
-        check_options(options, stored)
-        tokenizer_folder = _tokenizer_folder(options) or repository.folder
-        if repository.has("adapter_config.json") and not _is_listed_as_adapter(options):
-            logger.warning(
-                "The LoRA adapter in %s is not applied: give it to --lora-paths", repository.folder
-            )
-        checkpoint = Checkpoint(options, repository, selection, stored, tokenizer_folder)
-    if options.draft_model_path is not None and stored.model.head == "tokens":
-        from launcher.checkpoint.draft import resolve_draft
-
-        checkpoint.draft = resolve_draft(checkpoint, resolve)
-    return checkpoint
-
-
-def _is_listed_as_adapter(options: CheckpointOptions) -> bool:
-    paths = options.lora.paths.values() if options.lora else ()
-    return Path(options.model_path).resolve() in (Path(path).resolve() for path in paths)
-
-
-def _open_model(options: CheckpointOptions) -> Repository:
-    def is_usable(cached: Repository) -> bool:
-        try:
-            _select(cached, options)
-        except LaunchError:
-            return False
-        return True
-
-    own_tokenizer = options.tokenizer_path in (None, options.model_path)
-    return open_repository(
-        options.model_path,
-        revision=options.revision,
-        download_dir=options.download_dir,
-        small_files=f"{MODEL_FILES}|{TOKENIZER_FILES}" if own_tokenizer else MODEL_FILES,
-        is_usable=is_usable,
-        refresh=options.download_only,
-        object_cache_bytes=options.object_cache_bytes,
-        must_cache=options.must_cache,
+        served = _resolve_model(options)
+    if options.draft_model_path is None or served.config.head != "tokens":
+        return served
+    try:
+        draft = resolve(draft_options(options))
+        check_can_draft(served, draft)
+    except LaunchError as error:
+        raise LaunchError(f"--speculative-draft-model-path: {error}") from error
+    return dataclasses.replace(
+        served,
+        fingerprint=digest_of(served.fingerprint, draft.fingerprint),
+        weights=WeightSet(served.weights.checkpoints + draft.weights.checkpoints),
+        config_files=served.config_files + draft.config_files + draft.tokenizer_files,
     )
 
 
+def _resolve_model(options: CheckpointOptions) -> Snapshot:
+    tokenizer_path = options.tokenizer_path or options.model_path
+    has_tokenizer_path = tokenizer_path != options.model_path
+    repository = open_repository(
+        options.model_path,
+        options,
+        revision=options.revision,
+        small_files=MODEL_FILES if has_tokenizer_path else f"{MODEL_FILES}|{TOKENIZER_FILES}",
+        is_usable=partial(_has_weights_and_config, options),
+    )
+    config_files = [SmallFiles(repository, MODEL_FILES)]
+    selection, config_path = _select(repository, options)
+    stored = read_config(config_path, options.config_overrides, dummy=selection.format == "dummy")
+    if options.is_embedding or stored.model.head == "score" or repository.has("modules.json"):
+        from launcher.checkpoint.configs.task import read_modules, with_task
+
+        modules = read_modules(repository.folder)
+        config_files.append(SmallFiles(repository, names=modules.config_names))
+        stored = with_task(stored, options, modules)
+    check_options(options, stored)
+    if repository.has("adapter_config.json") and not _is_listed_as_adapter(options):
+        logger.warning(
+            "The LoRA adapter in %s is not applied: give it to --lora-paths", repository.folder
+        )
+
+    tokenizer = _open_tokenizer(tokenizer_path, options) if has_tokenizer_path else repository
+    tokenizer_files = [
+        SmallFiles(tokenizer, TOKENIZER_FILES),
+        SmallFiles(repository, GENERATION_FILES),
+    ]
+    if options.chat_template:  # a file, unless it names one of the tokenizer's templates
+        template = os.path.abspath(options.chat_template)
+        tokenizer_files.append(SmallFiles(Repository(Path("/")), names=[template]))
+
+    checkpoint = _open_checkpoint(options, repository, selection, stored)
+    return Snapshot(
+        options=options,
+        config=checkpoint.plan.config if checkpoint.plan else stored.model,
+        task=stored.task,
+        commit=repository.commit,
+        folder=repository.folder,
+        tokenizer_folder=tokenizer.folder,
+        has_tokenizer=vocabulary_file(tokenizer.has) is not None,
+        fingerprint=digest_of(
+            [(name, repository.version(name)) for name in selection.names],
+            [files.version for files in (*config_files, *tokenizer_files)],
+        ),
+        weights=WeightSet([checkpoint]),
+        config_files=tuple(config_files),
+        tokenizer_files=tuple(tokenizer_files),
+    )
+
+
+def _open_checkpoint(
+    options: CheckpointOptions, repository: Repository, selection: Selection, stored: StoredConfig
+) -> Checkpoint:
+    if selection.format in ("pt", "npcache"):
+        from launcher.checkpoint.pickled import PickledCheckpoint
+
+        return PickledCheckpoint(options, repository, selection, stored)
+    return Checkpoint(options, repository, selection, stored)
+
+
+def _open_tokenizer(path: str, options: CheckpointOptions) -> Repository:
+    try:
+        repository = open_repository(
+            path,
+            options,
+            small_files=TOKENIZER_FILES,
+            is_usable=lambda cached: vocabulary_file(cached.has) is not None,
+        )
+    except LaunchError as error:
+        raise LaunchError(f"--tokenizer-path: {error}") from error
+    repository.make_current(replace=True)
+    return repository
+
+
 def _select(repository: Repository, options: CheckpointOptions) -> tuple[Selection, Path]:
-    """The weight files, and the config that goes with them."""
+    """Choose the weight files, and the config file that goes with them."""
     selection = select_files(repository, options.load_format, options.draft_model_idx)
     names = {"mistral": ["params.json"], "dummy": ["config.json", "params.json"]}
     for name in names.get(selection.format, ["config.json"]):
         if repository.has(name):
             return selection, repository.folder / name
     raise LaunchError(
-        f"{repository.folder} has no config.json. Copy it from the model that the weights are of."
+        f"{repository.folder} has no config.json. Copy it from the model that these weights "
+        "belong to."
     )
 
 
-def _tokenizer_folder(options: CheckpointOptions) -> Path | None:
-    if options.tokenizer_path is None or options.tokenizer_path == options.model_path:
-        return None
+def _has_weights_and_config(options: CheckpointOptions, repository: Repository) -> bool:
     try:
-        repository = open_repository(
-            options.tokenizer_path,
-            revision=None,
-            download_dir=options.download_dir,
-            small_files=rf"config\.json|{TOKENIZER_FILES}",  # whose model_type picks the class
-            is_usable=lambda cached: bool(vocabulary_file(cached.has)),
-            refresh=options.download_only,
-            object_cache_bytes=options.object_cache_bytes,
-            must_cache=options.must_cache,
-        )
-    except LaunchError as error:
-        raise LaunchError(f"--tokenizer-path: {error}") from error
-    repository.make_current(replace=True, required=options.must_cache)
-    return repository.folder
+        _select(repository, options)
+    except LaunchError:
+        return False
+    return True
+
+
+def _is_listed_as_adapter(options: CheckpointOptions) -> bool:
+    paths = options.lora.paths.values() if options.lora else ()
+    return Path(options.model_path).resolve() in (Path(path).resolve() for path in paths)

@@ -1,7 +1,12 @@
-"""A bounded pool that never keeps a cancelled start, or the process, waiting."""
+"""A thread pool for file and network reads, which may hang for ever.
+
+`ThreadPoolExecutor` joins its threads at exit, so one read on a dead mount would keep the process
+alive. These threads are daemons, and the caller stops waiting as soon as it is cancelled.
+"""
 
 import queue
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -10,6 +15,7 @@ from launcher.tasks.progress import Progress
 T = TypeVar("T")
 R = TypeVar("R")
 
+IO_THREADS = 8
 POLL_SECONDS = 0.05
 
 
@@ -18,45 +24,41 @@ def map_threads(
     items: Sequence[T],
     threads: int,
     progress: Progress,
-    tick: Callable[[], None] = lambda: None,
+    on_poll: Callable[[], None] = lambda: None,
 ) -> list[R]:
-    """Start the items in order. The first failure, or cancellation, raises at once.
+    """Apply `work` to the items, starting them in order. Raise the first error at once.
 
-    Unlike an executor's, these threads are daemons: one may be stuck on a dead network.
-    The caller's thread calls `tick` while it waits.
+    The calling thread runs `on_poll` regularly while it waits.
     """
-    pending = enumerate(items)
+    pending = deque(enumerate(items))
     results: dict[int, R] = {}
-    outcomes: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
-    taking, abandoned = threading.Lock(), threading.Event()
+    exits: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
 
-    def drain() -> None:
-        try:
-            while not abandoned.is_set():
-                with taking:
-                    entry = next(pending, None)
-                if entry is None:
-                    break
-                results[entry[0]] = work(entry[1])
-        except BaseException as error:
-            outcomes.put(error)
-        else:
-            outcomes.put(None)
+    def run_worker() -> None:
+        while True:
+            try:
+                index, item = pending.popleft()
+            except IndexError:
+                return exits.put(None)
+            try:
+                results[index] = work(item)
+            except BaseException as error:
+                return exits.put(error)
 
     running = min(threads, len(items))
     for _ in range(running):
-        threading.Thread(target=drain, name="checkpoint-io", daemon=True).start()
+        threading.Thread(target=run_worker, name="checkpoint-io", daemon=True).start()
     try:
         while running:
-            progress.advance()
-            tick()
+            progress.advance()  # raises if the phase was cancelled
+            on_poll()
             try:
-                failure = outcomes.get(timeout=POLL_SECONDS)
+                failure = exits.get(timeout=POLL_SECONDS)
             except queue.Empty:
                 continue
             if failure is not None:
                 raise failure
             running -= 1
     finally:
-        abandoned.set()
+        pending.clear()
     return [results[index] for index in range(len(items))]

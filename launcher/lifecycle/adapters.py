@@ -6,9 +6,9 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from launcher.checkpoint.adapters.folder import AdapterFolder, open_listed
-from launcher.checkpoint.checkpoint import Checkpoint
 from launcher.checkpoint.options import LoraOptions
 from launcher.checkpoint.plan import AdapterPlan, LoadPlan, LoraCapacity
+from launcher.checkpoint.snapshot import Snapshot
 from launcher.ipc import messages as m
 from launcher.lifecycle.states import FINAL_STATES, Event
 from launcher.tasks.orchestrator import Phase, in_thread
@@ -45,10 +45,10 @@ class AdapterLoader(Adapters):
     def has_unread(self) -> bool:
         return bool(self._unread)
 
-    async def resolve(self, base: Checkpoint) -> None:
+    async def resolve(self, base: Snapshot) -> None:
         """The slots' size may follow from the listed adapters, so `allocate` waits for this."""
         # A model that is loaded on demand may come back as another one.
-        made_for = base.config, base.plan.dtype if base.plan else ""
+        made_for = base.config, base.weights.plan.dtype if base.weights.plan else ""
         is_same = made_for == self._made_for
         names = self._unread if is_same else self.by_name
         paths = {name: self.by_name[name].path for name in names}
@@ -118,7 +118,7 @@ class AdapterLoader(Adapters):
             await self._read_fetched(plans, base, progress)
         finally:
             for folder in folders.values():
-                folder.let_go()
+                folder.release()
 
     async def _read_fetched(
         self, plans: dict[int, AdapterPlan], base: LoadPlan, progress: Progress

@@ -139,7 +139,7 @@ class Supervisor:
         """A rank gets SIGBUS when it reads a mapped file that has been truncated."""
         if isinstance(error, RankKilledError) and error.signal is signal.SIGBUS:
             try:
-                self._load.checkpoint.check_unchanged()
+                self._load.checkpoint.weights.check_unchanged()
             except LaunchError as cause:
                 return LaunchError(f"{error} {cause}")
         return error
@@ -187,7 +187,7 @@ class Supervisor:
     async def _drop_cache(self) -> None:
         if self._load.options.drop_cache_after_load:
             with suppress(LaunchError):  # the model no longer needs the storage
-                await self.startup.on_storage(self._load.checkpoint.drop_cache)
+                await self.startup.on_storage(self._load.checkpoint.weights.drop_cache)
 
     def _refusal(self) -> str:
         """What to tell a request that the current state refuses."""
@@ -286,7 +286,7 @@ class Supervisor:
         if not self.machine.can(Event.WAKE):
             return  # already awake
         try:
-            await self.startup.on_storage(self._load.checkpoint.check_unchanged)
+            await self.startup.on_storage(self._load.checkpoint.weights.check_unchanged)
         except LaunchError as error:
             raise LaunchError(f"{error} To take it as it is now, update the weights.") from error
         self.machine.apply(Event.WAKE)

@@ -74,7 +74,7 @@ async def replace_weights(
     except LaunchError as error:
         logger.warning("Restoring the old weights. %s", error)
         try:
-            await startup.on_storage(old.checkpoint.check_unchanged)
+            await startup.on_storage(old.checkpoint.weights.check_unchanged)
             old.use_plain_reads()
             await _write(old, startup, Operation.RESTORE)
         except LaunchError as second:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from launcher import host
 from launcher.checkpoint.options import CheckpointOptions
 from launcher.checkpoint.plan import LoadPlan, LoraCapacity
-from launcher.checkpoint.prefetch import prefetch
-from launcher.checkpoint.resolve import Checkpoint, resolve
+from launcher.checkpoint.resolve import resolve
+from launcher.checkpoint.snapshot import Snapshot
 from launcher.ipc import messages as m
 from launcher.ipc.ranks import Ranks
 from launcher.loading.modes import EDGES, Edges, choose_mapping, host_bytes_needed
@@ -20,7 +20,7 @@ from launcher.tasks.timeline import Deadline
 from server.errors import LaunchError
 
 if TYPE_CHECKING:
-    from launcher.checkpoint.feed.stream import Stream
+    from launcher.checkpoint.streaming.stream import WeightStream
     from launcher.lifecycle.adapters import AdapterLoader
 
 logger = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ _MIN_WINDOW = 64 << 20
 class CheckpointLoader:
     """The phases that load one checkpoint into the ranks. A wake or a restore runs them again."""
 
-    checkpoint: Checkpoint  # once resolved
+    checkpoint: Snapshot  # once resolved
     allocation: m.Allocation  # once allocated
 
     def __init__(self, source: CheckpointOptions, options: LoadOptions, ranks: Ranks) -> None:
@@ -44,13 +44,13 @@ class CheckpointLoader:
         self._plain_reads = False
         self._ranks = ranks
         self._committed = Progress()
-        self._stream: Stream | None = None
+        self._stream: WeightStream | None = None
         self._deferred_phase: Phase | None = None  # left for after ready
 
     @property
     def plan(self) -> LoadPlan:
-        assert self.checkpoint.plan is not None
-        return self.checkpoint.plan
+        assert self.checkpoint.weights.plan is not None
+        return self.checkpoint.weights.plan
 
     @property
     def lora(self) -> LoraCapacity | None:
@@ -95,13 +95,13 @@ class CheckpointLoader:
         prefetches = self.mode != "serial" or options.prefetch_in_serial_mode
         unneeded = {
             "checksums": not options.verify_checksums,
-            "describe": checkpoint.plan is not None,
+            "describe": checkpoint.weights.plan is not None,
             "adapters": not (self.adapters and self.adapters.has_unread),
-            "prefetch": not (prefetches and checkpoint.files) or bool(self._stream),
+            "prefetch": not (prefetches and checkpoint.weights.files) or bool(self._stream),
         }
         phases = {
             "checksums": Phase(
-                "checksums", "io", lambda p: in_thread(checkpoint.verify_checksums, p)
+                "checksums", "io", lambda p: in_thread(checkpoint.weights.verify_checksums, p)
             ),
             "prefetch": Phase("prefetch", "io", self._prefetch, optional=True),
             "describe": Phase("describe", "ranks", self._describe),
@@ -121,16 +121,14 @@ class CheckpointLoader:
         """Each load fetches what no cache holds. For two passes, memory holds it if it can."""
         checkpoint = self.checkpoint
         orchestrator.on_exit(partial(self._end_run, is_read_again=is_read_twice))
-        if self._stream or "download" in orchestrator or not checkpoint.missing_bytes:
+        if self._stream or "download" in orchestrator or not checkpoint.weights.missing_bytes:
             return
-        run: Callable[[Progress], Awaitable[None]] = partial(in_thread, checkpoint.download)
-        if checkpoint.can_stream:
-            from launcher.checkpoint.feed.stream import Stream
-
+        run: Callable[[Progress], Awaitable[None]] = partial(in_thread, checkpoint.weights.download)
+        if checkpoint.weights.can_stream:
             window = max(_MIN_WINDOW, min(self._window, host.available_memory() // 2))
-            keeps = is_read_twice and checkpoint.missing_bytes <= window
+            keeps = is_read_twice and checkpoint.weights.missing_bytes <= window
             readers = 0 if keeps else len(self.options.ranks)
-            self._stream = Stream(checkpoint, readers=readers, window=window)
+            self._stream = checkpoint.weights.open_stream(readers=readers, window=window)
             run = self._stream.run
         orchestrator.start(Phase("download", "io", run, deadline=Deadline.PROGRESS), ["resolve"])
 
@@ -139,7 +137,7 @@ class CheckpointLoader:
         if self._stream:
             self._stream.discard()
         self._stream = None
-        self.checkpoint.let_go()
+        self.checkpoint.weights.release()
 
     def _end_run(self, has_failed: bool, *, is_read_again: bool) -> None:
         if has_failed or not is_read_again or (self._stream and self._stream.is_spent):
@@ -162,8 +160,7 @@ class CheckpointLoader:
         # stay in the page cache anyway, so they need none.
         memory, mapped = self.options.host_memory, self._mapping != "never"
         await in_thread(
-            lambda: prefetch(
-                self.checkpoint,
+            lambda: self.checkpoint.weights.prefetch(
                 progress,
                 threads=self.options.prefetch_threads,
                 window=memory if mapped else self._window,
@@ -177,10 +174,10 @@ class CheckpointLoader:
         return self._committed.done
 
     async def _describe(self, progress: Progress) -> None:
-        paths = [file.path for file in self.checkpoint.undescribed]
+        paths = [file.path for file in self.checkpoint.weights.undescribed]
         use_mmap = self.options.use_mmap and not self._plain_reads
         done = await self._ranks.call(m.Describe(paths, use_mmap), progress)
-        await in_thread(self.checkpoint.describe, done[0].tensors, progress)
+        await in_thread(self.checkpoint.weights.describe, done[0].tensors, progress)
 
     async def _allocate(self, progress: Progress) -> None:
         done = await self._ranks.call(m.Allocate(self.plan, self._mapping, self.lora), progress)

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 from launcher.checkpoint.options import CheckpointOptions
 from launcher.checkpoint.report import dry_run_report
-from launcher.checkpoint.resolve import Checkpoint, resolve
+from launcher.checkpoint.resolve import resolve
+from launcher.checkpoint.snapshot import Snapshot
 from launcher.loading.modes import check_memory, choose_mode
 from launcher.loading.options import LoadOptions
 from launcher.tasks.display import show_progress
@@ -36,10 +37,10 @@ def dry_run(source: CheckpointOptions, options: LoadOptions) -> None:
     checkpoint = _resolve_with_tokenizer(source)
     adapters = _open_adapters(checkpoint)
     mode, reason = choose_mode(options, checkpoint)
-    if options.verify_checksums and checkpoint.missing_bytes:
+    if options.verify_checksums and checkpoint.weights.missing_bytes:
         logger.warning("No checksum was compared: the weights have not been downloaded")
     elif options.verify_checksums:
-        checkpoint.verify_checksums(Progress())
+        checkpoint.weights.verify_checksums(Progress())
     print(dry_run_report(checkpoint))
     for adapter in adapters:
         print(f"{'adapter':<17}{adapter.describe()}")
@@ -50,13 +51,13 @@ def dry_run(source: CheckpointOptions, options: LoadOptions) -> None:
         logger.warning("On this machine: %s", error)
 
 
-def _resolve_with_tokenizer(source: CheckpointOptions) -> Checkpoint:
+def _resolve_with_tokenizer(source: CheckpointOptions) -> Snapshot:
     checkpoint = resolve(source)
     checkpoint.load_tokenizer()  # a broken tokenizer would fail a start, so it fails here too
     return checkpoint
 
 
-def _open_adapters(checkpoint: Checkpoint) -> list["AdapterFolder"]:
+def _open_adapters(checkpoint: Snapshot) -> list["AdapterFolder"]:
     if (lora := checkpoint.options.lora) is None:
         return []
     from launcher.checkpoint.adapters.folder import open_listed
@@ -65,7 +66,7 @@ def _open_adapters(checkpoint: Checkpoint) -> list["AdapterFolder"]:
 
 
 async def _download(
-    checkpoint: Checkpoint,
+    checkpoint: Snapshot,
     adapters: list["AdapterFolder"],
     stall_timeout: float,
     verify_checksums: bool,
@@ -80,12 +81,14 @@ async def _download(
 
     async with show_progress(timeline, log_format), Orchestrator(timeline) as phases:
         phases.guard(watch())
-        download = partial(in_thread, checkpoint.download)
+        download = partial(in_thread, checkpoint.weights.download)
         phases.start(Phase("download", "io", download, deadline=Deadline.PROGRESS))
         for adapter in adapters:
             name, fetch = f"adapter {adapter.name}", partial(in_thread, adapter.fetch)
             phases.start(Phase(name, "io", fetch, deadline=Deadline.PROGRESS))
         if verify_checksums:
-            check = Phase("checksums", "io", lambda p: in_thread(checkpoint.verify_checksums, p))
+            check = Phase(
+                "checksums", "io", lambda p: in_thread(checkpoint.weights.verify_checksums, p)
+            )
             phases.start(check, after=("download",))
         await phases.finish()

@@ -91,7 +91,7 @@ class Startup:
             plan.config.vocab_size,
             context,
             info,
-            load.checkpoint.stored.task,
+            load.checkpoint.task,
             plan.config.hidden_size,
         )
 
@@ -124,7 +124,7 @@ class Startup:
         check_memory(load.options, load.checkpoint)
         self.mode, reason = choose_mode(load.options, load.checkpoint)
         logger.info("Mode: %s (%s)", self.mode, reason)
-        if load.checkpoint.format == "dummy":
+        if load.checkpoint.weights.format == "dummy":
             logger.warning("The weights are dummy ones: what this model says is noise")
         load.mode = self.mode
 

@@ -117,7 +117,7 @@ class Follower(Node):
     async def _load_again(self, load: CheckpointLoader, operation: Operation) -> None:
         self._load = load
         if operation is not Operation.UPDATE:
-            await self.startup.on_storage(load.checkpoint.check_unchanged)
+            await self.startup.on_storage(load.checkpoint.weights.check_unchanged)
         if operation is Operation.RESTORE:
             load.use_plain_reads()
         async with self.startup.phases(operation) as phases:

@@ -11,9 +11,10 @@ from hashlib import blake2b
 from msgspec import Struct, msgpack
 from msgspec.structs import asdict
 
-from launcher.checkpoint.checkpoint import IO_THREADS, Checkpoint, as_launch_error
+from launcher.checkpoint.checkpoint import Checkpoint, as_launch_error
 from launcher.checkpoint.plan import DRAFT_MODEL, AdapterPlan, LoadPlan
-from launcher.checkpoint.threads import map_threads
+from launcher.checkpoint.snapshot import Snapshot
+from launcher.checkpoint.threads import IO_THREADS, map_threads
 from launcher.nodes.messages import Facts
 from launcher.tasks.progress import Progress
 from server.layers.parameters import Source
@@ -23,27 +24,36 @@ _MOST_TENSORS = 1024
 _MOST_REMOTE_TENSORS = 32  # each sample is a request
 _ADAPTER_SAMPLES = 256
 # Every other field of a plan counts. A draft is its own checkpoint, or follows from the settings.
-_NOT_COMPARED = ("files", "format", "ranks", "feed", "draft")
-_DRAFTS = "the draft model's"
+_NOT_COMPARED = ("files", "format", "ranks", "stream", "draft")
+_OWNERS = ("the checkpoint's", "the draft model's")
 
 
-def outline(checkpoint: Checkpoint, whose: str = "the checkpoint's") -> Facts:
+def outline(snapshot: Snapshot) -> Facts:
+    parts = map(_outline, snapshot.weights.checkpoints, _OWNERS)
+    return {name: value for part in parts for name, value in part.items()}
+
+
+def sample_weights(snapshot: Snapshot, progress: Progress) -> Facts:
+    facts: Facts = {}
+    for checkpoint, whose in zip(snapshot.weights.checkpoints, _OWNERS, strict=False):
+        facts |= _sample_weights(checkpoint, progress, whose)
+    return facts
+
+
+def _outline(checkpoint: Checkpoint, whose: str) -> Facts:
     """All that the collectives' shapes depend on. It reads no file."""
     plan = checkpoint.plan
     assert plan is not None
     listing = [(name, each.dtype, each.shape) for name, each in _sources(plan).items()]
-    facts = _describe(plan, f"{whose} ") | {
+    return _describe(plan, f"{whose} ") | {
         f"{whose} weights": "dummy" if plan.format == "dummy" else "stored",
         f"{whose} list of tensors": _digest([msgpack.encode(listing)]),
     }
-    return facts | (outline(checkpoint.draft, _DRAFTS) if checkpoint.draft else {})
 
 
-def sample_weights(
-    checkpoint: Checkpoint, progress: Progress, whose: str = "the checkpoint's"
-) -> Facts:
+def _sample_weights(checkpoint: Checkpoint, progress: Progress, whose: str) -> Facts:
     """Blocks. A node that has yet to fetch the files samples only some of the same tensors."""
-    facts = sample_weights(checkpoint.draft, progress, _DRAFTS) if checkpoint.draft else {}
+    facts: Facts = {}
     plan = checkpoint.plan
     assert plan is not None
     sources = _sources(plan)

@@ -155,7 +155,7 @@ class LoadedModel:
             list(self.mapped.detach())
         reader, self._reader = self._open_readers(plan, plain_reads)
         files = reader.files
-        mapped = self.mapped.blocks if is_first and not plan.feed and self._attach(files) else {}
+        mapped = self.mapped.blocks if is_first and not plan.stream and self._attach(files) else {}
         everything = list(transfers(self._layout))
         self._written = [transfer for transfer in everything if transfer.parameter in mapped]
         work = [transfer for transfer in everything if transfer.parameter not in mapped]
@@ -232,10 +232,10 @@ class LoadedModel:
 
     def _open_readers(self, plan: LoadPlan, plain_reads: bool) -> tuple[Reader, Reader]:
         """One for commit, and one for the checks."""
-        if plan.feed:
+        if plan.stream:
             from launcher.worker.weights.arriving import ArrivingReader
 
-            return (arriving := ArrivingReader(plan.files, plan.feed, self._layout)), arriving
+            return (arriving := ArrivingReader(plan.files, plan.stream, self._layout)), arriving
         files, seed = OpenFiles(plan.files), self._config.seed or 0
         plain = plain_reads or not (self._config.use_mmap or plan.format == "fastsafetensors")
         checker = open_reader(plan, files, plain=True, seed=seed)

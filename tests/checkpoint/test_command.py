@@ -90,5 +90,5 @@ def test_a_refresh_that_cannot_be_served_leaves_the_old_commit_in_use(hub, folde
 def test_a_refresh_mends_a_truncated_file(hub, folder, resolve):
     hub.publish(folder)
     run_command(NAME, "--download-only")
-    os.truncate(resolve(NAME).files[0].path, 9999)
+    os.truncate(resolve(NAME).weights.files[0].path, 9999)
     assert run_command(NAME, "--download-only", "--verify-checksums").returncode == 0

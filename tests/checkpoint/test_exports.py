@@ -18,9 +18,9 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
     "name", ["FSDPLlamaForCausalLM", "AutoModelForCausalLMWithValueHead", "OptimizedModule"]
 )
 def test_the_class_name_of_a_wrapper_is_seen_through(folder, resolve, name):
-    clean = resolve(folder).plan
+    clean = resolve(folder).weights.plan
     edit_config(folder, architectures=[name])
-    assert resolve(folder).plan == clean
+    assert resolve(folder).weights.plan == clean
 
 
 @pytest.mark.parametrize("prefix", ["", "pretrained_model.", "_forward_module.model."])
@@ -56,7 +56,7 @@ def test_files_of_each_rank_are_no_model_and_do_not_hide_one(folder, resolve, na
     for name in names:
         (folder / name).mkdir() if name.endswith("/") else (folder / name).touch()
     path = to_pickle(folder, "gathered.pt")
-    assert resolve(folder).selection.names == (path.name,)
+    assert resolve(folder).weights.checkpoints[0].selection.names == (path.name,)
     path.unlink()
     with pytest.raises(LaunchError, match=r"never gathered.*zero_to_fp32"):
         resolve(folder)

@@ -38,7 +38,7 @@ from launcher.settings.fields import Settings
 from launcher.wiring import checkpoint_options
 {before}
 checkpoint = resolve(checkpoint_options(Settings(model_path=sys.argv[1])))
-checkpoint.download(Progress())
+checkpoint.weights.download(Progress())
 checkpoint.make_current()
 print(json.dumps(list(sys.modules)))
 """
@@ -50,7 +50,7 @@ def launch(model=NAME, before=""):
 
 
 def downloaded(checkpoint):
-    checkpoint.download(Progress())
+    checkpoint.weights.download(Progress())
     checkpoint.make_current()
     return checkpoint
 
@@ -69,14 +69,18 @@ def test_plans_from_headers_and_downloads_only_what_it_needs(hub, folder, resolv
 
     checkpoint = resolve(NAME)
     size = sum((folder / name).stat().st_size for name in shards)
-    assert checkpoint.plan.ranks == resolve(folder).plan.ranks
-    assert (checkpoint.commit, checkpoint.missing_bytes, hub.downloads()) == (commit, size, [])
+    assert checkpoint.weights.plan.ranks == resolve(folder).weights.plan.ranks
+    assert (checkpoint.commit, checkpoint.weights.missing_bytes, hub.downloads()) == (
+        commit,
+        size,
+        [],
+    )
     assert (checkpoint.tokenizer_folder / "chat_template.jinja").exists()
 
-    checkpoint.download(progress := Progress())
+    checkpoint.weights.download(progress := Progress())
     assert hub.downloads() == shards
-    assert (progress.done, progress.total, checkpoint.missing_bytes) == (size, size, 0)
-    assert checkpoint.plan.files == checkpoint.files
+    assert (progress.done, progress.total, checkpoint.weights.missing_bytes) == (size, size, 0)
+    assert checkpoint.weights.plan.files == checkpoint.weights.files
     checkpoint.check_unchanged()
 
 
@@ -103,7 +107,7 @@ def test_a_shard_of_draft_layers_is_never_fetched(hub, folder, resolve):
     downloaded(resolve(NAME))
     assert len(hub.downloads()) == len(shards) - 3
     hub.close()
-    assert resolve(NAME).missing_bytes == 0
+    assert resolve(NAME).weights.missing_bytes == 0
 
 
 def test_a_faulty_model_is_refused_before_its_download(hub, folder, resolve):
@@ -127,7 +131,7 @@ def test_a_pickle_is_described_after_its_download(hub, folder, resolve):
     to_pickle(folder)
     hub.publish(folder)
     checkpoint = described(downloaded(resolve(NAME)))
-    assert checkpoint.plan.ranks == described(resolve(folder)).plan.ranks
+    assert checkpoint.weights.plan.ranks == described(resolve(folder)).weights.plan.ranks
 
 
 def test_a_cached_model_costs_no_request_and_no_write(hub, folder, resolve, caplog):
@@ -136,7 +140,7 @@ def test_a_cached_model_costs_no_request_and_no_write(hub, folder, resolve, capl
     hub.requests.clear()
     before = {path: path.lstat().st_mtime_ns for path in hub.cache.rglob("*")}
     with caplog.at_level(logging.INFO):
-        downloaded(resolve(NAME)).verify_checksums(Progress())
+        downloaded(resolve(NAME)).weights.verify_checksums(Progress())
     assert hub.requests == []
     assert {path: path.lstat().st_mtime_ns for path in hub.cache.rglob("*")} == before
     assert commit in caplog.text
@@ -177,7 +181,7 @@ def test_the_library_reads_what_we_download(hub, folder, resolve):
     hub.publish(folder)
     checkpoint = downloaded(resolve(NAME))
     path = hf_hub_download(NAME, "model.safetensors", cache_dir=hub.cache, local_files_only=True)
-    assert path == checkpoint.files[0].path
+    assert path == checkpoint.weights.files[0].path
     assert scan_cache_dir(hub.cache).warnings == []
 
 
@@ -188,10 +192,10 @@ def test_we_read_and_verify_what_the_library_downloads(hub, folder, resolve, wit
     if not with_listing:
         shutil.rmtree(snapshot.parents[1] / "trees", ignore_errors=True)
     hub.requests.clear()
-    resolve(NAME).verify_checksums(Progress())
+    resolve(NAME).weights.verify_checksums(Progress())
     flip_last_byte(snapshot / "model.safetensors")
     with pytest.raises(LaunchError, match=r"model\.safetensors is corrupt"):
-        resolve(NAME).verify_checksums(Progress())
+        resolve(NAME).weights.verify_checksums(Progress())
     assert hub.requests == []
 
 
@@ -237,11 +241,11 @@ def test_a_killed_holder_strands_nobody(hub, folder, resolve):
         locks = hub.cache.rglob("*.launch-server.lock")
         assert {lock.stat().st_mode & 0o777 for lock in locks} == {0o666}
         checkpoint = resolve(NAME)
-        assert checkpoint.missing_bytes
+        assert checkpoint.weights.missing_bytes
         waiter = pool.submit(downloaded, checkpoint)
         holder.kill()
         hub.flowing.set()
-        waiter.result().verify_checksums(Progress())
+        waiter.result().weights.verify_checksums(Progress())
     assert partial_files(hub) == []
 
 
@@ -270,7 +274,7 @@ def test_another_users_lock_is_waited_for_and_removed_only_once_free(
     theirs = hub.cache / "models--someone--tiny/blobs" / Path(foreign_lock.name).name
     (theirs := theirs.with_suffix(".abcd.incomplete")).write_bytes(bytes(100))
     with ThreadPoolExecutor() as pool, caplog.at_level(logging.INFO):
-        download = pool.submit(checkpoint.download, progress)
+        download = pool.submit(checkpoint.weights.download, progress)
         try:
             wait_for(lambda: "Waiting for another" in caplog.text or download.done())
             assert os.fstat(foreign_lock.fileno()).st_nlink == 1
@@ -280,7 +284,7 @@ def test_another_users_lock_is_waited_for_and_removed_only_once_free(
             fcntl.flock(foreign_lock, fcntl.LOCK_UN)
         download.result()
     assert os.fstat(foreign_lock.fileno()).st_nlink == 0
-    assert (progress.done, checkpoint.missing_bytes) == (progress.total, 0)
+    assert (progress.done, checkpoint.weights.missing_bytes) == (progress.total, 0)
 
 
 def test_a_download_that_cannot_be_recorded_fails_only_as_a_job(hub, folder, resolve, caplog):
@@ -297,11 +301,11 @@ def test_a_stalled_download_can_be_cancelled(hub, folder, resolve):
     hub.publish(folder)
     hub.flowing.clear()
     with ThreadPoolExecutor() as pool:
-        download = pool.submit(resolve(NAME).download, progress := Progress())
+        download = pool.submit(resolve(NAME).weights.download, progress := Progress())
         wait_for(hub.downloads)
         progress.cancelled.set()
         assert isinstance(download.exception(), CancelledWorkError)
-    assert resolve(NAME).missing_bytes
+    assert resolve(NAME).weights.missing_bytes
 
 
 def test_a_full_disk_leaves_nothing_that_passes_as_complete(hub, folder, resolve):
@@ -311,8 +315,8 @@ def test_a_full_disk_leaves_nothing_that_passes_as_complete(hub, folder, resolve
     )
     assert "cannot be saved in" in launcher.communicate()[1]
     checkpoint = resolve(NAME)
-    assert checkpoint.missing_bytes
-    downloaded(checkpoint).verify_checksums(Progress())
+    assert checkpoint.weights.missing_bytes
+    downloaded(checkpoint).weights.verify_checksums(Progress())
 
 
 def test_a_file_that_lands_unlike_its_header_is_refused(hub, folder, resolve):
@@ -329,7 +333,7 @@ def test_a_gated_model_needs_a_token(hub, folder, resolve, monkeypatch):
     with pytest.raises(LaunchError, match=r"is gated.*HF_TOKEN"):
         resolve(NAME)
     monkeypatch.setenv("HF_TOKEN", hub.token)
-    assert downloaded(resolve(NAME)).missing_bytes == 0
+    assert downloaded(resolve(NAME)).weights.missing_bytes == 0
 
 
 def test_each_failure_of_the_hub_has_its_own_message(hub, folder, resolve, monkeypatch):
@@ -376,6 +380,6 @@ def test_the_cache_is_where_the_library_has_it(variables, monkeypatch):
 def test_the_real_hub_gives_the_plan_of_the_downloaded_model(smollm2_folder, resolve, tmp_path):
     remote = resolve(SMOLLM2, download_dir=tmp_path / "hub")
     local = resolve(smollm2_folder)
-    assert remote.plan.ranks == local.plan.ranks
-    assert remote.missing_bytes == local.files[0].size
-    local.verify_checksums(Progress())
+    assert remote.weights.plan.ranks == local.weights.plan.ranks
+    assert remote.weights.missing_bytes == local.weights.files[0].size
+    local.weights.verify_checksums(Progress())

@@ -91,20 +91,20 @@ class TestNpcache:
 
     @pytest.fixture
     def converted(self, source, folder, resolve, monkeypatch):
-        monkeypatch.setattr(npcache, "_CHUNK_BYTES", 3000)  # several for each matrix
+        monkeypatch.setattr(npcache, "_READ_BYTES", 3000)  # several for each matrix
         return described(resolve(folder, load_format="npcache"))
 
     def test_numpy_reads_the_files(self, converted, tiny):
-        for piece in (piece for p in converted.plan.ranks[0] for piece in p.pieces):
-            array = np.load(converted.plan.files[piece.source.file].path)
+        for piece in (piece for p in converted.weights.plan.ranks[0] for piece in p.pieces):
+            array = np.load(converted.weights.plan.files[piece.source.file].path)
             assert torch.equal(torch.from_numpy(array), tiny.state_dict()[piece.source.name])
 
     def test_the_next_start_needs_no_description(self, converted, folder, resolve):
-        assert resolve(folder, load_format="npcache").plan == converted.plan
+        assert resolve(folder, load_format="npcache").weights.plan == converted.weights.plan
 
     @pytest.mark.parametrize("damage", ["source", "deleted", "truncated", "version"])
     def test_a_stale_or_damaged_cache_is_rebuilt(self, converted, source, folder, resolve, damage):
-        array = Path(converted.plan.files[0].path)
+        array = Path(converted.weights.plan.files[0].path)
         manifest = array.with_name("manifest.json")
         other_version = json.loads(manifest.read_text()) | {"format_version": 0}
         {
@@ -114,18 +114,18 @@ class TestNpcache:
             "version": lambda: manifest.write_text(json.dumps(other_version)),
         }[damage]()
         checkpoint = resolve(folder, load_format="npcache")
-        assert checkpoint.plan is None
-        assert described(checkpoint).plan.ranks == converted.plan.ranks
+        assert checkpoint.weights.plan is None
+        assert described(checkpoint).weights.plan.ranks == converted.weights.plan.ranks
 
     def test_checksums_cover_the_converted_files(self, converted, source):
         write_sums(source.parent, source.name)
-        converted.verify_checksums(Progress())
-        flip_last_byte(Path(converted.plan.files[3].path))
+        converted.weights.verify_checksums(Progress())
+        flip_last_byte(Path(converted.weights.plan.files[3].path))
         with pytest.raises(LaunchError, match=r"\.npy is corrupt"):
-            converted.verify_checksums(Progress())
+            converted.weights.verify_checksums(Progress())
 
     def test_an_unwritable_cache_only_warns(self, source, folder, resolve, tmp_path, caplog):
         (tmp_path / "cache").touch()
-        plan = described(resolve(folder, load_format="npcache")).plan
+        plan = described(resolve(folder, load_format="npcache")).weights.plan
         assert (plan.format, plan.files[0].path) == ("pt", str(source))
         assert "cannot be written" in caplog.text

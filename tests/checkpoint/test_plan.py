@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from launcher.checkpoint.formats.names import TensorNames
 from launcher.checkpoint.report import dry_run_report
 from server.errors import LaunchError
 from tests.support.editing import (
@@ -30,7 +31,9 @@ def parameters(plan, rank=0):
 def test_parameters_come_in_the_order_of_use(tiny_folder, resolve):
     layer = ["attention_norm", "qkv", "o", "mlp_norm", "gate_up", "down"]
     names = ["embed", *(f"layers.{n}.{name}" for n in (0, 1) for name in layer), "norm", "head"]
-    assert list(parameters(resolve(tiny_folder).plan)) == [f"{name}.weight" for name in names]
+    assert list(parameters(resolve(tiny_folder).weights.plan)) == [
+        f"{name}.weight" for name in names
+    ]
 
 
 @pytest.mark.parametrize("tp_size", [1, 2, 4])
@@ -38,7 +41,7 @@ def test_the_ranks_cover_each_tensor(tmp_path, resolve, tp_size):
     folder = save_model(tiny_model(attention_bias=True, mlp_bias=True), tmp_path / "biased")
     stored = load_file(folder / "model.safetensors")
     reads = {name: torch.zeros(tensor.shape) for name, tensor in stored.items()}
-    for rank in resolve(folder, tp_size=tp_size).plan.ranks:
+    for rank in resolve(folder, tp_size=tp_size).weights.plan.ranks:
         for piece in (piece for parameter in rank for piece in parameter.pieces):
             reads[piece.source.name][tuple(slice(*span) for span in piece.spans)] += 1
     for name, count in reads.items():
@@ -48,7 +51,7 @@ def test_the_ranks_cover_each_tensor(tmp_path, resolve, tp_size):
 
 
 def test_a_rank_holds_the_kv_head_of_its_query_heads(tiny_folder, resolve):
-    plan = resolve(tiny_folder, tp_size=4).plan
+    plan = resolve(tiny_folder, tp_size=4).weights.plan
     keys = [parameters(plan, rank)["layers.0.qkv.weight"].pieces[1].rows for rank in range(4)]
     assert keys == [(0, 16), (0, 16), (16, 32), (16, 32)]
 
@@ -60,13 +63,13 @@ def test_the_headers_settle_whether_the_head_is_tied(folder, resolve, dropped, t
         tensors.pop(dropped, None)
     checkpoint = resolve(folder)
     assert checkpoint.config.tied_head == tied
-    assert ("head.weight" not in parameters(checkpoint.plan)) == tied
+    assert ("head.weight" not in parameters(checkpoint.weights.plan)) == tied
 
 
 @pytest.mark.parametrize("load_format", ["pt", "npcache"])
 def test_a_pickle_that_shares_storage_stays_tied(folder, resolve, load_format):
     to_pickle(folder, wrap=lambda tensors: tensors | {HEAD: tensors[EMBED]})
-    assert described(resolve(folder, load_format=load_format)).config.tied_head
+    assert described(resolve(folder, load_format=load_format)).weights.plan.config.tied_head
 
 
 @pytest.mark.parametrize(
@@ -80,7 +83,7 @@ def test_a_pickle_that_shares_storage_stays_tied(folder, resolve, load_format):
 )
 def test_dtype_is_the_flags_then_the_configs_then_the_files(folder, resolve, config, flag, dtype):
     edit_config(folder, ["dtype"], **config)
-    assert resolve(folder, dtype=flag).plan.dtype == dtype
+    assert resolve(folder, dtype=flag).weights.plan.dtype == dtype
 
 
 @pytest.mark.parametrize(
@@ -99,10 +102,10 @@ def test_rope_scaling_extends_the_context(folder, resolve, scaling, positions):
 
 def test_json_saved_on_windows_reads_like_a_clean_one(folder, resolve):
     shard(folder)
-    clean = resolve(folder).plan
+    clean = resolve(folder).weights.plan
     for path in folder.glob("*.json"):
         path.write_bytes(codecs.BOM_UTF8 + path.read_bytes().replace(b"\n", b"\r\n"))
-    assert resolve(folder).plan == clean
+    assert resolve(folder).weights.plan == clean
 
 
 def test_auto_prefers_safetensors_then_bin_then_pt_then_mistral(folder, tiny_folder, resolve):
@@ -112,32 +115,32 @@ def test_auto_prefers_safetensors_then_bin_then_pt_then_mistral(folder, tiny_fol
     for name in ("pytorch_model.bin", "model.pt"):
         torch.save({}, folder / name)
     for name in ("model.safetensors", "pytorch_model.bin", "model.pt", "consolidated.safetensors"):
-        assert [Path(file.path).name for file in resolve(folder).files] == [name]
+        assert [Path(file.path).name for file in resolve(folder).weights.files] == [name]
         (folder / name).unlink()
 
 
 @pytest.mark.parametrize("prefix", ["model.mtp.layers.", "mtp.layers.", "model.mtp_layers."])
 def test_draft_layers_are_dropped_unless_one_is_asked_for(folder, resolve, prefix):
-    clean = list(parameters(resolve(folder).plan))
+    clean = list(parameters(resolve(folder).weights.plan))
     add_mtp_layers(folder, prefix)
-    assert list(parameters(resolve(folder).plan)) == clean
-    drafted = parameters(resolve(folder, draft_model_idx=1, dry_run=True).plan)
-    assert set(drafted) - set(clean) == {"mtp.layers.0.proj.weight", "mtp.fc.weight"}
-    assert drafted["mtp.layers.0.proj.weight"].pieces[0].source.name == f"{prefix}1.proj.weight"
+    assert list(parameters(resolve(folder).weights.plan)) == clean
+    names = TensorNames(draft=1)
+    assert [bool(names.why_unused(f"{prefix}{n}.proj.weight")) for n in (0, 1)] == [True, False]
+    assert names.canonical(f"{prefix}1.proj.weight") == "mtp.layers.0.proj.weight"
 
 
 def test_dummy_needs_only_a_config(folder, resolve):
-    shapes = {name: p.shape for name, p in parameters(resolve(folder).plan).items()}
+    shapes = {name: p.shape for name, p in parameters(resolve(folder).weights.plan).items()}
     (folder / "model.safetensors").unlink()
     edit_config(folder, quantization_config={"quant_method": "awq"})
-    plan = resolve(folder, load_format="dummy").plan
+    plan = resolve(folder, load_format="dummy").weights.plan
     assert {name: p.shape for name, p in parameters(plan).items()} == shapes
     assert (plan.files, plan.quantization) == ((), None)
 
 
 def test_files_dated_to_the_epoch_are_not_taken_for_missing(folder, resolve):
     os.utime(folder / "model.safetensors", (0, 0))
-    assert resolve(folder).missing_bytes == 0
+    assert resolve(folder).weights.missing_bytes == 0
 
 
 def test_a_file_that_changes_or_vanishes_is_named(folder, resolve):

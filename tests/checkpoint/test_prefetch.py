@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.page_cache import resident_fraction
 from launcher.checkpoint import prefetch as prefetching
-from launcher.checkpoint.prefetch import planned_ranges, prefetch
+from launcher.checkpoint.prefetch import planned_ranges
 from launcher.tasks.progress import CancelledWorkError, Progress
 from server.errors import LaunchError
 from tests.support.editing import (
@@ -40,7 +40,7 @@ def reads(monkeypatch):
 
 def run(checkpoint, progress=None, *, threads=4, window=1 << 40, consumed=lambda: 0):
     progress = progress or Progress()
-    prefetch(checkpoint, progress, threads=threads, window=window, consumed=consumed)
+    checkpoint.weights.prefetch(progress, threads=threads, window=window, consumed=consumed)
     return progress
 
 
@@ -72,7 +72,7 @@ def test_draft_layers_are_never_read(folder, tiny, resolve, reads):
 
 def test_scales_are_read_with_their_weights(folder, resolve):
     to_fp8(folder, "fp8", "channel")
-    assert len(planned_ranges(resolve(folder).plan)) == 21 + 14
+    assert len(planned_ranges(resolve(folder).weights.plan)) == 21 + 14
 
 
 def test_a_pickle_is_read_whole_until_it_is_described(folder, resolve, reads):
@@ -82,10 +82,10 @@ def test_a_pickle_is_read_whole_until_it_is_described(folder, resolve, reads):
 
 
 def test_reads_follow_the_order_of_use(tiny_folder, resolve, reads, monkeypatch):
-    monkeypatch.setattr(prefetching, "PIECE_BYTES", 256)
+    monkeypatch.setattr(prefetching, "BATCH_BYTES", 256)
     checkpoint = resolve(tiny_folder)
     run(checkpoint, threads=1)
-    wanted = [range(start, stop, 256) for _, start, stop in planned_ranges(checkpoint.plan)]
+    wanted = [range(start, stop, 256) for _, start, stop in planned_ranges(checkpoint.weights.plan)]
     assert [start for start, _ in reads] == [start for starts in wanted for start in starts]
 
 
@@ -99,9 +99,9 @@ def test_a_checkpoint_twice_the_window_is_read_once_and_never_too_early(folder, 
     with edit_tensors(folder) as tensors:
         tensors[EMBED], tensors[HEAD] = torch.zeros(1 << 17, 64), torch.zeros(1 << 17, 64)
     checkpoint, window, consumed = resolve(folder), 32 * MIB, 0
-    with open(checkpoint.files[0].path, "rb") as file:
+    with open(checkpoint.weights.files[0].path, "rb") as file:
         os.fsync(file.fileno())
-    checkpoint.drop_cache()
+    checkpoint.weights.drop_cache()
     before, progress = read_by_children(), Progress()
     with ThreadPoolExecutor() as pool:
         done = pool.submit(run, checkpoint, progress, window=window, consumed=lambda: consumed)
@@ -113,7 +113,7 @@ def test_a_checkpoint_twice_the_window_is_read_once_and_never_too_early(folder, 
         done.result()
     assert progress.total <= nbytes(reads) < progress.total * 1.01
     assert read_by_children() - before < progress.total * 1.1
-    assert resident_fraction(checkpoint.files[0].path) > 0.99
+    assert resident_fraction(checkpoint.weights.files[0].path) > 0.99
 
 
 def test_waiting_at_the_window_can_be_cancelled(tiny_folder, resolve, reads):

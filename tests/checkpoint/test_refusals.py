@@ -207,7 +207,7 @@ def test_paths_that_hold_no_model(folder, refused, tmp_path):
         ({"quantization": "fp8"}, ["--quantization fp8", "not quantized"]),
         ({"load_format": "pt"}, ["--load-format pt", "model.safetensors", "auto"]),
         ({"load_format": "mistral"}, ["params.json", "auto"]),
-        ({"draft_model_idx": 0, "dry_run": True}, ["no multi-token-prediction layer 0"]),
+        ({"draft_model_idx": 0, "dry_run": True}, ["NEXTN serves the MTP layer of a Qwen3.5"]),
     ],
 )
 def test_settings_that_the_model_cannot_meet(refused, settings, phrases):

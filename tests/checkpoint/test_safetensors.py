@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from launcher.checkpoint.formats import safetensors as header
-from launcher.checkpoint.plan import WeightFile
+from launcher.checkpoint.plan import RemoteFile
 from server.errors import LaunchError
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
@@ -29,7 +29,7 @@ def pack(entries, data=b"", padding=0):
 
 
 def read(content):
-    return header.read_header(WeightFile("f", len(content)), lambda length: content[:length])
+    return header.read_header(RemoteFile("f", len(content)), lambda length: content[:length])
 
 
 @st.composite

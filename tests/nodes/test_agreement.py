@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from launcher import Engine, Settings
-from launcher.checkpoint.prefetch import planned_ranges, share_of
+from launcher.checkpoint.prefetch import planned_ranges
 from launcher.checkpoint.resolve import resolve
 from launcher.ipc.network import address_towards
 from launcher.nodes.identity import mismatch, outline, sample_weights
@@ -115,11 +115,11 @@ def test_so_is_another_draft_model(tiny_folder, tmp_path):
 
 
 def test_a_node_prefetches_only_its_share(tiny_folder):
-    plan = resolve(checkpoint_options(Settings(model_path=tiny_folder, tp_size=2))).plan
+    plan = resolve(checkpoint_options(Settings(model_path=tiny_folder, tp_size=2))).weights.plan
 
     def offsets(ranges):
         return {offset for _, start, stop in ranges for offset in range(start, stop, 4)}
 
-    first, second = (offsets(share_of(plan, range(rank, rank + 1))) for rank in (0, 1))
+    first, second = (offsets(planned_ranges(plan, range(rank, rank + 1))) for rank in (0, 1))
     assert first | second == offsets(planned_ranges(plan))
     assert max(len(first), len(second)) < 0.7 * len(first | second)

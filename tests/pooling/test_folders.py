@@ -76,6 +76,6 @@ def test_a_hub_model_brings_its_modules(folder, hub, resolve):
     write_modules(folder, Pooling=MEAN)
     hub.publish(folder)
     checkpoint = resolve(NAME)
-    task = checkpoint.stored.task
+    task = checkpoint.task
     assert (task.pooling, task.normalize, task.prompts["query"]) == ("mean", False, "Query: ")
     assert "embed, mean pooling" in dry_run_report(checkpoint)

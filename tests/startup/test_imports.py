@@ -12,7 +12,7 @@ from tests.support.process import ServerProcess, run_command
 
 ROOT = Path(__file__).parents[2]
 NEVER = {"transformers", "huggingface_hub", "filelock", "yaml", "rich", "httpx", "safetensors"}
-NEVER |= {"launcher.checkpoint.feed", "launcher.checkpoint.sources.remote", "obstore"}
+NEVER |= {"launcher.checkpoint.streaming", "launcher.checkpoint.sources.remote", "obstore"}
 NEVER |= {"llguidance"}
 
 

@@ -76,10 +76,10 @@ def load(folder, tuned, slots=3, dtype="auto", **options):
     )
     base = resolve(checkpoint_options(settings))
     folders, capacity = open_listed(base, paths)
-    loaded = engine.load(base.plan, lora=capacity, **{"max_total_tokens": 1024} | options)
+    loaded = engine.load(base.weights.plan, lora=capacity, **{"max_total_tokens": 1024} | options)
     plans = {id: each.fetch(Progress()) for id, each in enumerate(folders, 1)}
     store = AdapterStore()
-    store.read(plans, base.plan.spec(), base.plan.dtype, engine.ignore_progress)
+    store.read(plans, base.weights.plan.spec(), base.weights.plan.dtype, engine.ignore_progress)
     assert store.check(list(plans), loaded.runner) is None
     return loaded
 

@@ -58,8 +58,10 @@ def to_pickle(folder, name="pytorch_model.bin", wrap=lambda tensors: tensors, **
 
 def described(checkpoint):
     """What a rank does for a pickled checkpoint."""
-    if checkpoint.plan is None:
-        checkpoint.describe([pickle.describe(file.path) for file in checkpoint.files])
+    if checkpoint.weights.plan is None:
+        checkpoint.weights.describe(
+            [pickle.describe(file.path) for file in checkpoint.weights.files]
+        )
     return checkpoint
 
 

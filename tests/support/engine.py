@@ -31,9 +31,11 @@ CONFIG = RankConfig(
 def plan_for(folder, **settings):
     settings = Settings(model_path=str(folder), **{"cache_dir": tempfile.gettempdir()} | settings)
     checkpoint = resolve(checkpoint_options(settings))
-    if checkpoint.plan is None:
-        checkpoint.describe([describe(file.path) for file in checkpoint.undescribed])
-    return checkpoint.plan
+    if checkpoint.weights.plan is None:
+        checkpoint.weights.describe(
+            [describe(file.path) for file in checkpoint.weights.undescribed]
+        )
+    return checkpoint.weights.plan
 
 
 def cpu(*, asynchronous=False):

@@ -75,11 +75,11 @@ class LocalServer(ScriptedServer):
         checkpoint = resolve(checkpoint_options(Settings(model_path=str(folder), **settings)))
         tokenizer, config = checkpoint.load_tokenizer(), checkpoint.config
         self.core = engine.core_for(
-            engine.load(checkpoint.plan, mapped=True), chunked_prefill_size=24
+            engine.load(checkpoint.weights.plan, mapped=True), chunked_prefill_size=24
         )
         self.client, self.paused = EngineClient(self._receive), False
         super().__init__(tokenizer, ready=False, admin_api_key="admin")
-        task, sizes = checkpoint.stored.task, (config.vocab_size, CONTEXT)
+        task, sizes = checkpoint.task, (config.vocab_size, CONTEXT)
         self.lifecycle._model = ServedModel(
             "tiny", self.client, tokenizer, *sizes, {}, task, config.hidden_size
         )

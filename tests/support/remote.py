@@ -3,7 +3,6 @@
 from contextlib import suppress
 from pathlib import Path
 
-from launcher.checkpoint.feed.chunks import used_spans
 from launcher.tasks.progress import Progress
 
 HEADER = 64 << 10
@@ -12,17 +11,21 @@ WEIGHTS = "model.safetensors"
 
 def stream(checkpoint):
     """Fetches it as a start does, but keeps every byte."""
-    feeds = []
-    checkpoint.stream(Progress(), feeds.append, readers=0, window=0)
+    (opened := checkpoint.weights.open_stream(readers=0, window=0)).download(Progress())
     checkpoint.make_current()
-    return feeds[0]
+    return opened.downloader.result()
 
 
-def has_the_weights_of(checkpoint, feed, folder):
-    paths = [feed.plan.spools.get(n, file.path) for n, file in enumerate(checkpoint.files)]
+def has_the_weights_of(checkpoint, downloader, folder):
+    paths = [
+        downloader.plan.staging_paths.get(n, file.path)
+        for n, file in enumerate(checkpoint.weights.files)
+    ]
     ours = [Path(path).read_bytes() for path in paths]
-    theirs = [(folder / name).read_bytes() for name in checkpoint.selection.names]
-    spans = used_spans(checkpoint.plan)
+    theirs = [
+        (folder / name).read_bytes() for name in checkpoint.weights.checkpoints[0].selection.names
+    ]
+    spans = checkpoint.weights.plan.used_spans()
     return all(ours[file][slice(*span)] == theirs[file][slice(*span)] for file, span in spans)
 
 

@@ -6,22 +6,19 @@ from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial
 from pathlib import PurePath
-from typing import TYPE_CHECKING, cast
 
 from launcher.checkpoint.adapters.config import MERGE, read_adapter_config
-from launcher.checkpoint.checkpoint import Checkpoint, as_launch_error
+from launcher.checkpoint.checkpoint import as_launch_error
 from launcher.checkpoint.formats.names import TensorNames
 from launcher.checkpoint.formats.safetensors import read_header
 from launcher.checkpoint.plan import AdaptedModule, AdapterPlan, LoraCapacity, StoredTensor
+from launcher.checkpoint.snapshot import Snapshot
 from launcher.checkpoint.sources.locate import open_repository
 from launcher.host import format_bytes
 from launcher.tasks.progress import Progress
 from server.errors import LaunchError
 from server.layers.lora.targets import Module, find_targets
 from server.models.spec import ModelSpec
-
-if TYPE_CHECKING:
-    from launcher.checkpoint.sources.remote import RemoteRepository
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +33,7 @@ _HIGHEST_RANK = 1024  # as for --max-lora-rank
 class AdapterFolder:
     """Making one blocks, and reads no weight."""
 
-    def __init__(self, name: str, path: str, base: Checkpoint) -> None:
+    def __init__(self, name: str, path: str, base: Snapshot) -> None:
         self.name, self._base = name, base
         self.modules: dict[str, AdaptedModule] = {}  # by the model's name for each
         try:
@@ -78,24 +75,19 @@ class AdapterFolder:
             if self._repository.is_remote:
                 self._repository.fetch([_WEIGHTS], progress)
                 self._file = self._repository.stat(_WEIGHTS)
-        self._repository.make_current(replace=True, required=self._base.options.must_cache)
+        self._repository.make_current(replace=True)
         return AdapterPlan(self.name, self._file, self.modules)
 
-    def let_go(self) -> None:
+    def release(self) -> None:
         """Frees the file, if it was fetched into memory."""
-        if self._repository.is_remote:
-            cast("RemoteRepository", self._repository).let_go()
+        self._repository.release()
 
     def _open(self, path: str) -> None:
         self._repository = repository = open_repository(
             path,
-            revision=None,
-            download_dir=self._base.options.download_dir,
+            self._base.options,
             small_files=re.escape(_CONFIG),
             is_usable=lambda cached: cached.has(_CONFIG) and cached.has(_WEIGHTS),
-            refresh=self._base.options.download_only,
-            object_cache_bytes=self._base.options.object_cache_bytes,
-            must_cache=self._base.options.must_cache,
         )
         if not repository.has(_CONFIG):
             raise LaunchError(
@@ -187,7 +179,7 @@ class AdapterFolder:
 
 
 def open_listed(
-    base: Checkpoint, paths: Mapping[str, str], capacity: LoraCapacity | None = None
+    base: Snapshot, paths: Mapping[str, str], capacity: LoraCapacity | None = None
 ) -> tuple[list[AdapterFolder], LoraCapacity]:
     """Those adapters of --lora-paths, and slots that hold any of them, if there are none yet."""
     options = base.options.lora

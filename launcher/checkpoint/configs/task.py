@@ -1,8 +1,9 @@
 """Reads how an embedding model or a reranker is used, from sentence-transformers' files."""
 
+import posixpath
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -79,20 +80,26 @@ class _ModelKeys(Struct):
     pad_token_id: int | None = None
 
 
-def with_task(stored: StoredConfig, options: CheckpointOptions) -> StoredConfig:
+class Modules(NamedTuple):
+    """The modules that modules.json lists after the decoder."""
+
+    kinds: list[str]
+    config_names: list[str]  # the config file of Pooling or LogitScore, if either is listed
+
+
+def with_task(stored: StoredConfig, options: CheckpointOptions, modules: Modules) -> StoredConfig:
     """For --is-embedding, a classifier, or a folder with a modules.json."""
     folder, is_classifier = stored.path.parent, stored.model.head == "score"
-    modules = _read_modules(folder / "modules.json")
     task = _read_usage(folder)
-    if "LogitScore" in modules:
+    if "LogitScore" in modules.kinds:
         if options.is_embedding:
             raise LaunchError(
                 f"{folder} is a reranker that answers yes or no. Leave out --is-embedding."
             )
-        keys = parse(read_json(path := modules["LogitScore"]), _Answers, path)
+        keys = parse(read_json(path := folder / modules.config_names[0]), _Answers, path)
         answers = keys.true_token_id, keys.false_token_id
         return replace(stored, task=replace(task, kind="rerank", answers=answers))
-    if not (is_classifier or options.is_embedding or "Pooling" in modules):
+    if not (is_classifier or options.is_embedding or "Pooling" in modules.kinds):
         return stored
 
     content = text_model_keys(read_json(stored.path)) | text_model_keys(options.config_overrides)
@@ -101,17 +108,16 @@ def with_task(stored: StoredConfig, options: CheckpointOptions) -> StoredConfig:
     if is_classifier:
         _check_one_label(model, stored.path)
         task = replace(task, kind="rerank", pad_token_id=model.pad_token_id)
-    elif "Pooling" in modules:
-        pooling = _read_pooling(modules["Pooling"], task.prompts)
-        task = replace(task, pooling=pooling, normalize="Normalize" in modules)
+    elif "Pooling" in modules.kinds:
+        pooling = _read_pooling(folder / modules.config_names[0], task.prompts)
+        task = replace(task, pooling=pooling, normalize="Normalize" in modules.kinds)
     config = replace(stored.model, head="score" if is_classifier else "none", tied_head=False)
     return replace(stored, model=config, task=task)
 
 
-def _read_modules(path: Path) -> dict[str, Path]:
-    """Each module after the decoder, and its config file."""
-    if not path.exists():
-        return {}
+def read_modules(folder: Path) -> Modules:
+    if not (path := folder / "modules.json").exists():
+        return Modules([], [])
     try:
         modules = msgspec.json.decode(read_bytes(path), type=list[_Module])
     except msgspec.DecodeError as error:
@@ -128,8 +134,8 @@ def _read_modules(path: Path) -> dict[str, Path]:
             "Use a model that has a Transformer, and then only Pooling and Normalize, or "
             "LogitScore."
         )
-    configs = [path.parent / each.path / "config.json" for each in modules]
-    return dict(zip(names[1:], configs[1:], strict=True))
+    configs = [posixpath.join(module.path, "config.json") for module in modules[1:2]]
+    return Modules(names[1:], list(map(posixpath.normpath, configs)))
 
 
 def _read_usage(folder: Path) -> PoolingTask:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from launcher.checkpoint.formats.file_start import FETCH_AGAIN, Head, check_is_weight_file
-from launcher.checkpoint.plan import StoredTensor, WeightFile
+from launcher.checkpoint.plan import LocalFile, StoredTensor, WeightFile
 from server.errors import LaunchError
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ def check_archive(file: WeightFile, head: Head) -> None:
         )
     if not content.startswith(b"PK\x03\x04"):
         raise LaunchError(f"{file.path} was not written by torch.save. {FETCH_AGAIN}")
-    if file.mtime_ns and not zipfile.is_zipfile(file.path):
+    if isinstance(file, LocalFile) and not zipfile.is_zipfile(file.path):
         raise LaunchError(f"{file.path} is truncated: its zip directory is missing. {FETCH_AGAIN}")
 
 

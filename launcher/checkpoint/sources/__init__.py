@@ -1,1 +1,1 @@
-"""Where a checkpoint's files come from: a folder, or the hub and its cache."""
+"""Where a model's files come from: a folder, a bucket, or the hub and its cache."""

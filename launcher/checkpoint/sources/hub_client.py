@@ -16,7 +16,7 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 )
 
 from launcher.checkpoint.sources.hub_cache import HubFile
-from launcher.checkpoint.sources.retry import Backoff, is_transient, redacted
+from launcher.checkpoint.sources.retry import Backoff, is_transient, redact
 from server.errors import LaunchError
 
 T = TypeVar("T")
@@ -34,7 +34,7 @@ class HubClient:
         self._model = model
         self._api = HfApi(endpoint=os.environ.get("HF_ENDPOINT", "").rstrip("/") or None)
         self.endpoint = self._api.endpoint
-        self.reads_ranges = True  # until a mirror ignores one
+        self.supports_ranges = True  # until a mirror ignores one
         self._has_answered = False
         self._locations: dict[str, str] = {}  # where each file was redirected to
         for name in _LOGGERS:
@@ -118,7 +118,7 @@ class HubClient:
         siblings = self.retry(lambda: self._model_info(commit, sizes=True)).siblings
         if not siblings or any(each.size is None or not each.blob_id for each in siblings):
             raise LaunchError(
-                f"{redacted(self.endpoint)} has {self._model}, but does not list its files: it "
+                f"{redact(self.endpoint)} has {self._model}, but does not list its files: it "
                 "lacks the route /api/models/…/tree. Set HF_ENDPOINT to a mirror that has it, or "
                 "download the model and give its folder."
             )
@@ -138,7 +138,7 @@ class HubClient:
             ):
                 offset, total = int(part[1]), part[2]
             elif stop - start < size:
-                self.reads_ranges = False
+                self.supports_ranges = False
             if int(total) != size or offset > start:
                 raise LaunchError(
                     f"{name} of {self._model} is not the file that the hub described a moment "
@@ -182,5 +182,5 @@ def _rate_limit_reset(headers: Any) -> str | None:
 
 
 def _redact(record: logging.LogRecord) -> bool:
-    record.msg, record.args = redacted(record.getMessage()), ()
+    record.msg, record.args = redact(record.getMessage()), ()
     return True

@@ -1,20 +1,20 @@
-"""What a bucket and the hub share: files that are read by ranges, into a cache or into memory."""
+"""The base of the bucket and hub sources: reads files by range, into a cache or into memory."""
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from launcher import host
-from launcher.checkpoint.feed.chunks import merged
-from launcher.checkpoint.feed.feed import Feed
-from launcher.checkpoint.feed.spool import Spool
-from launcher.checkpoint.plan import WeightFile
+from launcher.checkpoint.plan import RemoteFile, WeightFile
 from launcher.checkpoint.sources.folder import Repository, stat_file
 from launcher.checkpoint.sources.remote_path import RemotePath
-from launcher.checkpoint.threads import map_threads
+from launcher.checkpoint.streaming.downloader import RangeDownloader
+from launcher.checkpoint.streaming.ranges import merge_spans
+from launcher.checkpoint.streaming.staging import StagingFile
+from launcher.checkpoint.threads import IO_THREADS, map_threads
 from launcher.tasks.progress import Progress
 from server.errors import LaunchError
 from server.files import VOCABULARY_FILES
@@ -25,162 +25,159 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_SMALL_FILE_BYTES = 256 << 20
-_THREADS = 8
+_MAX_SMALL_FILE_BYTES = 256 << 20
 
 
 class RemoteRepository(Repository, ABC):
+    """The files of a remote store, as they were when it was listed.
+
+    Invariants:
+    - Every read returns bytes of the listed version, or raises.
+    - A small file is read once and kept, so replacing the object cannot change a loaded model.
+    """
+
     is_remote = True
 
     def __init__(self, label: str, *, must_cache: bool) -> None:
         self._label, self._must_cache = label, must_cache
-        self._spans: dict[str, list[Span]] = {}
+        self._wanted_spans: dict[str, list[Span]] = {}
         self._small_files: dict[str, bytes] = {}
-        self._in_memory: dict[str, Spool] = {}  # whole files that no cache has room for
-
-    @property
-    def folder(self) -> Path:
-        """Made anew each time: a cycle would keep files in memory until the collector runs."""
-        return cast(Path, RemotePath(self, self._label))
-
-    @property
-    def reads_ranges(self) -> bool:
-        return True
+        self._in_memory: dict[str, StagingFile] = {}  # whole files that no cache could take
 
     @abstractmethod
     def size(self, name: str) -> int: ...
 
     @abstractmethod
     def read(self, name: str, start: int, stop: int) -> Iterator["ReadableBuffer"]:
-        """Exactly those bytes of the version that was listed, with retries."""
+        """Yield exactly these bytes of a file, retrying after transient errors."""
 
     @abstractmethod
-    def cached_path(self, name: str) -> Path | None:
-        """Where the cache has the file, if it does."""
+    def cached_path(self, name: str) -> Path | None: ...
 
     @abstractmethod
-    def reserve(self, name: str, progress: Progress, stack: ExitStack) -> Spool | None:
-        """A place in the cache, which is ours until `stack` is closed.
+    def reserve(self, name: str, progress: Progress, stack: ExitStack) -> StagingFile | None:
+        """Create a staging file in the cache, and hold its lock until `stack` closes.
 
-        It waits for another process's download of the file. None if the file is there by then, or
-        if there is no cache. Raises `OSError` if the cache cannot take it.
+        Wait for any other process that is downloading the file. Return None if the file is cached
+        by then, or if there is no cache. Raise `OSError` if the cache cannot take the file.
         """
 
     @abstractmethod
-    def why_unsaved(self, error: OSError) -> str: ...
+    def explain_cache_error(self, error: OSError) -> str: ...
 
-    @abstractmethod
-    def names_in(self, folder: str) -> list[str]:
-        """The full names of the files in a subfolder."""
+    @property
+    def folder(self) -> Path:
+        # Storing this would make a reference cycle, and delay freeing the files in memory.
+        return cast(Path, RemotePath(self, self._label))
 
-    def want_only(self, spans: Mapping[str, Sequence[Span]]) -> None:
-        """From here on, a file that has those bytes counts as whole."""
-        self._spans = {name: merged(each) for name, each in spans.items()}
+    @property
+    def supports_ranges(self) -> bool:
+        return True
 
-    def spans(self, name: str) -> list[Span]:
-        """The bytes of the file that are to be fetched."""
-        return self._spans.get(name) or [(0, self.size(name))]
+    @property
+    def has_files_in_memory(self) -> bool:
+        return bool(self._in_memory)
+
+    def is_local(self, name: str) -> bool:
+        return name in self._in_memory or self.cached_path(name) is not None
+
+    def stat(self, name: str) -> WeightFile:
+        if file := self._in_memory.get(name):
+            return stat_file(file.path)
+        if path := self.cached_path(name):
+            return stat_file(str(path))
+        return RemoteFile(str(self.folder / name), self.size(name))
 
     def sha256(self, name: str) -> str | None:
         return None
 
-    def is_here(self, name: str) -> bool:
-        return name in self._in_memory or self.cached_path(name) is not None
-
-    def stat(self, name: str) -> WeightFile:
-        if spool := self._in_memory.get(name):
-            return stat_file(spool.path)
-        if path := self.cached_path(name):
-            return stat_file(str(path))
-        return WeightFile(str(self.folder / name), self.size(name))
-
     def head(self, name: str, length: int) -> bytes:
-        if self.is_here(name):
+        if self.is_local(name):
             with open(self.stat(name).path, "rb") as file:
                 return file.read(length)
-        return self.first_bytes(name, min(length, self.size(name)))
+        return self._download_head(name, min(length, self.size(name)))
 
-    def first_bytes(self, name: str, length: int) -> bytes:
-        return b"".join(self.read(name, 0, length)) if length else b""
+    def peek(self, name: str, start: int, stop: int) -> bytes | None:
+        return b"".join(self.read(name, start, stop)) if self.supports_ranges else None
 
-    def small_file(self, name: str) -> bytes:
-        """It stays in memory, so that a model keeps its tokenizer if the object is replaced."""
+    def read_small_file(self, name: str) -> bytes:
         if name not in self._small_files:
-            if (size := self.size(name)) > _SMALL_FILE_BYTES:
+            if (size := self.size(name)) > _MAX_SMALL_FILE_BYTES:
                 raise LaunchError(
-                    f"{self.folder / name} has {host.format_bytes(size)}, too much for such a "
-                    "file. Upload the right one."
+                    f"{self.folder / name} is {host.format_bytes(size)}, which is too large for a "
+                    "config or tokenizer file. Upload the right one."
                 )
             self._small_files[name] = self.head(name, size)
         return self._small_files[name]
 
-    def read_ahead(self, names: Sequence[str]) -> None:
-        """All at once. A vocabulary is large, and is left to the tokenizer's phase."""
-        names = [name for name in names if not any(name in each for each in VOCABULARY_FILES)]
-        map_threads(self.small_file, names, _THREADS, Progress())
+    def preload_small_files(self, names: Sequence[str]) -> None:
+        """Read small files in parallel. A vocabulary is large, and waits for the tokenizer."""
+        names = [name for name in names if not any(name in form for form in VOCABULARY_FILES)]
+        map_threads(self.read_small_file, names, IO_THREADS, Progress())
+
+    def limit_downloads(self, spans: Mapping[str, Sequence[Span]]) -> None:
+        self._wanted_spans = {name: merge_spans(spans[name]) for name in spans}
+
+    def wanted_spans(self, name: str) -> list[Span]:
+        return self._wanted_spans.get(name) or [(0, self.size(name))]
 
     def fetch(self, names: Sequence[str], progress: Progress) -> None:
-        with self._spools(names, progress) as spools:
-            held = {names[file]: spool for file, spool in spools.items() if not spool.is_cached}
-            needed = sum(stop - start for name in held for start, stop in self.spans(name))
+        with self.open_download(names, progress) as downloader:
+            staging = downloader.staging.items()
+            uncached = {names[index]: file for index, file in staging if not file.is_cached}
+            needed = sum(end - start for name in uncached for start, end in self.wanted_spans(name))
             if needed > host.available_memory() // 2:
                 raise LaunchError(
                     f"{self.folder} must be fetched whole before it is read, and its "
                     f"{host.format_bytes(needed)} do not fit in half of the spare memory. "
                     "Give --download-dir a writable folder with room for it."
                 )
-            Feed(self, names, spools).run(progress)
-            self._in_memory |= held
+            downloader.run(progress)
+            self._in_memory |= uncached
 
-    def stream(
-        self,
-        names: Sequence[str],
-        used: Sequence[tuple[int, Span]],
-        progress: Progress,
-        on_open: Callable[[Feed], None],
-        *,
-        readers: int,
-        window: int,
-    ) -> None:
-        """Like `fetch`, but the bytes may be read as they land, and only a cache keeps them."""
-        with self._spools(names, progress) as spools:
-            on_open(feed := Feed(self, names, spools, used, readers=readers, window=window))
-            feed.run(progress)
-
-    def check_unchanged(self, names: Sequence[str]) -> None:
-        """For files that are to be fetched again. Those of a hub's commit cannot change."""
-
-    @property
-    def holds_files(self) -> bool:
-        """Whether `fetch` has left any in memory."""
-        return bool(self._in_memory)
-
-    def let_go(self) -> None:
+    def release(self) -> None:
         self._in_memory = {}
 
     @contextmanager
-    def _spools(self, names: Sequence[str], progress: Progress) -> Iterator[dict[int, Spool]]:
-        spools: dict[int, Spool] = {}
-        keys: set[str] = set()
-        unsaved: OSError | None = None
+    def open_download(
+        self,
+        names: Sequence[str],
+        progress: Progress,
+        used: Sequence[tuple[int, Span]] = (),
+        *,
+        readers: int = 0,
+        window: int = 0,
+    ) -> Iterator[RangeDownloader]:
+        """Yield a downloader for the files that are not local, holding their cache locks."""
         try:
             with ExitStack() as stack:
-                # All launchers take the locks in one order.
-                for name, file in sorted((name, file) for file, name in enumerate(names)):
-                    # Files with the same content share a lock in the hub's cache.
-                    is_twin = (key := self.sha256(name) or name) in keys
-                    keys.add(key)
-                    try:
-                        skips = is_twin or self.is_here(name)
-                        spool = None if skips else self.reserve(name, progress, stack)
-                    except OSError as error:
-                        if self._must_cache:
-                            raise
-                        spool, unsaved = None, error
-                    if spool or not self.is_here(name):
-                        spools[file] = spool or Spool(self.size(name))
-                if unsaved:
-                    logger.warning("The next start will fetch again. %s", self.why_unsaved(unsaved))
-                yield spools
+                staging = self._stage(names, progress, stack)
+                yield RangeDownloader(self, names, staging, used, readers=readers, window=window)
         except OSError as error:
-            raise LaunchError(self.why_unsaved(error)) from error
+            raise LaunchError(self.explain_cache_error(error)) from error
+
+    def _stage(
+        self, names: Sequence[str], progress: Progress, stack: ExitStack
+    ) -> dict[int, StagingFile]:
+        staging: dict[int, StagingFile] = {}
+        locked: set[str] = set()
+        warning = None
+        # Every launcher takes the locks in the same order, so they cannot deadlock.
+        for name, index in sorted((name, index) for index, name in enumerate(names)):
+            file, lock = None, self.sha256(name) or name  # identical hub files share one lock
+            try:
+                if lock not in locked and not self.is_local(name):
+                    file = self.reserve(name, progress, stack)
+            except OSError as error:
+                if self._must_cache:
+                    raise
+                warning = self.explain_cache_error(error)
+            locked.add(lock)
+            if file or not self.is_local(name):
+                staging[index] = file or StagingFile(self.size(name))
+        if warning:
+            logger.warning("The next start will fetch again. %s", warning)
+        return staging
+
+    def _download_head(self, name: str, length: int) -> bytes:
+        return b"".join(self.read(name, 0, length)) if length else b""

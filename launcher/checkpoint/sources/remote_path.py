@@ -46,7 +46,7 @@ class RemotePath:
     def read_bytes(self) -> bytes:
         if not self.exists():
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self))
-        return self.repository.small_file(self.key)
+        return self.repository.read_small_file(self.key)
 
     def glob(self, pattern: str) -> list[Self]:
         wanted = self / pattern

@@ -38,7 +38,7 @@ def is_transient(status: int) -> bool:
     return status in (408, 429) or (status >= 500 and status != 501)
 
 
-def redacted(text: str) -> str:
+def redact(text: str) -> str:
     """Without the query or the password of any URL in it."""
     return re.sub(r"(?<=://)[^/\s]*@", "", re.sub(r"(://[^\s?]*)\?[^\s'\"]*", r"\1", text))
 

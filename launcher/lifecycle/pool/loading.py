@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
 
-from launcher.checkpoint.checkpoint import Checkpoint
+from launcher.checkpoint.snapshot import Snapshot
 from launcher.ipc import messages as m
 from launcher.ipc.ranks import Ranks
 from launcher.loading.phases import FETCH, CheckpointLoader
@@ -75,7 +75,7 @@ class Loading:
         if load is self._unplanned:
             async with self._startup.phases(Operation.UPDATE) as phases:
                 await self._resolve(load, phases)
-                if load.checkpoint.plan is None:
+                if load.checkpoint.weights.plan is None:
                     load.schedule(phases, FETCH)
 
     def forget_footprint(self) -> None:
@@ -100,7 +100,7 @@ class Loading:
         self._texts = _stat_texts(self._first.checkpoint)
 
     def _check_unchanged(self, load: CheckpointLoader) -> None:
-        load.checkpoint.check_unchanged()
+        load.checkpoint.weights.check_unchanged()
         if load is self._first and _stat_texts(load.checkpoint) != self._texts:
             raise LaunchError("Its config, tokenizer or template has changed.")
 
@@ -135,7 +135,7 @@ class Loading:
         return inherited is not None
 
 
-def _stat_texts(checkpoint: Checkpoint) -> set[tuple[object, ...]]:
+def _stat_texts(checkpoint: Snapshot) -> set[tuple[object, ...]]:
     """Of local folders. Asking a store about each would slow every switch."""
     found: set[tuple[object, ...]] = set()
     folders = (checkpoint.folder, checkpoint.tokenizer_folder)

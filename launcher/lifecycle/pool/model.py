@@ -231,7 +231,7 @@ class PooledModel(Supervisor):
 
     async def _release_if_idle(self, timeout: float) -> None:
         try:
-            await self.startup.on_storage(self._load.checkpoint.check_unchanged)
+            await self.startup.on_storage(self._load.checkpoint.weights.check_unchanged)
         except LaunchError as error:  # as when an update's files were deleted afterwards
             if str(error) != self._why_kept:
                 logger.warning(

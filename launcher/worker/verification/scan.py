@@ -13,10 +13,10 @@ from server.layers.parameters import Parameter
 
 
 def scan(plan: LoadPlan, layout: Sequence[Parameter], threads: int, report: OnProgress) -> None:
-    if plan.feed:
+    if plan.stream:
         from launcher.worker.weights.arriving import ArrivingReader
 
-        reader: Reader = ArrivingReader(plan.files, plan.feed, layout)
+        reader: Reader = ArrivingReader(plan.files, plan.stream, layout)
     else:
         reader = Reader(OpenFiles(plan.files))
     dtypes = {parameter.name: torch_dtype(parameter.dtype) for parameter in layout}

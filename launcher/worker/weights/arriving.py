@@ -10,9 +10,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from launcher.checkpoint.feed.chunks import ChunkIndex
-from launcher.checkpoint.feed.ledger import Ledger
-from launcher.checkpoint.plan import FeedPlan, WeightFile
+from launcher.checkpoint.plan import StreamPlan, WeightFile
+from launcher.checkpoint.streaming.ranges import RangeIndex
+from launcher.checkpoint.streaming.tracker import RangeTracker
 from launcher.tasks.progress import CancelledWorkError
 from launcher.worker.weights.commit import Transfer, Work
 from launcher.worker.weights.open_files import OpenFiles
@@ -31,22 +31,22 @@ class ArrivingReader(Reader):
     """
 
     def __init__(
-        self, files: tuple[WeightFile, ...], feed: FeedPlan, layout: Sequence[Parameter]
+        self, files: tuple[WeightFile, ...], stream: StreamPlan, layout: Sequence[Parameter]
     ) -> None:
-        super().__init__(OpenFiles(files, feed.spools))
+        super().__init__(OpenFiles(files, stream.staging_paths))
         self._plain = Reader(self.files)
         self._dtypes = {parameter.name: torch_dtype(parameter.dtype) for parameter in layout}
-        self._index, self._count = ChunkIndex(feed.chunks), len(feed.chunks)
+        self._index, self._count = RangeIndex(stream.ranges), len(stream.ranges)
         self._samples: dict[Piece, Tensor] | None = None  # once the pass is over
         self._reader: int | None = None  # None if the front keeps every chunk
         try:
-            descriptor = os.open(feed.ledger, os.O_RDWR)
+            descriptor = os.open(stream.tracker_path, os.O_RDWR)
         except OSError as error:
-            raise LaunchError(f"Cannot open the download at {feed.ledger}: {error}.") from error
+            raise LaunchError(f"Cannot open the download: {error}.") from error
         try:
-            self._ledger = Ledger(descriptor, self._count, feed.readers)
-            if feed.readers:
-                self._reader = self._ledger.join(descriptor)
+            self._tracker = RangeTracker(descriptor, self._count, stream.readers)
+            if stream.readers:
+                self._reader = self._tracker.join(descriptor)
         finally:
             os.close(descriptor)
 
@@ -98,19 +98,19 @@ class ArrivingReader(Reader):
         chunks: set[int] = set()
         for source in (sources := piece.sources):
             rows = piece.rows if len(sources) == 1 else (0, source.shape[0])
-            chunks.update(self._index.holding(source.file, source.byte_span(rows)))
+            chunks.update(self._index.overlapping(source.file, source.byte_span(rows)))
         return chunks
 
     def _wait_for(self, chunks: set[int], poll: Callable[[], None]) -> None:
-        while not all(map(self._ledger.has_landed, chunks)):
+        while not all(map(self._tracker.is_downloaded, chunks)):
             poll()
             time.sleep(_POLL_SECONDS)
 
     def _want(self, count: int) -> None:
         if self._reader is not None:
-            self._ledger.want(self._reader, count)
+            self._tracker.want(self._reader, count)
 
     def _release(self, chunks: list[int]) -> None:
         if self._reader is not None:
             for chunk in chunks:
-                self._ledger.release(self._reader, chunk)
+                self._tracker.release(self._reader, chunk)

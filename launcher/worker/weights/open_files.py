@@ -6,7 +6,7 @@ import signal
 from contextlib import suppress
 from pathlib import Path
 
-from launcher.checkpoint.plan import WeightFile
+from launcher.checkpoint.plan import RemoteFile, WeightFile
 from server.errors import LaunchError
 
 
@@ -35,7 +35,7 @@ class OpenFiles:
 
     def check_unchanged(self) -> None:
         for index, (file, descriptor) in enumerate(zip(self.files, self.descriptors, strict=True)):
-            if index in self._spools:
+            if index in self._spools or isinstance(file, RemoteFile):
                 continue
             status = os.fstat(descriptor)
             changed = (status.st_size, status.st_mtime_ns) != (file.size, file.mtime_ns)

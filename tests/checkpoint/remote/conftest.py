@@ -1,12 +1,12 @@
 import pytest
 
-from launcher.checkpoint.feed import feed
+from launcher.checkpoint.streaming import downloader
 
 
 @pytest.fixture
 def small_chunks(monkeypatch):
     """The tiny model is then eight or so."""
-    monkeypatch.setattr(feed, "CHUNK_BYTES", 48 << 10)
+    monkeypatch.setattr(downloader, "RANGE_BYTES", 48 << 10)
 
 
 @pytest.fixture(autouse=True)

@@ -34,8 +34,8 @@ def test_the_plan_and_the_tokenizer_need_only_headers_and_no_disk(bucket, folder
     (folder / "additional_chat_templates/terse.jinja").write_text("{{ messages[0].content }}")
     url = bucket.upload(folder, "a model/v1.0")
     checkpoint = resolve(url + "/", chat_template="terse")
-    assert checkpoint.plan.ranks == resolve(folder).plan.ranks
-    assert [file.path for file in checkpoint.files] == [f"{url}/{name}" for name in shards]
+    assert checkpoint.weights.plan.ranks == resolve(folder).weights.plan.ranks
+    assert [file.path for file in checkpoint.weights.files] == [f"{url}/{name}" for name in shards]
     assert sorted(bucket.proxy.weight_spans()) == [(name, (0, 64 << 10)) for name in shards]
     assert len(checkpoint.load_tokenizer().encode("abc")) == 3
     assert len(resolve(folder, tokenizer_path=url).load_tokenizer().encode("abc")) == 3
@@ -56,10 +56,10 @@ def test_each_planned_byte_is_fetched_once_and_no_other(bucket, folder, resolve,
         tensors["model.mtp.fc.weight"] = skipped = torch.ones(64, 128)
     checkpoint = resolve(bucket.upload(folder), tp_size=2)
     bucket.proxy.requests.clear()
-    assert has_the_weights_of(checkpoint, feed := stream(checkpoint), folder)
+    assert has_the_weights_of(checkpoint, downloader := stream(checkpoint), folder)
     assert fetched_bytes(bucket.proxy) == (folder / WEIGHTS).stat().st_size - skipped.nbytes
-    first = checkpoint.plan.ranks[0][0].pieces[0].source.offset  # lm_head lies before it
-    assert 0 < feed.plan.chunks[0].start <= first < feed.plan.chunks[0].stop
+    first = checkpoint.weights.plan.ranks[0][0].pieces[0].source.offset  # lm_head lies before it
+    assert 0 < downloader.plan.ranges[0].start <= first < downloader.plan.ranges[0].stop
 
 
 def test_gs_reads_by_the_same_protocol(bucket, folder, resolve, monkeypatch):
@@ -74,7 +74,7 @@ def test_gs_reads_by_the_same_protocol(bucket, folder, resolve, monkeypatch):
 
 def test_a_long_listing_is_paged(bucket, folder, resolve, monkeypatch):
     monkeypatch.setenv("MOTO_S3_DEFAULT_MAX_KEYS", "2")
-    assert resolve(bucket.upload(folder)).selection.names == (WEIGHTS,)
+    assert resolve(bucket.upload(folder)).weights.checkpoints[0].selection.names == (WEIGHTS,)
     assert sum("continuation-token" in each.path for each in bucket.proxy.requests) >= 2
 
 
@@ -138,15 +138,15 @@ def test_a_pickle_and_checksums_work_from_memory(bucket, folder, resolve):
     to_pickle(folder)
     write_sums(folder, "pytorch_model.bin")
     checkpoint = resolve(url := bucket.upload(folder))
-    checkpoint.download(Progress())
-    checkpoint.verify_checksums(Progress())
-    assert described(checkpoint).plan.ranks == described(resolve(folder)).plan.ranks
-    checkpoint.let_go()
-    assert checkpoint.missing_bytes
+    checkpoint.weights.download(Progress())
+    checkpoint.weights.verify_checksums(Progress())
+    assert described(checkpoint).weights.plan.ranks == described(resolve(folder)).weights.plan.ranks
+    checkpoint.weights.release()
+    assert checkpoint.weights.missing_bytes
     flip_last_byte(folder / "pytorch_model.bin")
-    (checkpoint := resolve(bucket.upload(folder))).download(Progress())
+    (checkpoint := resolve(bucket.upload(folder))).weights.download(Progress())
     with pytest.raises(LaunchError, match=f"^{url}/pytorch_model.bin is corrupt.*Upload it again"):
-        checkpoint.verify_checksums(Progress())
+        checkpoint.weights.verify_checksums(Progress())
 
 
 def test_each_mistake_is_named_with_its_remedy_and_no_secret(

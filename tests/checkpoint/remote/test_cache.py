@@ -41,15 +41,17 @@ def test_the_next_start_needs_only_the_listing_or_nothing(
     monkeypatch.setattr(store, "LIBRARY_RETRIES", 0)
     add_mtp_layers(folder)
     (first := cached(url := bucket.upload(folder))).load_tokenizer()
-    feed = stream(first)
+    downloader = stream(first)
     bucket.proxy.requests.clear()
     (second := cached(url)).load_tokenizer()
-    assert (second.missing_bytes, second.files) == (0, first.files)
-    assert has_the_weights_of(second, feed, folder)
+    assert (second.weights.missing_bytes, second.weights.files) == (0, first.weights.files)
+    assert has_the_weights_of(second, downloader, folder)
     assert ["list-type" in each.path for each in bucket.proxy.requests] == [True]
-    assert cached(url, verify_checksums=True).missing_bytes  # that needs the skipped tensors too
+    assert cached(
+        url, verify_checksums=True
+    ).weights.missing_bytes  # that needs the skipped tensors too
     bucket.proxy.close()
-    assert cached(url).files == first.files
+    assert cached(url).weights.files == first.weights.files
     assert "Using the cached copy" in caplog.text
 
 
@@ -70,8 +72,8 @@ def test_launchers_that_start_together_fetch_once(bucket, folder, cached):
     bucket.proxy.requests.clear()
     bucket.proxy.delay, bucket.proxy.bytes_per_second = 0.05, 2e6
     with ThreadPoolExecutor() as pool:
-        feeds = list(pool.map(stream, checkpoints))
-    assert all(map(partial(has_the_weights_of, folder=folder), checkpoints, feeds))
+        downloaders = list(pool.map(stream, checkpoints))
+    assert all(map(partial(has_the_weights_of, folder=folder), checkpoints, downloaders))
     assert fetched_bytes(bucket.proxy) == sum((folder / name).stat().st_size for name in shards)
 
 
@@ -79,7 +81,7 @@ def test_a_broken_download_leaves_nothing_and_a_killed_one_is_cleared(bucket, fo
     checkpoint = cached(bucket.upload(folder))
     bucket.proxy.holds = lambda request: True
     with ThreadPoolExecutor() as pool:
-        download = pool.submit(checkpoint.download, progress := Progress())
+        download = pool.submit(checkpoint.weights.download, progress := Progress())
         (leftover,) = wait_for(lambda: list(root.rglob("*.partial")))
         progress.cancelled.set()
         assert download.exception()
@@ -97,18 +99,21 @@ def test_the_least_recently_used_make_room(bucket, folder, cached, root, monkeyp
     a, b, c = (bucket.upload(folder, prefix) for prefix in "abc")
     stream(limited(a))
     stream(evicted := limited(b))
-    feed = stream(crowded := limited(c))  # the others may be starting
-    assert crowded.missing_bytes
-    assert has_the_weights_of(crowded, feed, folder)
+    downloader = stream(crowded := limited(c))  # the others may be starting
+    assert crowded.weights.missing_bytes
+    assert has_the_weights_of(crowded, downloader, folder)
     assert "--object-cache-gb" in caplog.text
     limited(a)
     monkeypatch.setattr(cache, "GRACE_SECONDS", 0)
     stream(crowded)
     assert sum(path.stat().st_size for path in root.rglob("*.object")) <= limit
-    assert [os.path.exists(each.files[0].path) for each in (evicted, crowded)] == [False, True]
-    assert not limited(a).missing_bytes
+    assert [os.path.exists(each.weights.files[0].path) for each in (evicted, crowded)] == [
+        False,
+        True,
+    ]
+    assert not limited(a).weights.missing_bytes
     evicted.check_unchanged()  # as before a resume, which fetches it again
-    assert evicted.missing_bytes
+    assert evicted.weights.missing_bytes
 
 
 def test_a_cache_that_cannot_be_written_fails_only_a_job(bucket, folder, resolve, caplog):

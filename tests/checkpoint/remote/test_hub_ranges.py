@@ -35,9 +35,9 @@ def test_ranges_fill_the_librarys_cache(hub, proxy, folder, resolve, small_chunk
     assert fetched_bytes(proxy) == sum((folder / name).stat().st_size for name in shards)
     assert (len(proxy.requests) > 2) == honours_ranges
     path = hf_hub_download(NAME, shards[0], cache_dir=hub.cache, local_files_only=True)
-    assert (path, scan_cache_dir(hub.cache).warnings) == (checkpoint.files[0].path, [])
+    assert (path, scan_cache_dir(hub.cache).warnings) == (checkpoint.weights.files[0].path, [])
     proxy.close()
-    resolve(NAME).verify_checksums(Progress())
+    resolve(NAME).weights.verify_checksums(Progress())
 
 
 def test_it_needs_no_writable_disk_and_then_skips_tensors(hub, proxy, folder, resolve):
@@ -97,7 +97,7 @@ def test_the_tree_is_paged(hub, proxy, folder, resolve):
     page = json.dumps([tree_entry("old.bin", b"on the first page")])
     link = ("link", f'<{proxy.url}/api/models/{NAME}/tree/{commit}?cursor=2>; rel="next"')
     proxy.fail("/tree/", Answer(200, page, (link,)))
-    selection = resolve(NAME).selection
+    selection = resolve(NAME).weights.checkpoints[0].selection
     assert (selection.names, list(selection.skipped)) == ((WEIGHTS,), ["old.bin"])
 
 
@@ -109,7 +109,7 @@ def test_a_mirror_without_the_tree_route(hub, proxy, folder, resolve):
     entries = [tree_entry(*file) for file in hub.commits[commit].items()]
     siblings = [{"rfilename": e["path"], "size": e["size"], "blobId": e["oid"]} for e in entries]
     proxy.fail("blobs=", Answer(200, json.dumps({"id": NAME, "sha": commit, "siblings": siblings})))
-    assert resolve(NAME).plan.ranks == resolve(folder).plan.ranks
+    assert resolve(NAME).weights.plan.ranks == resolve(folder).weights.plan.ranks
 
 
 def test_a_signed_redirect_is_reused_renewed_and_never_shown(

@@ -1,14 +1,14 @@
 """Each kind of checkpoint, through a window that frees every range as soon as it has been read."""
 
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
 import torch
 from msgspec.structs import replace
 
-from launcher.checkpoint.feed import feed
 from launcher.checkpoint.report import dry_run_report
+from launcher.checkpoint.streaming import downloader
 from launcher.tasks.progress import Progress
 from tests.support import engine
 from tests.support.editing import to_fp8, to_mistral
@@ -23,11 +23,12 @@ SLOW = partial(pytest.param, marks=pytest.mark.slow)
 
 
 def load_as_it_arrives(checkpoint, **options):
-    opened, progress = Future(), Progress()
+    opened, progress = checkpoint.weights.open_stream(readers=1, window=1), Progress()
     with ThreadPoolExecutor() as pool:
-        pool.submit(checkpoint.stream, progress, opened.set_result, readers=1, window=1)
+        pool.submit(opened.download, progress)
         try:
-            return engine.load(replace(checkpoint.plan, feed=opened.result().plan), **options)
+            stream = opened.downloader.result().plan
+            return engine.load(replace(checkpoint.weights.plan, stream=stream), **options)
         finally:
             progress.cancelled.set()
 
@@ -46,16 +47,16 @@ def load_as_it_arrives(checkpoint, **options):
 def test_the_logits_are_those_of_the_folder(
     bucket, resolve, tmp_path, monkeypatch, build, convert, dequantize
 ):
-    monkeypatch.setattr(feed, "CHUNK_BYTES", 8 << 10)
+    monkeypatch.setattr(downloader, "RANGE_BYTES", 8 << 10)
     convert(folder := save_model(build(), tmp_path / "model"))
     remote = load_as_it_arrives(resolve(bucket.upload(folder)), dequantize=dequantize)
-    local = engine.load(resolve(folder).plan, dequantize=dequantize)
+    local = engine.load(resolve(folder).weights.plan, dequantize=dequantize)
     assert torch.equal(engine.forward(remote, TOKENS), engine.forward(local, TOKENS))
 
 
 def test_it_reaches_a_gpu(bucket, resolve, folder, small_chunks, simulator):
     remote = load_as_it_arrives(resolve(bucket.upload(folder)), device="cuda", max_total_tokens=256)
-    local = engine.load(resolve(folder).plan, device="cuda", max_total_tokens=256)
+    local = engine.load(resolve(folder).weights.plan, device="cuda", max_total_tokens=256)
     assert torch.equal(engine.forward(remote, TOKENS), engine.forward(local, TOKENS))
 
 

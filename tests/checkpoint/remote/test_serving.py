@@ -76,7 +76,7 @@ def test_each_mode_starts_from_the_hub_and_fills_its_cache(hub, tiny, folder, re
     with ServerProcess(NAME, "--startup-weight-load-mode", mode) as server:
         assert is_from(tiny, server.wait_ready().generate(PROMPT))
     hub.close()
-    assert not resolve(NAME).missing_bytes
+    assert not resolve(NAME).weights.missing_bytes
 
 
 @pytest.mark.slow

@@ -15,8 +15,8 @@ from pathlib import Path
 FOLDER = Path(os.environ["FAULT_DIR"])
 GATES = {
     "resolve": ("launcher.checkpoint.resolve", "resolve"),
-    "download": ("launcher.checkpoint.checkpoint", "Checkpoint.download"),
-    "prefetch": ("launcher.checkpoint.prefetch", "prefetch"),
+    "download": ("launcher.checkpoint.weights", "WeightSet.download"),
+    "prefetch": ("launcher.checkpoint.weights", "WeightSet.prefetch"),
     "tokenizer": ("server.frontend.text.tokenizer", "load_tokenizer"),
     "import": ("launcher.ipc.channel", "Channel.__init__"),
     "allocate": ("launcher.worker.loaded_model", "LoadedModel.__init__"),

@@ -19,9 +19,9 @@ from pathlib import Path
 
 import msgspec
 
-from launcher.checkpoint.feed.spool import CacheSpool, bytes_written
 from launcher.checkpoint.sources.bucket.store import Listing, StoredObject
 from launcher.checkpoint.sources.cache_files import file_lock, write_atomically
+from launcher.checkpoint.streaming.staging import CacheStagingFile, bytes_written
 from launcher.host import format_bytes
 from launcher.tasks.progress import Progress
 from server.layers.parameters import Span
@@ -42,7 +42,7 @@ class ObjectCache:
     def entry(self, name: str, listed: StoredObject, spans: Sequence[Span]) -> Path:
         return self._folder / f"{_digest(name, listed, spans)}.object"
 
-    def use(self, entry: Path, size: int) -> bool:
+    def lookup(self, entry: Path, size: int) -> bool:
         """Whether it is there."""
         try:
             status = entry.stat()
@@ -70,7 +70,7 @@ class ObjectCache:
 
     def reserve(
         self, entry: Path, size: int, progress: Progress, stack: ExitStack
-    ) -> CacheSpool | None:
+    ) -> CacheStagingFile | None:
         """None if another launcher has fetched it meanwhile."""
         partial, seen = entry.with_suffix(".partial"), 0
 
@@ -83,15 +83,15 @@ class ObjectCache:
 
         with ExitStack() as own:
             own.enter_context(file_lock(entry.with_suffix(".lock"), follow_other_download))
-            if self.use(entry, size):
+            if self.lookup(entry, size):
                 return None
             partial.unlink(missing_ok=True)  # a killed launcher's
             own.callback(partial.unlink, missing_ok=True)
             with file_lock(self.root / "room.lock", progress.advance):
                 self._make_room(size)
-                spool = CacheSpool(size, partial, lambda: partial.replace(entry))
+                staging = CacheStagingFile(size, partial, lambda: partial.replace(entry))
             stack.enter_context(own.pop_all())
-            return spool
+            return staging
 
     def _make_room(self, needed: int) -> None:
         """The least recently used go first, and none goes unless that makes enough room."""

@@ -47,7 +47,7 @@ class StoreError(LaunchError):
         self.is_transient = is_transient
 
 
-def replaced(url: str) -> StoreError:
+def replaced_error(url: str) -> StoreError:
     return StoreError(
         f"{url} has been replaced or deleted since it was listed. Load it again once the upload "
         "is complete, and write new weights under a new prefix."
@@ -106,7 +106,7 @@ def _explain(error: Exception, url: str, *, is_listing: bool) -> StoreError:
             f"There is no bucket {bucket} ({answer}). Check its name, and {_ENDPOINTS[scheme]}."
         )
     if status in (404, 412, 416):
-        return replaced(url)
+        return replaced_error(url)
     if status in (401, 403) or code in ("ExpiredToken", "InvalidToken"):
         usual = f"Check {CREDENTIALS[scheme]}, and that it may list the bucket and read objects."
         return StoreError(

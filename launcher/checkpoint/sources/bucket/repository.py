@@ -1,95 +1,96 @@
-"""A model under a prefix in a bucket, as it was when it was listed."""
+"""A model under a prefix in a bucket. `locate` imports this for s3://, gs:// and az:// paths."""
 
+import difflib
 import logging
 import os
-import re
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from obstore import Bytes
 
-from launcher.checkpoint.feed.spool import Spool
+from launcher.checkpoint.options import CheckpointOptions
 from launcher.checkpoint.sources.bucket.cache import ObjectCache
-from launcher.checkpoint.sources.bucket.errors import StoreError, replaced
+from launcher.checkpoint.sources.bucket.errors import StoreError, replaced_error
 from launcher.checkpoint.sources.bucket.store import Listing, Store, StoredObject
 from launcher.checkpoint.sources.remote import RemoteRepository
+from launcher.checkpoint.sources.small_files import select_small_files
+from launcher.checkpoint.streaming.staging import StagingFile
 from launcher.tasks.progress import Progress
 from server.errors import LaunchError
 
 logger = logging.getLogger(__name__)
 
 
+def open_remote(
+    name: str, options: CheckpointOptions, revision: str | None, small_files: str
+) -> RemoteRepository:
+    url, cache = name.rstrip("/"), None
+    if options.download_dir and options.object_cache_bytes:
+        cache = ObjectCache(options.download_dir, url, options.object_cache_bytes)
+    elif options.download_only:
+        raise LaunchError(
+            f"--download-only needs a --download-dir to keep {name} in, "
+            "and an --object-cache-gb above 0."
+        )
+    if revision:
+        logger.warning("--revision has no effect: %s is in a bucket", name)
+    repository = BucketRepository(url, cache, must_cache=options.download_only)
+    repository.preload_small_files(select_small_files(repository.names_in(""), small_files))
+    return repository
+
+
 class BucketRepository(RemoteRepository):
-    def __init__(
-        self, url: str, download_dir: str | None, cache_bytes: int, *, must_cache: bool
-    ) -> None:
-        """Asks the store for the listing. Only if that is out of reach does the cache's serve."""
-        super().__init__(url := url.rstrip("/"), must_cache=must_cache)
-        self._store = Store(url)
-        self._cache = ObjectCache(download_dir, url, cache_bytes) if download_dir else None
+    def __init__(self, url: str, cache: ObjectCache | None, *, must_cache: bool) -> None:
+        """List the prefix. Fall back to the cached listing only if the store is unreachable."""
+        super().__init__(url, must_cache=must_cache)
+        self._store, self._cache = Store(url), cache
         try:
-            self._listings = {"": self._store.list()}
+            self._listings = {"": self._store.list()}  # by subfolder
         except StoreError as error:
-            self._listings = self._cache.listings() if self._cache else {}
+            self._listings = cache.listings() if cache else {}
             if must_cache or not (error.is_transient and self._listings):
                 raise
             logger.warning("Using the cached copy, which may be out of date. %s", error)
         if not self.names():
-            raise LaunchError(self._why_empty())
+            raise LaunchError(_why_empty(url))
 
     def names(self) -> list[str]:
         return sorted([*self._listings[""].objects, *self._listings[""].folders])
 
-    def names_in(self, folder: str) -> list[str]:
-        return list(self._listing(folder).objects)
-
-    def matching(self, pattern: str) -> list[str]:
-        return [name for name in self.names_in("") if re.fullmatch(pattern, name)]
+    def names_in(self, subfolder: str) -> list[str]:
+        return list(self._objects_in(subfolder))
 
     def has(self, name: str) -> bool:
-        return name in self._listing(os.path.dirname(name)).objects
+        return name in self._objects_in(os.path.dirname(name))
 
     def size(self, name: str) -> int:
-        return self._listed(name).size
+        return self._object(name).size
+
+    def version(self, name: str) -> object:
+        return self.size(name), self._object(name).etag or self._store.url
 
     def read(self, name: str, start: int, stop: int) -> Iterator[Bytes]:
-        yield self._store.read(name, self._listed(name), start, stop)
-
-    def first_bytes(self, name: str, length: int) -> bytes:
-        """Headers and small files are cached too, so that the next start needs only the listing."""
-        if not (self._cache and self._listed(name).etag):
-            return super().first_bytes(name, length)
-        entry = self._cache.entry(name, self._listed(name), [(0, length)])
-        with suppress(OSError):
-            if self._cache.use(entry, length):
-                return entry.read_bytes()
-        content = super().first_bytes(name, length)
-        try:
-            self._cache.save(entry, content)
-        except OSError as error:
-            if self._must_cache:
-                raise LaunchError(self.why_unsaved(error)) from error
-        return content
+        yield self._store.read(name, self._object(name), start, stop)
 
     def cached_path(self, name: str) -> Path | None:
-        if self._cache is None or not self.has(name):
-            return None
-        listed = self._listed(name)
-        entries = (
-            self._cache.entry(name, listed, s) for s in ([(0, listed.size)], self.spans(name))
-        )
-        return next((entry for entry in entries if self._cache.use(entry, listed.size)), None)
-
-    def reserve(self, name: str, progress: Progress, stack: ExitStack) -> Spool | None:
         if self._cache is None:
             return None
-        if not (listed := self._listed(name)).etag:
+        listed = self._object(name)
+        for spans in ([(0, listed.size)], self.wanted_spans(name)):
+            if self._cache.lookup(entry := self._cache.entry(name, listed, spans), listed.size):
+                return entry
+        return None
+
+    def reserve(self, name: str, progress: Progress, stack: ExitStack) -> StagingFile | None:
+        if self._cache is None:
+            return None
+        if not (listed := self._object(name)).etag:
             raise OSError(0, "the store gives no ETag")
-        entry = self._cache.entry(name, listed, self.spans(name))
+        entry = self._cache.entry(name, listed, self.wanted_spans(name))
         return self._cache.reserve(entry, listed.size, progress, stack)
 
-    def why_unsaved(self, error: OSError) -> str:
+    def explain_cache_error(self, error: OSError) -> str:
         place = self._cache.root if self._cache else "memory"
         return (
             f"{self.folder} cannot be saved in {place}: {error.strerror or error}. "
@@ -99,8 +100,8 @@ class BucketRepository(RemoteRepository):
     def check_unchanged(self, names: Sequence[str]) -> None:
         now = {folder: self._store.list(folder) for folder in set(map(os.path.dirname, names))}
         for name in names:
-            if now[os.path.dirname(name)].objects.get(name) != self._listed(name):
-                raise replaced(str(self.folder / name))
+            if now[os.path.dirname(name)].objects.get(name) != self._object(name):
+                raise replaced_error(str(self.folder / name))
 
     def discard(self, path: Path) -> bool:
         if not (self._cache and path.is_relative_to(self._cache.root)):
@@ -109,32 +110,50 @@ class BucketRepository(RemoteRepository):
             path.unlink()
         return not path.exists()
 
-    def make_current(self, *, replace: bool, required: bool) -> None:
-        try:
-            if self._cache and replace:
+    def make_current(self, *, replace: bool) -> None:
+        if self._cache and replace:
+            with self._writing_to_cache():
                 self._cache.save_listings(self._listings)
+
+    def _download_head(self, name: str, length: int) -> bytes:
+        """Cache headers and small files too, so that the next start needs only the listing."""
+        if not (self._cache and self._object(name).etag):
+            return super()._download_head(name, length)
+        entry = self._cache.entry(name, self._object(name), [(0, length)])
+        with suppress(OSError):
+            if self._cache.lookup(entry, length):
+                return entry.read_bytes()
+        content = super()._download_head(name, length)
+        with self._writing_to_cache():
+            self._cache.save(entry, content)
+        return content
+
+    @contextmanager
+    def _writing_to_cache(self) -> Iterator[None]:
+        """Ignore a failed write, unless filling the cache is the purpose of the command."""
+        try:
+            yield
         except OSError as error:
             if self._must_cache:
-                raise LaunchError(self.why_unsaved(error)) from error
+                raise LaunchError(self.explain_cache_error(error)) from error
 
-    def _listed(self, name: str) -> StoredObject:
-        return self._listing(os.path.dirname(name)).objects[name]
+    def _object(self, name: str) -> StoredObject:
+        return self._objects_in(os.path.dirname(name))[name]
 
-    def _listing(self, folder: str) -> Listing:
-        if folder not in self._listings:
-            if f"{folder.partition('/')[0]}/" not in self._listings[""].folders:
-                return Listing({}, [])
-            self._listings[folder] = self._store.list(folder)
-        return self._listings[folder]
+    def _objects_in(self, subfolder: str) -> dict[str, StoredObject]:
+        if subfolder not in self._listings:
+            if f"{subfolder.partition('/')[0]}/" not in self._listings[""].folders:
+                return {}
+            self._listings[subfolder] = self._store.list(subfolder)
+        return self._listings[subfolder].objects
 
-    def _why_empty(self) -> str:
-        import difflib
 
-        parent, _, last = (url := self._store.url).rpartition("/")
-        with suppress(LaunchError):  # the credentials may reach only the prefix itself
-            beside = Store(parent).list() if url.count("/") > 2 else Listing({}, [])
-            if last in beside.objects:
-                return f"{url} is a file. Give the model's prefix, such as {parent}."
-            if near := difflib.get_close_matches(f"{last}/", beside.folders, n=1):
-                return f"There is nothing under {url}. Did you mean {parent}/{near[0][:-1]}?"
-        return f"There is nothing under {url}. Give the prefix that holds the model's config.json."
+def _why_empty(url: str) -> str:
+    parent, _, last = url.rpartition("/")
+    with suppress(LaunchError):  # the credentials may cover only the prefix itself
+        siblings = Store(parent).list() if url.count("/") > 2 else Listing({}, [])
+        if last in siblings.objects:
+            return f"{url} is a file. Give the model's prefix, such as {parent}."
+        if nearest := difflib.get_close_matches(f"{last}/", siblings.folders, n=1):
+            return f"There is nothing under {url}. Did you mean {parent}/{nearest[0][:-1]}?"
+    return f"There is nothing under {url}. Give the prefix that holds the model's config.json."

@@ -15,9 +15,9 @@ from launcher.checkpoint.sources.bucket.errors import (
     LIBRARY_ERRORS,
     StoreError,
     explained,
-    replaced,
+    replaced_error,
 )
-from launcher.checkpoint.sources.retry import Backoff, redacted
+from launcher.checkpoint.sources.retry import Backoff, redact
 from server.errors import LaunchError
 
 STALL_SECONDS = 20.0
@@ -55,7 +55,7 @@ class Store:
                 retry_config={"max_retries": LIBRARY_RETRIES},
             )
         except LIBRARY_ERRORS as error:
-            cause = redacted(str(error).partition("\n")[0])
+            cause = redact(str(error).partition("\n")[0])
             for name, value in (*os.environ.items(), *config.items()):
                 if len(value) > 3 and re.search("(KEY|SECRET|TOKEN)$", name.upper()):
                     cause = cause.replace(value, "********")
@@ -95,7 +95,7 @@ class Store:
             meta = result.meta  # for a store that ignores the condition
             etag = (meta["e_tag"] or listed.etag).strip('"')
             if meta["size"] != listed.size or (listed.etag and etag != listed.etag.strip('"')):
-                raise replaced(url)
+                raise replaced_error(url)
             content = result.bytes()
         if len(content) != stop - start:
             raise StoreError(f"{url} came short. Check the network.", is_transient=True)

@@ -1,4 +1,4 @@
-"""The order of the chunks, and the window that bounds their memory."""
+"""The order of the ranges, and the window that bounds their memory."""
 
 import os
 import random
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from launcher.checkpoint.feed.chunks import cut, in_order_of_use, merged, tapered
+from launcher.checkpoint.streaming.ranges import merge_spans, sort_by_use, split_spans, taper
 from launcher.tasks.progress import CancelledWorkError, Progress
 from launcher.worker.weights.arriving import ArrivingReader
 from launcher.worker.weights.commit import transfers
@@ -19,16 +19,16 @@ from tests.support.remote import WEIGHTS, fetched_bytes
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_chunks_tile_the_wanted_bytes_and_begin_with_the_first_used(seed):
+def test_ranges_tile_the_wanted_bytes_and_begin_with_the_first_used(seed):
     draw = random.Random(seed).randrange
     used = [(draw(3), (at := draw(1 << 30), at + 1 + draw(1 << 26))) for _ in range(30)]
     spans = {file: [span for each, span in used if each == file] for file in range(3)}
-    ordered = in_order_of_use(cut(spans, 16 << 20), used)
-    chunks = tapered(ordered, 16)
+    ordered = sort_by_use(split_spans(spans, 16 << 20), used)
+    chunks = taper(ordered, 16)
     for file, wanted in spans.items():
         own = [(chunk.start, chunk.stop) for chunk in chunks if chunk.file == file]
-        assert merged(own) == merged(wanted)
-        assert sum(b - a for a, b in own) == sum(b - a for a, b in merged(wanted))
+        assert merge_spans(own) == merge_spans(wanted)
+        assert sum(b - a for a, b in own) == sum(b - a for a, b in merge_spans(wanted))
     assert ordered[0].start <= used[0][1][0] < ordered[0].stop
     assert chunks[-1].stop - chunks[-1].start <= 4 << 20
 
@@ -36,31 +36,32 @@ def test_chunks_tile_the_wanted_bytes_and_begin_with_the_first_used(seed):
 @dataclass
 class Run:
     checkpoint: object
-    feed: object
+    downloader: object
     progress: Progress
     download: Future
 
     def held(self):
-        return os.stat(self.feed.plan.spools[0]).st_blocks * 512
+        return os.stat(self.downloader.plan.staging_paths[0]).st_blocks * 512
 
 
 @pytest.fixture
 def run(bucket, folder, resolve, small_chunks):
-    """A download for two ranks, with a window smaller than any chunk."""
-    checkpoint, opened, progress = resolve(bucket.upload(folder), tp_size=2), Future(), Progress()
+    """A download for two ranks, with a window smaller than any range."""
+    checkpoint, progress = resolve(bucket.upload(folder), tp_size=2), Progress()
+    stream = checkpoint.weights.open_stream(readers=2, window=1)
     bucket.proxy.requests.clear()
     with ThreadPoolExecutor() as pool:
-        download = pool.submit(checkpoint.stream, progress, opened.set_result, readers=2, window=1)
-        yield Run(checkpoint, opened.result(), progress, download)
+        download = pool.submit(stream.download, progress)
+        yield Run(checkpoint, stream.downloader.result(), progress, download)
         progress.cancelled.set()
 
 
-def test_two_ranks_read_through_a_window_smaller_than_a_chunk(run, bucket, folder, resolve):
-    plan, local = run.checkpoint.plan, Reader(OpenFiles(resolve(folder).files))
+def test_two_ranks_read_through_a_window_smaller_than_a_range(run, bucket, folder, resolve):
+    plan, local = run.checkpoint.weights.plan, Reader(OpenFiles(resolve(folder).weights.files))
     held = []
 
     def read(layout):
-        reader = ArrivingReader(plan.files, run.feed.plan, layout)
+        reader = ArrivingReader(plan.files, run.downloader.plan, layout)
 
         def compare(transfer):
             ours, theirs = (torch.empty(transfer.piece.shape) for _ in range(2))
@@ -85,7 +86,7 @@ def test_a_rank_that_waits_can_be_cancelled(run):
     def cancel():
         raise CancelledWorkError
 
-    plan = run.checkpoint.plan
-    reader = ArrivingReader(plan.files, run.feed.plan, plan.ranks[0])
+    plan = run.checkpoint.weights.plan
+    reader = ArrivingReader(plan.files, run.downloader.plan, plan.ranks[0])
     with pytest.raises(CancelledWorkError):
         list(reader.for_each(print, list(transfers(plan.ranks[0])), 2, cancel))

@@ -1,0 +1,83 @@
+"""One version of a model. `resolve` makes it, and every start, update and resume loads one."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from launcher.checkpoint.checkpoint import as_launch_error
+from launcher.checkpoint.options import CheckpointOptions
+from launcher.checkpoint.sources.small_files import SmallFiles
+from launcher.checkpoint.weights import WeightSet
+from server.core.config import ModelConfig, PoolingTask
+
+if TYPE_CHECKING:
+    from server.frontend.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Snapshot:
+    """A model's config, weights, tokenizer, template, pooling and generation defaults.
+
+    All of them are resolved together. A part that is read later is checked against the file
+    versions recorded then, so two versions are never mixed. Every method blocks.
+    """
+
+    options: CheckpointOptions
+    config: ModelConfig  # for a pickle, `tied_head` is final only in the plan
+    task: PoolingTask | None  # None for a model that generates text
+    commit: str | None  # of a hub model
+    folder: Path
+    tokenizer_folder: Path
+    has_tokenizer: bool
+    fingerprint: str  # a hash of the files' names and versions, not of their content
+    weights: WeightSet
+    config_files: tuple[SmallFiles, ...]  # includes all of the draft model's small files
+    tokenizer_files: tuple[SmallFiles, ...]  # everything that `load_tokenizer` reads
+
+    def load_tokenizer(self) -> "Tokenizer":
+        """Load the tokenizer. Raise `LaunchError` if its files have changed since `resolve`."""
+        from server.frontend.text.tokenizer import load_tokenizer
+
+        try:
+            return load_tokenizer(
+                self.folder,
+                self.tokenizer_folder,
+                self.options.chat_template,
+                required=self.weights.format != "dummy",
+                config_overrides=self.options.config_overrides,
+                chat_options=self.options.chat,
+            )
+        finally:  # after reading, to catch a write during the load too
+            _check_unchanged(self.tokenizer_files)
+
+    def tokenizer_digest(self) -> str:
+        """Hash the tokenizer's files and options. Equal digests mean an equal tokenizer."""
+        try:
+            digests = [files.content_digests() for files in self.tokenizer_files]
+        finally:
+            _check_unchanged(self.tokenizer_files)
+        options = self.options
+        return digest_of(digests, options.chat_template, options.config_overrides, options.chat)
+
+    def check_unchanged(self) -> None:
+        """Raise `LaunchError` if any file has changed, appeared or vanished since `resolve`."""
+        self.weights.check_unchanged()
+        _check_unchanged(self.config_files + self.tokenizer_files)
+
+    def make_current(self) -> None:
+        """Make later starts use this version. Call it last, so a failed load changes nothing."""
+        # A dummy start downloads no weights, so it must not replace a commit that has them.
+        has_weights = self.weights.format != "dummy"
+        for checkpoint in self.weights.checkpoints:
+            checkpoint.repository.make_current(replace=has_weights)
+
+
+def digest_of(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+def _check_unchanged(groups: tuple[SmallFiles, ...]) -> None:
+    with as_launch_error():
+        for files in groups:
+            files.check_unchanged()

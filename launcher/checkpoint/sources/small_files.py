@@ -1,0 +1,81 @@
+"""A model's small files (configs, tokenizer, templates): their names, and their versions."""
+
+import hashlib
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from launcher.checkpoint.sources.folder import Repository
+from server.errors import LaunchError
+from server.files import VOCABULARY_FILES, read_bytes, vocabulary_file
+
+_TEMPLATE_FOLDER = "additional_chat_templates"
+# Each of these is a regular expression for a file's name within its repository.
+TOKENIZER_FILES = (
+    r"config\.json"  # its `model_type` selects the tokenizer class
+    r"|tokenizer\.json|tokenizer_config\.json|special_tokens_map\.json|added_tokens\.json"
+    r"|vocab\.json|merges\.txt|tokenizer\.model"
+    rf"|chat_template\.(jinja|json)|{_TEMPLATE_FOLDER}/[^/]+\.jinja"
+)
+GENERATION_FILES = r"(generation_)?config\.json"
+FORMAT_FILES = r"(params|adapter_config|hf_quant_config)\.json|[^/]+\.index\.json"
+_TASK_FILES = (  # written by sentence-transformers
+    r"(modules|config_sentence_transformers|sentence_bert_config)\.json|\d+_\w+/config\.json"
+)
+MODEL_FILES = f"{GENERATION_FILES}|{FORMAT_FILES}|{_TASK_FILES}"
+
+
+def select_small_files(names: Iterable[str], pattern: str) -> list[str]:
+    """Return the names that match. Of several forms of a vocabulary, keep the one that is read."""
+    matching = [name for name in names if re.fullmatch(pattern, name)]
+    best = vocabulary_file(matching.__contains__)
+    unused = {name for form in VOCABULARY_FILES if best and best not in form for name in form}
+    return [name for name in matching if name not in unused]
+
+
+class SmallFiles:
+    """The versions of some small files. Create it before reading them, and check it afterwards.
+
+    A check looks at the local disk or at the listing in memory. It never asks a remote store,
+    because that would slow every switch between models.
+    """
+
+    def __init__(
+        self, repository: Repository, pattern: str | None = None, names: Iterable[str] = ()
+    ) -> None:
+        """Record the files that match `pattern`, and those of `names` that exist."""
+        self._commit, self._pattern, self._names = repository.commit, pattern, tuple(names)
+        is_on_disk = isinstance(repository.folder, Path)  # true of the hub cache too
+        self._repository = Repository(repository.folder) if is_on_disk else repository
+        self._versions = self._scan()
+
+    @property
+    def version(self) -> object:
+        """A value that identifies these files. A commit does, whichever of them are cached."""
+        return self._commit or sorted(self._versions.items())
+
+    def check_unchanged(self) -> None:
+        before, now = self._versions, self._scan()
+        for name in sorted(before | now):
+            if before.get(name) != now.get(name):
+                change = "appeared" if name not in before else "changed"
+                raise LaunchError(
+                    f"{self._repository.folder / name} has {change if name in now else 'vanished'} "
+                    "since the model's files were listed. Load the model again once they are "
+                    "complete, and write a new version to a new folder."
+                )
+
+    def content_digests(self) -> dict[str, str]:
+        return {
+            name: hashlib.sha256(read_bytes(self._repository.folder / name)).hexdigest()
+            for name in sorted(self._versions)
+        }
+
+    def _scan(self) -> dict[str, object]:
+        repository, names = self._repository, list(self._names)
+        if self._pattern:
+            listed = repository.names_in("")
+            if _TEMPLATE_FOLDER in self._pattern:  # in a bucket, each folder costs a request
+                listed += repository.names_in(_TEMPLATE_FOLDER)
+            names += select_small_files(listed, self._pattern)
+        return {name: repository.version(name) for name in names if repository.has(name)}
