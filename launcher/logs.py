@@ -1,7 +1,7 @@
-"""Log lines on standard error, as text or JSON.
+"""Writes a server's log to standard error, as text or JSON. The API and the command set it up.
 
-A thread does the writing, so a reader that stalls holds up nobody. The oldest lines are then
-dropped, and counted.
+Lines pass through a bounded queue to a writer thread, so a reader that stalls blocks no request.
+When the queue is full, the oldest line is dropped, and a later line says how many were.
 """
 
 import fcntl
@@ -12,83 +12,85 @@ import select
 import sys
 import threading
 import warnings
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
-from typing import Any, NamedTuple
+from logging.handlers import QueueHandler, QueueListener
+from queue import Empty, Queue
+from typing import Any
 
 from server.errors import LaunchError
 
 logger = logging.getLogger(__name__)
 
-BACKLOG_CHARACTERS = 256 << 10
-_TAIL_CHARACTERS = 16 << 10  # what is kept at exit for a reader that has stalled
+BACKLOG_LINES = 1024
+_TAIL_LINES = 64  # the lines that are kept at exit for a reader that has stalled
 _STALL_SECONDS = 0.5
 _EXIT_SECONDS = 2.0
-_PIPE_BYTES = 1 << 20  # the most that Linux grants without privileges
-_LOGGERS = {"launcher": 0, "server": 0, "uvicorn": logging.WARNING}  # each with its lowest level
+_PIPE_BYTES = 1 << 20  # the largest pipe that Linux grants without privileges
+_LOWEST_LEVELS = {"launcher": 0, "server": 0, "uvicorn": logging.WARNING}
 
 
-class _Writer:
-    def __init__(self, formatter: logging.Formatter) -> None:
-        self._formatter = formatter
-        self._lines: deque[str] = deque()
-        self._size = self._dropped = 0
-        self._closed = False
-        self._changed = threading.Condition()
-        self._thread = threading.Thread(target=self._run, name="log", daemon=True)
-        self._thread.start()
+class _ServerLog(QueueHandler):
+    """Formats and queues one server's lines. It never blocks."""
 
-    def put(self, record: logging.LogRecord) -> None:
-        line = self._formatter.format(record) + "\n"
-        with self._changed:
-            self._lines.append(line)
-            self._size += len(line)
-            self._trim(BACKLOG_CHARACTERS)
-            self._changed.notify()
+    queue: Queue[Any]
 
-    def close(self) -> None:
-        """Waits a short while for the last lines, which say why the server ended."""
-        with self._changed:
-            self._closed = True
-            self._changed.notify()
+    def __init__(self, level: int, formatter: logging.Formatter) -> None:
+        super().__init__(Queue(BACKLOG_LINES))
+        self.setLevel(level)
+        self.setFormatter(formatter)
+        self.thread_id = threading.get_ident()
+        self.dropped = 0
+
+    def enqueue(self, record: logging.LogRecord | None) -> None:
+        self.keep_newest(BACKLOG_LINES - 1)
+        self.queue.put_nowait(record)
+
+    def keep_newest(self, count: int) -> None:
+        with suppress(Empty):  # The writer thread takes lines too.
+            while self.queue.qsize() > count:
+                self.queue.get_nowait()
+                self.dropped += 1
+
+
+class _LogWriter(QueueListener):
+    """Uses no handler, because `logging.shutdown` would wait for the lock of a stalled one."""
+
+    def __init__(self, log: _ServerLog) -> None:
+        super().__init__(log.queue)
+        self._log = log
+        self._reported_drops = 0
+
+    def handle(self, record: logging.LogRecord) -> None:
+        text = f"{record.msg}\n"
+        if count := self._log.dropped - self._reported_drops:
+            self._reported_drops += count
+            message = f"{count} log lines were dropped: standard error was not being read"
+            notice = logger.makeRecord(logger.name, logging.WARNING, "", 0, message, (), None)
+            text = f"{self._log.format(notice)}\n{text}"
+        with suppress(OSError, ValueError):  # The stream is closed, so there is nowhere to say so.
+            _write_to_stderr(text)
+
+    def stop(self) -> None:
+        """Wait a short time for the last lines to be written, as they say why the server ended."""
+        assert self._thread is not None
+        self._log.enqueue(None)  # `None` ends a QueueListener's thread.
         self._thread.join(_STALL_SECONDS)
         if self._thread.is_alive():
-            with self._changed:
-                self._trim(_TAIL_CHARACTERS)
-            # A parent may read its pipe only after we exit. A larger pipe holds the rest.
+            self._log.keep_newest(_TAIL_LINES)
+            # A parent may read its pipe only after we exit. A larger pipe holds the last lines.
             with suppress(OSError):
                 fcntl.fcntl(2, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
             self._thread.join(_EXIT_SECONDS)
 
-    def _trim(self, limit: int) -> None:
-        while self._size > limit and len(self._lines) > 1:
-            self._size -= len(self._lines.popleft())
-            self._dropped += 1
 
-    def _run(self) -> None:
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._lines or self._closed)
-                lines, dropped = self._lines, self._dropped
-                self._lines, self._size, self._dropped = deque(), 0, 0
-            if not lines:
-                return
-            if dropped:
-                text = f"{dropped} log lines were dropped: standard error was not being read"
-                notice = logger.makeRecord(logger.name, logging.WARNING, "", 0, text, (), None)
-                lines.appendleft(self._formatter.format(notice) + "\n")
-            with suppress(OSError, ValueError):  # it is closed, and there is nowhere to say so
-                _write("".join(lines))
-
-
-def _write(text: str) -> None:
+def _write_to_stderr(text: str) -> None:
     stream = sys.stderr
-    is_replaced = stream is not sys.__stderr__
+    is_replaced = stream is not sys.__stderr__  # by the live progress display, or by a notebook
     if stream is None:
         return
-    if is_replaced:  # by the live display, or by a notebook
+    if is_replaced:
         stream.write(text)
         stream.flush()
         return
@@ -101,92 +103,89 @@ def _write(text: str) -> None:
             select.select([], [stream], [])
 
 
-class _Sink(NamedTuple):
-    """One server's log."""
+class _LogRouter(logging.Handler):
+    """Passes each line to the log of the server whose thread wrote it, or else to the newest log.
 
-    thread: int
-    level: int
-    writer: _Writer
-
-
-class _Handler(logging.Handler):
-    """Loggers belong to the process, so its servers share one handler, and a line is written once.
-
-    A line goes to the server whose thread logged it, or else to the newest.
+    Loggers belong to the process, so all its servers share this handler, and no line is written
+    twice. The handler is installed exactly while it has a log.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self._sinks: list[_Sink] = []
-        self._undo = ExitStack()
+        self._logs: list[_ServerLog] = []  # newest first
+        self._uninstall = ExitStack()
 
     def emit(self, record: logging.LogRecord) -> None:
-        sink = self.own_sink() or next(iter(self._sinks), None)
-        if sink is not None and record.levelno >= sink.level:
-            sink.writer.put(record)
+        log = self.log_of_this_thread() or next(iter(self._logs), None)
+        if log is not None and record.levelno >= log.level:
+            log.emit(record)
 
-    def own_sink(self) -> _Sink | None:
-        return next((each for each in self._sinks if each.thread == threading.get_ident()), None)
+    def log_of_this_thread(self) -> _ServerLog | None:
+        return next((log for log in self._logs if log.thread_id == threading.get_ident()), None)
 
-    def attach(self, sink: _Sink) -> None:
-        self._set_sinks(lambda sinks: [sink, *sinks])
-
-    def detach(self, sink: _Sink) -> None:
-        self._set_sinks(lambda sinks: [each for each in sinks if each is not sink])
-
-    def _set_sinks(self, change: Callable[[list[_Sink]], list[_Sink]]) -> None:
+    @contextmanager
+    def routing_to(self, log: _ServerLog) -> Iterator[None]:
         assert self.lock is not None
         with self.lock:
-            if not self._sinks:
-                self._install()
-            self._sinks = change(self._sinks)
-            if not self._sinks:
-                self._undo.close()
-                return
-            level = min(sink.level for sink in self._sinks)
-            for name, least in _LOGGERS.items():
-                logging.getLogger(name).setLevel(max(level, least))
+            self._set_logs([log, *self._logs])
+        try:
+            yield
+        finally:
+            with self.lock:
+                self._set_logs([other for other in self._logs if other is not log])
+
+    def _set_logs(self, logs: list[_ServerLog]) -> None:
+        if not self._logs:
+            self._install()
+        self._logs = logs
+        if not logs:
+            self._uninstall.close()
+            return
+        level = min(log.level for log in logs)
+        for name, lowest in _LOWEST_LEVELS.items():
+            logging.getLogger(name).setLevel(max(level, lowest))
 
     def _install(self) -> None:
-        for each in map(logging.getLogger, _LOGGERS):
-            self._undo.callback(each.setLevel, each.level)
-            self._undo.callback(each.removeHandler, self)
-            self._replace(each, "propagate", False)
-            each.addHandler(self)
-        fallback = _Fallback(self)
-        self._replace(logging, "lastResort", fallback)
-        self._replace(warnings, "showwarning", fallback.show_warning)
+        for package_logger in map(logging.getLogger, _LOWEST_LEVELS):
+            self._uninstall.callback(package_logger.setLevel, package_logger.level)
+            self._uninstall.callback(package_logger.removeHandler, self)
+            self._replace(package_logger, "propagate", False)
+            package_logger.addHandler(self)
+        last_resort = _LastResort(self)
+        self._replace(logging, "lastResort", last_resort)
+        self._replace(warnings, "showwarning", last_resort.show_warning)
 
     def _replace(self, owner: object, name: str, value: object) -> None:
-        self._undo.callback(setattr, owner, name, getattr(owner, name))
+        self._uninstall.callback(setattr, owner, name, getattr(owner, name))
         setattr(owner, name, value)
 
 
-class _Fallback(logging.Handler):
-    """Warnings, and loggers with no handler such as asyncio's, would write from the event loop.
+class _LastResort(logging.Handler):
+    """Catches warnings and loggers without a handler, such as asyncio's, on a server's thread.
 
-    Those of a server's thread join its log. The rest are the program's, and go where they would.
+    They would otherwise write to standard error from the event loop, and could block it. Those of
+    other threads belong to the user's program, and go where they would go without us.
     """
 
-    def __init__(self, handler: _Handler) -> None:
+    def __init__(self, router: _LogRouter) -> None:
         super().__init__(logging.WARNING)
-        self._handler = handler
-        self._last_resort, self._show_warning = logging.lastResort, warnings.showwarning
+        self._router = router
+        self._previous_handler, self._previous_show = logging.lastResort, warnings.showwarning
 
     def handle(self, record: logging.LogRecord) -> bool:
-        target = self._handler if self._handler.own_sink() else self._last_resort
+        target = self._router if self._router.log_of_this_thread() else self._previous_handler
         return target is not None and bool(target.handle(record))
 
     def show_warning(
         self, message: Warning | str, category: type[Warning], file: str, line: int, *rest: Any
     ) -> None:
-        if self._handler.own_sink():
+        if self._router.log_of_this_thread():
             logger.warning("%s:%d: %s: %s", file, line, category.__name__, message)
         else:
-            self._show_warning(message, category, file, line, *rest)
+            self._previous_show(message, category, file, line, *rest)
 
 
-_HANDLER = _Handler()
+_ROUTER = _LogRouter()
 
 
 class _JsonFormatter(logging.Formatter):
@@ -204,16 +203,16 @@ class _JsonFormatter(logging.Formatter):
 
 @contextmanager
 def logging_to_stderr(log_level: str, log_format: str) -> Iterator[None]:
-    """Leaves a program's own handlers alone, and undoes itself on exit: we may be a library."""
+    """Log to standard error inside the block. A program's own logging setup is left as it was."""
     text = logging.Formatter("%(asctime)s %(levelname)-7s %(message)s", "%H:%M:%S")
-    writer = _Writer(_JsonFormatter() if log_format == "json" else text)
-    sink = _Sink(threading.get_ident(), _level(log_level), writer)
-    _HANDLER.attach(sink)
+    log = _ServerLog(_level(log_level), _JsonFormatter() if log_format == "json" else text)
+    writer = _LogWriter(log)
+    writer.start()
     try:
-        yield
+        with _ROUTER.routing_to(log):
+            yield
     finally:
-        _HANDLER.detach(sink)
-        writer.close()
+        writer.stop()
 
 
 def _level(name: str) -> int:
@@ -221,7 +220,7 @@ def _level(name: str) -> int:
 
 
 def log_failure(error: Exception, log_level: str, log_format: str) -> None:
-    """Shown at every log level, with the traceback if the error is not one that we expect."""
+    """Log a fatal error whatever the log level, with its traceback if it is unexpected."""
     is_traced = log_level == "debug" or not isinstance(error, LaunchError)
     with logging_to_stderr(log_level, log_format):
         level = max(logging.ERROR, _level(log_level))

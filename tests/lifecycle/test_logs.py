@@ -14,7 +14,7 @@ import httpx
 import psutil
 import pytest
 
-from launcher.logs import BACKLOG_CHARACTERS, logging_to_stderr
+from launcher.logs import BACKLOG_LINES, logging_to_stderr
 from tests.support.process import COMMAND, free_port, wait_for
 
 
@@ -40,7 +40,7 @@ def test_the_backlog_is_bounded_and_each_line_is_written_or_counted(monkeypatch,
     written = [int(number) for number in re.findall(r"line (\d+)", stream.text)]
     dropped = sum(map(int, re.findall(r"(\d+) log lines were dropped", stream.text)))
     assert (written, written[-1], len(written) + dropped) == (sorted(written), 4999, 5000)
-    assert len(stream.text) < 2.1 * BACKLOG_CHARACTERS  # one backlog was being written
+    assert len(written) <= BACKLOG_LINES + 1  # One line was being written.
 
 
 @pytest.mark.filterwarnings("always")
@@ -68,7 +68,7 @@ def test_a_full_pipe_stops_no_route_and_still_gets_the_last_error(tiny_folder, b
             wait_for(lambda: psutil.Process(front.pid).net_connections())
             body = {"input_ids": [1], "sampling_params": {"max_new_tokens": 1}}
             assert http.post("/generate", json=body).status_code == 200
-            for _ in range(100):  # more than the pipe and the backlog hold
+            for _ in range(BACKLOG_LINES + 50):  # more than the pipe and the backlog hold
                 assert http.get("/" + "x" * 7000).status_code == 404
             assert http.post("/generate", json=body).status_code == 200
             psutil.Process(front.pid).children()[0].kill()
