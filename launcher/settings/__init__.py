@@ -1,1 +1,1 @@
-"""What to serve and how: the fields, and reading them from flags, variables and YAML."""
+"""The settings: `groups` declares them, `fields` validates them, and `parse` reads them."""

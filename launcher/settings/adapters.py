@@ -1,4 +1,4 @@
-"""What the LoRA flags mean together. It is imported only when one of them is given."""
+"""Validates and reads the LoRA flags, for `Settings` and for the wiring."""
 
 import json
 from typing import TYPE_CHECKING
@@ -9,7 +9,7 @@ from server.errors import UsageError
 if TYPE_CHECKING:
     from launcher.settings.fields import Settings
 
-_DETAILS = ("max_loras_per_batch", "max_lora_rank", "max_loaded_loras", "lora_target_modules")
+_TUNING = ("max_loras_per_batch", "max_lora_rank", "max_loaded_loras", "lora_target_modules")
 DEFAULT_SLOTS = 8
 _FORMS = 'NAME=PATH, PATH or {"name": NAME, "path": PATH}'
 # SGLang's names for the layers that it fuses.
@@ -17,50 +17,50 @@ _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_pro
 
 
 def check(settings: "Settings", models: tuple[str, ...]) -> None:
-    """`models` has every name that a base model is served under."""
+    """Refuse LoRA flags that conflict. `models` lists every name of a base model."""
     if not (settings.enable_lora or settings.lora_paths):
-        name = next(name for name in _DETAILS if getattr(settings, name))
+        name = next(name for name in _TUNING if getattr(settings, name))
         raise UsageError(f"{flag(name)} needs --lora-paths, or --enable-lora to load them later.")
     by_model = listed(settings, models)
-    for name in (name for own in by_model.values() for name in own if name in models):
+    for name in (name for paths in by_model.values() for name in paths if name in models):
         raise UsageError(f"--lora-paths gives an adapter the model's name, {name!r}. Rename it.")
-    if (most := settings.max_loaded_loras) and max(map(len, by_model.values())) > most:
-        raise UsageError(f"--lora-paths has more adapters than --max-loaded-loras {most} allows.")
+    if (limit := settings.max_loaded_loras) and max(map(len, by_model.values())) > limit:
+        raise UsageError(f"--lora-paths has more adapters than --max-loaded-loras {limit} allows.")
 
 
 def listed(settings: "Settings", models: tuple[str, ...]) -> dict[str, dict[str, str]]:
-    """Each model's adapters, as paths by name. One that names no base is the first model's."""
+    """Return each model's adapter paths by name. An entry with no base goes to the first model."""
     by_model: dict[str, dict[str, str]] = {model: {} for model in models}
-    for entry in _several(settings.lora_paths):
+    for entry in _as_tuple(settings.lora_paths):
         full_name, path = _read_entry(entry)
         base, _, name = full_name.rpartition(":")
         if not (name.strip() and path.strip() and full_name.isprintable()) or "://" in full_name:
             raise UsageError(f"--lora-paths takes {_FORMS} for each adapter, not {entry!r}.")
         if base and base not in models:
             raise UsageError(f"--lora-paths has {full_name!r}, but no model is named {base!r}.")
-        own = by_model[base if base and settings.models else models[0]]
-        if name in own:
+        paths = by_model[base if base and settings.models else models[0]]
+        if name in paths:
             raise UsageError(f"--lora-paths has two adapters named {name!r}. Rename one.")
-        own[name] = path
+        paths[name] = path
     return by_model
 
 
 def entries_by_model(settings: "Settings", models: tuple[str, ...]) -> dict[str, tuple[str, ...]]:
-    """What --lora-paths would be for a server of each model alone."""
+    """Split --lora-paths into the value that each model would have on a server of its own."""
     return {
-        model: tuple(json.dumps({"name": name, "path": path}) for name, path in own.items())
-        for model, own in listed(settings, models).items()
+        model: tuple(json.dumps({"name": name, "path": path}) for name, path in paths.items())
+        for model, paths in listed(settings, models).items()
     }
 
 
 def target_kinds(settings: "Settings") -> tuple[str, ...]:
-    """Empty for all."""
-    given = _several(settings.lora_target_modules)
-    kinds = (kind for word in given for kind in _FUSED.get(word, (word,)))
-    return () if "all" in given else tuple(kinds)
+    """Return the modules that --lora-target-modules names. An empty result means all of them."""
+    words = _as_tuple(settings.lora_target_modules)
+    kinds = (kind for word in words for kind in _FUSED.get(word, (word,)))
+    return () if "all" in words else tuple(kinds)
 
 
-def _several(value: object) -> tuple[str, ...]:
+def _as_tuple(value: object) -> tuple[str, ...]:
     return value if isinstance(value, tuple) else (str(value),) if value else ()
 
 
@@ -74,6 +74,6 @@ def _read_entry(entry: str) -> tuple[str, str]:
         return "", ""
     if keys.get("pinned"):
         raise UsageError("--lora-paths cannot pin an adapter. Raise --max-loras-per-batch.")
-    given = (keys.get(key) or keys.get(f"lora_{key}") for key in ("name", "path"))
-    name, path = (each if isinstance(each, str) else "" for each in given)
+    values = (keys.get(key) or keys.get(f"lora_{key}") for key in ("name", "path"))
+    name, path = (value if isinstance(value, str) else "" for value in values)
     return name, path

@@ -1,4 +1,4 @@
-"""Other spellings of settings and of their values. Each works as a flag, a variable and a key."""
+"""vLLM's and SGLang's names for our settings and values. Each works as a flag, variable or key."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -29,7 +29,7 @@ ALIASES = {
 }
 OPPOSITES = {"enable_prefix_caching"}  # aliases that are true when their setting is false
 
-# Other servers' words for a value. None leaves the choice to us, as if it had not been given.
+# Other servers' words for a value. None means the default, as if the setting were not given.
 SYNONYMS: dict[str, Mapping[str, str | None]] = {
     "dtype": {"float": "float32"},
     "tool_call_parser": {"auto": None},
@@ -41,17 +41,17 @@ _UNITS = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}  # as in vLLM
 
 
 def names_of(setting: str) -> tuple[str, ...]:
-    """The setting's own name, then its aliases."""
+    """Return the setting's name, followed by its aliases."""
     return (setting, *ALIASES.get(setting, ()))
 
 
 def spellings() -> dict[str, str]:
-    """Maps each name and alias to its setting."""
+    """Map each name and alias to its setting."""
     return {name: setting for setting in options() for name in names_of(setting)}
 
 
 def read_value(setting: str, spelling: str, option: Option, text: str, where: str) -> Any:
-    """The setting's value, from the text that was given for one of its spellings."""
+    """Convert the text that was given for a setting, under its name or an alias, to a value."""
     word = SYNONYMS.get(setting, {}).get(text.lower(), text)
     if word is None:
         return None
@@ -60,7 +60,7 @@ def read_value(setting: str, spelling: str, option: Option, text: str, where: st
 
 
 def _expand_size(text: str) -> str:
-    """`4k` is 4000 and `4K` is 4096. Text that is no whole size comes back as it was."""
+    """Expand `4k` to 4000 and `4K` to 4096. Return any other text unchanged."""
     whole, _, decimals = text[:-1].partition(".")
     digits = whole + decimals
     if text[-1:] not in _UNITS or not digits.isdecimal() or len(digits) > 18:

@@ -1,4 +1,4 @@
-"""Settings from the YAML file of --config."""
+"""Reads settings from the YAML file of --config, for `parse`."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ def from_file(path: str) -> dict[str, Any]:
         with open(path, "rb") as file:
             # Nodes keep their text, so each setting's type decides what `0123` or `no` means.
             root = yaml.compose(file, yaml.SafeLoader)
-        yaml.safe_load(yaml.serialize(root) if root else "")  # refuses an unknown tag
+        yaml.safe_load(yaml.serialize(root) if root else "")  # This refuses an unknown tag.
     except OSError as error:
         raise UsageError(f"Cannot read --config {path}: {error.strerror}.") from error
     except yaml.YAMLError as error:
@@ -24,14 +24,14 @@ def from_file(path: str) -> dict[str, Any]:
         raise UsageError(f"{path} must hold one setting a line, such as `port: 30000`.")
     values: dict[str, Any] = {}
     seen: set[str] = set()
-    faults = []
+    errors = []
     for key, node in root.value if root else ():
         try:
             values |= _read_entry(str(key.value), node, seen)
         except UsageError as error:
-            faults.append(f"{path}, line {key.start_mark.line + 1}: {error}")
-    if faults:
-        raise UsageError("\n".join(faults))
+            errors.append(f"{path}, line {key.start_mark.line + 1}: {error}")
+    if errors:
+        raise UsageError("\n".join(errors))
     return values
 
 
@@ -48,6 +48,7 @@ def _read_entry(key: str, node: yaml.Node, seen: set[str]) -> dict[str, Any]:
     option = options()[name]
     if is_scalar:
         return {} if is_null else {name: read_value(name, spelling, option, node.value, key)}
-    if option.many and all(isinstance(each, yaml.ScalarNode) for each in node.value):
-        return {name: tuple(read_value(name, spelling, option, e.value, key) for e in node.value)}
+    if option.many and all(isinstance(item, yaml.ScalarNode) for item in node.value):
+        values = (read_value(name, spelling, option, item.value, key) for item in node.value)
+        return {name: tuple(values)}
     return {name: yaml.safe_load(yaml.serialize(node))}

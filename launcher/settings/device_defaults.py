@@ -1,4 +1,4 @@
-"""The settings whose default, or whose meaning, depends on the platform."""
+"""Resolves the settings whose default or meaning depends on the device. `boot` calls it first."""
 
 from dataclasses import replace
 
@@ -12,7 +12,7 @@ from server.platforms.platform import Platform
 def apply_device_defaults(settings: Settings) -> Settings:
     """Choose the device, fill in its defaults, and refuse settings that it cannot run."""
     platform, backend = choose_platform(settings.device), settings.attention_backend
-    if backend in ("auto", *platform.backend_aliases):
+    if backend == "auto":
         backend = platform.attention_backend
     if backend not in ("torch_native", platform.attention_backend):
         raise UsageError(
@@ -31,7 +31,7 @@ def apply_device_defaults(settings: Settings) -> Settings:
 
 
 def device_warnings(settings: Settings, platform: Platform) -> list[str]:
-    """Warnings about settings that do less on this device than the user may expect."""
+    """Return a warning for each setting that does less on this device than a user may expect."""
     warnings = [
         f"{flag(name)} has no effect with --device {platform.name}."
         for name in platform.idle_settings

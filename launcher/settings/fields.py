@@ -1,6 +1,7 @@
-"""`Settings`: every group's fields in one flat object, checked as a whole.
+"""The public `Settings` class, its validation, and the values that the wiring derives from it.
 
-It is a dataclass because pydantic is slow to import, and the ranks are spawned only after this.
+`Settings` is a dataclass because the ranks are spawned only after it is made, and importing
+pydantic would delay them.
 """
 
 import os
@@ -9,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from launcher.settings import groups
+from launcher.settings import adapters, groups, nodes
 from launcher.settings.option import Option, check_value, flag
 from launcher.urls import check_url
 from server.errors import UsageError
@@ -26,7 +27,7 @@ class Settings(
     groups.ServingSettings,
     groups.IgnoredSettings,
 ):
-    """What to serve and how. Each field is the flag of the same name; a bad value raises."""
+    """What to serve and how. Each field matches a flag. A bad value raises `LaunchError`."""
 
     # `dataclass` takes the names from here, and finds each default in the base that declares it.
     __annotations__ = {
@@ -55,12 +56,8 @@ class Settings(
         _check_combinations(self)
         _check_speculation(self)
         if self.nnodes > 1 or self.node_rank or self.dist_init_addr:
-            from launcher.settings import nodes
-
             nodes.check(self)
         if any(getattr(self, name) for name in groups.AdapterSettings.__annotations__):
-            from launcher.settings import adapters
-
             adapters.check(self, tuple(_listed_models(self)) or model_names(self))
 
 
@@ -69,7 +66,7 @@ def options() -> dict[str, Option]:
 
 
 def masked(settings: Settings) -> dict[str, object]:
-    """The settings with their secrets hidden, for showing."""
+    """Return every setting by name, with the secrets hidden."""
     return {
         name: "********" if option.secret and getattr(settings, name) else getattr(settings, name)
         for name, option in options().items()
@@ -77,7 +74,7 @@ def masked(settings: Settings) -> dict[str, object]:
 
 
 def commit_threads(settings: Settings) -> int:
-    """The thread count that --model-loader-extra-config asks for."""
+    """Return the number of threads that --model-loader-extra-config asks for."""
     extra = dict(settings.model_loader_extra_config or {})
     enabled, threads = extra.pop("enable_multithread_load", True), extra.pop("num_threads", 8)
     where = "--model-loader-extra-config"
@@ -93,34 +90,34 @@ def commit_threads(settings: Settings) -> int:
 
 
 def local_ranks(settings: Settings) -> range:
-    """The ranks of this node."""
+    """Return the ranks that run on this node."""
     count = settings.tp_size // settings.nnodes
     return range(settings.node_rank * count, (settings.node_rank + 1) * count)
 
 
 def model_names(settings: Settings) -> tuple[str, ...]:
-    given = settings.served_model_name or settings.model_path
-    return (given,) if isinstance(given, str) else tuple(dict.fromkeys(given))
+    names = settings.served_model_name or settings.model_path
+    return (names,) if isinstance(names, str) else tuple(dict.fromkeys(names))
 
 
 def each_model(settings: Settings) -> list[Settings]:
-    """For each of --models, the settings of a server that has only that one."""
+    """Return, for each model, the settings of a server that would serve only that model."""
     paths = _listed_models(settings)
-    own: dict[str, dict[str, Any]] = {
+    changes: dict[str, dict[str, Any]] = {
         name: {"model_path": path, "served_model_name": name} for name, path in paths.items()
     }
     if paths and settings.lora_paths:
-        from launcher.settings.adapters import entries_by_model
-
-        for name, entries in entries_by_model(settings, tuple(paths)).items():
-            own[name] |= {"enable_lora": True, "lora_paths": entries or None}
-    alone = (replace(settings, models=None, max_loaded_models=None, **e) for e in own.values())
-    return list(alone) or [settings]
+        for name, entries in adapters.entries_by_model(settings, tuple(paths)).items():
+            changes[name] |= {"enable_lora": True, "lora_paths": entries or None}
+    return [
+        replace(settings, models=None, max_loaded_models=None, **change)
+        for change in changes.values()
+    ] or [settings]
 
 
 def _listed_models(settings: Settings) -> dict[str, str]:
-    given, paths = settings.models or (), dict[str, str]()
-    for entry in (given,) if isinstance(given, str) else given:
+    entries, paths = settings.models or (), dict[str, str]()
+    for entry in (entries,) if isinstance(entries, str) else entries:
         name, _, path = entry.partition("=")
         if not (name.strip() and path.strip()) or "://" in name:
             raise UsageError(f"--models takes NAME=PATH for each model, not {entry!r}.")
@@ -131,15 +128,15 @@ def _listed_models(settings: Settings) -> dict[str, str]:
 
 
 def _check_urls(settings: Settings) -> None:
-    for given in (
+    for value in (
         settings.model_path,
         settings.tokenizer_path,
         settings.speculative_draft_model_path,
         settings.models,
         settings.lora_paths,
     ):
-        for entry in (given,) if isinstance(given, str) else given or ():
-            if url := re.search(r'\w*://[^"]*', entry):  # it may follow NAME=, or be in JSON
+        for entry in (value,) if isinstance(value, str) else value or ():
+            if url := re.search(r'\w*://[^"]*', entry):  # It may follow NAME=, or be inside JSON.
                 check_url(url[0])
 
 
@@ -169,10 +166,10 @@ def config_overrides(settings: Settings) -> dict[str, object]:
 
 
 def allowed_origins(settings: Settings) -> tuple[str, ...]:
-    """What --allowed-origins lists, in the form that browsers send."""
-    given = settings.allowed_origins or ()
-    text = (given if isinstance(given, str) else " ".join(given)).strip().lower()
-    if text.startswith("["):  # vLLM's JSON list. No origin needs an escape.
+    """Return the origins of --allowed-origins, in the form that browsers send."""
+    value = settings.allowed_origins or ()
+    text = (value if isinstance(value, str) else " ".join(value)).strip().lower()
+    if text.startswith("["):  # vLLM takes a JSON list. No origin contains a JSON escape.
         text = text[1:].removesuffix("]").replace('"', " ")
     origins = tuple(word.removesuffix("/") for word in text.replace(",", " ").split())
     for origin in origins:
@@ -185,7 +182,7 @@ def allowed_origins(settings: Settings) -> tuple[str, ...]:
 
 
 def speculative_algorithm(settings: Settings) -> str | None:
-    """The one that was named, or that another flag implies."""
+    """Return the algorithm that the user named, or that another flag implies."""
     implied = "NEXTN" if settings.draft_model_idx is not None else None
     implied = "STANDALONE" if settings.speculative_draft_model_path else implied
     return settings.speculative_algorithm or implied
@@ -193,15 +190,18 @@ def speculative_algorithm(settings: Settings) -> str | None:
 
 def _check_speculation(settings: Settings) -> None:
     algorithm = speculative_algorithm(settings)
-    for name, own in (("speculative_draft_model_path", "STANDALONE"), ("draft_model_idx", "NEXTN")):
-        if getattr(settings, name) is not None and algorithm != own:
-            raise UsageError(f"{flag(name)} is for --speculative-algorithm {own}, not {algorithm}.")
+    needs = {"speculative_draft_model_path": "STANDALONE", "draft_model_idx": "NEXTN"}
+    for name, needed in needs.items():
+        if getattr(settings, name) is not None and algorithm != needed:
+            raise UsageError(
+                f"{flag(name)} is for --speculative-algorithm {needed}, not {algorithm}."
+            )
     if algorithm == "STANDALONE" and not settings.speculative_draft_model_path:
         raise UsageError("--speculative-algorithm STANDALONE needs --speculative-draft-model-path.")
     if settings.speculative_num_draft_tokens and not algorithm:
         raise UsageError("--speculative-num-draft-tokens needs --speculative-algorithm.")
     if algorithm and settings.is_embedding:
-        raise UsageError("--is-embedding makes no tokens, so it goes with no speculation.")
+        raise UsageError("--is-embedding makes no tokens, so it cannot use speculation.")
     if algorithm and settings.cuda_graph_max_bs == 1 and not settings.dry_run:
         raise UsageError("--cuda-graph-max-bs 1 leaves no row for a draft's tokens. Raise it.")
 

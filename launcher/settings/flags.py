@@ -1,7 +1,7 @@
-"""Settings from the command line.
+"""Reads settings from the command line, for `parse`.
 
-argparse only prints the help: it cannot tell an unknown flag's value from the model, and building
-a parser would delay the spawning of the ranks.
+We use argparse only to print the help. It cannot tell an unknown flag's value from the model, and
+building its parser would delay the spawning of the ranks.
 """
 
 import os
@@ -14,7 +14,7 @@ from launcher.settings.fields import options
 from launcher.settings.option import Option, flag
 from server.errors import UsageError
 
-# vLLM's, and the help.
+# All but -h are vLLM's.
 _SHORT = {
     "-tp": "tp_size",
     "-q": "quantization",
@@ -27,31 +27,31 @@ _SHORT = {
 
 
 def from_flags(argv: list[str]) -> dict[str, Any]:
-    """Reports every bad flag at once. The result has `config`, if that was given."""
+    """Return the settings by name, and `config` if it was given. Report all bad flags at once."""
     is_command = argv[:1] == ["serve"] and not os.path.exists("serve/config.json")
     line = _CommandLine(argv[is_command:])
     line.read()
-    given = line.given
-    models = line.models + ([given["model_path"]] if "model_path" in given else [])
-    match given.get("served_model_name"):
+    values = line.values
+    models = line.models + ([values["model_path"]] if "model_path" in values else [])
+    match values.get("served_model_name"):
         case (name, model) if not models:  # `--served-model-name NAME MODEL`
-            given["served_model_name"], models = name, [model]
+            values["served_model_name"], models = name, [model]
     if len(set(models)) > 1:
         raise UsageError(f"Give one model, not both {models[0]!r} and {models[-1]!r}.")
     if models and models[0].endswith((".yaml", ".yml")):
         raise UsageError(f"{models[0]} is not a model. Did you mean --config {models[0]}?")
-    return given | ({"model_path": models[0]} if models else {})
+    return values | ({"model_path": models[0]} if models else {})
 
 
 class _CommandLine:
     def __init__(self, argv: list[str]) -> None:
-        self.given: dict[str, Any] = {}
+        self.values: dict[str, Any] = {}
         self.models: list[str] = []
         self._words = deque(argv)
         self._settings, self._options = spellings(), options()
 
     def read(self) -> None:
-        faults = []
+        errors = []
         while self._words:
             word = self._words.popleft()
             if word == "--":
@@ -66,9 +66,9 @@ class _CommandLine:
             try:
                 self._read_flag(typed, text if equals else None)
             except UsageError as error:
-                faults.append(str(error))
-        if faults:
-            raise UsageError("\n".join(faults))
+                errors.append(str(error))
+        if errors:
+            raise UsageError("\n".join(errors))
 
     def _read_flag(self, typed: str, text: str | None) -> None:
         name = _SHORT.get(typed) or typed.removeprefix("--").replace("-", "_")
@@ -77,13 +77,13 @@ class _CommandLine:
 
             print_and_exit(flag(name))
         if name == "config":
-            self.given[name] = self._take_values(typed, Option(str))[0] if text is None else text
+            self.values[name] = self._take_values(typed, Option(str))[0] if text is None else text
             return
         positive = name.removeprefix("no_")
         if name not in self._settings and self._is_switch(positive) and text is None:
             name, text = positive, "false"
         if name not in self._settings:
-            from launcher.settings.foreign import check_flag  # no usual start needs its table
+            from launcher.settings.foreign import check_flag  # Most starts do not need it.
 
             following = self._words[0] if self._words and not _is_flag(self._words[0]) else None
             known = [*self._settings, "config", "help", "version"]
@@ -93,8 +93,8 @@ class _CommandLine:
         setting = self._settings[name]
         option = self._options[setting]
         texts = self._take_values(typed, option) if text is None else [text]
-        values = tuple(read_value(setting, name, option, each, typed) for each in texts)
-        self.given[setting] = values[0] if len(values) == 1 else values
+        parsed = tuple(read_value(setting, name, option, word, typed) for word in texts)
+        self.values[setting] = parsed[0] if len(parsed) == 1 else parsed
 
     def _is_switch(self, name: str) -> bool:
         return name in self._settings and self._options[self._settings[name]].kind is bool
@@ -109,5 +109,5 @@ class _CommandLine:
 
 
 def _is_flag(word: str) -> bool:
-    """Not a negative number, nor text that has a space before any `=`."""
+    """Tell a flag from a value that starts with `-`: a negative number, or text with a space."""
     return word[:1] == "-" and word[1:2] not in "0123456789." and " " not in word.partition("=")[0]

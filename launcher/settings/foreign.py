@@ -1,6 +1,6 @@
-"""Flags and keys that are no setting of ours: vLLM's and SGLang's, and misspellings.
+"""Handles the flags and config keys that we lack: vLLM's, SGLang's and misspelt ones.
 
-One of theirs is accepted when it asks for what this server does anyway.
+Another server's flag is accepted if it asks for what this server does anyway.
 """
 
 from collections.abc import Iterable
@@ -11,9 +11,9 @@ from server.errors import UsageError
 
 
 class Foreign(NamedTuple):
-    names: str  # separated by spaces, like `accepted`
-    accepted: str  # true or false for a flag that takes no value
-    remedy: str = ""  # for another value
+    names: str  # separated by spaces
+    accepted: str  # separated by spaces; "true" or "false" for a flag that takes no value
+    remedy: str = ""  # shown if the value is not accepted
 
 
 ANY = "any value"
@@ -44,7 +44,7 @@ FOREIGN = (
             "Nothing is compiled. Limit the graphs with --cuda-graph-max-bs or --enforce-eager."),
     Foreign("skip_server_warmup", "true", "Leave it out: no warm-up request is ever sent."),
     Foreign("enable_sleep_mode enable_memory_saver", "true",
-            "Leave out --admin-api-key, and memory cannot be released."),
+            "To forbid releasing memory, leave out --admin-api-key."),
     # The model
     Foreign("tokenizer_mode", "auto hf", "Give --tokenizer-path a folder with a tokenizer.json."),
     Foreign("config_format", "auto hf", "--load-format mistral reads params.json."),
@@ -62,7 +62,7 @@ FOREIGN = (
     Foreign("max_cpu_loras", ANY),
     Foreign("lora_dtype", "auto", "Adapters have the type of --dtype."),
     Foreign("lora_backend", "triton csgmv", "Leave it out: each device has one set of kernels."),
-    Foreign("lora_eviction_policy", "lru", "Leave it out: the least recently used slot is taken."),
+    Foreign("lora_eviction_policy", "lru", "Leave it out: the least recently used adapter goes."),
     Foreign("fully_sharded_loras", "false", "Leave it out: an adapter is split as its layer is."),
     # Speculation
     Foreign("speculative_eagle_topk", "1", "Leave it out: a draft is a chain, not a tree."),
@@ -90,7 +90,7 @@ FOREIGN = (
     Foreign("allowed_methods allowed_headers", '* ["*"]',
             "Leave it out: an origin in --allowed-origins may use any."),
     Foreign("allow_credentials", "false", "Send the key in the Authorization header."),
-    Foreign("ssl_keyfile ssl_certfile ssl_ca_certs", "", "End TLS at a proxy."),
+    Foreign("ssl_keyfile ssl_certfile ssl_ca_certs", "", "Terminate TLS at a proxy."),
 )
 # fmt: on
 _BY_NAME = {name: row for row in FOREIGN for name in row.names.split()}
@@ -99,7 +99,10 @@ _BY_NAME = {name: row for row in FOREIGN for name in row.names.split()}
 def check_flag(
     typed: str, name: str, text: str | None, following: str | None, known: Iterable[str]
 ) -> bool:
-    """Returns whether the following word was its value. `text` is what came after an `=`."""
+    """Accept or refuse an unknown flag. Return True if the following word was its value.
+
+    `text` is the value after an `=`, if there was one.
+    """
     if name not in _BY_NAME and _is_switch(name.removeprefix("no_")) and text is None:
         _check(typed, name.removeprefix("no_"), "false", typed)
         return False
@@ -117,7 +120,7 @@ def check_flag(
 
 
 def check_key(key: str, text: str | None, known: Iterable[str]) -> None:
-    """For a key of the config file. `text` is None for a null."""
+    """Accept or refuse an unknown key of the config file. `text` is None for a null value."""
     name = key.replace("-", "_")
     if name not in _BY_NAME:
         meant = _misspelt(name, known)
@@ -136,27 +139,29 @@ def _check(typed: str, name: str, text: str, asked: str) -> None:
     if _is_switch(name) and value in BOOLEANS:
         value = str(BOOLEANS[value]).lower()
     if row.accepted != ANY and value not in row.accepted.split():
-        # When no value will do, the value is not the fault, and may be a secret.
+        # If no value is accepted, leave the value out of the message: it may be a secret.
         raise UsageError(f"{asked if row.accepted else typed} is not supported. {row.remedy}")
 
 
 def _misspelt(name: str, known: Iterable[str]) -> str | None:
-    """A name that is merely similar, as `dp_size` is to `tp_size`, means something else."""
+    """Find the name that a typo stands for. `dp_size` is no typo for `tp_size`, only similar."""
     words = name.lower().strip("_").split("_")
     for candidate in (*known, *_BY_NAME):
-        theirs = candidate.split("_")
-        if "".join(words) == "".join(theirs):
+        known_words = candidate.split("_")
+        if "".join(words) == "".join(known_words):
             return candidate
-        if len(words) == len(theirs):
-            differing = [pair for pair in zip(words, theirs, strict=True) if pair[0] != pair[1]]
-            if len(differing) == 1 and _is_slip(*differing[0]):
+        if len(words) == len(known_words):
+            differing = [
+                pair for pair in zip(words, known_words, strict=True) if pair[0] != pair[1]
+            ]
+            if len(differing) == 1 and _is_typo(*differing[0]):
                 return candidate
     return None
 
 
-def _is_slip(typed: str, word: str) -> bool:
-    """Cut short, or one letter added, dropped, changed or swapped. A short word is an acronym."""
-    if min(len(typed), len(word)) < 3 or max(len(typed), len(word)) < 4:
+def _is_typo(typed: str, word: str) -> bool:
+    """Return True if `typed` is `word` cut short, or is one edit or one swap away from it."""
+    if min(len(typed), len(word)) < 3 or max(len(typed), len(word)) < 4:  # It is an acronym.
         return False
     if word.startswith(typed):
         return True

@@ -1,4 +1,4 @@
-"""Every setting, once: its default, type, help and range. Flags and config keys derive from it.
+"""Declares each setting's default, type, help and range. Flags and config keys derive from these.
 
 The groups only declare fields, which `Settings` gathers into one dataclass. A dataclass for each
 group would add over a millisecond before the ranks are spawned.
@@ -12,14 +12,14 @@ from typing import Any, TypeVar, dataclass_transform
 from launcher.settings.option import setting
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-MOST_LOADED_MODELS = 16  # each captures on a CUDA stream of its own, and torch has 32 in all
+MOST_LOADED_MODELS = 16  # Each model captures graphs on its own CUDA stream, and torch has 32.
 
 T = TypeVar("T")
 
 
 @dataclass_transform(kw_only_default=True, frozen_default=True)
 def _group(cls: type[T]) -> type[T]:
-    """Tells type checkers that the class's fields are arguments of `Settings`."""
+    """Tell type checkers that the class's fields are arguments of `Settings`."""
     return cls
 
 
@@ -29,56 +29,54 @@ class ModelSettings:
     """Which model to serve."""
 
     model_path: str = setting(
-        DEFAULT_MODEL, str, "A folder, a hub name, or an s3://, gs:// or az:// prefix.")
+        DEFAULT_MODEL, str, "The model: a folder, a hub name, or an s3://, gs:// or az:// prefix.")
     models: str | tuple[str, ...] | Mapping[str, str | PathLike[str]] | None = setting(
-        None, str,
-        "Instead, NAME=PATH for each of several models. A request loads the one that it names.",
-        many=True)
+        None, str, "Serve several models, each given as NAME=PATH and loaded on demand.", many=True)
     max_loaded_models: int | None = setting(
         None, int,
-        "The most of --models to hold at once, each in that share of the memory; as many as fit "
-        "if not given.", low=1, high=MOST_LOADED_MODELS)
+        "Keep at most this many of --models loaded, each in an equal share of the memory. By "
+        "default, as many as fit.", low=1, high=MOST_LOADED_MODELS)
     idle_timeout: float | None = setting(
-        None, float,
-        "Seconds without a request after which a model is released. The next one loads it.",
+        None, float, "Release a model after this many idle seconds. The next request reloads it.",
         low=0.001, high=10**9)
     revision: str | None = setting(
-        None, str, "A branch, tag or commit of a hub model; main if not given.")
+        None, str, "The branch, tag or commit of a hub model. By default, main.")
     download_dir: str | None = setting(
-        None, str, "Where models are kept; if not given, the hub's go to the Hugging Face cache.")
+        None, str, "The folder for downloads. By default, hub models go to the Hugging Face cache.")
     object_cache_gb: float = setting(
-        200, float, "GiB of --download-dir that models from buckets may take.", low=0)
+        200, float, "The space in --download-dir for models from buckets, in GiB.", low=0)
     tokenizer_path: str | None = setting(
-        None, str, "A folder, hub name or prefix to take the tokenizer from.")
+        None, str, "Load the tokenizer from this folder, hub name or bucket prefix.")
     chat_template: str | None = setting(
-        None, str, "A Jinja file, or the name of one of the tokenizer's templates.")
+        None, str, "A Jinja file, the name of one of the tokenizer's templates, or the built-in "
+        "template qwen3-reranker.")
     tool_call_parser: str | None = setting(
-        None, str, "How the model writes tool calls; told from the chat template if not given.",
+        None, str, "The model's syntax for tool calls. By default, the chat template decides.",
         choices=("hermes", "qwen", "qwen25", "qwen3_coder", "qwen3_xml", "llama3", "llama3_json",
                  "mistral"))
     reasoning_parser: str | None = setting(
-        None, str, "Report the model's reasoning apart from its answer.",
+        None, str, "Report the model's reasoning separately from its answer.",
         choices=("qwen3", "qwen3-thinking", "deepseek-r1", "deepseek_r1"))
     allow_special_tokens_in_messages: bool = setting(
-        False, bool, "A user or a tool that spells a special token gets that token, not text.")
+        False, bool, "Treat a special token in a user's or tool's message as a token, not as text.")
     is_embedding: bool = setting(
-        False, bool, "Serve vectors, not text. A folder's modules.json can say so too.")
+        False, bool, "Serve embeddings instead of text. A model's modules.json can imply this.")
     served_model_name: str | tuple[str, ...] | None = setting(
-        None, str, "The model's names in the API; its path if not given. Replies carry the first.",
+        None, str, "The model's names in the API. Replies use the first. By default, its path.",
         many=True)
     dtype: str = setting(
-        "auto", str, "The type of the weights in memory; auto follows the checkpoint.",
+        "auto", str, "The data type of the weights in memory. auto follows the checkpoint.",
         choices=("auto", "bfloat16", "float16", "half", "float32"))
     context_length: int | None = setting(
-        None, int, "The most tokens in a prompt and its output; the model's if not given.", low=2)
+        None, int, "The token limit for a prompt plus its output. By default, the model's.", low=2)
     json_model_override_args: Mapping[str, object] | None = setting(
-        None, dict, "Keys to set in the model's config.json, as it is read.")
+        None, dict, "Override these keys of the model's config.json.")
     rope_scaling: Mapping[str, object] | None = setting(
-        None, dict, "The same for the key rope_scaling alone, such as YaRN's settings.")
+        None, dict, "Override rope_scaling in the model's config.json, for example to use YaRN.")
     quantization: str | None = setting(
-        None, str, "Insist that this method's weights (awq, gptq, fp8, ...) stay quantized.")
+        None, str, "Fail unless the weights use this method (awq, fp8, ...) and stay quantized.")
     dequantize: bool = setting(
-        False, bool, "Widen quantized weights to --dtype as they load, whatever the device can do.")
+        False, bool, "Convert quantized weights to --dtype, even if the device can run them.")
 
 
 @_group
@@ -87,36 +85,36 @@ class AdapterSettings:
 
     lora_paths: str | tuple[str, ...] | Mapping[str, str | PathLike[str]] | None = setting(
         None, str,
-        "NAME=PATH for each adapter: a PEFT folder or a hub name. With --models, BASE:NAME=PATH.",
+        "Adapters, each as NAME=PATH to a PEFT folder or hub name. With --models, BASE:NAME=PATH.",
         many=True)
     enable_lora: bool = setting(
-        False, bool, "Make slots for adapters that are loaded later. --lora-paths implies it.")
+        False, bool, "Reserve memory for adapters that are loaded later. --lora-paths implies it.")
     max_loras_per_batch: int | None = setting(
-        None, int, "Slots: how many adapters can share a batch; 8 if not given.", low=1, high=256)
+        None, int, "How many adapters can share a batch. By default, 8.", low=1, high=256)
     max_lora_rank: int | None = setting(
-        None, int, "The highest rank that a slot holds; 16, or the highest in --lora-paths.",
+        None, int, "The highest adapter rank. By default, 16 or the highest in --lora-paths.",
         low=1, high=1024)
     lora_target_modules: str | tuple[str, ...] | None = setting(
-        None, str, "The modules that a slot has room for, such as q_proj; all if not given.",
+        None, str, "The modules that adapters may change, such as q_proj. By default, all.",
         many=True)
     max_loaded_loras: int | None = setting(
-        None, int, "The most adapters to keep in host memory; a further load is refused.", low=1)
+        None, int, "Refuse to load more than this many adapters into host memory.", low=1)
 
 
 @_group
 class SpeculationSettings:
-    """Guessing the next tokens, and checking them in one step. It changes no output."""
+    """Speculative decoding: draft several tokens, and check them in one step."""
 
     speculative_algorithm: str | None = setting(
         None, str,
-        "What guesses: a lookup in the text so far, a smaller model, or the model's own MTP layer.",
+        "Draft tokens by a lookup in the text so far, a smaller model, or the model's MTP layer.",
         choices=("NGRAM", "STANDALONE", "NEXTN"))
     speculative_draft_model_path: str | None = setting(
-        None, str, "The smaller model: a folder, a hub name or a prefix. It implies STANDALONE.")
+        None, str, "The draft model: a folder, hub name or bucket prefix. It implies STANDALONE.")
     draft_model_idx: int | None = setting(
-        None, int, "Which MTP layer; 0 if not given. It implies NEXTN.", low=0)
+        None, int, "Which MTP layer drafts. It implies NEXTN. By default, 0.", low=0)
     speculative_num_draft_tokens: int | None = setting(
-        None, int, "The most tokens to guess for a sequence in a step; 15 for NGRAM, else 4.",
+        None, int, "The most draft tokens per sequence and step. By default, 4, or 15 for NGRAM.",
         low=1, high=64)
 
 
@@ -125,43 +123,44 @@ class StartupSettings:
     """How the weights are loaded."""
 
     startup_weight_load_mode: str = setting(
-        "auto", str, "Which phases overlap.",
+        "auto", str, "Which phases of the start run at the same time.",
         choices=("auto", "serial", "overlap", "stream"))
     load_format: str = setting(
         "auto", str, "How the weights are stored and read.",
         choices=("auto", "safetensors", "fastsafetensors", "pt", "npcache", "mistral", "dummy"))
     weight_loader_prefetch_checkpoints: bool = setting(
-        False, bool, "Prefetch in serial mode too; the other modes always do.")
+        False, bool, "Prefetch the checkpoint in serial mode too. The other modes always do.")
     weight_loader_prefetch_num_threads: int = setting(
-        4, int, "Threads that pull the checkpoint into the page cache.", low=1, high=256)
+        4, int, "How many threads prefetch the checkpoint into the page cache.", low=1, high=256)
     weight_loader_disable_mmap: bool = setting(
-        False, bool, "Read the weights with plain reads; map nothing.")
+        False, bool, "Read the weight files instead of memory-mapping them.")
     weight_loader_drop_cache_after_load: bool = setting(
         False, bool, "Drop the checkpoint from the page cache once it has been copied.")
     model_loader_extra_config: Mapping[str, object] | None = setting(
         None, dict,
-        "JSON for the commit phase: enable_multithread_load (true) and num_threads (8).")
+        "Threads that copy the weights. The keys are enable_multithread_load (by default, true) "
+        "and num_threads (by default, 8).")
     verify_checksums: bool = setting(
-        False, bool, "Compare each weight file's SHA-256 with the hub's or SHA256SUMS.")
+        False, bool, "Check each weight file's SHA-256 against the hub or a SHA256SUMS file.")
     cache_dir: str | None = setting(
         None, str,
-        "Where compiled kernels and npcache go; ~/.cache/launch-server if not given.")
+        "The folder for compiled kernels and npcache. By default, ~/.cache/launch-server.")
     startup_timeout: float = setting(
-        1800, float, "Seconds that a start may take, downloads aside.", low=0.001)
+        1800, float, "Fail a start after this many seconds, not counting downloads.", low=0.001)
     startup_trace: str | None = setting(
         None, str, "Write the start's timeline to this file, for Perfetto.")
 
 
 @_group
 class ExitSettings:
-    """Jobs that end without serving."""
+    """Jobs that exit without serving."""
 
     dry_run: bool = setting(
         False, bool, "Check the checkpoint and print the load plan.")
     download_only: bool = setting(
-        False, bool, "Download the model, or refresh the cached one.")
+        False, bool, "Download the model, or refresh its cached copy.")
     warm_cache: bool = setting(
-        False, bool, "Start once with no port, to fill --cache-dir.")
+        False, bool, "Start once without opening a port, to fill --cache-dir.")
 
 
 @_group
@@ -169,44 +168,40 @@ class DeviceSettings:
     """Where the model runs, and in how much memory."""
 
     device: str = setting(
-        "auto", str, "Where to run; auto is CUDA if present, else the CPU.",
+        "auto", str, "The device to run on. auto uses CUDA if it is present, or else the CPU.",
         choices=("auto", "cuda", "cpu"))
     tp_size: int = setting(
-        1, int, "How many ranks share the model by tensor parallelism, on all nodes together.",
-        low=1, high=64)
-    nnodes: int = setting(
-        1, int, "How many machines those ranks are spread over.", low=1, high=64)
+        1, int, "The number of tensor-parallel ranks, over all nodes.", low=1, high=64)
+    nnodes: int = setting(1, int, "The number of machines that run the ranks.", low=1, high=64)
     node_rank: int = setting(
         0, int, "This machine's number. Node 0 serves, and the others answer only probes.", low=0)
     dist_init_addr: str | None = setting(
-        None, str, "HOST:PORT of node 0, at which the nodes meet. For a private network only.")
+        None, str, "HOST:PORT of node 0, where the nodes connect. Use only a private network.")
     base_gpu_id: int = setting(
-        0, int, "The GPU of a node's first rank; its other ranks take the next ones.", low=0)
+        0, int, "The GPU of a node's first rank. Its other ranks use the following GPUs.", low=0)
     mem_fraction_static: float | None = setting(
         None, float,
-        "The share of memory for weights and the KV pool; 0.85 on CUDA. On the CPU the pool "
-        "otherwise takes half of what the weights leave, and at most four contexts.",
+        "The share of memory for the weights and the KV pool. By default, 0.85 on CUDA. On the "
+        "CPU, the default pool is half the memory that the weights leave, up to four contexts.",
         low=0.001, high=1)
     gpu_memory_utilization: float | None = setting(
         None, float,
-        "Instead, as in vLLM: the share of the device's memory that this server may take in all. "
-        "On the CPU it only lowers the usual size of the pool.",
+        "vLLM's alternative to --mem-fraction-static: the share of the device's memory that the "
+        "whole server may use. On the CPU it can only shrink the default KV pool.",
         low=0.001, high=1)
     max_total_tokens: int | None = setting(
-        None, int, "Tokens in the KV pool; computed from memory if not given.", low=16)
+        None, int, "The size of the KV pool in tokens. By default, memory decides.", low=16)
     cpu_offload_gb: float = setting(
-        0, float, "GiB of each rank's layers to keep in pinned host memory (CUDA).", low=0)
+        0, float, "Keep this many GiB of each rank's layers in pinned host memory (CUDA).", low=0)
     cuda_graph_max_bs: int | None = setting(
         None, int,
-        "The largest decode batch with a graph; --max-running-requests, and one draft, if not "
-        "given.", low=1)
-    disable_cuda_graph: bool = setting(
-        False, bool, "Decode without graphs, on either device.")
+        "The largest decode batch that gets a graph. By default, --max-running-requests plus the "
+        "tokens of one draft.", low=1)
+    disable_cuda_graph: bool = setting(False, bool, "Decode without graphs, on CUDA or the CPU.")
     attention_backend: str = setting(
         "auto", str,
-        "auto is triton on CUDA and native on the CPU, where sparse means the same; torch_native "
-        "is SDPA, on either.",
-        choices=("auto", "triton", "native", "sparse", "torch_native"))
+        "auto means triton on CUDA and native on the CPU. torch_native is torch's SDPA, on either.",
+        choices=("auto", "triton", "native", "torch_native"))
 
 
 @_group
@@ -215,49 +210,48 @@ class ServingSettings:
 
     host: str = setting("127.0.0.1", str, "The address to listen on.")
     port: int = setting(
-        30000, int, "The port to listen on; 0 takes a free one.", low=0, high=65535)
+        30000, int, "The port to listen on. 0 picks a free port.", low=0, high=65535)
     api_key: str | None = setting(
-        None, str, "The bearer token that every route but the probes asks for.",
-        secret=True)
+        None, str, "Require this bearer token on every route except the probes.", secret=True)
     admin_api_key: str | None = setting(
-        None, str, "The bearer token for updates, sleep and loading adapters.", secret=True)
+        None, str, "The bearer token that enables weight updates, release and adapter loads.",
+        secret=True)
     allowed_origins: str | tuple[str, ...] | None = setting(
-        None, str,
-        "Origins whose pages may call the server (CORS), or * for all. May be a JSON list.",
+        None, str, "The origins that browsers may call from (CORS), or *. It may be a JSON list.",
         many=True)
     max_running_requests: int | None = setting(
-        None, int, "Sequences in one batch; 256 on CUDA, 32 on the CPU.", low=1)
+        None, int, "The most sequences in a batch. By default, 256 on CUDA and 32 on the CPU.",
+        low=1)
     max_queued_requests: int = setting(
-        4096, int, "Sequences that may wait beyond those; more get 503.", low=0)
+        4096, int, "The most sequences that may wait. Further requests get a 503.", low=0)
     schedule_low_priority_values_first: bool = setting(
         False, bool, "Serve the request with the lowest `priority` first, not the highest.")
     scheduling_policy: str = setting(
-        "fcfs", str, "As in vLLM, priority serves the lowest `priority` first.",
+        "fcfs", str, "As in vLLM, the policy priority serves the lowest `priority` first.",
         choices=("fcfs", "priority"))
     chunked_prefill_size: int | None = setting(
-        None, int, "Prompt tokens in one step; 4096 on CUDA, 256 on the CPU. With -1 no prompt is "
-        "cut, and the one that reaches that default is its step's last.", low=-1)
-    disable_radix_cache: bool = setting(
-        False, bool, "Do not reuse the KV pages of earlier prompts.")
+        None, int, "The most prompt tokens in a step. By default, 4096 on CUDA and 256 on the CPU. "
+        "With -1, a step takes whole prompts until it reaches that default.", low=-1)
+    disable_radix_cache: bool = setting(False, bool, "Turn off the prefix cache.")
     incremental_streaming_output: bool = setting(
-        False, bool, "Stream only what is new from /generate, not the whole text so far.")
+        False, bool, "Make /generate stream only the new text, not the whole text so far.")
     random_seed: int | None = setting(
-        None, int, "Seeds requests that bring no seed, and dummy weights.",
+        None, int, "The seed for requests that have none, and for dummy weights.",
         low=0, high=2**32 - 1)
     watchdog_timeout: float = setting(
-        300, float, "Seconds that a started rank, or a download, may make no progress.",
+        300, float, "Fail if a rank or a download makes no progress for this many seconds.",
         low=0.001)
     shutdown_delay: float = setting(
         0, float,
-        "Seconds to go on serving after SIGTERM, closing each connection after its reply, while "
-        "proxies and clients move elsewhere.", low=0)
+        "Keep serving for this many seconds after SIGTERM, so that proxies can move traffic away. "
+        "Each connection is closed after its reply.", low=0)
     shutdown_timeout: float = setting(
-        30, float, "Seconds that accepted requests get to finish, after that delay.", low=0)
+        30, float, "After that delay, give accepted requests this many seconds to finish.", low=0)
     log_level: str = setting(
-        "info", str, "The least severe level to log; debug adds tracebacks.",
+        "info", str, "The least severe level to log. debug adds tracebacks.",
         choices=("debug", "info", "warning", "error", "critical"))
     log_format: str = setting(
-        "text", str, "Plain lines, or one JSON object a line.", choices=("text", "json"))
+        "text", str, "Log plain text, or one JSON object per line.", choices=("text", "json"))
     disable_access_log: bool = setting(False, bool, "Do not log a line for each request.")
 
 
@@ -270,7 +264,7 @@ class IgnoredSettings:
 # fmt: on
 
 
-# By their titles in --help and the docs.
+# The keys are the section titles in --help and in the manual.
 GROUPS: dict[str, type] = {
     "Model": ModelSettings,
     "Adapters": AdapterSettings,

@@ -1,4 +1,4 @@
-"""One setting's type, range and help, and how a value is checked against them."""
+"""Describes one setting's type, range and help, and checks a value against them."""
 
 from dataclasses import field
 from typing import Any, NamedTuple
@@ -17,11 +17,11 @@ class Option(NamedTuple):
     low: float | None = None
     high: float | None = None
     secret: bool = False
-    many: bool = False  # takes one value, or a tuple of them
+    many: bool = False  # whether it also takes a tuple of values
 
 
 def setting(default: object, kind: type, help: str, **more: Any) -> Any:
-    """A dataclass field that carries its `Option`."""
+    """Make a dataclass field that carries its `Option`."""
     option = Option(kind, help, **more)
     return field(default=default, repr=not option.secret, metadata={"option": option})
 
@@ -31,7 +31,7 @@ def flag(name: str) -> str:
 
 
 def expected(option: Option) -> str:
-    """What a value must be, in words."""
+    """Describe the valid values, for an error message or the manual."""
     if option.choices:
         return "one of " + ", ".join(option.choices)
     words = {bool: "true or false", int: "a whole number", float: "a number", dict: "a JSON object"}
@@ -43,8 +43,8 @@ def expected(option: Option) -> str:
 
 def check_value(name: str, option: Option, value: Any) -> None:
     if option.many and type(value) is tuple and value:
-        for each in value:
-            check_value(name, option._replace(many=False), each)
+        for item in value:
+            check_value(name, option._replace(many=False), item)
         return
     kinds = (int, float) if option.kind is float else (option.kind,)
     if not (
@@ -58,7 +58,7 @@ def check_value(name: str, option: Option, value: Any) -> None:
 
 
 def from_text(text: str, option: Option, where: str) -> object:
-    """The checked value. `where` names the flag, variable or line for an error message."""
+    """Convert text to a valid value. `where` names the flag, variable or key in an error."""
     try:
         if option.kind is dict:
             import json
@@ -67,7 +67,8 @@ def from_text(text: str, option: Option, where: str) -> object:
         elif option.kind is bool:
             value = BOOLEANS[text.lower()]
         else:
-            value = option.kind({c.lower(): c for c in option.choices}.get(text.lower(), text))
+            choices = {choice.lower(): choice for choice in option.choices}
+            value = option.kind(choices.get(text.lower(), text))
     except (ValueError, KeyError):
         raise UsageError(f"{where} must be {expected(option)}, not {text!r}.") from None
     check_value(where, option, value)

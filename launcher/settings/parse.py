@@ -1,4 +1,4 @@
-"""Settings from flags, variables and a YAML file, in that order of precedence."""
+"""Reads the command's settings from flags, variables and a YAML file, in that precedence."""
 
 from collections.abc import Mapping
 
@@ -8,9 +8,9 @@ from launcher.settings.variables import PREFIX, from_variables
 
 
 def parse(argv: list[str], environ: Mapping[str, str]) -> Settings:
-    given, stored = from_flags(argv), {}
-    if path := given.pop("config", None) or environ.get(PREFIX + "CONFIG"):
-        from launcher.settings.config_file import from_file  # YAML is slow to import
+    flags, stored = from_flags(argv), {}
+    if path := flags.pop("config", None) or environ.get(PREFIX + "CONFIG"):
+        from launcher.settings.config_file import from_file  # PyYAML is slow to import.
 
         stored = from_file(path)
-    return Settings(**stored | from_variables(environ) | given)
+    return Settings(**stored | from_variables(environ) | flags)

@@ -1,4 +1,4 @@
-"""--help and --version."""
+"""Prints --help and --version. The flag parser imports this only when one of them is given."""
 
 import argparse
 from typing import Any
@@ -13,7 +13,7 @@ _METAVARS = {int: "N", float: "X", dict: "JSON"}
 
 
 def flags_of(setting: str) -> list[str]:
-    """The flags that all say the same."""
+    """Return every flag that has the same effect as the setting's own."""
     return [flag("no_" * (name in OPPOSITES) + name) for name in names_of(setting)]
 
 
@@ -22,7 +22,7 @@ def print_and_exit(asked: str) -> None:
         prog="launch-server",
         usage="%(prog)s [MODEL] [flags]",
         description="Serve a Llama or Qwen model. Each flag is also a key of the --config file "
-        f"and a {PREFIX}<FLAG> variable; flags beat variables, which beat the file.",
+        f"and a {PREFIX}<FLAG> variable. Flags override variables, which override the file.",
     )
     parser.add_argument("positional", nargs="?", metavar="MODEL", help="The same as --model-path.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
