@@ -1,1 +1,1 @@
-"""From a request to tokens, and from tokens to events. No HTTP and no torch."""
+"""Turns requests into tokens, and tokens into events. Imports neither HTTP nor torch."""

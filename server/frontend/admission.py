@@ -1,4 +1,4 @@
-"""The bound on how many sequences the server holds."""
+"""Bounds the number of unfinished sequences that the server holds for one model."""
 
 from server.errors import UnavailableError
 from server.frontend.errors import InvalidRequestError
@@ -7,10 +7,10 @@ from server.frontend.errors import InvalidRequestError
 class AdmissionControl:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self.sequences = 0  # admitted and not finished, wherever they wait or run
+        self.sequences = 0  # admitted and unfinished, whether they are waiting or running
 
     def admit(self, sequences: int) -> None:
-        if sequences > self.capacity:  # No retry would help.
+        if sequences > self.capacity:  # A retry cannot succeed, so this is not a 503.
             raise InvalidRequestError(
                 None,
                 f"The request has {sequences} sequences, and this server holds at most "

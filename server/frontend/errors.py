@@ -1,20 +1,23 @@
-"""How a request can fail. `server.errors.UnavailableError` is the third way."""
+"""The errors that fail one request. `server.errors.UnavailableError` can fail one too."""
 
 
 class InvalidRequestError(Exception):
-    """The request is at fault, so sending it again will not help."""
+    """The request is invalid, so a retry will fail too."""
 
     def __init__(self, param: str | None, message: str) -> None:
-        """`param` is the key at fault, as the caller spelled it."""
         super().__init__(message)
-        self.param = param
+        self.param = param  # the key at fault, as the client spelled it
+
+
+class TextError(Exception):
+    """A text or a chat cannot be tokenized. The message is written for the client."""
 
 
 class UnknownModelError(Exception):
-    """No model among several, or no adapter, has that name."""
+    """The request names a model or an adapter that is not served."""
 
     param = "model"
 
 
 class GenerationError(Exception):
-    """The engine failed on this request. Other requests go on."""
+    """The engine failed on this request. Other requests are not affected."""

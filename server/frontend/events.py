@@ -1,8 +1,9 @@
-"""What a sequence reports: `Started`, any number of deltas, then `Finished`.
+"""The events that a sequence reports: `Started`, any number of deltas, then `Finished`.
 
-A stream gets these as they happen. A whole reply gets the same ones at the end, deltas merged.
-Only a chat reports reasoning and tool calls. Those and the text come in the order of the output,
-so a call's arguments follow its start directly, and end at the next event that is not empty.
+Every protocol builds its replies from these. A stream receives them as they happen, and a whole
+reply receives them at the end, with the deltas merged. Only chats report reasoning and tool calls.
+Events come in output order, so a call's arguments directly follow its start, and end at the next
+non-empty event.
 """
 
 from collections.abc import Iterator, Sequence
@@ -31,26 +32,26 @@ FinishReason = Stopped | ReachedLength | Aborted
 class Tokens(Struct):
     text: str = ""
     token_ids: Sequence[int] = ()
-    logprobs: PackedLogprobs = field(default_factory=PackedLogprobs)  # empty unless asked for
+    logprobs: PackedLogprobs = field(default_factory=PackedLogprobs)  # empty unless requested
 
     def scores(self) -> Iterator[TokenLogprobs | None]:
-        """One for each token. A prompt's first token has None, since nothing predicts it."""
+        """Yield each token's logprobs, or None for a prompt's first token, which has none."""
         return chain(repeat(None, len(self.token_ids) - len(self.logprobs)), self.logprobs)
 
     def chosen_logprobs(self) -> Iterator[float | None]:
-        """Like `scores`, without the alternatives."""
+        """Yield each token's own logprob, as `scores` does but without the alternatives."""
         return chain(repeat(None, len(self.token_ids) - len(self.logprobs)), self.logprobs.chosen())
 
 
 class Started(Tokens):
-    """The prompt: its text with `echo`, and its tokens from `prompt_logprobs_from` on."""
+    """Carries the prompt: its text with `echo`, and its tokens from `prompt_logprobs_from` on."""
 
 
 class TextDelta(Tokens):
-    """The text can lag its tokens: part of a character or of a stop string is held back.
+    """New text, which lags its tokens while a partial character or stop string is held back.
 
-    The last of each batch of events carries its tokens, those of reasoning and of calls too. So
-    the text may be empty.
+    The last `TextDelta` of each batch of events carries all of that batch's tokens, including those
+    of reasoning and tool calls. Its text may therefore be empty.
     """
 
 
@@ -59,17 +60,17 @@ class ReasoningDelta(Struct):
 
 
 class ToolCallStarted(Struct):
-    """The protocol gives the call an id in its own style."""
+    """Has no call id, because each protocol makes ids in its own format."""
 
-    index: int  # counts the sequence's calls from 0
+    index: int  # numbers the sequence's calls from 0
     name: str
 
 
 class ToolArgumentsDelta(Struct):
-    """A call's deltas join to a JSON object.
+    """A fragment of a call's arguments. The fragments of one call join to a JSON object.
 
-    A call that breaks off comes back as text. Only a stream can have seen its start by then, and
-    there its arguments stay unfinished.
+    An incomplete call is reported as text instead. A stream may already have seen the start of that
+    call, whose arguments then stay unfinished.
     """
 
     index: int
@@ -78,8 +79,9 @@ class ToolArgumentsDelta(Struct):
 
 class Finished(Struct):
     reason: FinishReason
-    called_tools: bool = False  # it stopped of its own accord, and waits for the calls' results
+    called_tools: bool = False  # the model stopped by itself, and awaits the calls' results
 
 
 Delta = TextDelta | ReasoningDelta | ToolCallStarted | ToolArgumentsDelta
-Event = Started | Delta | Finished
+SequenceEvent = Started | Delta | Finished
+Event = SequenceEvent

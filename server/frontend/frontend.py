@@ -1,9 +1,9 @@
-"""The way in to one model, for every protocol. All of it runs on one event loop."""
+"""The entry point to one model, which every protocol's routes call on the event loop."""
 
 import asyncio
 import copy
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 from dataclasses import replace
 
@@ -11,96 +11,96 @@ from server.core.protocol import Output, Sampling
 from server.errors import UnavailableError
 from server.frontend.admission import AdmissionControl
 from server.frontend.errors import InvalidRequestError
-from server.frontend.generation import Generation
+from server.frontend.generation import Generation, PoolingJob
 from server.frontend.lifecycle import ModelLifecycle, ServedModel
 from server.frontend.metrics import RequestMetrics
-from server.frontend.offload import Workers
+from server.frontend.offload import TextThreads
 from server.frontend.request import Chat, GenerationRequest
-from server.frontend.text.errors import TextError
-from server.frontend.tokenization import Tokenization, check_token_ids
+from server.frontend.tokenization import AsyncTokenizer
 
 _RECENT_TOKEN_S = 1
 _HEALTH_TIMEOUT_S = 20
 
 
 class Frontend:
-    def __init__(self, lifecycle: ModelLifecycle, max_sequences: int, workers: Workers) -> None:
+    """Binds each request to one model snapshot.
+
+    Invariant: a request is plain data until `generate` enters `lifecycle.use()`. All that depends
+    on the model is then derived from the snapshot that `use()` returned, so a reload or an update
+    can never mix two versions in one reply. Routes see that snapshot only as `Generation.model`.
+    """
+
+    def __init__(self, lifecycle: ModelLifecycle, max_sequences: int, threads: TextThreads) -> None:
         self.admission = AdmissionControl(max_sequences)
         self.metrics = RequestMetrics()
         self.lifecycle = lifecycle
-        self._workers = workers
+        self._threads = threads
         self._generations: set[Generation] = set()
         self._adapter = self._name_in_replies = ""
 
     def with_adapter(self, adapter: str, name_in_replies: str) -> "Frontend":
-        """A view whose requests use that adapter. It has this one's queue and metrics."""
+        """Return a view whose requests use `adapter`, and that shares this queue and metrics."""
         view = copy.copy(self)
         view._adapter, view._name_in_replies = adapter, name_in_replies
         return view
 
     @asynccontextmanager
     async def generate(
-        self, requests: Sequence[GenerationRequest], rid: str | None = None
+        self,
+        requests: Sequence[GenerationRequest],
+        rid: str | None = None,
+        job: PoolingJob | None = None,
     ) -> AsyncIterator[Generation]:
         """Admit the requests, wait for the model, and submit them. `rid` names the whole batch.
 
-        However the block ends, even by cancellation, nothing is left in the engine.
+        Leaving the block, even by cancellation, aborts every unfinished sequence.
         """
         with self._hold_adapters(requests) as adapted:
             generation = Generation(adapted, rid, self.admission, self.metrics)
             self._generations.add(generation)
             try:
                 async with self.lifecycle.use() as model:
-                    await generation.submit(self._named(model), self._workers)
+                    await generation.submit(self._named_for_replies(model), self._threads, job)
                 yield generation
             finally:
                 self._generations.remove(generation)
                 generation.close()
 
     def abort(self, rid: str | None, message: str) -> None:
-        """End the sequences that `rid` names. None names them all."""
+        """Abort the sequences that `rid` names, or all sequences if it is None."""
         for generation in self._generations:
             generation.abort(rid, message)
 
+    async def model_info(self) -> Mapping[str, object]:
+        return (await self._latest_model()).info
+
+    async def tokenizer(self) -> AsyncTokenizer:
+        """Return the tokenizer for a request that only tokenizes, and so needs no weights."""
+        return AsyncTokenizer(await self._latest_model(), self._threads)
+
     async def known_model(self) -> ServedModel:
-        """The model, for uses that need no weights. It is there during sleep too."""
-        return self._named(self.lifecycle.current_model or await self.lifecycle.model())
+        return self._named_for_replies(await self._latest_model())
 
     async def tokenize(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        tokenization = Tokenization(await self._model_with_tokenizer("prompt"), self._workers)
-        try:
-            return await tokenization.encode_text(text, add_special_tokens=add_special_tokens)
-        except TextError as error:
-            raise InvalidRequestError("prompt", str(error)) from None
+        return await (await self.tokenizer()).tokenize(text, add_special_tokens=add_special_tokens)
 
     async def tokenize_chat(self, chat: Chat) -> list[int]:
-        """The prompt that `generate` would make of the chat. It need not fit the context."""
-        tokenization = Tokenization(await self._model_with_tokenizer("messages"), self._workers)
-        try:
-            rendered = await tokenization.render(chat)
-            return await tokenization.encode_text(rendered, add_special_tokens=False)
-        except TextError as error:
-            raise InvalidRequestError("messages", str(error)) from None
+        return await (await self.tokenizer()).tokenize_chat(chat)
 
     async def detokenize(self, tokens: list[int], *, skip_special_tokens: bool) -> str:
-        model = await self._model_with_tokenizer("tokens")
-        check_token_ids("tokens", tokens, model.vocab_size)
-        tokenization = Tokenization(model, self._workers)
-        try:
-            return await tokenization.decode(tokens, skip_special_tokens=skip_special_tokens)
-        except TextError as error:
-            raise InvalidRequestError("tokens", str(error)) from None
+        tokenizer = await self.tokenizer()
+        return await tokenizer.detokenize(tokens, skip_special_tokens=skip_special_tokens)
 
     async def check_health(self, model: ServedModel) -> None:
-        """Raises `UnavailableError` unless the engine can make a token, or a vector."""
+        """Raise `UnavailableError` unless the engine can produce a token or an embedding."""
         engine = model.engine
-        # A busy engine's recent token is proof enough, and ours would wait behind the queue.
+        # A recent token proves that a busy engine works, and a probe would wait in its queue.
         if engine.busy and time.monotonic() - self.metrics.last_token_at <= _RECENT_TOKEN_S:
             return
         outputs: asyncio.Queue[Output] = asyncio.Queue()
         self.admission.admit(1)
         sampling = Sampling(max_new_tokens=int(model.generates), temperature=0)
-        sequence = engine.submit(
+        sequence_id = engine.submit(
             [0], sampling, outputs.put_nowait, pooling=None if model.generates else "lasttoken"
         )
         try:
@@ -108,7 +108,7 @@ class Frontend:
         except TimeoutError:
             raise UnavailableError(f"No token came within {_HEALTH_TIMEOUT_S} s.") from None
         finally:
-            engine.abort(sequence)
+            engine.abort(sequence_id)
             self.admission.release(1)
         if output.token is None and not output.pooled:
             raise UnavailableError(output.message)
@@ -125,11 +125,9 @@ class Frontend:
             )
         return nullcontext(requests)
 
-    def _named(self, model: ServedModel) -> ServedModel:
+    def _named_for_replies(self, model: ServedModel) -> ServedModel:
         return replace(model, name=self._name_in_replies) if self._adapter else model
 
-    async def _model_with_tokenizer(self, param: str) -> ServedModel:
-        model = await self.known_model()
-        if not model.tokenizer.has_vocabulary:
-            raise InvalidRequestError(param, "This server has no tokenizer.")
-        return model
+    async def _latest_model(self) -> ServedModel:
+        """Return the last verified snapshot, even during sleep. Wait for a load if none exists."""
+        return self.lifecycle.current_model or await self.lifecycle.model()

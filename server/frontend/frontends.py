@@ -1,21 +1,22 @@
-"""A frontend for each model, and which of them a request means."""
+"""Holds one `Frontend` for each model, and routes a request by the model name that it gives."""
 
 from server.frontend.errors import UnknownModelError
 from server.frontend.frontend import Frontend
 from server.frontend.lifecycle import Lifecycle
-from server.frontend.offload import Workers
+from server.frontend.offload import TextThreads
 
-_NAME_CHARS = 200
+_SHOWN_NAME_CHARS = 200
 
 
 class Frontends:
+    """Each model has its own queue, so a flood of requests for one cannot starve another."""
+
     def __init__(
         self, lifecycle: Lifecycle, max_sequences: int, other_names: tuple[str, ...] = ()
     ) -> None:
-        """Each model has a queue of its own, so a flood for one turns no other's requests away."""
-        self.lifecycle, workers = lifecycle, Workers()
+        self.lifecycle, threads = lifecycle, TextThreads()
         self.by_name = {
-            name: Frontend(model, max_sequences, workers)
+            name: Frontend(model, max_sequences, threads)
             for name, model in lifecycle.models.items()
         }
         self.first = next(iter(self.by_name.values()))
@@ -23,13 +24,16 @@ class Frontends:
         self.base_names = (*self.by_name, *other_names)
 
     def pick(self, name: str | None) -> Frontend:
-        """With one model, any name but an adapter's means that model. No name means the first."""
+        """Return the frontend for a model or adapter name, or the first one if `name` is None.
+
+        A server with a single model accepts any name.
+        """
         if name is not None and name not in self.base_names and (view := self._pick_adapter(name)):
             return view
         if name is None or not self.has_several:
             return self.first
         if name not in self.by_name:
-            shown = name[:_NAME_CHARS]
+            shown = name[:_SHOWN_NAME_CHARS]
             raise UnknownModelError(f"There is no model {shown!r}. /v1/models lists them.")
         return self.by_name[name]
 
@@ -37,11 +41,11 @@ class Frontends:
         return list(self.by_name.values()) if name is None else [self.pick(name)]
 
     def adapter_name(self, base: str, adapter: str) -> str:
-        """In replies and in /v1/models."""
+        """Return the name under which replies and /v1/models show an adapter."""
         return f"{base}:{adapter}" if self.has_several else adapter
 
     def _pick_adapter(self, name: str) -> Frontend | None:
-        """`BASE:NAME` always means an adapter. `NAME` does if one has, or had, that name."""
+        """Resolve `BASE:NAME`, or a bare `NAME` that an adapter has or had before its unload."""
         base, _, adapter = name.rpartition(":")
         has_base = base in self.base_names
         if self.has_several and base and not has_base:
@@ -54,6 +58,6 @@ class Frontends:
         ]
         if not (owners and adapter):
             return None
-        if owners[1:]:
+        if len(owners) > 1:
             raise UnknownModelError(f"Several models have an adapter {adapter!r}. Send BASE:NAME.")
         return self.by_name[owners[0]].with_adapter(adapter, self.adapter_name(owners[0], adapter))

@@ -1,25 +1,39 @@
-"""The sequences of one call to `Frontend.generate`, and the wait for their events."""
+"""Tracks the sequences of one `Frontend.generate` call, and delivers their events to the route."""
 
 import asyncio
 import time
 from collections.abc import AsyncIterator, Sequence
+from typing import Protocol
 
 from server.frontend import limits
 from server.frontend.admission import AdmissionControl
 from server.frontend.errors import InvalidRequestError
-from server.frontend.events import Event
+from server.frontend.events import SequenceEvent
 from server.frontend.inputs import tokenize_requests
 from server.frontend.lifecycle import ServedModel
 from server.frontend.metrics import RequestMetrics
-from server.frontend.offload import Pacer, Workers
+from server.frontend.offload import Pacer, TextThreads
 from server.frontend.request import GenerationRequest
 from server.frontend.sequence import SequenceState
+from server.frontend.tokenization import AsyncTokenizer
+
+
+class PoolingJob(Protocol):
+    async def prepare(
+        self, requests: Sequence[GenerationRequest], model: ServedModel, tokenizer: AsyncTokenizer
+    ) -> list[GenerationRequest]:
+        """Rewrite each request with the prompt and the pooling that `model` calls for."""
 
 
 class Generation:
-    """Read it with either `stream` or `result`. If one sequence fails, both raise its error."""
+    """A batch of sequences. Read it with either `stream` or `result`.
 
-    model: ServedModel  # from `submit` on
+    Invariants:
+    - `_unfinished` is the number of sequences that this batch holds in `AdmissionControl`.
+    - After one sequence fails, `stream` and `result` raise the first error.
+    """
+
+    model: ServedModel  # set by `submit`
 
     def __init__(
         self,
@@ -28,27 +42,31 @@ class Generation:
         admission: AdmissionControl,
         metrics: RequestMetrics,
     ) -> None:
-        """Takes a place for each sequence. `close` gives back those that are left."""
         self.sequences: list[SequenceState] = []
         self._requests = requests
         self._rid = rid
         self._admission = admission
         self._metrics = metrics
         self._arrived_at = time.monotonic()
-        self._early_aborts: dict[str | None, str] | None = {}  # None once all are submitted
+        self._is_submitted = False
+        self._early_aborts: dict[str | None, str] = {}  # messages by rid, to replay after `submit`
         self._text_bytes = 0
         self._error: Exception | None = None
-        self._updated: dict[int, SequenceState] = {}  # by index, in the order of their news
+        self._updated: dict[int, SequenceState] = {}  # those with unread events, oldest first
         self._streaming = False
         self._wake = asyncio.Event()
         self._unfinished = sum(request.params.n for request in requests)
         admission.admit(self._unfinished)
 
-    async def submit(self, model: ServedModel, workers: Workers) -> None:
-        """Nothing reaches the engine unless every request is valid."""
+    async def submit(
+        self, model: ServedModel, threads: TextThreads, job: PoolingJob | None
+    ) -> None:
+        """Bind the batch to `model` and submit it, but only if every request is valid."""
         self.model = model
-        batch = await tokenize_requests(self._requests, model, workers)
-        pacer = Pacer()
+        requests, tokenizer = self._requests, AsyncTokenizer(model, threads)
+        if job is not None:
+            requests = await job.prepare(requests, model, tokenizer)
+        batch, pacer = await tokenize_requests(requests, model, tokenizer), Pacer()
         for tokenized in batch:
             prompt = tokenized.prompt.tolist()
             for sample_index in range(tokenized.request.params.n):
@@ -64,12 +82,12 @@ class Generation:
                 self.sequences.append(sequence)
                 sequence.submit(prompt)
                 await pacer.pause()
-        early_aborts, self._early_aborts = self._early_aborts, None
-        for rid, message in (early_aborts or {}).items():
+        self._is_submitted = True
+        for rid, message in self._early_aborts.items():
             self.abort(rid, message)
 
-    async def stream(self) -> AsyncIterator[tuple[SequenceState, list[Event]]]:
-        """Events as they happen. Deltas that come while the reader is away are merged."""
+    async def stream(self) -> AsyncIterator[tuple[SequenceState, list[SequenceEvent]]]:
+        """Yield events as they happen. Deltas that arrive while the reader is busy are merged."""
         self._streaming = True
         while self._unfinished or self._updated or self._error:
             if self._updated:
@@ -82,7 +100,7 @@ class Generation:
                 await self._wake.wait()
 
     async def result(self) -> list[SequenceState]:
-        """Every sequence, in order, once all have finished. Each still has all its events."""
+        """Wait for all sequences to finish, and return them in order with their events unread."""
         while self._unfinished and self._error is None:
             await self._wake.wait()
             self._wake.clear()
@@ -91,8 +109,8 @@ class Generation:
         return list(self.sequences)
 
     def abort(self, rid: str | None, message: str) -> None:
-        """End the sequences that `rid` names. None names them all."""
-        if self._early_aborts is not None:
+        """Abort the sequences that `rid` names, or all sequences if it is None."""
+        if not self._is_submitted:
             self._early_aborts[rid] = message
         for sequence in self.sequences:
             if rid in (None, self._rid, sequence.request.rid, sequence.id):
@@ -101,8 +119,8 @@ class Generation:
     def close(self) -> None:
         for sequence in self.sequences:
             sequence.abort("The request has ended.")
-        self._admission.release(self._unfinished)  # those that were never submitted
-        # Sequences refer back to this object. Break the cycle, so that they are freed at once.
+        self._admission.release(self._unfinished)  # Only unsubmitted sequences are left.
+        # Each sequence refers back to this object. Break the cycle to free them without the GC.
         self.sequences.clear()
         self._updated.clear()
 
@@ -111,7 +129,7 @@ class Generation:
             self._unfinished -= 1
             self._admission.release(1)
         self._text_bytes += sequence.new_text_bytes
-        if self._text_bytes > limits.OUTPUT_BYTES:  # Only now is the tokens' length known.
+        if self._text_bytes > limits.OUTPUT_BYTES:  # This size is unknown at admission.
             message = f"The output has passed the limit of {limits.OUTPUT_BYTES:,} bytes of text."
             self._error = self._error or InvalidRequestError(None, message)
         elif sequence.error is not None:

@@ -1,8 +1,7 @@
-"""From a request to the engine's terms: the prompt as token ids, checked against the model."""
+"""Turns requests into the engine's inputs: validated token ids, sampling values and grammars."""
 
 from array import array
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from msgspec import Struct, structs
@@ -12,43 +11,50 @@ from server.frontend import limits
 from server.frontend.errors import InvalidRequestError
 from server.frontend.grammar.batch import compile_grammars
 from server.frontend.lifecycle import ServedModel
-from server.frontend.offload import Pacer, Workers
+from server.frontend.offload import Pacer
 from server.frontend.request import Chat, GenerationRequest, Pair, SamplingParams
-from server.frontend.text.errors import TextError
-from server.frontend.tokenization import Tokenization, check_token_ids
+from server.frontend.tokenization import AsyncTokenizer, attribute_errors, check_token_ids
 
 if TYPE_CHECKING:
     from server.frontend.parsers.reply import ReplyFormat
 
-_MAX_TEMPERATURE = 1e6  # as flat as any higher one, and finite in float32
+_MAX_TEMPERATURE = 1e6  # samples as uniformly as any higher value, and is finite in float32
+_NEUTRAL_SAMPLING = {
+    "temperature": 1.0,
+    "top_p": 1.0,
+    "top_k": -1,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+}
 
 
 class TokenizedRequest(Struct):
     request: GenerationRequest
     prompt: "array[int]"  # a tenth of the size of a list
     echo: str
-    reply_format: "ReplyFormat | None"  # None for a reply that is all text
+    reply_format: "ReplyFormat | None"  # None if the reply is plain text
     sampling: Sampling
     grammar: Grammar | None = None
 
 
 async def tokenize_requests(
-    requests: Sequence[GenerationRequest], model: ServedModel, workers: Workers
+    requests: Sequence[GenerationRequest], model: ServedModel, tokenizer: AsyncTokenizer
 ) -> list[TokenizedRequest]:
-    if model.task and not model.generates and not all(each.pooling for each in requests):
+    """Tokenize and validate a batch against one model snapshot, and compile its grammars."""
+    if model.task and not model.generates and not all(request.pooling for request in requests):
         route = "/v1/embeddings" if model.task.kind == "embed" else "/v1/rerank"
         raise InvalidRequestError(None, f"This model does not generate text. Use {route}.")
-    entries = sum(each.params.n * _sampling_entries(each.params) for each in requests)
+    entries = sum(request.params.n * _sampling_entries(request.params) for request in requests)
     what = "logit biases, stop token ids and stop string characters, over all its sequences"
     limits.check(entries, limits.SAMPLING_ENTRIES, what, None)
-    tokenization, pacer = Tokenization(model, workers), Pacer()
     batch: list[TokenizedRequest] = []
-    prompt_tokens = 0
-    for index, given in enumerate(requests):
-        with _blaming(given.prompt_param, index if len(requests) > 1 else None):
-            request, prompt, reply_format = await _encode(given, model, tokenization)
-            echo = await _check_prompt(request, prompt, model, tokenization)
-            # Prompts that share their parameters share the result, however large logit_bias is.
+    prompt_tokens, pacer = 0, Pacer()
+    for index, original in enumerate(requests):
+        with attribute_errors(original.prompt_param, index if len(requests) > 1 else None):
+            request, prompt, reply_format = await _encode(original, model, tokenizer)
+            _check_prompt(request, prompt, model)
+            echo = await _echo(request, prompt, tokenizer) if request.echo else ""
+            # Resolve shared parameters only once, because logit_bias can be large.
             is_shared = batch and batch[-1].request.params is request.params
             sampling = batch[-1].sampling if is_shared else _sampling(request, model)
         prompt_tokens += request.params.n * len(prompt)
@@ -57,9 +63,9 @@ async def tokenize_requests(
         batch.append(TokenizedRequest(request, array("i", prompt), echo, reply_format, sampling))
         await pacer.pause()
     _set_output_lengths(batch, model.context_length)
-    grammars = await compile_grammars([each.request.params.constraint for each in batch], model)
-    for each, grammar in zip(batch, grammars, strict=True):
-        each.grammar = grammar
+    constraints = [tokenized.request.params.constraint for tokenized in batch]
+    for tokenized, grammar in zip(batch, await compile_grammars(constraints, model), strict=True):
+        tokenized.grammar = grammar
     return batch
 
 
@@ -67,50 +73,37 @@ def _sampling_entries(params: SamplingParams) -> int:
     return len(params.logit_bias) + len(params.stop_token_ids) + sum(map(len, params.stop))
 
 
-@contextmanager
-def _blaming(prompt_param: str, index: int | None) -> Iterator[None]:
-    """In a batch, an error says which prompt it is about."""
-    try:
-        yield
-    except (TextError, InvalidRequestError) as error:
-        param = error.param if isinstance(error, InvalidRequestError) else prompt_param
-        where = "" if index is None else f"{prompt_param}[{index}]: "
-        raise InvalidRequestError(param, f"{where}{error}") from None
-
-
 async def _encode(
-    request: GenerationRequest, model: ServedModel, tokenization: Tokenization
+    request: GenerationRequest, model: ServedModel, tokenizer: AsyncTokenizer
 ) -> tuple[GenerationRequest, list[int], "ReplyFormat | None"]:
-    """A chat's tools and reasoning can change the request's constraint."""
-    given, params, keep = request.prompt, request.params, request.keep_last_tokens
+    """Encode and truncate the prompt. Return the request too, as tools can add a constraint."""
+    source, params, keep = request.prompt, request.params, request.keep_last_tokens
     reply_format = None
-    if isinstance(given, Chat):
-        rendered = await tokenization.render(given)
-        prompt = await tokenization.encode_prompt(rendered, will_truncate=keep is not None)
-        reply_format, held = await tokenization.plan_reply(given, rendered, params.constraint)
-        if held is not params.constraint:
-            request = structs.replace(request, params=structs.replace(params, constraint=held))
-    elif isinstance(given, str):
-        prompt = await tokenization.encode_prompt(given, will_truncate=keep is not None)
-    elif isinstance(given, Pair):
-        prompt = await tokenization.encode_prompt(given, will_truncate=False)
+    if isinstance(source, Chat):
+        rendered = await tokenizer.render(source)
+        prompt = await tokenizer.encode_prompt(rendered, will_truncate=keep is not None)
+        reply_format, constraint = await tokenizer.plan_reply(source, rendered, params.constraint)
+        if constraint is not params.constraint:
+            request = structs.replace(
+                request, params=structs.replace(params, constraint=constraint)
+            )
+    elif isinstance(source, str | Pair):
+        prompt = await tokenizer.encode_prompt(source, will_truncate=keep is not None)
     else:
-        prompt = given
+        prompt = source
+    # A classifier scores the last token that is not padding.
     while model.task and len(prompt) > 1 and prompt[-1] == model.task.pad_token_id:
         prompt.pop()
     if keep == -1:
         keep = max(1, model.context_length - _claimed_length(params))
     if keep is not None and len(prompt) > keep:
         prompt = prompt[-keep:]
-        request = structs.replace(request, prompt=prompt)  # so that an echo is of what is kept
+        request = structs.replace(request, prompt=prompt)  # Echo only the tokens that are kept.
     return request, prompt, reply_format
 
 
-async def _check_prompt(
-    request: GenerationRequest, prompt: list[int], model: ServedModel, tokenization: Tokenization
-) -> str:
-    """Returns its text, if that is to be echoed."""
-    given, param, context = request.prompt, request.prompt_param, model.context_length
+def _check_prompt(request: GenerationRequest, prompt: list[int], model: ServedModel) -> None:
+    param, context = request.prompt_param, model.context_length
     if not prompt:
         raise InvalidRequestError(param, f"The prompt in {param} is empty.")
     if len(prompt) + (request.params.max_new_tokens != 0) > context:
@@ -125,76 +118,81 @@ async def _check_prompt(
         raise InvalidRequestError(
             "logprob_start_len", f"logprob_start_len is past the prompt's {len(prompt)} tokens."
         )
-    if not request.echo:
-        return ""
-    if isinstance(given, str):
-        return given
-    skip = request.params.skip_special_tokens
-    return await tokenization.decode(prompt, skip_special_tokens=skip)
+
+
+async def _echo(request: GenerationRequest, prompt: list[int], tokenizer: AsyncTokenizer) -> str:
+    if isinstance(request.prompt, str):
+        return request.prompt
+    return await tokenizer.decode(prompt, skip_special_tokens=request.params.skip_special_tokens)
 
 
 def _set_output_lengths(batch: Sequence[TokenizedRequest], context_length: int) -> None:
-    """Cut each to the context. Those that name no length share what the limits leave."""
-    tokens = logprobs = open_sequences = open_logprobs = 0
-    for each in batch:
-        request, params = each.request, each.request.params
-        per_token = 0
+    """Set each request's `max_new_tokens`, within the context and the limits on a batch.
+
+    Requests that give no length divide the rest of those limits among themselves.
+    """
+    tokens = logprobs = unbounded_sequences = unbounded_logprobs = 0
+    for tokenized in batch:
+        request, params = tokenized.request, tokenized.request.params
+        logprobs_per_token = 0
         if request.logprobs is not None:
-            per_token = params.n * (1 + request.logprobs + len(request.token_ids_logprob))
+            logprobs_per_token = params.n * (1 + request.logprobs + len(request.token_ids_logprob))
         if request.prompt_logprobs_from is not None:
-            logprobs += per_token * (len(each.prompt) - request.prompt_logprobs_from)
+            logprobs += logprobs_per_token * (len(tokenized.prompt) - request.prompt_logprobs_from)
         if params.max_new_tokens is None:
-            open_sequences += params.n
-            open_logprobs += per_token
-        length = min(_claimed_length(params), context_length - len(each.prompt))
+            unbounded_sequences += params.n
+            unbounded_logprobs += logprobs_per_token
+        length = min(_claimed_length(params), context_length - len(tokenized.prompt))
         tokens += params.n * length
-        logprobs += per_token * length
+        logprobs += logprobs_per_token * length
     remedy = "Split it, or ask for fewer tokens"
     limits.check(tokens, limits.OUTPUT_TOKENS, "output tokens, in all its sequences", None, remedy)
     what = "logprobs, which is sequences x tokens x (1 + alternatives)"
     limits.check(logprobs, limits.LOGPROBS, what, None, f"{remedy} or alternatives")
 
-    spare = (limits.OUTPUT_TOKENS - tokens) // max(1, open_sequences)
-    if open_logprobs:
-        spare = min(spare, (limits.LOGPROBS - logprobs) // open_logprobs)
-    for each in batch:
-        params = each.request.params
+    spare = (limits.OUTPUT_TOKENS - tokens) // max(1, unbounded_sequences)
+    if unbounded_logprobs:
+        spare = min(spare, (limits.LOGPROBS - logprobs) // unbounded_logprobs)
+    for tokenized in batch:
+        params = tokenized.request.params
         wanted = _claimed_length(params) + (spare if params.max_new_tokens is None else 0)
-        length = min(wanted, context_length - len(each.prompt))
-        each.sampling = structs.replace(
-            each.sampling, max_new_tokens=length, min_new_tokens=min(params.min_new_tokens, length)
+        length = min(wanted, context_length - len(tokenized.prompt))
+        tokenized.sampling = structs.replace(
+            tokenized.sampling,
+            max_new_tokens=length,
+            min_new_tokens=min(params.min_new_tokens, length),
         )
 
 
 def _claimed_length(params: SamplingParams) -> int:
+    """Return the number of output tokens that must be reserved for a request."""
     return max(1, params.min_new_tokens) if params.max_new_tokens is None else params.max_new_tokens
 
 
 def _sampling(request: GenerationRequest, model: ServedModel) -> Sampling:
-    """All but the lengths and the seed, which differ between sequences."""
+    """Resolve the sampling values, except the lengths and the seed, which vary by sequence."""
     params, tokenizer, vocab_size = request.params, model.tokenizer, model.vocab_size
     if params.stop and not tokenizer.has_vocabulary:
         raise InvalidRequestError("stop", "This server has no tokenizer. Use stop_token_ids.")
     check_token_ids("logit_bias", params.logit_bias, vocab_size)
     check_token_ids("stop_token_ids", params.stop_token_ids, vocab_size)
     stop_ids = set(params.stop_token_ids)
-    if not params.ignore_eos or params.constraint:  # nothing can follow the end of a grammar
+    if not params.ignore_eos or params.constraint:  # No token can follow the end of a grammar.
         turn_ends = tokenizer.turn_end_ids if isinstance(request.prompt, Chat) else ()
-        stop_ids.update(e for e in (*tokenizer.end_token_ids, *turn_ends) if 0 <= e < vocab_size)
+        end_ids = (*tokenizer.end_token_ids, *turn_ends)
+        stop_ids.update(token_id for token_id in end_ids if 0 <= token_id < vocab_size)
 
-    def chosen(name: str, neutral: float) -> float:
-        value: float | None = getattr(params, name)
-        return tokenizer.sampling_defaults.get(name, neutral) if value is None else value
-
-    top_p = chosen("top_p", 1.0)  # At 0 only the likeliest token is left.
+    values = _NEUTRAL_SAMPLING | dict(tokenizer.sampling_defaults)
+    values |= {name: value for name in values if (value := getattr(params, name)) is not None}
+    is_greedy = values["top_p"] == 0  # Only the most likely token is left.
     return Sampling(
-        temperature=min(chosen("temperature", 1.0), _MAX_TEMPERATURE) if top_p else 0.0,
-        top_p=top_p or 1.0,
-        top_k=int(min(chosen("top_k", -1), vocab_size)),
-        min_p=chosen("min_p", 0.0),
+        temperature=0.0 if is_greedy else min(values["temperature"], _MAX_TEMPERATURE),
+        top_p=values["top_p"] or 1.0,
+        top_k=int(min(values["top_k"], vocab_size)),
+        min_p=values["min_p"],
         frequency_penalty=params.frequency_penalty,
         presence_penalty=params.presence_penalty,
-        repetition_penalty=chosen("repetition_penalty", 1.0),
+        repetition_penalty=values["repetition_penalty"],
         stop_token_ids=tuple(sorted(stop_ids)),
         logit_bias=tuple(params.logit_bias.items()),
     )

@@ -1,4 +1,4 @@
-"""The most that one request may ask for. docs/reference/limits.md states each, in this order."""
+"""The limits on one request. The manual lists each of them, in this order."""
 
 from server.frontend.errors import InvalidRequestError
 
@@ -22,8 +22,8 @@ RID_CHARS = 256
 TOOLS = 1024
 TOOL_NAME_CHARS = 256
 JSON_DEPTH = 64  # of a tool's parameters, or a call's arguments
-ARGUMENT_VALUES = 2**19  # commas and opening brackets in arguments that come as JSON text
-SPELLED_TOKENS = 2**16  # special tokens that are kept as text
+ARGUMENT_VALUES = 2**19  # commas and opening brackets in arguments sent as JSON text
+SPELLED_TOKENS = 2**16  # special tokens in messages, which are escaped to stay text
 
 # One text. The tokenizer needs about 100 bytes of memory for each byte, and 250 for each token.
 TEXT_BYTES = 4 * 2**20

@@ -1,4 +1,4 @@
-"""Token counts and latencies. They are plain numbers, because some change with every token."""
+"""Token counts and latencies for /metrics, kept as plain numbers since some change per token."""
 
 import math
 from bisect import bisect_left
@@ -35,13 +35,13 @@ class RequestMetrics:
         self.request_latency = Histogram(_SECONDS)
         self.prompt_length = Histogram(_TOKENS)
         self.output_length = Histogram(_TOKENS)
-        # Each series is there from the start, or a rate would miss its first event.
+        # Start each series at zero, or Prometheus' rate() would miss its first event.
         self.finished = Counter(stop=0, length=0, abort=0, error=0)
 
     def record_end(
         self, reason: FinishReason | None, seconds: float, prompt_tokens: int, output_tokens: int
     ) -> None:
-        """`reason` is None for a sequence that failed."""
+        """Record a finished sequence. `reason` is None if the sequence failed."""
         self.finished["error" if reason is None else str(reason.__struct_config__.tag)] += 1
         if reason is not None and not isinstance(reason, Aborted):
             self.request_latency.observe(seconds)

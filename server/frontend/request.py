@@ -1,4 +1,4 @@
-"""What a caller asks for, in terms that belong to no protocol."""
+"""A request as protocol-independent data, which routes build without knowing the model."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
@@ -10,13 +10,13 @@ from server.frontend.grammar.constraint import Constraint
 
 
 class SamplingParams(Struct, frozen=True, kw_only=True):
-    """The protocol has checked each range. The frontend checks whatever depends on the model."""
+    """The route checks each value's range. The frontend checks what depends on the model."""
 
     n: int = 1
-    max_new_tokens: int | None = None  # None runs to the end of the context
+    max_new_tokens: int | None = None  # None generates to the end of the context
     min_new_tokens: int = 0
     seed: int | None = None
-    # These five take the checkpoint's value, if it has one, when they are None.
+    # For these five, None selects the checkpoint's default.
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
@@ -34,7 +34,7 @@ class SamplingParams(Struct, frozen=True, kw_only=True):
 
 
 class NamedTool(Struct, frozen=True):
-    """A choice of the one tool to call."""
+    """A `tool_choice` that forces a call to one tool."""
 
     name: str
 
@@ -43,53 +43,62 @@ ToolChoice = Literal["auto", "none", "required"] | NamedTool
 
 
 class Chat(Struct, frozen=True):
-    """Messages and tools are in transformers' form, as plain JSON values.
+    """A conversation, with messages and tools as plain JSON values in transformers' format.
 
-    A message has a `role` (system, user, assistant or tool) and a string as `content`. An
-    assistant's may add `reasoning_content`, and `tool_calls`, each of them
-    `{"id", "type": "function", "function": {"name", "arguments"}}`, where the arguments are an
-    object or its JSON text. A tool's message names its call in `tool_call_id`.
+    A message has a `role` (system, user, assistant or tool) and a string `content`. An assistant
+    message may add `reasoning_content` and `tool_calls`. Each call is
+    `{"id", "type": "function", "function": {"name", "arguments"}}`, where `arguments` is an object
+    or its JSON text. A tool message names its call in `tool_call_id`.
 
     A tool is `{"type": "function", "function": {"name", "description", "parameters", "strict"}}`,
-    of which the function needs only its name.
+    in which only `name` is required.
     """
 
     messages: Sequence[Mapping[str, Any]]
     add_generation_prompt: bool = True
-    variables: Mapping[str, object] = {}  # for the chat template
+    variables: Mapping[str, object] = {}  # passed to the chat template
     tools: Sequence[Mapping[str, Any]] = ()
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
-    thinking: bool | None = None  # the template's switch; None leaves it at its default
+    thinking: bool | None = None  # the template's `enable_thinking`; None keeps its default
     continue_final_message: bool = False  # overrides `add_generation_prompt`
 
     @property
     def offered_tools(self) -> Sequence[Mapping[str, Any]]:
-        """A model that must not call is shown no tool, so it has no reason to."""
+        """Return the tools to show the model: none if it must not call, so it has no cause to."""
         return () if self.tool_choice == "none" else self.tools
+
+    @property
+    def forces_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    @property
+    def involves_tools(self) -> bool:
+        history = ("tool_calls" in turn or "tool_call_id" in turn for turn in self.messages)
+        return bool(self.tools) or self.forces_call or any(history)
 
 
 class Pair(NamedTuple):
-    """Two texts, which the tokenizer joins in its own way."""
+    """Two texts, which the tokenizer joins with its own pair template."""
 
     first: str
     second: str
 
 
 class GenerationRequest(Struct, frozen=True, kw_only=True):
-    """One prompt, to be continued `params.n` times. A batch is a list of these."""
+    """One prompt, to be sampled `params.n` times. A batch is a list of these."""
 
     rid: str
     prompt: str | list[int] | Chat | Pair
     params: SamplingParams
     prompt_param: str = "prompt"  # the key to name in an error about the prompt
-    logprobs: int | None = None  # how many alternatives; None reports no logprob at all
+    logprobs: int | None = None  # the number of alternatives; None reports no logprobs
     prompt_logprobs_from: int | None = None  # the first prompt position to report
     token_ids_logprob: tuple[int, ...] = ()  # with `logprobs`: tokens to score at each position
     echo: bool = False  # report the prompt as text
     keep_last_tokens: int | None = None  # truncates the prompt; -1 keeps as many as fit
-    cache_salt: str = ""  # only requests with the same one share cached prefixes
+    cache_salt: str = ""  # only requests with equal salts share cached prefixes
     priority: int = 0  # orders the queue
-    adapter: str = ""  # by name; otherwise the one that the model's name selects, if any
-    adapter_id: int = 0  # the frontend fills it in
-    pooling: Pooling | None = None  # asks for `SequenceState.pooled`, and for no token
+    adapter: str = ""  # a name; if empty, the request's model name may select an adapter
+    adapter_id: int = 0  # set by the frontend
+    pooling: Pooling | None = None  # requests `SequenceState.pooled` instead of tokens

@@ -1,4 +1,4 @@
-"""One sequence as the front sees it: the engine's outputs come in, and events go out."""
+"""Converts the engine's outputs for one sequence into events."""
 
 import time
 from array import array
@@ -11,10 +11,10 @@ from server.errors import UnavailableError
 from server.frontend.errors import GenerationError, InvalidRequestError
 from server.frontend.events import (
     Aborted,
-    Event,
     Finished,
     FinishReason,
     ReachedLength,
+    SequenceEvent,
     Started,
     Stopped,
     TextDelta,
@@ -24,11 +24,16 @@ from server.frontend.lifecycle import ServedModel
 from server.frontend.metrics import RequestMetrics
 from server.frontend.text.detokenizer import Detokenizer, StopStrings
 
-_SEED_STRIDE = 0x9E3779B97F4A7C15  # SplitMix64's. With a stride of 1, seeds 1 and 2 would overlap.
+_SEED_STRIDE = 0x9E3779B97F4A7C15  # from SplitMix64; a stride of 1 would overlap nearby seeds
 
 
 class SequenceState:
-    """Collects outputs until they are taken, so the engine never waits for a slow reader."""
+    """Buffers a sequence's outputs until they are read, so the engine never waits for a client.
+
+    Invariants:
+    - `take_events` returns each event exactly once.
+    - `on_update` is called after every change, and exactly once with `done` set.
+    """
 
     def __init__(
         self,
@@ -41,60 +46,58 @@ class SequenceState:
         arrived_at: float,
         on_update: Callable[["SequenceState"], None],
     ) -> None:
-        """`index` counts across the batch, `sample_index` up to `n`."""
         request, params = tokenized.request, tokenized.request.params
+        self.model = model
         self.request = request
         self.prompt = tokenized.prompt
-        self.index = index
-        self.sample_index = sample_index
+        self.index = index  # within the batch
+        self.sample_index = sample_index  # among the prompt's `n` samples
         self.id = request.rid if params.n == 1 else f"{request.rid}_{sample_index}"
         self.completion_tokens = 0
         self.cached_tokens = 0
         self.weight_version = model.engine.weight_version
-        self.pooled = b""  # float32
-        self.new_text_bytes = 0  # what the latest output added
+        self.pooled = b""  # a float32 vector
+        self.new_text_bytes = 0  # added by the latest output
         self.error: Exception | None = None
         self.done = False
 
         self._tokenized = tokenized
         self._engine = model.engine
         self._engine_id = -1
-        self._vocab_size = model.vocab_size
         self._metrics = metrics
         self._on_update = on_update
         self._arrived_at = self._updated_at = arrived_at
         self._has_output = self._start_reported = False
         self._finish_reason: FinishReason | None = None
-        # What is not yet taken is kept packed, since a whole reply can have millions of tokens.
+        # Unread output is stored packed, because a whole reply can have millions of tokens.
         self._prompt_logprobs = PackedLogprobs()
         self._text = bytearray()
         self._token_ids = array("i")
         self._logprobs = PackedLogprobs()
         reply = tokenized.reply_format
-        self._parser = reply.parser() if reply else None  # It takes the text, if there is one.
+        self._parser = reply.parser() if reply else None  # if set, buffers instead of `_text`
         self._detokenizer = Detokenizer(
             model.tokenizer,
             skip_special_tokens=params.skip_special_tokens,
             markers=reply.markers if reply else (),
         )
-        self._stops = StopStrings(params.stop, keep_match=params.no_stop_trim)
+        self._stop_strings = StopStrings(params.stop, keep_match=params.no_stop_trim)
 
     def submit(self, prompt: list[int]) -> None:
-        """`prompt` is `self.prompt` as a list. All samples of a prompt can share one."""
+        """Submit the sequence. `prompt` is `self.prompt` as a list, which all samples share."""
         request, params = self.request, self.request.params
-        seed = (
-            None
-            if params.seed is None
-            else (params.seed + self.sample_index * _SEED_STRIDE) % 2**63
-        )
+        if (seed := params.seed) is not None:
+            seed = (seed + self.sample_index * _SEED_STRIDE) % 2**63
+        if (logprobs := request.logprobs) is not None:
+            logprobs = min(logprobs, self.model.vocab_size)
         scored_from = len(self.prompt)
         if request.prompt_logprobs_from is not None:
-            scored_from = max(request.prompt_logprobs_from, 1)  # Nothing predicts the first token.
+            scored_from = max(request.prompt_logprobs_from, 1)  # The first token has no logprob.
         self._engine_id = self._engine.submit(
             prompt,
             structs.replace(self._tokenized.sampling, seed=seed),
             self._receive,
-            logprobs=None if request.logprobs is None else min(request.logprobs, self._vocab_size),
+            logprobs=logprobs,
             prompt_logprobs_from=scored_from if scored_from < len(self.prompt) else None,
             token_ids_logprob=request.token_ids_logprob,
             grammar=self._tokenized.grammar,
@@ -106,17 +109,16 @@ class SequenceState:
 
     @property
     def latency(self) -> float:
-        """Seconds from the request's arrival to the latest output."""
+        """Return the seconds from the request's arrival to its latest output."""
         return self._updated_at - self._arrived_at
 
     @property
     def reasoning_tokens(self) -> int:
-        """How many of the completion tokens."""
         return self._parser.reasoning_tokens if self._parser else 0
 
-    def take_events(self) -> list[Event]:
-        """What has happened since the last call."""
-        events: list[Event] = [] if self._start_reported else [self._started()]
+    def take_events(self) -> list[SequenceEvent]:
+        """Return the events since the last call."""
+        events: list[SequenceEvent] = [] if self._start_reported else [self._started_event()]
         text = self._text.decode()
         if self._parser and (deltas := self._parser.take()):
             if isinstance(last := deltas[-1], TextDelta):
@@ -136,10 +138,10 @@ class SequenceState:
     def abort(self, message: str) -> None:
         if not self.done:
             self._updated_at = time.monotonic()
-            self._end(Aborted(message))
+            self._finish(Aborted(message))
             self._on_update(self)
 
-    def _started(self) -> Started:
+    def _started_event(self) -> Started:
         self._start_reported = True
         if (start := self.request.prompt_logprobs_from) is None:
             return Started(self._tokenized.echo)
@@ -150,43 +152,43 @@ class SequenceState:
 
     def _receive(self, output: Output) -> None:
         if output.finish in ("grammar", "error", "unavailable"):
-            self.error = self._failure(output)
-            self._end(None)
+            self.error = self._error_for(output)
+            self._finish(None)
         else:
-            self._record(output)
+            self._record_output(output)
             if output.token is not None:
-                self._append(output.token, output)
+                self._append_token(output.token, output)
             has_all_calls = self._parser is not None and self._parser.is_done
-            if self._stops.matched is not None:
-                self._end(Stopped(self._stops.matched))
+            if self._stop_strings.matched is not None:
+                self._finish(Stopped(self._stop_strings.matched))
             elif (output.finish == "stop" or has_all_calls) and output.token is not None:
-                self._end(Stopped(output.token))
+                self._finish(Stopped(output.token))
             elif output.finish is not None:
-                self._end(ReachedLength(self.completion_tokens))
+                self._finish(ReachedLength(self.completion_tokens))
         self._on_update(self)
 
-    def _failure(self, output: Output) -> Exception:
+    def _error_for(self, output: Output) -> Exception:
         if output.finish == "grammar" and (constraint := self.request.params.constraint):
             where = f"in {constraint.param} failed after {self.completion_tokens} tokens"
             return InvalidRequestError(constraint.param, f"The grammar {where}: {output.message}")
-        kind = UnavailableError if output.finish == "unavailable" else GenerationError
-        return kind(output.message)
+        error_class = UnavailableError if output.finish == "unavailable" else GenerationError
+        return error_class(output.message)
 
-    def _record(self, output: Output) -> None:
+    def _record_output(self, output: Output) -> None:
         now, metrics = time.monotonic(), self._metrics
         if self._has_output:
             metrics.inter_token_latency.observe(now - self._updated_at)
         else:
             self._has_output = True
             self.cached_tokens, self.pooled = output.cached_tokens, output.pooled
-            self.weight_version = self._engine.weight_version  # an update may have held it
+            self.weight_version = self._engine.weight_version  # An update may have delayed it.
             self._prompt_logprobs = output.prompt_logprobs or self._prompt_logprobs
             metrics.prompt_tokens += len(self.prompt)
             metrics.queue_time.observe(max(0, output.admitted_at - self._arrived_at))
             metrics.first_token_latency.observe(now - self._arrived_at)
         self._updated_at = metrics.last_token_at = now
 
-    def _append(self, token: int, output: Output) -> None:
+    def _append_token(self, token: int, output: Output) -> None:
         self.completion_tokens += 1
         self._metrics.generation_tokens += 1
         self._token_ids.append(token)
@@ -196,7 +198,7 @@ class SequenceState:
         if output.finish != "stop" or params.no_stop_trim:
             text = self._detokenizer.push(token)
             may_stop = self.completion_tokens > params.min_new_tokens
-            text = self._stops.push(text) if may_stop else text
+            text = self._stop_strings.push(text) if may_stop else text
             encoded = text.encode()
             if self._parser:
                 self._parser.push(text)
@@ -204,10 +206,14 @@ class SequenceState:
                 self._text += encoded
             self.new_text_bytes = len(encoded)
 
-    def _end(self, reason: FinishReason | None) -> None:
+    def _finish(self, reason: FinishReason | None) -> None:
         self.done, self._finish_reason = True, reason
         self._engine.abort(self._engine_id)
-        rest = "" if self._stops.matched else self._stops.flush() + self._detokenizer.flush()
+        rest = (
+            ""
+            if self._stop_strings.matched
+            else self._stop_strings.flush() + self._detokenizer.flush()
+        )
         if self._parser:
             self._parser.finish(rest)
         else:

@@ -1,28 +1,27 @@
-"""Texts and chats to token ids and back, within the limits and off the event loop."""
+"""Converts texts and chats to token ids and back, within the limits and off the event loop."""
 
-from collections.abc import Callable, Collection
-from functools import partial
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import msgspec
 
 from server.frontend import limits
-from server.frontend.errors import InvalidRequestError
+from server.frontend.errors import InvalidRequestError, TextError
 from server.frontend.grammar.constraint import Constraint
 from server.frontend.lifecycle import ServedModel
-from server.frontend.offload import INLINE_SIZE, Workers
+from server.frontend.offload import INLINE_SIZE, TextThreads
 from server.frontend.request import Chat, Pair
-from server.frontend.text.errors import TextError
-from server.frontend.text.rendering import RenderedChat, is_plain, render_chat, render_if_quick
+from server.frontend.text.rendering import RenderedChat, render_chat, render_if_quick
 
 if TYPE_CHECKING:
     from server.frontend.parsers.reply import ReplyFormat
 
 _Text = str | Pair | RenderedChat
 
-_BYTES_PER_TOKEN = 8  # more than any language averages
+_BYTES_PER_TOKEN = 8  # more than the average of any language
 _PIECE_CHARS = 2**16
-_CUT_TOKENS = 8  # more than a cut between two pieces adds to their count
+_TOKENS_PER_CUT = 8  # an upper bound on the tokens that cutting a text in two can add
 
 
 def check_token_ids(param: str, token_ids: Collection[int], vocab_size: int) -> None:
@@ -32,106 +31,142 @@ def check_token_ids(param: str, token_ids: Collection[int], vocab_size: int) -> 
         )
 
 
-class Tokenization:
-    """Raises `TextError` for what the tokenizer, the template or a limit refuses."""
+@contextmanager
+def attribute_errors(param: str | None, index: int | None = None) -> Iterator[None]:
+    """Report a `TextError` as an error in `param`, and name the batch item if `index` is set."""
+    try:
+        yield
+    except (TextError, InvalidRequestError) as error:
+        location = "" if index is None else f"{param}[{index}]: "
+        culprit = error.param if isinstance(error, InvalidRequestError) else param
+        raise InvalidRequestError(culprit, f"{location}{error}") from None
 
-    def __init__(self, model: ServedModel, workers: Workers) -> None:
+
+class AsyncTokenizer:
+    """The tokenizer and chat template of one model snapshot.
+
+    `tokenize`, `tokenize_chat` and `detokenize` serve routes, and raise `InvalidRequestError`.
+    The other methods raise `TextError`, since only their caller knows the parameter at fault.
+    """
+
+    def __init__(self, model: ServedModel, threads: TextThreads) -> None:
+        self.context_length = model.context_length
         self._tokenizer = model.tokenizer
-        self._context_length = model.context_length
-        self._workers = workers
+        self._vocab_size = model.vocab_size
+        self._threads = threads
+
+    async def tokenize(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        with attribute_errors("prompt"):
+            self._require_vocabulary()
+            return await self.encode_text(text, add_special_tokens=add_special_tokens)
+
+    async def tokenize_chat(self, chat: Chat) -> list[int]:
+        """Return the prompt that generation would use for the chat, even if it is too long."""
+        with attribute_errors("messages"):
+            self._require_vocabulary()
+            return await self.encode_text(await self.render(chat), add_special_tokens=False)
+
+    async def detokenize(self, token_ids: list[int], *, skip_special_tokens: bool) -> str:
+        with attribute_errors("tokens"):
+            self._require_vocabulary()
+            check_token_ids("tokens", token_ids, self._vocab_size)
+            return await self.decode(token_ids, skip_special_tokens=skip_special_tokens)
 
     async def encode_text(self, text: _Text, *, add_special_tokens: bool) -> list[int]:
-        """For a text that need not fit the context."""
-        most = max(limits.TEXT_TOKENS, self._context_length)
-        too_long = f"The text has more than the limit of {most:,} tokens. Split it."
-        tokens = await self._encode(text, add_special_tokens, most, too_long)
-        if len(tokens) > most:
-            raise TextError(too_long)
-        return tokens
+        """Encode a text that does not have to fit the context."""
+        max_tokens = max(limits.TEXT_TOKENS, self.context_length)
+        token_ids = await self._encode(text, add_special_tokens, max_tokens)
+        if token_ids is None or len(token_ids) > max_tokens:
+            raise TextError(f"The text has more than the limit of {max_tokens:,} tokens. Split it.")
+        return token_ids
 
     async def encode_prompt(self, prompt: _Text, *, will_truncate: bool) -> list[int]:
-        """A prompt that is only a little too long is returned, so that the error can count it."""
+        """Encode a prompt. A slightly long one is returned, so that the error can give its size."""
         if prompt == "":
             return []
-        special = not isinstance(prompt, RenderedChat)  # A template writes its own BOS.
+        add_special_tokens = not isinstance(prompt, RenderedChat)  # A template writes its own BOS.
         if will_truncate:
-            return await self.encode_text(prompt, add_special_tokens=special)
-        context = self._context_length
-        most = max(context, min(2 * context, limits.TEXT_TOKENS))
-        too_long = f"The prompt is far longer than the context length of {context}."
-        return await self._encode(prompt, special, most, too_long)
+            return await self.encode_text(prompt, add_special_tokens=add_special_tokens)
+        context = self.context_length
+        max_tokens = max(context, min(2 * context, limits.TEXT_TOKENS))
+        if (token_ids := await self._encode(prompt, add_special_tokens, max_tokens)) is None:
+            raise TextError(f"The prompt is far longer than the context length of {context}.")
+        return token_ids
 
     async def render(self, chat: Chat) -> RenderedChat:
-        if is_plain(chat):
+        if chat.involves_tools:
+            size = await self._threads.run(INLINE_SIZE + 1, _json_size, chat)
+        else:
             size = sum(len(text) + 16 for message in chat.messages for text in message.values())
-            # A variable that is not a switch may be of any size.
-            is_small = size <= INLINE_SIZE and all(type(v) is bool for v in chat.variables.values())
+            # A template variable of any other type than bool may be arbitrarily large.
+            has_only_flags = all(isinstance(value, bool) for value in chat.variables.values())
+            is_small = size <= INLINE_SIZE and has_only_flags
             if is_small and (rendered := render_if_quick(self._tokenizer, chat)):
                 return rendered
-        else:
-            size = await self._workers.run(INLINE_SIZE + 1, partial(_size, chat))
-        work = partial(render_chat, self._tokenizer, chat)
-        return await self._workers.run(size + INLINE_SIZE, work)
+        return await self._threads.run(size + INLINE_SIZE, render_chat, self._tokenizer, chat)
 
     async def plan_reply(
-        self, chat: Chat, rendered: RenderedChat, answer: Constraint | None
+        self, chat: Chat, rendered: RenderedChat, constraint: Constraint | None
     ) -> tuple["ReplyFormat | None", Constraint | None]:
-        """How to read the reply, unless it is all text, and the constraint that then holds it."""
+        """Return the reply's format (None for plain text) and the constraint to generate under."""
+        if not chat.offered_tools and self._tokenizer.chat_options.reasoning_parser is None:
+            return None, constraint
+        size = len(rendered.text) + INLINE_SIZE
+        return await self._threads.run(size, self._plan_reply, chat, rendered, constraint)
+
+    async def decode(self, token_ids: list[int], *, skip_special_tokens: bool) -> str:
+        return await self._threads.run(len(token_ids), self._decode, token_ids, skip_special_tokens)
+
+    def _require_vocabulary(self) -> None:
+        if not self._tokenizer.has_vocabulary:
+            raise TextError("This server has no tokenizer.")
+
+    def _plan_reply(
+        self, chat: Chat, rendered: RenderedChat, constraint: Constraint | None
+    ) -> tuple["ReplyFormat", Constraint | None]:
+        from server.frontend.parsers.plan import plan_reply
+
         options = self._tokenizer.chat_options
-        if not chat.offered_tools and options.reasoning_parser is None:
-            return None, answer
+        return plan_reply(chat, rendered.text, constraint, rendered.template, options)
 
-        def work() -> tuple["ReplyFormat", Constraint | None]:
-            from server.frontend.parsers.plan import plan_reply
+    def _decode(self, token_ids: list[int], skip_special_tokens: bool) -> str:
+        if sum(map(len, map(self._tokenizer.token_bytes, token_ids))) > limits.DETOKENIZED_BYTES:
+            raise TextError(
+                f"The tokens decode to more than the limit of {limits.DETOKENIZED_BYTES:,} bytes."
+            )
+        return self._tokenizer.decode(token_ids, skip_special_tokens=skip_special_tokens)
 
-            return plan_reply(chat, rendered.text, answer, rendered.template, options)
-
-        return await self._workers.run(len(rendered.text) + INLINE_SIZE, work)
-
-    async def decode(self, tokens: list[int], *, skip_special_tokens: bool) -> str:
-        def work() -> str:
-            if sum(map(len, map(self._tokenizer.token_bytes, tokens))) > limits.DETOKENIZED_BYTES:
-                raise TextError(
-                    f"The tokens spell more than the limit of {limits.DETOKENIZED_BYTES:,} bytes."
-                )
-            return self._tokenizer.decode(tokens, skip_special_tokens=skip_special_tokens)
-
-        return await self._workers.run(len(tokens), work)
-
-    async def _encode(self, given: _Text, special: bool, most: int, too_long: str) -> list[int]:
-        if isinstance(given, RenderedChat):
-            text, escaper = given.text, given.escaper
-        else:
-            text, escaper = given if isinstance(given, str) else "".join(given), None
-        encode = escaper.encode if escaper else self._tokenizer.encode
-        max_bytes = max(limits.TEXT_BYTES, _BYTES_PER_TOKEN * self._context_length)
+    async def _encode(
+        self, source: _Text, add_special_tokens: bool, max_tokens: int
+    ) -> list[int] | None:
+        """Encode `source`, or return None if a cheaper count already exceeds `max_tokens`."""
+        encode: Callable[..., list[int]] = self._tokenizer.encode
+        if isinstance(source, RenderedChat):
+            encode = source.escaper.encode if source.escaper else encode
+            source = source.text
+        text = source if isinstance(source, str) else "".join(source)
+        max_bytes = max(limits.TEXT_BYTES, _BYTES_PER_TOKEN * self.context_length)
         size = len(text) if len(text) > max_bytes or text.isascii() else len(text.encode())
         if size > max_bytes:
             raise TextError(f"The text has more than the limit of {max_bytes:,} bytes.")
-
-        def work() -> list[int]:
-            suspect = size > max(INLINE_SIZE, min(_BYTES_PER_TOKEN * most, limits.TEXT_TOKENS))
-            if suspect and _has_more_tokens(encode, text, most):
-                raise TextError(too_long)
-            if isinstance(given, Pair):
-                return self._tokenizer.encode(given, add_special_tokens=special)
-            return encode(text, add_special_tokens=special)
-
-        return await self._workers.run(size, work)
+        is_suspect = size > max(INLINE_SIZE, min(_BYTES_PER_TOKEN * max_tokens, limits.TEXT_TOKENS))
+        if is_suspect and await self._threads.run(size, _exceeds, encode, text, max_tokens):
+            return None
+        return await self._threads.run(size, encode, source, add_special_tokens=add_special_tokens)
 
 
-def _has_more_tokens(encode: Callable[..., list[int]], text: str, most: int) -> bool:
-    """Counts piece by piece, which takes little memory and can stop early."""
+def _exceeds(encode: Callable[..., list[int]], text: str, max_tokens: int) -> bool:
+    """Count the tokens of `text` in pieces, which takes little memory and can stop early."""
     count = 0
     for start in range(0, len(text), _PIECE_CHARS):
         piece = text[start : start + _PIECE_CHARS]
-        count += len(encode(piece, add_special_tokens=False)) - _CUT_TOKENS
-        if count > most:
+        count += len(encode(piece, add_special_tokens=False)) - _TOKENS_PER_CUT
+        if count > max_tokens:
             return True
     return False
 
 
-def _size(chat: Chat) -> int:
+def _json_size(chat: Chat) -> int:
     try:
         return len(msgspec.json.encode([chat.messages, chat.tools]))
     except RecursionError:

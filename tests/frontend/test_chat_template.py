@@ -3,9 +3,9 @@
 import pytest
 from transformers import AutoTokenizer
 
+from server.frontend.errors import TextError
 from server.frontend.text import template_process
 from server.frontend.text.chat_template import ChatTemplate
-from server.frontend.text.errors import TextError
 from server.frontend.text.tokenizer import load_tokenizer
 
 CHAT = [

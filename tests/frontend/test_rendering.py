@@ -8,10 +8,9 @@ from tokenizers import AddedToken, models, normalizers, pre_tokenizers
 from transformers import AutoTokenizer
 
 from server.frontend import limits
-from server.frontend.errors import InvalidRequestError
+from server.frontend.errors import InvalidRequestError, TextError
 from server.frontend.parsers.tools import choose_syntax
 from server.frontend.request import Chat, NamedTool
-from server.frontend.text.errors import TextError
 from server.frontend.text.escaping import Escaper
 from server.frontend.text.options import ChatOptions
 from server.frontend.text.rendering import render_chat

@@ -4,9 +4,9 @@ import pytest
 
 from server.errors import LaunchError
 from server.frontend import limits
+from server.frontend.errors import TextError
 from server.frontend.text import template_process
 from server.frontend.text.chat_template import ChatTemplate
-from server.frontend.text.errors import TextError
 from server.frontend.text.template_environment import ChatEnvironment
 from server.frontend.text.template_meter import MeteredTemplate, OverBudgetError
 

@@ -5,7 +5,7 @@ import pytest
 import tokenizers
 
 from server.errors import LaunchError
-from server.frontend.text.errors import TextError
+from server.frontend.errors import TextError
 from server.frontend.text.tokenizer import load_tokenizer
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from jinja2 import TemplateSyntaxError, UndefinedError
 
 from server.errors import LaunchError
-from server.frontend.text.errors import TextError
+from server.frontend.errors import TextError
 from server.frontend.text.template_meter import MeteredTemplate, OverBudgetError
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ _REMEDY = "Mend it, or give another with --chat-template."
 _QUICK_SIZE, _QUICK_S = 2**18, 0.005
 _METERED_SIZE, _METERED_S = 2**23, 0.1
 _MESSAGE_CHARS = 1000
-_PAIR_ROLES = ("query", "document")
+_RERANK_ROLES = ("query", "document")
 
 
 class ChatTemplate:
@@ -61,14 +61,14 @@ class ChatTemplate:
             ) from error
 
     @property
-    def is_for_pairs(self) -> bool:
+    def is_for_reranking(self) -> bool:
         """Whether it is a reranker's. Those for SGLang take two messages in order, of any role."""
-        return self.names_pair_roles or self._quotes("yes", "no")
+        return self.names_rerank_roles or self._quotes("yes", "no")
 
     @property
-    def names_pair_roles(self) -> bool:
+    def names_rerank_roles(self) -> bool:
         """As a reranker's does for sentence-transformers and vLLM."""
-        return self._quotes(*_PAIR_ROLES)
+        return self._quotes(*_RERANK_ROLES)
 
     @cached_property
     def abilities(self) -> "TemplateAbilities":
@@ -99,9 +99,9 @@ class ChatTemplate:
         try:
             self._render(self._variables([{"role": "user", "content": "Hello"}], True, {}))
         except UndefinedError:
-            if not self.is_for_pairs:
+            if not self.is_for_reranking:
                 raise
-            pair = [{"role": role, "content": "Hello"} for role in _PAIR_ROLES]
+            pair = [{"role": role, "content": "Hello"} for role in _RERANK_ROLES]
             self._render(self._variables(pair, False, {}))
 
     def _variables(

@@ -15,7 +15,7 @@ import tokenizers
 from tokenizers import AddedToken, normalizers
 
 from server.frontend import limits
-from server.frontend.text.errors import TextError
+from server.frontend.errors import TextError
 
 _WINDOW_CHARS = 2**16  # A search holds the GIL, so it takes a long text in parts.
 

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct, structs
 
+from server.frontend.errors import TextError
 from server.frontend.request import Chat
-from server.frontend.text.errors import TextError
 
 if TYPE_CHECKING:  # Probes import this module, and must not wait for the tokenizer's libraries.
     from server.frontend.text.chat_template import ChatTemplate
@@ -24,16 +24,10 @@ class RenderedChat(Struct):
     escaper: "Escaper | None"  # what must encode the text, if anything in it is escaped
 
 
-def is_plain(chat: Chat) -> bool:
-    """Whether it has nothing to do with tools."""
-    has_history = any("tool_calls" in each or "tool_call_id" in each for each in chat.messages)
-    return not (chat.tools or has_history or chat.tool_choice not in ("auto", "none"))
-
-
 def render_chat(tokenizer: "Tokenizer", chat: Chat) -> RenderedChat:
     """May block for as long as a template may, so call it off the event loop."""
     template = _template(tokenizer, chat)
-    if is_plain(chat):
+    if not chat.involves_tools:
         chat, escaper = _escaped(tokenizer, chat)
     else:
         from server.frontend.parsers import tools

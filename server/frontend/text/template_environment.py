@@ -9,7 +9,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from server.frontend.text.errors import TextError
+from server.frontend.errors import TextError
 
 
 class ChatEnvironment(ImmutableSandboxedEnvironment):

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from server.frontend.text.errors import TextError
+from server.frontend.errors import TextError
 
 if TYPE_CHECKING:
     from server.frontend.text.chat_template import ChatTemplate

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from server.frontend import limits
-from server.frontend.text.errors import TextError
+from server.frontend.errors import TextError
 from server.frontend.text.template_environment import ChatEnvironment
 
 

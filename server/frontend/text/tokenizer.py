@@ -12,6 +12,7 @@ import tokenizers
 
 from server.errors import LaunchError
 from server.files import parse, read_text, text_model_keys, vocabulary_file
+from server.frontend.errors import TextError
 from server.frontend.text.chat_template import ChatTemplate
 from server.frontend.text.configs import (
     EndTokens,
@@ -20,7 +21,6 @@ from server.frontend.text.configs import (
     read_optional_json,
     read_sampling_defaults,
 )
-from server.frontend.text.errors import TextError
 from server.frontend.text.options import ChatOptions
 from server.frontend.text.vocabulary.load import load_vocabulary
 

@@ -1,0 +1,74 @@
+"""A request uses only the model snapshot that it gets after waiting for a load."""
+
+import dataclasses
+from contextlib import asynccontextmanager
+from types import SimpleNamespace
+
+import pytest
+from msgspec import structs
+
+from server.core.config import PoolingTask
+from server.frontend.frontend import Frontend
+from server.frontend.offload import TextThreads
+from server.frontend.pooling import EmbeddingJob, RerankJob, embedding_of, relevance_of
+from server.frontend.request import Chat, GenerationRequest, SamplingParams
+from server.frontend.text.chat_template import ChatTemplate
+from tests.support.pooling import QWEN_TEMPLATE, LocalServer
+
+
+@pytest.fixture(scope="module")
+def server(tiny_folder):
+    with LocalServer(tiny_folder) as server:
+        yield server
+
+
+def snapshot(server, task=None, template=None, **tokenizer_fields):
+    model = server.lifecycle.current_model
+    if template is not None:
+        tokenizer_fields["chat_template"] = ChatTemplate(template, "test", {})
+    tokenizer = dataclasses.replace(model.tokenizer, **tokenizer_fields)
+    return dataclasses.replace(model, task=task, tokenizer=tokenizer)
+
+
+def run(server, prompt, job=None, *, before, after):
+    """Run one request that arrives while `before` is current, and waits until `after` loads."""
+
+    @asynccontextmanager
+    async def use():
+        yield after
+
+    async def generate():
+        lifecycle = SimpleNamespace(current_model=before, adapters=None, use=use)
+        request = GenerationRequest(rid="a", prompt=prompt, params=SamplingParams(max_new_tokens=4))
+        async with Frontend(lifecycle, 8, TextThreads()).generate([request], "a", job) as batch:
+            return (await batch.result())[0]
+
+    return server.run(generate())
+
+
+def test_an_embedding_has_the_new_instruction_pooling_and_normalization(server):
+    old = snapshot(server, PoolingTask(kind="embed", default_prompt="old: ", normalize=False))
+    new = snapshot(server, PoolingTask(kind="embed", default_prompt="new: ", pooling="mean"))
+    first = run(server, "text", EmbeddingJob(), before=old, after=new)
+    assert (list(first.prompt), first.request.pooling) == (server.ids("new: text"), "mean")
+    assert sum(value**2 for value in embedding_of(first, None)) == pytest.approx(1)
+
+
+def test_a_rerank_has_the_new_template(server):
+    task = PoolingTask(kind="rerank", answers=(1, 2))
+    old = snapshot(server, task, QWEN_TEMPLATE.read_text())
+    new = snapshot(server, structs.replace(task, answers=(3, 4)), "{{ messages }} 'yes' 'no'")
+    job = RerankJob(query="q", max_document_tokens=3)
+    first, second = (run(server, "abcdef", job, before=model, after=new) for model in (old, new))
+    assert server.tokenizer.decode(list(first.prompt)).endswith("'abc'}] 'yes' 'no'")
+    assert first.request.token_ids_logprob == (3, 4)
+    assert relevance_of(first) == pytest.approx(relevance_of(second))
+
+
+def test_a_chat_has_the_new_template_and_sampling_defaults(server):
+    old = snapshot(server, template="old", sampling_defaults={"temperature": 50.0})
+    new = snapshot(server, template="new", sampling_defaults={"temperature": 0.0})
+    chat = Chat([{"role": "user", "content": "Hi"}])
+    first, second = (run(server, chat, before=model, after=new) for model in (old, new))
+    assert server.tokenizer.decode(list(first.prompt)) == "new"
+    assert first.take_events() == second.take_events()
