@@ -1,12 +1,14 @@
 import json
 import shutil
+import tomllib
+from pathlib import Path
 
 import pytest
 import tokenizers
 
 from server.errors import LaunchError
 from server.frontend.errors import TextError
-from server.frontend.text.tokenizer import load_tokenizer
+from server.frontend.text.tokenizer import BUILT_IN_TEMPLATES, load_tokenizer
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
 
@@ -97,6 +99,21 @@ def test_which_template_is_used(folder):
     assert rendered(folder, str(folder / "mine.jinja")) == "flag"
     with pytest.raises(LaunchError, match=r"--chat-template 'chatml'.*default, rag, tools"):
         rendered(folder, "chatml")
+
+
+def test_a_built_in_template_is_found_by_name_unless_a_file_has_that_name(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    assert rendered(folder, "qwen3-reranker").startswith("<|im_start|>system\nJudge whether")
+    with pytest.raises(LaunchError, match=r"built-in template \(qwen3-reranker\)"):
+        rendered(folder, "configs/qwen3-reranker.jinja")
+    (folder / "qwen3-reranker").write_text("mine")
+    assert rendered(folder, "qwen3-reranker") == "mine"
+
+
+def test_the_built_in_templates_are_package_data():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())
+    (pattern,) = project["tool"]["setuptools"]["package-data"]["server.frontend.text"]
+    assert set(BUILT_IN_TEMPLATES.parent.glob(pattern)) == set(BUILT_IN_TEMPLATES.iterdir())
 
 
 def test_files_from_windows_read_like_clean_ones(folder):

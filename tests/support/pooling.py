@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-from pathlib import Path
 
 import torch
 
@@ -12,11 +11,12 @@ from launcher.wiring import checkpoint_options
 from server.core.protocol import Abort, StepResult
 from server.frontend.engine_client import EngineClient
 from server.frontend.lifecycle import ServedModel
+from server.frontend.text.tokenizer import BUILT_IN_TEMPLATES
 from tests.support import engine
 from tests.support.models import save_model, tiny_model
 from tests.support.scripted import ScriptedServer
 
-QWEN_TEMPLATE = Path(__file__).parents[2] / "configs/qwen3-reranker.jinja"
+QWEN_TEMPLATE = BUILT_IN_TEMPLATES / "qwen3-reranker.jinja"
 CONTEXT = 512
 # Longer than a chunk, of one token, and with a prefix in common.
 TEXTS = ["The quick brown fox jumps over the lazy dog. " * 2, "a", "The quick brown fox jumps. é"]

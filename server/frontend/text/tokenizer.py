@@ -27,6 +27,8 @@ from server.frontend.text.vocabulary.load import load_vocabulary
 if TYPE_CHECKING:
     from server.frontend.text.escaping import Escaper
 
+BUILT_IN_TEMPLATES = Path(__file__).with_name("templates")
+
 # Byte-level BPE spells a printable byte as itself, and the others as U+0100 onwards.
 _PRINTABLE = (*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100))
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
@@ -169,10 +171,13 @@ def _choose_template(
         return templates.get(name)
     if os.path.isfile(choice):
         return read_text(Path(choice)), choice
+    built_in = {path.stem: path for path in BUILT_IN_TEMPLATES.glob("*.jinja")}
+    if choice in built_in:
+        return read_text(built_in[choice]), str(built_in[choice])
     names = ", ".join(sorted({*templates, *files})) or "none"
     raise LaunchError(
-        f"--chat-template {choice!r} is neither a file nor one of the tokenizer's templates "
-        f"({names}). Give the path of a Jinja file."
+        f"--chat-template {choice!r} is neither a file, one of the tokenizer's templates "
+        f"({names}), nor a built-in template ({', '.join(sorted(built_in))})."
     )
 
 
