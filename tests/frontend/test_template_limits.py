@@ -1,12 +1,15 @@
 """No template can hold the server's process for long, or take much of its memory."""
 
+import gc
+import time
+
 import pytest
 
 from server.errors import LaunchError
 from server.frontend import limits
 from server.frontend.errors import TextError
 from server.frontend.text import template_process
-from server.frontend.text.chat_template import ChatTemplate
+from server.frontend.text.chat_template import _METERED_S, ChatTemplate
 from server.frontend.text.template_environment import ChatEnvironment
 from server.frontend.text.template_meter import MeteredTemplate, OverBudgetError
 
@@ -112,6 +115,45 @@ def test_what_templates_commonly_use_needs_no_child_and_renders_the_same(monkeyp
     chat = CHAT * 200
     expected = ChatEnvironment().from_string(source).render(messages=chat)
     monkeypatch.setattr(template_process, "render", None)
-    monkeypatch.setattr("server.frontend.text.chat_template._METERED_S", 60)
     template = ChatTemplate(source, "test", {})
     assert template.render(chat, True, {}) == expected
+
+
+class Pause:
+    """Reading `pause.now` in a template calls `action` in the middle of the render."""
+
+    def __init__(self, action):
+        self.action = action
+
+    @property
+    def now(self):
+        self.action()
+        return ""
+
+
+def use_up_the_time_budget():
+    deadline = time.thread_time() + 1.1 * _METERED_S
+    while time.thread_time() < deadline:
+        pass
+
+
+def collect_slowly():
+    gc.collect()
+    use_up_the_time_budget()
+
+
+@pytest.mark.parametrize(
+    ("action", "count", "renderer"),
+    [
+        (lambda: time.sleep(2 * _METERED_S), 1, "here"),
+        (use_up_the_time_budget, 1, "child"),
+        (collect_slowly, 1, "here"),
+        (collect_slowly, 2, "child"),
+    ],
+    ids=["waiting", "working", "one collection", "two collections"],
+)
+def test_the_time_budget_counts_the_templates_own_cpu_time(action, count, renderer, monkeypatch):
+    template = ChatTemplate("{{ pause.now if pause else '' }}" * count + "here", "test", {})
+    monkeypatch.setattr(template_process, "render", lambda *_: "child")
+    gc.collect()  # so that no other full collection is due during the render
+    assert template.render(CHAT, True, {"pause": Pause(action)}) == renderer

@@ -5,6 +5,7 @@ known beforehand run here, and each is charged to a budget. Any other operation,
 raises `OverBudgetError`, and the caller renders again in a process that it can kill.
 """
 
+import gc
 import time
 from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping, ValuesView
 from types import BuiltinMethodType
@@ -21,6 +22,8 @@ _METER = " meter"  # No variable in a template can have a space in its name.
 _MAX_SOURCE_CHARS = 2**16
 _MAX_DEPTH = 32
 _ITEM_SIZE = 32  # what an item of a list or a dict counts as, in characters
+_SCALARS = (float, Undefined)
+_COLLECTIONS = (list, tuple, range, ItemsView, KeysView, ValuesView)
 
 # These take constant time, or one scan of their subject, and build nothing.
 _FREE_FILTERS = {"length", "count", "default", "d", "first", "last", "items"}
@@ -51,42 +54,61 @@ class OverBudgetError(Exception):
 
 
 class _Meter:
+    """The budget of one render: a size in characters, and seconds of the thread's CPU time."""
+
     def __init__(self, size: int, seconds: float) -> None:
         self._size_left = size
+        self._seconds = seconds
         self._check_at = time.monotonic() + seconds
         self._cpu_deadline = time.thread_time() + seconds
+        self._collections_at_start = _full_collections()
 
     def spend(self, size: int) -> None:
         self._size_left -= size
         if self._size_left < 0:
             raise OverBudgetError
-        # Time spent waiting for a core does not count. That clock is slow to read, so it is second.
-        if time.monotonic() > self._check_at:
-            if (seconds_left := self._cpu_deadline - time.thread_time()) < 0:
-                raise OverBudgetError
-            self._check_at = time.monotonic() + seconds_left
+        if time.monotonic() > self._check_at:  # The CPU clock is much slower to read.
+            self._check_cpu_time()
+
+    def _check_cpu_time(self) -> None:
+        # A full garbage collection runs on whichever thread triggers it, and can take longer than
+        # the whole budget. That is not the template's cost, so restart the clock, but only once.
+        if self._seconds and _full_collections() > self._collections_at_start:
+            self._cpu_deadline, self._seconds = time.thread_time() + self._seconds, 0
+        if (seconds_left := self._cpu_deadline - time.thread_time()) < 0:
+            raise OverBudgetError
+        self._check_at = time.monotonic() + seconds_left
 
     def charge(self, value: object, depth: int = 0) -> int:
-        """Spends the size of the value written out in full, and returns it."""
+        """Spend the size that `value` has when it is written out in full, and return that size."""
         if isinstance(value, str):
             self.spend(len(value))
             return len(value)
-        self.spend(_ITEM_SIZE)
-        if value is None or isinstance(value, float | Undefined) or _is_small_int(value):
+        if value is None or isinstance(value, _SCALARS) or _is_small_int(value):
+            self.spend(_ITEM_SIZE)
             return _ITEM_SIZE
         items = value.items() if isinstance(value, dict) else value
-        if depth < _MAX_DEPTH and isinstance(
-            items, list | tuple | range | ItemsView | KeysView | ValuesView
-        ):
-            self.spend(_ITEM_SIZE * len(items))
-            return sum(_ITEM_SIZE + self.charge(item, depth + 1) for item in items)
-        raise OverBudgetError
+        if depth >= _MAX_DEPTH or not isinstance(items, _COLLECTIONS):
+            raise OverBudgetError
+        self.spend(_ITEM_SIZE * (1 + len(items)))
+        text_size = nested_size = 0
+        for item in items:
+            if isinstance(item, str):  # A call for each string would cost more than the render.
+                text_size += len(item)
+            else:
+                nested_size += self.charge(item, depth + 1)
+        self.spend(text_size)
+        return _ITEM_SIZE * len(items) + text_size + nested_size
 
     def charge_call(self, subject: object, args: Any, kwargs: Mapping[str, object]) -> None:
         size = 1 + self.charge(subject)
         for argument in (*args, *kwargs.values()):
             # A number may be a width or a count.
             self.spend(size * (abs(argument) if type(argument) is int else self.charge(argument)))
+
+
+def _full_collections() -> int:
+    return int(gc.get_stats()[-1]["collections"])
 
 
 def _is_small_int(value: object) -> bool:
