@@ -1,9 +1,9 @@
-"""`Engine`: generation from Python, with no port and no event loop of the caller's."""
+"""`Engine`, the public Python API that generates without a port or the caller's event loop."""
 
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from numbers import Integral
 from typing import Any, Self
@@ -11,10 +11,11 @@ from typing import Any, Self
 from launcher.api import open_service, refuse_jobs
 from launcher.lifecycle.service_thread import ServiceThread
 from launcher.settings.fields import Settings
-from server.errors import LaunchError, RequestError, UsageError
+from server.errors import RequestError, UsageError
 
 Params = Mapping[str, Any]
 
+_GENERATE, _CHAT = "/generate", "/v1/chat/completions"
 _SERVER_SETTINGS = frozenset(
     {"host", "port", "api_key", "admin_api_key", "allowed_origins", "incremental_streaming_output"}
     | {"disable_access_log"}
@@ -27,16 +28,19 @@ _CHAT_SPELLINGS = {
 
 
 class Engine:
-    """A verified model, ready once this is made. Any thread may call it, and calls share batches.
+    """A verified model, ready when the constructor returns. Calls from any thread share batches.
 
-    Each method runs the route of its name, in this process. A request that the route would refuse
-    raises `RequestError`, and any other failure `LaunchError`. Ctrl-C ends the call's requests.
+    Each method calls the handler of an HTTP route, in this process. A request that the route would
+    refuse raises `RequestError`, and any other failure raises `LaunchError`. Ctrl-C aborts the
+    call's requests and leaves the engine usable.
     """
 
     def __init__(self, model_path: str | os.PathLike[str] | None = None, **settings: Any) -> None:
-        """Takes the keywords of `Settings`, other than those of the HTTP server."""
+        """Start the model. The keywords are those of `Settings`, except the HTTP server's."""
         if names := sorted(_SERVER_SETTINGS & settings.keys()):
-            raise UsageError(f"An Engine has no HTTP server, so no {names[0]}. launch() has one.")
+            raise UsageError(
+                f"An Engine has no HTTP server, so it takes no {names[0]}. Use launch()."
+            )
         if model_path is not None:
             settings["model_path"] = model_path
         checked = Settings(**settings)
@@ -50,6 +54,7 @@ class Engine:
         except BaseException:
             thread.close()
             raise
+        self._client = thread.service.client
         weakref.finalize(self, thread.stop, drain=False)
 
     def __enter__(self) -> Self:
@@ -59,7 +64,7 @@ class Engine:
         self.shutdown()
 
     def shutdown(self) -> None:
-        """Ends the ranks, and the calls of other threads. It may be called again."""
+        """Stop the ranks, and fail the calls of other threads. A second call does nothing."""
         self._thread.close()
 
     def generate(
@@ -70,30 +75,33 @@ class Engine:
         progress_bar: bool = True,
         **parameters: Any,
     ) -> Any:
-        """Continues a text or a list of token ids, or any number of them. Replies are in order.
+        """Continue a text or a list of token ids, or any number of them. Replies are in order.
 
-        The keywords and the replies are `/generate`'s. A list gives each prompt its own value.
+        The keywords and the replies are those of `/generate`. A keyword's value may be a list
+        with one entry for each prompt.
         """
-        from server.http.routes.generate import GenerateRequest
-
-        # `prompt` is the keyword of SGLang's engine.
-        given = [prompts, *(parameters.pop(key, None) for key in ("prompt", "text", "input_ids"))]
-        _check_keywords(parameters, GenerateRequest)
-        given = [each for each in given if each is not None]
-        if len(given) != 1:
+        # SGLang's engine names the argument `prompt`.
+        spellings = [
+            prompts,
+            *(parameters.pop(key, None) for key in ("prompt", "text", "input_ids")),
+        ]
+        self._check_keywords(_GENERATE, parameters)
+        inputs = [value for value in spellings if value is not None]
+        if len(inputs) != 1:
             raise RequestError("Give one of prompts, text and input_ids.")
-        items = given[0] if isinstance(given[0], str | bytes) else _as_list(given[0])
-        parameters["sampling_params"] = sampling_params
-        is_one = not isinstance(items, list) or bool(items and isinstance(items[0], Integral))
-        batch = [items] if is_one else items
-        bodies = (
-            own | {"text" if isinstance(prompt, str) else "input_ids": prompt}
-            for prompt, own in zip(batch, _split(parameters, len(batch), is_one), strict=True)
+        items = inputs[0] if isinstance(inputs[0], str | bytes) else _as_list(inputs[0])
+        is_single = not isinstance(items, list) or bool(items and isinstance(items[0], Integral))
+        batch = [items] if is_single else items
+        bodies = _per_prompt(
+            parameters | {"sampling_params": sampling_params}, len(batch), is_single
         )
-        if is_one:
-            return self._post("/generate", next(bodies))
-        replies = self._post_each("/generate", list(bodies), progress_bar)
-        return [each for reply in replies for each in (reply if type(reply) is list else [reply])]
+        for prompt, body in zip(batch, bodies, strict=True):
+            body["text" if isinstance(prompt, str) else "input_ids"] = prompt
+        if is_single:
+            return self._call(_GENERATE, bodies[0])
+        replies = self._call_batch(_GENERATE, bodies, progress_bar)
+        # With n > 1, a prompt's reply is a list of samples.
+        return [item for reply in replies for item in (reply if type(reply) is list else [reply])]
 
     def chat(
         self,
@@ -103,26 +111,24 @@ class Engine:
         progress_bar: bool = True,
         **parameters: Any,
     ) -> Any:
-        """Answers a conversation, or any number of them. Replies are in order.
+        """Answer a conversation, or any number of them. Replies are in order.
 
-        The keywords and the replies are those of `/v1/chat/completions`. `sampling_params` is
-        spelled as for `generate`.
+        The keywords and the replies are those of `/v1/chat/completions`. `sampling_params` has the
+        same keys as in `generate`.
         """
-        from server.http.routes.chat import ChatRequest
-
         items = _as_list(messages)
-        is_one = bool(items) and isinstance(items[0], Mapping | str)
-        batch = [items] if is_one else items
-        own = {"sampling_params": sampling_params, "rid": parameters.pop("rid", None)}
-        bodies = []
-        for chat, body in zip(batch, _split(own, len(batch), is_one), strict=True):
+        is_single = bool(items) and isinstance(items[0], Mapping | str)
+        batch = [items] if is_single else items
+        varying = {"sampling_params": sampling_params, "rid": parameters.pop("rid", None)}
+        bodies = _per_prompt(varying, len(batch), is_single)
+        for conversation, body in zip(batch, bodies, strict=True):
             sampling = body.pop("sampling_params") or {}
-            body |= {_CHAT_SPELLINGS.get(key, key): value for key, value in sampling.items()}
-            bodies.append(body | parameters | {"messages": chat})
-            _check_keywords(bodies[-1], ChatRequest)
-        if is_one:
-            return self._post("/v1/chat/completions", bodies[0])
-        return self._post_each("/v1/chat/completions", bodies, progress_bar)
+            body.update({_CHAT_SPELLINGS.get(key, key): value for key, value in sampling.items()})
+            body.update(parameters, messages=conversation)
+            self._check_keywords(_CHAT, body)
+        if is_single:
+            return self._call(_CHAT, bodies[0])
+        return self._call_batch(_CHAT, bodies, progress_bar)
 
     def update_weights_from_disk(
         self,
@@ -132,54 +138,45 @@ class Engine:
         abort_all_requests: bool = False,
         model: str | None = None,
     ) -> Any:
-        """Swaps in another checkpoint of the same config. If it is refused, the old one stays."""
+        """Load another checkpoint of the same config. If it is refused, the old weights stay."""
         body = {"weight_version": weight_version, "abort_all_requests": abort_all_requests}
-        return self._post(
+        return self._call(
             "/update_weights_from_disk", body | {"model_path": model_path, "model": model}
         )
 
     def load_lora_adapter(
         self, lora_name: str, lora_path: str | os.PathLike[str], *, model: str | None = None
     ) -> Any:
-        """Reads and verifies an adapter, which `lora_path=lora_name` then selects in a call."""
+        """Read and verify an adapter. A call then selects it with `lora_path=lora_name`."""
         body = {"lora_name": lora_name, "lora_path": lora_path, "model": model}
-        return self._post("/load_lora_adapter", body)
+        return self._call("/load_lora_adapter", body)
 
     def unload_lora_adapter(self, lora_name: str, *, model: str | None = None) -> Any:
-        """Frees an adapter. Calls that are using it run to their end."""
-        return self._post("/unload_lora_adapter", {"lora_name": lora_name, "model": model})
+        """Free an adapter, once the calls that are using it have finished."""
+        return self._call("/unload_lora_adapter", {"lora_name": lora_name, "model": model})
 
     def release_memory_occupation(self, *, model: str | None = None) -> Any:
-        """Gives back the memory of the weights and the KV pool, as for a training step."""
-        return self._post("/release_memory_occupation", {"model": model})
+        """Release the memory of the weights and the KV pool, for example for a training step."""
+        return self._call("/release_memory_occupation", {"model": model})
 
     def resume_memory_occupation(self, *, model: str | None = None) -> Any:
-        """Loads and verifies the model again."""
-        return self._post("/resume_memory_occupation", {"model": model})
+        """Load and verify the model again after a release."""
+        return self._call("/resume_memory_occupation", {"model": model})
 
-    def _post(self, path: str, body: Params) -> Any:
-        from server.http.local import RefusedError
+    def _check_keywords(self, path: str, parameters: Params) -> None:
+        self._client.check_keywords(path, parameters)
+        if parameters.get("stream"):
+            raise RequestError("An Engine returns whole replies. To stream, use launch().")
 
-        try:
-            return self._thread.run(partial(self._thread.service.client.post, path, body))
-        except RefusedError as refusal:
-            raise (RequestError if refusal.status < 500 else LaunchError)(str(refusal)) from None
+    def _call(self, path: str, body: Params) -> Any:
+        return self._thread.run(partial(self._client.call, path, body))
 
-    def _post_each(self, path: str, bodies: Sequence[Params], progress_bar: bool) -> list[Any]:
-        from server.http.local import RefusedError
-
+    def _call_batch(self, path: str, bodies: Sequence[Params], progress_bar: bool) -> list[Any]:
         replies: dict[int, Any] = {}
-        work = partial(self._thread.service.client.post_each, path, bodies, replies.__setitem__)
-        try:
-            with _bar(len(bodies), progress_bar) as bar:
-                self._thread.run(work, lambda: bar.update(len(replies) - bar.n))
-                bar.update(len(replies) - bar.n)
-        except RefusedError as refusal:
-            if refusal.status == 503:  # no one prompt is the cause
-                raise LaunchError(str(refusal)) from None
-            error = RequestError(f"Prompt {refusal.index}: {refusal}")
-            error.index, error.replies = refusal.index, replies
-            raise error from None
+        work = partial(self._client.call_batch, path, bodies, replies)
+        with _progress_bar(len(bodies), progress_bar) as bar:
+            self._thread.run(work, lambda: bar.update(len(replies) - bar.n))
+            bar.update(len(replies) - bar.n)
         return [replies[index] for index in range(len(bodies))]
 
 
@@ -187,40 +184,31 @@ def _as_list(items: Any) -> list[Any]:
     return list(items.tolist() if hasattr(items, "tolist") else items)
 
 
-def _check_keywords(parameters: Params, schema: Any) -> None:
-    """The routes ignore a key that they do not know, which in a script is a mistake."""
-    for key in parameters:
-        if key not in schema.model_fields and key not in schema.unsupported:
-            where = " Sampling settings go in sampling_params." * (
-                "sampling_params" in schema.model_fields
-            )
-            raise RequestError(f"There is no parameter {key}.{where}")
-    if parameters.get("stream"):
-        raise RequestError("An Engine gives whole replies. To stream, use launch().")
-
-
-def _split(parameters: Params, count: int, is_one: bool) -> Iterator[dict[str, Any]]:
-    """Each prompt's own parameters, by `/generate`'s rules for a batch."""
+def _per_prompt(parameters: Params, count: int, is_single: bool) -> list[dict[str, Any]]:
+    """Split the parameters into one body for each prompt, as `/generate` does for a batch."""
     lists = {
         key: value
         for key, value in parameters.items()
         if isinstance(value, list | tuple)
-        and (key != "token_ids_logprob" or any(isinstance(each, list) for each in value))
+        and (key != "token_ids_logprob" or any(isinstance(ids, list) for ids in value))
     }
     for key, values in lists.items():
         if len(values) != count:
             raise RequestError(f"{key} has {len(values)} entries for {count} prompts.")
-    if isinstance(rid := parameters.get("rid"), str) and not is_one:
+    if isinstance(rid := parameters.get("rid"), str) and not is_single:
         lists["rid"] = [f"{rid}_{index}" for index in range(count)]
-    for index in range(count):
-        yield {**parameters, **{key: values[index] for key, values in lists.items()}}
+    return [
+        {**parameters, **{key: values[index] for key, values in lists.items()}}
+        for index in range(count)
+    ]
 
 
-def _bar(total: int, is_shown: bool) -> Any:
+def _progress_bar(total: int, is_shown: bool) -> Any:
+    # At the top of the file, this import would delay the spawning of the ranks.
     from tqdm import tqdm  # type: ignore[import-untyped]
 
     class Bar(tqdm):  # type: ignore[misc]
-        monitor_interval = 0  # or a thread would outlive the engine
+        monitor_interval = 0  # tqdm's monitor thread would outlive the engine.
 
-    Bar.set_lock(threading.RLock())  # the default one can start a process
+    Bar.set_lock(threading.RLock())  # tqdm's default lock can start a helper process.
     return Bar(total=total, unit="prompt", miniters=1, disable=not (is_shown and total))

@@ -1,9 +1,9 @@
-"""One request and its response in bare ASGI, for what must work before FastAPI is imported."""
+"""Plain ASGI requests and responses, for the gateway, which runs before FastAPI is imported."""
 
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Mapping, MutableMapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -17,7 +17,14 @@ Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 App = Callable[[Scope, Receive, Send], Awaitable[None]]
 
-LINGER_S = 2  # how long a refused client may go on sending
+LINGER_S = 2  # how long we keep reading from a client whose request we have refused
+
+
+class TextReply(NamedTuple):
+    """A handler's reply that is not JSON."""
+
+    body: bytes
+    content_type: str
 
 
 def header(scope: Scope, name: bytes) -> bytes:
@@ -25,21 +32,23 @@ def header(scope: Scope, name: bytes) -> bytes:
 
 
 class BodyBudget:
-    """Bounds the memory of all the bodies that are still arriving."""
+    """Limits the total memory of the request bodies that are still arriving."""
 
     def __init__(self) -> None:
-        self._held = 0
+        self._reserved = 0
 
-    def take(self, size: int) -> None:
-        if self._held + size > connection_limits.PARTIAL_BODY_BYTES:
+    def reserve(self, size: int) -> None:
+        if self._reserved + size > connection_limits.PARTIAL_BODY_BYTES:
             raise ApiError(503, "The server is receiving too many large requests.")
-        self._held += size
+        self._reserved += size
 
-    def give_back(self, size: int) -> None:
-        self._held -= size
+    def release(self, size: int) -> None:
+        self._reserved -= size
 
 
 class Exchange:
+    """One request and its response."""
+
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.scope = scope
         self.send = send
@@ -47,32 +56,26 @@ class Exchange:
         self._more_body = True
 
     async def read_body(self, budget: BodyBudget) -> bytes:
-        """Raises `ConnectionResetError` if the client leaves first."""
+        """Read the whole body. Raise `ConnectionResetError` if the client disconnects first."""
         declared = int(header(self.scope, b"content-length") or 0)
         body = bytearray()
         try:
             while max(declared, len(body)) <= limits.BODY_BYTES:
                 chunk = await self._read_chunk()
-                # The last piece is not charged, so a small request gets through regardless.
+                # The last chunk needs no budget, so a small request always gets through.
                 if not self._more_body and len(body) + len(chunk) <= limits.BODY_BYTES:
                     return b"".join((body, chunk))
-                budget.take(len(chunk))
+                budget.reserve(len(chunk))
                 body += chunk
         finally:
-            budget.give_back(len(body))
+            budget.release(len(body))
         raise ApiError(413, f"The request body is over the limit of {limits.BODY_BYTES} bytes.")
 
     async def while_connected(self, work: Awaitable[None]) -> None:
-        """Cancel `work` if the client leaves. The body must have been read."""
-
-        async def watch() -> None:
-            while (await self._receive())["type"] != "http.disconnect":
-                pass
-            cancel_scope.reschedule(0)
-
+        """Await `work`, and cancel it if the client disconnects. Read the body first."""
         try:
             async with asyncio.timeout(None) as cancel_scope:
-                watcher = asyncio.create_task(watch())
+                watcher = asyncio.create_task(self._cancel_on_disconnect(cancel_scope))
                 try:
                     await work
                 finally:
@@ -87,8 +90,7 @@ class Exchange:
         await self.send({"type": "http.response.start", "status": status, "headers": encoded})
         await self.send({"type": "http.response.body", "body": body, "more_body": True})
         if self._more_body:
-            # Read the rest first. Closing with unread data resets the connection, and the client
-            # would lose the answer.
+            # Closing with unread data resets the connection, and the client would lose the reply.
             with contextlib.suppress(TimeoutError, ConnectionResetError):
                 async with asyncio.timeout(LINGER_S):
                     while self._more_body:
@@ -101,6 +103,11 @@ class Exchange:
         fields = {"content-type": "application/json", **(headers or {})}
         await self.respond(status, msgspec.json.encode(content), fields)
 
+    async def _cancel_on_disconnect(self, cancel_scope: asyncio.Timeout) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        cancel_scope.reschedule(0)
+
     async def _read_chunk(self) -> bytes:
         message = await self._receive()
         if message["type"] == "http.disconnect":
@@ -108,12 +115,3 @@ class Exchange:
         self._more_body = message["more_body"]
         chunk: bytes = message["body"]
         return chunk
-
-
-def replay(body: bytes) -> Receive:
-    """Hands an app a body that has already been read."""
-
-    async def receive() -> Message:
-        return {"type": "http.request", "body": body, "more_body": False}
-
-    return receive

@@ -1,4 +1,6 @@
-"""The shapes of an error, and the status that each kind gets."""
+"""Maps each exception to an HTTP status, and writes it in OpenAI's or Anthropic's shape."""
+
+from collections.abc import Mapping
 
 from msgspec import Struct
 
@@ -18,8 +20,8 @@ _ANTHROPIC_TYPES = {
     500: "api_error",
     503: "overloaded_error",
 }
-# By the key at fault. The SDK's tool runner asks the server to keep the history, and on this code
-# goes on to send all of it each time.
+# Indexed by the refused parameter. The tool runner of Anthropic's SDK asks the server to store the
+# history. When it sees this error code, it falls back to sending the whole history each time.
 _ANTHROPIC_DETAILS = {"thread": {"error_code": "thread_unsupported_request"}}
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
 
@@ -51,14 +53,22 @@ def is_anthropic(path: str) -> bool:
 
 
 class ApiError(Exception):
-    """Ends a request with this status.
+    """Ends a request with an HTTP status. `extra_keys` go in the reply next to `error`.
 
-    The message is logged, up to its first colon or quote. Any text of the user's goes after one.
+    The access log records the message up to its first colon or quote, so put user text after one.
     """
 
-    def __init__(self, status: int, message: str, param: str | None = None) -> None:
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        param: str | None = None,
+        *,
+        extra_keys: Mapping[str, object] | None = None,
+    ) -> None:
         super().__init__(message)
         self.status = status
+        self._extra_keys = extra_keys or {}
         self.headers = dict(_HEADERS.get(status, {}))
         kind = _TYPES.get(status, "invalid_request_error")
         self.reply = ErrorReply(ErrorDetail(message, kind, param, status))
@@ -68,9 +78,11 @@ class ApiError(Exception):
         details = _ANTHROPIC_DETAILS.get(self.reply.error.param or "")
         return AnthropicErrorReply(AnthropicErrorDetail(kind, str(self), details), request_id)
 
-    def reply_for(self, path: str, request_id: str | None) -> ErrorReply | AnthropicErrorReply:
-        """In the shape that the route's clients expect."""
-        return self.anthropic_reply(request_id) if is_anthropic(path) else self.reply
+    def reply_for(self, path: str, request_id: str | None) -> object:
+        """Build the body in the shape that the clients of this path expect."""
+        if is_anthropic(path):
+            return self.anthropic_reply(request_id)
+        return {**self._extra_keys, "error": self.reply.error}
 
 
 _STATUSES = {
@@ -90,5 +102,5 @@ def to_api_error(cause: Exception) -> ApiError:
         if isinstance(cause, kind):
             return ApiError(status, str(cause), getattr(cause, "param", None))
     error = ApiError(500, "Internal server error. The server's log has the cause.")
-    error.headers["connection"] = "close"  # uvicorn hangs up after it has logged a bug.
+    error.headers["connection"] = "close"  # uvicorn disconnects after it logs the traceback.
     return error

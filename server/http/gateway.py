@@ -1,83 +1,94 @@
-"""What every request passes through first. It answers probes itself, and guards the app."""
+"""The ASGI app that uvicorn calls for every request.
+
+It answers probes itself. For any other request it checks the key, reads the body within the
+limits, waits for the FastAPI app to be loaded, and passes the request on.
+"""
 
 import asyncio
 import contextlib
 from collections.abc import Iterator, Sequence
 from email.utils import formatdate
+from functools import partial
 
-from server.frontend.frontends import Frontends
-from server.frontend.lifecycle import Lifecycle
 from server.http.access_log import RequestRecord
-from server.http.asgi import App, BodyBudget, Exchange, Message, Receive, Scope, Send, replay
+from server.http.asgi import App, BodyBudget, Exchange, Message, Receive, Scope, Send, TextReply
 from server.http.auth import authorize
 from server.http.connections.pool import ConnectionPool
+from server.http.context import ServerContext
 from server.http.errors import EXPECTED_ERRORS, ApiError, is_anthropic, to_api_error
-from server.http.options import HttpOptions
-from server.http.probes import HttpCounts, Probes
+from server.http.routes import PROBES, get_handler, import_eager_handlers
 
 _SHUTTING_DOWN = "The server is shutting down."
 
 
 class Gateway:
-    def __init__(
-        self, lifecycle: Lifecycle, options: HttpOptions, frontends: Frontends, pool: ConnectionPool
-    ) -> None:
+    def __init__(self, context: ServerContext, pool: ConnectionPool) -> None:
+        import_eager_handlers(PROBES)
         self.app: App | None = None
+        self.app_loaded_or_stopped = asyncio.Event()
         self.keeps_alive = True
-        self._counts = HttpCounts()
-        self.probes = Probes(lifecycle, options, frontends, self._counts)
-        self.app_decided = asyncio.Event()  # Set when the app is loaded, or the server stops.
-        self._lifecycle = lifecycle
-        self._frontends = frontends
-        self._options = options
+        self._context = context
         self._pool = pool
         self._body_budget = BodyBudget()
-        origins = options.allowed_origins
+        origins = context.options.allowed_origins
         self._handle = _with_cors(self._answer, origins) if origins else self._answer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         record = scope["record"] = RequestRecord(scope)
-
-        async def send_with_headers(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                record.status = message["status"]
-                message["headers"] = [*message["headers"], *self._headers(scope["path"], record)]
-            await send(message)
-
         try:
-            await self._handle(scope, receive, send_with_headers)
+            await self._handle(scope, receive, partial(self._send_with_headers, scope, send))
         finally:
-            if refusal := scope.get("refusal"):  # To the handler, the client seemed to leave.
+            # If the connection refused the request, the handler saw only a disconnect.
+            if refusal := scope.get("refusal"):
                 record.status = refusal.status
                 record.note_error(refusal)
-            if scope["path"] not in self.probes.routes:
-                self._counts.responses[record.status] += 1
-                if self._options.access_log:
+            if scope["path"] not in PROBES:
+                self._context.responses_by_status[record.status] += 1
+                if self._context.options.access_log:
                     record.log(scope)
+
+    async def _send_with_headers(self, scope: Scope, send: Send, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            record = scope["record"]
+            record.status = message["status"]
+            message["headers"] = [*message["headers"], *self._headers(scope["path"], record)]
+        await send(message)
 
     def _headers(self, path: str, record: RequestRecord) -> Iterator[tuple[bytes, bytes]]:
         yield b"date", formatdate(usegmt=True).encode()
         yield b"x-request-id", record.id.encode()
         if is_anthropic(path):
             yield b"request-id", record.id.encode()
-        if not self.keeps_alive or self._lifecycle.state == "draining":
+        if not self.keeps_alive or self._context.lifecycle.state == "draining":
             yield b"connection", b"close"
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange, path, record = Exchange(scope, receive, send), scope["path"], scope["record"]
         try:
             with contextlib.suppress(ConnectionResetError):
-                await (self.probes.answer if path in self.probes.routes else self._serve)(exchange)
+                await (self._answer_probe if path in PROBES else self._admit)(exchange)
         except EXPECTED_ERRORS as cause:
             error = to_api_error(cause)
             record.note_error(error)
             reply = error.reply_for(path, record.id)
             await exchange.respond_json(error.status, reply, error.headers)
 
-    async def _serve(self, exchange: Exchange) -> None:
-        if node := self._options.node_rank:
+    async def _answer_probe(self, exchange: Exchange) -> None:
+        if exchange.scope["method"] not in ("GET", "HEAD"):
+            error = ApiError(405, "Method Not Allowed")
+            error.headers["allow"] = "GET, HEAD"
+            raise error
+        handler = await get_handler(PROBES[exchange.scope["path"]])
+        reply = await handler.function(self._context)
+        if isinstance(reply, TextReply):
+            await exchange.respond(200, reply.body, {"content-type": reply.content_type})
+        else:
+            await exchange.respond_json(200, reply)
+
+    async def _admit(self, exchange: Exchange) -> None:
+        if node := self._context.options.node_rank:
             raise ApiError(404, f"This is node {node}, which answers only probes. Node 0 serves.")
-        authorize(exchange.scope, self._options)
+        authorize(exchange.scope, self._context.options)
         if exchange.scope["late"]:
             raise ApiError(503, _SHUTTING_DOWN)
         body = await exchange.read_body(self._body_budget)
@@ -85,30 +96,33 @@ class Gateway:
             error = ApiError(503, "The server has no connection to spare.")
             error.headers["connection"] = "close"
             raise error
-        # A client that disconnects cancels its handler, on every route.
+        # On every route, the handler is cancelled if its client disconnects.
         await exchange.while_connected(self._forward(exchange, body))
 
     async def _forward(self, exchange: Exchange, body: bytes) -> None:
         app = self.app or await self._wait_for_app()
-        await app(exchange.scope, replay(body), exchange.send)
+        await app(exchange.scope, partial(_receive_whole, body), exchange.send)
 
     async def _wait_for_app(self) -> App:
-        self._counts.awaiting_app += 1
+        self._context.requests_awaiting_app += 1
         try:
-            await self.app_decided.wait()
+            await self.app_loaded_or_stopped.wait()
         finally:
-            self._counts.awaiting_app -= 1
+            self._context.requests_awaiting_app -= 1
         if self.app is not None:
             return self.app
-        if self._lifecycle.state == "failed":
-            await self._frontends.first.lifecycle.model()  # Raises the cause.
+        if self._context.lifecycle.state == "failed":
+            await self._context.frontends.first.lifecycle.model()  # This raises the failure.
         raise ApiError(503, _SHUTTING_DOWN)
 
 
+async def _receive_whole(body: bytes) -> Message:
+    return {"type": "http.request", "body": body, "more_body": False}
+
+
 def _with_cors(app: App, origins: Sequence[str]) -> App:
-    from starlette.middleware.cors import (
-        CORSMiddleware,
-    )  # Without the flag, probes need none of it.
+    # Without --allowed-origins, the probes should not wait for Starlette's import.
+    from starlette.middleware.cors import CORSMiddleware
 
     return CORSMiddleware(
         app,

@@ -1,97 +1,97 @@
-"""Calls the routes from this process, with no socket. Importing this does not import FastAPI."""
+"""Calls the route handlers for `launcher.Engine`, with no socket and without FastAPI."""
 
 import asyncio
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
 
-from server.frontend.frontends import Frontends
+from server.errors import LaunchError, RequestError
 from server.frontend.lifecycle import Lifecycle
-from server.http.access_log import RequestRecord
-from server.http.asgi import App, Message, Scope, replay
+from server.http.bodies.replies import to_json
+from server.http.context import ServerContext
+from server.http.errors import EXPECTED_ERRORS, ApiError, to_api_error
 from server.http.options import HttpOptions
-from server.http.probes import HttpCounts, Probes
+from server.http.routes import ROUTES, get_handler, import_handler
 
-Body = Mapping[str, object]
-
-
-class RefusedError(Exception):
-    """A route answered with an error."""
-
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
-        self.status = status
-        self.index = 0  # of the body, in `post_each`
+_Parameters = Mapping[str, object]
 
 
 class LocalClient:
-    _app: App
+    """Raises `RequestError` if a request is at fault, and `LaunchError` if the server is."""
 
     def __init__(self, lifecycle: Lifecycle, options: HttpOptions) -> None:
-        self._lifecycle, self._options = lifecycle, options
-        # `post_each` bounds its own requests, so no caller is told that the queue is full.
-        self._frontends = Frontends(lifecycle, sys.maxsize, options.other_model_names)
+        # `call_batch` limits its own concurrency, so the queue needs no bound.
+        self.context = ServerContext(lifecycle, options, max_sequences=sys.maxsize)
 
     def load_app(self) -> None:
-        """Blocks, so call it on a worker thread."""
-        from server.http.app import build_app
+        """Import the handler that most calls use. This blocks, so call it on a worker thread."""
+        import_handler(ROUTES["/generate"])
 
-        probes = Probes(self._lifecycle, self._options, self._frontends, HttpCounts())
-        self._app = build_app(self._options, self._frontends, probes)
+    def check_keywords(self, path: str, keywords: Iterable[str]) -> None:
+        """Refuse a keyword that the route would ignore, since in a script it is a mistake."""
+        schema = import_handler(ROUTES[path]).body_schema
+        assert schema is not None
+        for keyword in keywords:
+            if keyword not in schema.model_fields and keyword not in schema.unsupported:
+                hint = " Sampling settings go in sampling_params." if path == "/generate" else ""
+                raise RequestError(f"There is no parameter {keyword}.{hint}")
 
-    async def post(self, path: str, body: Body) -> Any:
-        """The route's reply. Cancelling this is like a client hanging up."""
+    async def call(self, path: str, body: _Parameters) -> Any:
+        """Return the route's reply as dicts and lists. Cancelling the call aborts its requests."""
         try:
-            # Unlike msgspec, this keeps a NaN for the route to refuse, and does not make it null.
-            content = json.dumps(body, default=_to_json).encode()
-        except (TypeError, ValueError) as error:
-            raise RefusedError(400, f"{error}.") from None
-        status, reply = 0, bytearray()
+            return await self._run_handler(path, body)
+        except EXPECTED_ERRORS as cause:
+            is_bad_request = to_api_error(cause).status < 500
+            raise (RequestError if is_bad_request else LaunchError)(str(cause)) from None
 
-        async def send(message: Message) -> None:
-            nonlocal status
-            status = message.get("status", status)
-            reply.extend(message.get("body", b""))
-
-        scope: Scope = {"type": "http", "method": "POST", "path": path, "query_string": b""}
-        scope["raw_path"], scope["headers"] = path.encode(), []
-        scope["record"] = RequestRecord(scope)
-        await self._app(scope, replay(content), send)
-        decoded = msgspec.json.decode(reply)
-        if status != 200:
-            raise RefusedError(status, decoded["error"]["message"])
-        return decoded
-
-    async def post_each(
-        self, path: str, bodies: Iterable[Body], on_reply: Callable[[int, Any], None]
+    async def call_batch(
+        self, path: str, bodies: Iterable[_Parameters], replies: dict[int, Any]
     ) -> None:
-        """Keeps enough of them under way to fill the batch. The first refusal cancels the rest."""
-        running = self._options.max_running_requests
-        places = asyncio.Semaphore(running + min(running, self._options.max_queued_requests))
+        """Fill `replies` by index, running enough calls at once to keep the engine's batch full.
 
-        async def post(index: int, body: Body) -> None:
-            try:
-                on_reply(index, await self.post(path, body))
-            except RefusedError as refusal:
-                refusal.index = index
-                raise
-            places.release()
-
+        The first error cancels the remaining calls.
+        """
+        running = self.context.options.max_running_requests
+        queued = min(running, self.context.options.max_queued_requests)
+        in_flight = asyncio.Semaphore(running + queued)
         try:
             async with asyncio.TaskGroup() as tasks:
                 for index, body in enumerate(bodies):
-                    await places.acquire()
-                    tasks.create_task(post(index, body))
+                    await in_flight.acquire()
+                    task = tasks.create_task(self._store_reply(path, body, index, replies))
+                    task.add_done_callback(lambda _: in_flight.release())
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
 
+    async def _store_reply(
+        self, path: str, body: _Parameters, index: int, replies: dict[int, Any]
+    ) -> None:
+        try:
+            replies[index] = await self._run_handler(path, body)
+        except EXPECTED_ERRORS as cause:
+            if to_api_error(cause).status == 503:  # The server is at fault, not this prompt.
+                raise LaunchError(str(cause)) from None
+            error = RequestError(f"Prompt {index}: {cause}")
+            error.index, error.replies = index, replies
+            raise error from None
 
-def _to_json(value: Any) -> object:
-    """For paths, and for the arrays and numbers of NumPy and torch."""
+    async def _run_handler(self, path: str, body: _Parameters) -> Any:
+        # The body goes through JSON so that it gets the same types and limits as over HTTP.
+        try:
+            # msgspec would turn a NaN into null. `json` keeps it, and the handler refuses it.
+            content = json.dumps(body, default=_to_builtin).encode()
+        except (TypeError, ValueError) as error:
+            raise ApiError(400, f"{error}.") from None
+        handler = await get_handler(ROUTES[path])
+        return msgspec.json.decode(await to_json(await handler(self.context, content, {})))
+
+
+def _to_builtin(value: Any) -> object:
+    """Convert a path, or an array or number of NumPy or torch, to a type that JSON has."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if hasattr(value, "tolist"):

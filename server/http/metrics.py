@@ -1,4 +1,4 @@
-"""The Prometheus page, made at each scrape from counts that are kept anyway."""
+"""The handler of /metrics. Each scrape builds the page from counts that the server keeps anyway."""
 
 import platform
 from collections.abc import Iterator, Mapping
@@ -16,144 +16,132 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from server.frontend.frontend import Frontend
-from server.frontend.frontends import Frontends
-from server.frontend.lifecycle import Lifecycle, ModelReport, PhaseReport, StartupReport
+from server.frontend.lifecycle import ModelReport, PhaseReport, StartupReport
 from server.frontend.metrics import Histogram, RequestMetrics
-from server.http.options import HttpOptions
-from server.http.probes import HttpCounts
+from server.http.asgi import TextReply
+from server.http.context import ServerContext
 
 if TYPE_CHECKING:
     from server.frontend.adapters import Adapters
 
-CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _PREFIX = "launch_server_"
 
 
-def render(
-    lifecycle: Lifecycle, options: HttpOptions, frontends: Frontends, counts: HttpCounts
-) -> bytes:
+async def metrics(context: ServerContext) -> TextReply:
+    """Report the metrics in Prometheus's text format."""
     registry = CollectorRegistry()
-    registry.register(_Collector(lifecycle, options, frontends, counts))
+    registry.register(_ServerCollector(context))
     ProcessCollector(registry=registry)
-    return generate_latest(registry)
+    return TextReply(generate_latest(registry), "text/plain; version=0.0.4; charset=utf-8")
 
 
-class _Collector(Collector):
-    def __init__(
-        self, lifecycle: Lifecycle, options: HttpOptions, frontends: Frontends, counts: HttpCounts
-    ) -> None:
-        self._lifecycle = lifecycle
-        self._options = options
-        self._frontends = frontends
-        self._counts = counts
+class _ServerCollector(Collector):
+    def __init__(self, context: ServerContext) -> None:
+        self._context = context
 
     def collect(self) -> Iterator[Metric]:
-        report = self._lifecycle.report()
-        yield from self._server(report)
-        described = {model["name"]: model for model in report.get("models", ())}
+        report = self._context.lifecycle.report()
+        yield from _server(self._context, report)
+        # Prometheus wants each family once, so the samples of all models are merged.
         families: dict[str, Metric] = {}
-        for name, frontend in self._frontends.by_name.items():
-            model = described.get(name)
-            phases = model["phases"] if model else report["phases"]
-            own = [*_phases(phases), *self._engine(name, frontend), *_requests(frontend.metrics)]
-            own += _adapters(adapters) if (adapters := frontend.lifecycle.adapters) else ()
-            if self._frontends.has_several:  # With one, the series keep their released labels.
-                own = [_with_name(metric, name) for metric in own]
-            own += [_with_name(metric, name) for metric in _loads(model)] if model else []
-            for metric in own:
-                if (family := families.setdefault(metric.name, metric)) is not metric:
-                    family.samples += metric.samples
+        for name in self._context.frontends.by_name:
+            for metric in _model(self._context, name, report):
+                samples, metric.samples = metric.samples, []
+                families.setdefault(metric.name, metric).samples += [
+                    sample._replace(labels={"model_name": name} | sample.labels)
+                    for sample in samples
+                ]
         yield from families.values()
 
-    def _server(self, report: StartupReport) -> Iterator[Metric]:
-        build = {"version": self._options.version, "python_version": platform.python_version()}
-        yield _labelled_gauge(_PREFIX + "build_info", "Always 1.", 1, build)
-        yield _gauge("ready", "1 while verified and taking work.", report["state"] == "ready")
-        yield _gauge("startup_seconds", "From process creation to ready.", report["elapsed_s"])
-        responses = {str(status): count for status, count in self._counts.responses.items()}
-        yield _counters("http_responses", "Responses, probes aside.", "status", responses)
 
-    def _engine(self, name: str, frontend: Frontend) -> Iterator[Metric]:
-        stats = frontend.lifecycle.engine.stats
-        # The engine's own queue leaves out what the front holds during a start or a pause.
-        queued = max(0, frontend.admission.sequences - stats.running)
-        if frontend is self._frontends.first:  # No one has read which model these ask for.
-            queued += self._counts.awaiting_app
-        usage = stats.kv_tokens_used / max(1, stats.kv_tokens_total)
-        # The Gateway API Inference Extension routes by these three, under SGLang's names.
-        labels = {"model_name": name}
-        for ours, sglangs, meaning, value in (
-            ("requests_running", "num_running_reqs", "Sequences in the batch.", stats.running),
-            ("requests_queued", "num_queue_reqs", "Sequences that wait for the batch.", queued),
-            ("kv_usage_ratio", "token_usage", "The share of the KV pool in use.", usage),
-        ):
-            yield _gauge(ours, meaning, value)
-            yield _labelled_gauge(f"sglang:{sglangs}", meaning, value, labels)
-        yield _gauge("kv_tokens_used", "KV slots that sequences hold.", stats.kv_tokens_used)
-        yield _gauge("kv_tokens_capacity", "KV slots in the pool.", stats.kv_tokens_total)
-        yield _counter("prefix_hit_tokens", "Prompt tokens found cached.", stats.prefix_hit_tokens)
-        yield _counter("preemptions", "Sequences set back for want of pages.", stats.preemptions)
-        if drafts := stats.drafts:
-            yield _counter("draft_tokens", "Drafted tokens that were checked.", drafts.drafted)
-            yield _counter("draft_accepted_tokens", "Those that were right.", drafts.accepted)
-            yield _gauge("draft_length", "Tokens drafted for a sequence a step.", drafts.length)
-            yield _gauge("draft_acceptance_ratio", "The share that is right.", drafts.acceptance)
+def _server(context: ServerContext, report: StartupReport) -> Iterator[Metric]:
+    build = GaugeMetricFamily(
+        _PREFIX + "build_info", "Always 1.", labels=["version", "python_version"]
+    )
+    build.add_metric([context.options.version, platform.python_version()], 1)
+    yield build
+    yield _gauge("ready", "1 while the server accepts requests.", report["state"] == "ready")
+    yield _gauge("startup_seconds", "Time from process creation to ready.", report["elapsed_s"])
+    responses = {str(status): count for status, count in context.responses_by_status.items()}
+    yield _counters("http_responses", "Responses, except those to probes.", "status", responses)
+
+
+def _model(context: ServerContext, name: str, report: StartupReport) -> Iterator[Metric]:
+    frontend = context.frontends.by_name[name]
+    on_demand = next((model for model in report.get("models", ()) if model["name"] == name), None)
+    yield from _phases((on_demand or report)["phases"])
+    # The bodies of these requests have not been parsed, so the default model counts them.
+    is_default = frontend is context.frontends.first
+    yield from _engine(frontend, context.requests_awaiting_app if is_default else 0)
+    yield from _requests(frontend.metrics)
+    if (adapters := frontend.lifecycle.adapters) is not None:
+        yield from _adapters(adapters)
+    if on_demand:
+        yield from _loads(on_demand)
+
+
+def _engine(frontend: Frontend, awaiting_app: int) -> Iterator[Metric]:
+    stats = frontend.lifecycle.engine.stats
+    # The engine's own queue lacks the requests that the front holds during a start or a pause.
+    queued = max(0, frontend.admission.sequences - stats.running) + awaiting_app
+    usage = stats.kv_tokens_used / max(1, stats.kv_tokens_total)
+    # The Gateway API Inference Extension balances load by these three, under SGLang's names.
+    for name, sglang_name, meaning, value in (
+        ("requests_running", "num_running_reqs", "Sequences in the batch.", stats.running),
+        ("requests_queued", "num_queue_reqs", "Sequences that wait for the batch.", queued),
+        ("kv_usage_ratio", "token_usage", "The share of the KV pool in use.", usage),
+    ):
+        yield _gauge(name, meaning, value)
+        yield GaugeMetricFamily(f"sglang:{sglang_name}", meaning, value=value)
+    yield _gauge("kv_tokens_used", "Tokens of the KV pool in use.", stats.kv_tokens_used)
+    yield _gauge("kv_tokens_capacity", "Tokens that the KV pool can hold.", stats.kv_tokens_total)
+    yield _counter("prefix_hit_tokens", "Prompt tokens found cached.", stats.prefix_hit_tokens)
+    yield _counter("preemptions", "Sequences preempted to free KV pages.", stats.preemptions)
+    if drafts := stats.drafts:
+        yield _counter("draft_tokens", "Draft tokens that were checked.", drafts.drafted)
+        yield _counter("draft_accepted_tokens", "Draft tokens accepted.", drafts.accepted)
+        yield _gauge("draft_length", "Draft tokens per sequence and step.", drafts.length)
+        yield _gauge("draft_acceptance_ratio", "The share accepted.", drafts.acceptance)
 
 
 def _phases(phases: list[PhaseReport]) -> Iterator[Metric]:
-    seconds = GaugeMetricFamily(
-        _PREFIX + "startup_phase_seconds", "Length of each ended phase.", labels=["phase"]
-    )
-    moved = GaugeMetricFamily(
-        _PREFIX + "startup_phase_bytes", "Bytes that each phase has read.", labels=["phase"]
-    )
+    seconds, bytes_read = {}, {}
     for phase in phases:
         if phase["start_s"] is not None and phase["end_s"] is not None:
-            seconds.add_metric([phase["name"]], phase["end_s"] - phase["start_s"])
+            seconds[phase["name"]] = phase["end_s"] - phase["start_s"]
         if phase["bytes_total"] or phase["bytes_done"]:
-            moved.add_metric([phase["name"]], phase["bytes_done"])
-    yield from (seconds, moved)
+            bytes_read[phase["name"]] = phase["bytes_done"]
+    yield _gauges("startup_phase_seconds", "Duration of each finished phase.", "phase", seconds)
+    yield _gauges("startup_phase_bytes", "Bytes that each phase has read.", "phase", bytes_read)
 
 
 def _loads(model: ModelReport) -> Iterator[Metric]:
-    yield _gauge("model_loaded", "1 while it is in memory and verified.", model["state"] == "ready")
-    yield _counter("model_loads", "Loads that were verified.", model["loads"])
+    yield _gauge("model_loaded", "1 while the model is loaded.", model["state"] == "ready")
+    yield _counter("model_loads", "Loads that passed verification.", model["loads"])
     yield _counter("model_load_failures", "Loads that failed.", model["failed_loads"])
 
 
 def _adapters(adapters: "Adapters") -> Iterator[Metric]:
+    served = {name: adapters.served[adapter.id] for name, adapter in adapters.by_name.items()}
+    active = {name: adapters.users[adapter.id] for name, adapter in adapters.by_name.items()}
     yield _gauge("adapters_loaded", "Adapters that a request may name.", len(adapters.by_name))
-    served = {name: adapters.served[each.id] for name, each in adapters.by_name.items()}
-    yield _counters("adapter_requests", "Prompts that named it.", "adapter", served)
-    active = GaugeMetricFamily(
-        _PREFIX + "adapter_requests_active", "Its prompts that wait or run.", labels=["adapter"]
-    )
-    for name, adapter in adapters.by_name.items():
-        active.add_metric([name], adapters.users[adapter.id])
-    yield active
+    yield _counters("adapter_requests", "Prompts that used the adapter.", "adapter", served)
+    yield _gauges("adapter_requests_active", "Prompts queued or running.", "adapter", active)
 
 
-def _requests(metrics: RequestMetrics) -> Iterator[Metric]:
-    yield _counters("requests_finished", "Sequences that ended.", "reason", metrics.finished)
-    yield _counter("prompt_tokens", "Prompt tokens processed.", metrics.prompt_tokens)
-    yield _counter("generation_tokens", "Tokens generated.", metrics.generation_tokens)
-    yield _histogram("request_prompt_tokens", "Length of the prompt.", metrics.prompt_length)
-    yield _histogram("request_generation_tokens", "Length of the output.", metrics.output_length)
-    yield _histogram("queue_time_seconds", "Arrival to the first step.", metrics.queue_time)
-    yield _histogram(
-        "time_to_first_token_seconds", "Arrival to first token.", metrics.first_token_latency
-    )
-    yield _histogram(
-        "inter_token_latency_seconds", "One token to the next.", metrics.inter_token_latency
-    )
-    yield _histogram(
-        "e2e_request_latency_seconds", "Arrival to last token.", metrics.request_latency
-    )
-
-
-def _with_name(metric: Metric, name: str) -> Metric:
-    metric.samples = [s._replace(labels={"model_name": name} | s.labels) for s in metric.samples]
-    return metric
+def _requests(counts: RequestMetrics) -> Iterator[Metric]:
+    yield _counters("requests_finished", "Sequences that finished.", "reason", counts.finished)
+    yield _counter("prompt_tokens", "Prompt tokens processed.", counts.prompt_tokens)
+    yield _counter("generation_tokens", "Tokens generated.", counts.generation_tokens)
+    for name, meaning, histogram in (
+        ("request_prompt_tokens", "Length of the prompt.", counts.prompt_length),
+        ("request_generation_tokens", "Length of the output.", counts.output_length),
+        ("queue_time_seconds", "From arrival to the first step.", counts.queue_time),
+        ("time_to_first_token_seconds", "From arrival to first token.", counts.first_token_latency),
+        ("inter_token_latency_seconds", "From one token to the next.", counts.inter_token_latency),
+        ("e2e_request_latency_seconds", "From arrival to last token.", counts.request_latency),
+    ):
+        yield _histogram(name, meaning, histogram)
 
 
 def _gauge(name: str, meaning: str, value: float) -> Metric:
@@ -164,10 +152,11 @@ def _counter(name: str, meaning: str, value: float) -> Metric:
     return CounterMetricFamily(_PREFIX + name, meaning, value=value)
 
 
-def _labelled_gauge(name: str, meaning: str, value: float, labels: Mapping[str, str]) -> Metric:
-    gauge = GaugeMetricFamily(name, meaning, labels=list(labels))
-    gauge.add_metric(list(labels.values()), value)
-    return gauge
+def _gauges(name: str, meaning: str, label: str, values: Mapping[str, float]) -> Metric:
+    gauges = GaugeMetricFamily(_PREFIX + name, meaning, labels=[label])
+    for key, value in values.items():
+        gauges.add_metric([key], value)
+    return gauges
 
 
 def _counters(name: str, meaning: str, label: str, counts: Mapping[str, int]) -> Metric:

@@ -1,76 +1,96 @@
-"""The OpenAPI document, built when it is first asked for.
+"""The handlers of /openapi.json and /docs. The document is built at its first request.
 
-FastAPI describes the requests. The replies are msgspec's types, which it cannot read, so a route
-only names them, and their schemas are made here.
+FastAPI describes each route's request. It cannot read msgspec's types, so the replies are
+described here, from each handler's return annotation.
 """
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+import asyncio
+import functools
+from types import MethodType, NoneType
+from typing import Any, get_args, get_origin
 
 import msgspec
-from fastapi import FastAPI
+from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.openapi.utils import get_openapi
 from fastapi.routing import APIRoute
 
-from server.frontend.lifecycle import StartupReport
-from server.http.auth import ADMIN_PATHS
+from server.http.asgi import TextReply
+from server.http.bodies.replies import PendingReply
+from server.http.context import ServerContext
 from server.http.errors import AnthropicErrorReply, ErrorReply, is_anthropic
-from server.http.probes import Probes
+from server.http.routes import ROUTES, ROUTES_BY_SECTION, Access, Route, import_handler
 
-_Endpoint = TypeVar("_Endpoint")
 _Schema = dict[str, Any]
 _JSON = "application/json"
+_SECURITY: dict[Access, list[_Schema]] = {
+    Access.PROBE: [],
+    Access.API: [{"key": []}, {}],  # The empty entry makes the key optional.
+    Access.ADMIN: [{"key": []}],
+}
 
 
-def replies(*bodies: object, event: object = None) -> Callable[[_Endpoint], _Endpoint]:
-    """Notes on an endpoint the types of its JSON body and, if it can stream, of its events."""
-
-    def note(endpoint: _Endpoint) -> _Endpoint:
-        vars(endpoint).update(reply_bodies=bodies, reply_event=event)
-        return endpoint
-
-    return note
+async def document(context: ServerContext) -> _Schema:
+    return await asyncio.to_thread(_build_document, context.options.version)
 
 
-def build_document(app: FastAPI, probes: Probes) -> _Schema:
-    document = get_openapi(
-        title=app.title, version=app.version, description=app.description, routes=app.routes
+async def swagger_page(context: ServerContext) -> TextReply:
+    page = get_swagger_ui_html(openapi_url="/openapi.json", title="launch-server - Swagger UI")
+    return TextReply(bytes(page.body), "text/html; charset=utf-8")
+
+
+@functools.cache
+def _build_document(version: str) -> _Schema:
+    description = "SGLang's, OpenAI's and Anthropic's APIs, for Llama and Qwen models."
+    routes = [
+        _describe_request(route, section)
+        for section, members in ROUTES_BY_SECTION.items()
+        for route in members
+        if section is not None
+    ]
+    spec = get_openapi(
+        title="launch-server", version=version, description=description, routes=routes
     )
-    components = document["components"]
-    components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    spec["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    schemas = spec["components"]["schemas"]
     for unused in ("HTTPValidationError", "ValidationError"):
-        components["schemas"].pop(unused, None)
+        schemas.pop(unused, None)
+    for path, operations in spec["paths"].items():
+        (operation,) = operations.values()
+        operation["responses"] = _describe_replies(path, schemas)
+        operation["security"] = _SECURITY[ROUTES[path].access]
+    return spec
 
-    def schema(*kinds: object) -> _Schema:
-        options, named = msgspec.json.schema_components(
-            kinds, ref_template="#/components/schemas/{name}"
-        )
-        components["schemas"].update(named)
-        return {"schema": options[0] if len(options) == 1 else {"anyOf": list(options)}}
 
-    def responses(content: _Schema, error: type = ErrorReply) -> _Schema:
-        return {
-            "200": {"description": "Success.", "content": content},
-            "default": {"description": "An error.", "content": {_JSON: schema(error)}},
-        }
+def _describe_request(route: Route, section: str) -> APIRoute:
+    # Binding the first argument hides `context` from FastAPI. The endpoint is never called.
+    endpoint = MethodType(import_handler(route).function, ServerContext)
+    path, methods = route.paths.split()[0], route.methods.split()[:1]
+    return APIRoute(path, endpoint, methods=methods, tags=[section], response_model=None)
 
-    for route in app.routes:
-        if isinstance(route, APIRoute) and route.include_in_schema:
-            noted = vars(route.endpoint)
-            error = AnthropicErrorReply if is_anthropic(route.path) else ErrorReply
-            content = {_JSON: schema(*noted["reply_bodies"])}
-            if noted["reply_event"] is not None:
-                event = schema(noted["reply_event"], error)["schema"]
-                content["text/event-stream"] = {"schema": {"type": "string"}, "x-data": event}
-            for operation in document["paths"][route.path].values():
-                operation["responses"] = responses(content, error)
-                optional: list[_Schema] = [] if route.path in ADMIN_PATHS else [{}]
-                operation["security"] = [{"key": []}, *optional]
 
-    for path, handler in probes.routes.items():
-        content = {_JSON: schema(StartupReport if path == "/startup" else dict[str, str])}
-        if path == "/metrics":
-            content = {"text/plain": schema(str)}
-        operation = {"summary": handler.__doc__, "tags": ["Probes"]}
-        document["paths"][path] = {"get": operation | {"responses": responses(content)}}
-    return document
+def _describe_replies(path: str, schemas: _Schema) -> _Schema:
+    error = AnthropicErrorReply if is_anthropic(path) else ErrorReply
+    body, event = import_handler(ROUTES[path]).function.__annotations__["return"], NoneType
+    if get_origin(body) is PendingReply:
+        body, event = get_args(body)
+    if body is TextReply:
+        content = {"text/plain": {"schema": {"type": "string"}}}
+    else:
+        content = {_JSON: {"schema": _schema(body, schemas)}}
+    if event is not NoneType:
+        data: _Schema = {"anyOf": [_schema(event, schemas), _schema(error, schemas)]}
+        content["text/event-stream"] = {"schema": {"type": "string"}, "x-data": data}
+    error_content = {_JSON: {"schema": _schema(error, schemas)}}
+    return {
+        "200": {"description": "Success.", "content": content},
+        "default": {"description": "An error.", "content": error_content},
+    }
+
+
+def _schema(reply_type: object, schemas: _Schema) -> _Schema:
+    """Return the JSON schema of a type, and add the structs that it refers to to `schemas`."""
+    (schema,), structs = msgspec.json.schema_components(
+        [reply_type], ref_template="#/components/schemas/{name}"
+    )
+    schemas.update(structs)
+    return schema

@@ -1,4 +1,4 @@
-"""The settings that the HTTP server needs."""
+"""The settings that the HTTP server needs. The launcher's wiring fills them in."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,9 +12,9 @@ class HttpOptions:
     max_running_requests: int
     max_queued_requests: int
     incremental_streaming_output: bool
-    server_info: Mapping[str, object]  # every setting, keys already masked
-    other_model_names: tuple[str, ...] = ()  # also listed in /v1/models
-    on_demand: bool = False  # models are loaded when they are asked for
+    server_info: Mapping[str, object]  # every setting, with the API keys already masked
+    other_model_names: tuple[str, ...] = ()  # aliases of a single model, listed in /v1/models
+    on_demand: bool = False  # whether a model is loaded only when a request needs it
     allowed_origins: tuple[str, ...] = ()
     access_log: bool = True
-    node_rank: int = 0  # any other answers only probes
+    node_rank: int = 0  # Nodes other than 0 answer only probes.

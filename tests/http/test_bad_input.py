@@ -40,6 +40,14 @@ from tests.support.scripted import CONTEXT_LENGTH, VOCAB_SIZE, error_of, send_ra
         ({"text": "a", "return_logprob": True, "logprob_start_len": 2}, "logprob_start_len"),
         ({"text": ["a", "b"], "sampling_params": [{}]}, "sampling_params"),
         ({"text": ["a", "b"], "rid": ["x"]}, "rid"),
+        ({"text": "a", "model": 1}, "model"),
+        ({"text": "a", "lora_path": False}, "lora_path"),
+        ({"text": "a", "priority": "high"}, "priority"),
+        ({"text": "a", "priority": 2**63}, "priority"),
+        ({"text": "a", "token_ids_logprob": False}, "token_ids_logprob"),
+        ({"text": "a", "cache_salt": 1}, "cache_salt"),
+        ({"text": "a", "cache_salt": "a" * (limits.RID_CHARS + 1)}, "cache_salt"),
+        ({"text": "a", "extra_key": ["x", "y"]}, "extra_key"),
     ],
 )
 def test_bad_requests(server, body, param):

@@ -7,7 +7,7 @@ import pytest
 from server.frontend.grammar.constraint import json_schema
 from server.frontend.text.chat_template import ChatTemplate
 from server.frontend.text.options import ChatOptions
-from server.http.routes.openai import ResponseFormat
+from server.http.protocols.openai import ResponseFormat
 from tests.support.openai_client import connect, prompt_text
 from tests.support.scripted import BOS, CONTEXT_LENGTH, EOS, error_of, events
 

@@ -124,7 +124,7 @@ def test_a_reply_in_pieces_equals_one_made_whole(server, monkeypatch, path, body
     assert "content-length" in whole.headers
     monkeypatch.setattr(encoding, "_PIECE_ENTRIES", 2)
     monkeypatch.setattr(encoding, "PIECE_BYTES", 16)
-    monkeypatch.setattr("server.http.bodies.responses._SIZED_REPLY_BYTES", 16)
+    monkeypatch.setattr("server.http.bodies.replies._SIZED_REPLY_BYTES", 16)
     assert content(server.http.post(path, json=body).json()) == content(whole.json())
     if path == "/generate":
         last = {e.pop("index"): e for e in events(server.generate(**body, stream=True))}

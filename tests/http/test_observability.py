@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import re
 import time
 
 import pytest
@@ -94,6 +95,12 @@ def test_metrics_count_tokens_and_phases(start):
     assert found.items() >= expected.items()
     assert found["process_resident_memory_bytes"] > 0
     assert [name for name in found if name.startswith("build_info:") and "1.2.3" in name]
+
+
+def test_every_metric_of_a_model_names_it(server):
+    page = server.http.get("/metrics").text
+    unnamed = re.findall(r'(?m)^launch_server_(\w+)(?!.*model_name="tiny")[ {]', page)
+    assert {*unnamed} - {"http_responses_total"} == {"build_info", "ready", "startup_seconds"}
 
 
 def test_sequences_are_counted_by_how_they_finish(start):

@@ -11,8 +11,8 @@ import pytest
 from server.frontend import limits
 from server.frontend.text.chat_template import ChatTemplate
 from server.frontend.text.options import ChatOptions
-from server.http.routes.conversations.messages_request import MessagesRequest
-from server.http.routes.conversations.responses_request import ResponsesRequest
+from server.http.protocols.messages import MessagesRequest
+from server.http.protocols.responses import ResponsesRequest
 from tests.support import speller
 from tests.support.process import wait_for
 from tests.support.scripted import CONTEXT_LENGTH, ScriptedServer, error_of

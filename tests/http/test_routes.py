@@ -50,7 +50,16 @@ def test_flush_cache(server):
     before = server.engine.flushes
     assert server.http.post("/flush_cache").json()["success"]
     assert server.http.get("/flush_cache").json()["success"]
-    assert server.engine.flushes == before + 2
+    assert server.http.post("/flush_cache?timeout=5", json={}).json()["success"]
+    for body in ("not JSON", '{"model": 1}', '{"modle": "tiny"}'):
+        error_of(server.http.post("/flush_cache", content=body), 400)
+    assert server.engine.flushes == before + 3
+
+
+def test_a_number_is_not_a_switch(server):
+    body = {"model_path": "good", "abort_all_requests": 1}
+    response = server.http.post("/update_weights_from_disk", json=body, headers=ADMIN)
+    assert error_of(response, 400)["param"] == "abort_all_requests"
 
 
 def test_abort_needs_to_know_what(server):

@@ -25,6 +25,7 @@ def test_heavy_modules_stay_off_the_start_up_path(tiny_folder):
         from server.http.serving import HttpServer
         from server.frontend.lifecycle import ServedModel
         from server.http.options import HttpOptions
+        from server.http.routes import ROUTES
         from server.core.protocol import EngineStats, Output, StepResult
 
         class Lifecycle:
@@ -64,7 +65,9 @@ def test_heavy_modules_stay_off_the_start_up_path(tiny_folder):
             assert await status(first) == b"200"
             assert not (late := set(sys.modules) - before), late
             assert not (never := loaded("torch", "numpy", "transformers", "launcher")), never
-            assert not loaded("server.http.routes.conversations")
+            lazy = {route.handler.rpartition(".")[0] for route in ROUTES.values() if route.lazy}
+            assert {"protocols.responses", "protocols.messages"} <= lazy
+            assert not (eager := loaded(*(f"server.http.{name}" for name in lazy))), eager
             await server.stop()
 
         sock = socket.create_server(("127.0.0.1", 0))
@@ -240,6 +243,7 @@ def test_a_key_from_a_file_works_and_the_manual_needs_none(start):
 
 def test_admin_routes_are_off_without_an_admin_key(start):
     server = start(api_key="secret")
-    for path in [*ADMIN_PATHS, "/update_weights_from_disk"]:
+    adapters = [f"{v1}/{verb}_lora_adapter" for v1 in ("", "/v1") for verb in ("load", "unload")]
+    for path in [*ADMIN_PATHS, "/update_weights_from_disk", *adapters]:
         error = error_of(server.http.post(path, headers=bearer("secret")), 403)
         assert "--admin-api-key" in error["message"]

@@ -36,7 +36,7 @@ def ranks():
 
 
 def sequences(engine):
-    return engine._thread.service.client._frontends.first.admission.sequences
+    return engine._client.context.frontends.first.admission.sequences
 
 
 @pytest.fixture(scope="module")
@@ -124,6 +124,7 @@ def test_chat_goes_through_the_template(engine):
         (("a",), {"temperature": 0}, "no parameter temperature. .* sampling_params"),
         (("a",), {"stream": True}, "whole replies"),
         (("a",), {"text": "b"}, "Give one of"),
+        (("a",), {"priority": "high"}, "priority: Input should be a valid integer"),
         ((["a", "b"], [GREEDY]), {}, "1 entries for 2 prompts"),
     ],
 )
@@ -226,7 +227,7 @@ def test_a_dead_rank_fails_every_call_and_the_engine_is_then_freed(tiny_folder):
         for attempt in (call.result, partial(engine.generate, "a")):
             with pytest.raises(LaunchError, match="Rank 0 was killed"):
                 attempt()
-    frontend = weakref.ref(engine._thread.service.client._frontends.first)
+    frontend = weakref.ref(engine._client.context.frontends.first)
     del engine, call, attempt
     gc.collect()  # runs the engine's finalizer, which lets go of the rest
     gc.collect()
@@ -240,7 +241,8 @@ try:
 except KeyboardInterrupt:
     print(psutil.Process().children(), "launch-server" in str(threading.enumerate()))
 else:
-    print(len(engine.generate(["a", "b"], {"max_new_tokens": 1})), "torch" in sys.modules)
+    replies = engine.generate(["a", "b"], {"max_new_tokens": 1})
+    print(len(replies), {"torch", "fastapi"} & sys.modules.keys())
     processes = [psutil.Process(), *psutil.Process().children()]
     print([connection for each in processes for connection in each.net_connections()])
 """
@@ -257,8 +259,8 @@ def test_ctrl_c_during_the_start_leaves_nothing_behind(tiny_folder, tmp_path):
     assert (script.returncode, output, "Traceback" in log) == (0, "[] False\n", False)
 
 
-def test_a_script_needs_no_port_no_torch_and_no_shutdown(tiny_folder):
+def test_a_script_needs_no_port_no_torch_no_fastapi_and_no_shutdown(tiny_folder):
     command = [sys.executable, "-c", SCRIPT, tiny_folder]
     script = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True)
-    assert script.stdout == "2 False\n[]\n"
+    assert script.stdout == "2 set()\n[]\n"
     assert script.stderr.endswith("Stopped\n")

@@ -236,7 +236,7 @@ class ScriptedServer:
                 WAIT_S,
             )
         except AssertionError:  # Or every later test would wait as long for the same sequence.
-            self.call(self.server._frontends.first.abort, None)
+            self.call(self.server.context.frontends.first.abort, None, "The test has ended.")
             raise
 
     def in_background(self, function, *args, **kwargs):
@@ -271,14 +271,21 @@ def events(response):
 
 
 def metrics(http):
-    """Values by name, without the prefix; labelled ones by name and label value."""
-    return {
-        ":".join(
-            [sample.name.removeprefix("launch_server_"), *sample.labels.values()]
-        ): sample.value
-        for family in text_string_to_metric_families(http.get("/metrics").text)
-        for sample in family.samples
-    }
+    """Return the metrics' values, keyed by NAME:LABEL:... without the names' prefix.
+
+    If the server has one model, each key also exists without that model's name.
+    """
+    families = text_string_to_metric_families(http.get("/metrics").text)
+    samples = [sample for family in families for sample in family.samples]
+    has_one_model = len({sample.labels.get("model_name") for sample in samples} - {None}) == 1
+    values = {}
+    for sample in samples:
+        name = sample.name.removeprefix("launch_server_")
+        values[":".join([name, *sample.labels.values()])] = sample.value
+        if has_one_model:
+            others = [value for label, value in sample.labels.items() if label != "model_name"]
+            values[":".join([name, *others])] = sample.value
+    return values
 
 
 def error_of(response, status):

@@ -1,1 +1,1 @@
-"""Reading the bodies of requests, and writing those of responses."""
+"""Validating request bodies and encoding replies, for every protocol."""

@@ -1,4 +1,4 @@
-"""JSON, written piece by piece.
+"""Encodes a reply as JSON, piece by piece.
 
 A reply can have millions of entries. Built at once, they would take gigabytes as Python objects,
 and encoding them would stop the event loop for seconds. So a reply's long arrays are `lazy`: their
@@ -6,6 +6,7 @@ items are made, encoded and dropped a few at a time, as the client reads.
 """
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import islice
 from typing import TypeVar, cast
 
@@ -19,27 +20,27 @@ _GAP = b"\0"  # Valid JSON never has this byte, so it can mark where an array is
 _RAW_GAP = msgspec.Raw(_GAP)
 
 
-def lazy(items: Iterable[_Item], count: int, entries_each: int = 1) -> list[_Item]:
-    """An array for `encode`, and for nothing else: unless it is short, it is no real list."""
-    if count * entries_each <= _PIECE_ENTRIES:
+def lazy(items: Iterable[_Item], count: int, entries_per_item: int = 1) -> list[_Item]:
+    """Make an array that only `encode` may read. A long one is a list only to the type checker."""
+    if count * entries_per_item <= _PIECE_ENTRIES:
         return list(items)
-    return cast("list[_Item]", _LazyArray(iter(items), max(1, _PIECE_ENTRIES // entries_each)))
+    return cast("list[_Item]", _LazyArray(iter(items), max(1, _PIECE_ENTRIES // entries_per_item)))
 
 
 def one_at_a_time(items: Iterable[_Item], count: int) -> list[_Item]:
-    """Like `lazy`, for items that may each be large."""
+    """Make a `lazy` array whose items may be large, so that each is encoded alone."""
     return lazy(items, count, _PIECE_ENTRIES)
 
 
 class _LazyArray:
-    def __init__(self, items: Iterator[object], step: int) -> None:
+    def __init__(self, items: Iterator[object], batch_size: int) -> None:
         self._items = items
-        self._step = step
+        self._batch_size = batch_size
 
     def contents(self) -> Iterator[bytes]:
-        """What goes between the brackets."""
+        """Yield the JSON that goes between the array's brackets."""
         comma = b""
-        while batch := list(islice(self._items, self._step)):
+        while batch := list(islice(self._items, self._batch_size)):
             yield comma
             comma = b","
             text, arrays = _encode_around_arrays(batch)
@@ -54,7 +55,7 @@ class GrowingArray:
         self._pending: _LazyArray | None = None
 
     def extend(self, items: list[_Item] | _LazyArray) -> list[_Item]:
-        """The whole array so far, for `encode`. Encode that before the next call."""
+        """Append items and return the whole array. Pass it to `encode` before the next call."""
         if isinstance(items, _LazyArray):
             self._pending = items
         elif items:
@@ -80,11 +81,11 @@ _Array = _LazyArray | GrowingArray
 
 
 def encode(value: object) -> Iterable[bytes]:
-    """Each piece takes about a millisecond to make, at most."""
+    """Encode a value as JSON, in pieces that each take at most about a millisecond."""
     text, arrays = _encode_around_arrays(value)
     if not arrays and len(text) <= PIECE_BYTES:
         return (text,)
-    # A long string is one piece, and every step on its way to the socket would copy it whole.
+    # Split long strings too, or every layer on the way to the socket would copy them whole.
     pieces = _fill_gaps(text, arrays)
     return (
         piece[start : start + PIECE_BYTES]
@@ -94,13 +95,14 @@ def encode(value: object) -> Iterable[bytes]:
 
 
 def _encode_around_arrays(value: object) -> tuple[bytes, list[_Array]]:
+    """Encode a value with a gap in place of each lazy array, and return those arrays too."""
     arrays: list[_Array] = []
+    return msgspec.json.encode(value, enc_hook=partial(_leave_gap, arrays)), arrays
 
-    def leave_gap(array: _Array) -> msgspec.Raw:
-        arrays.append(array)
-        return _RAW_GAP
 
-    return msgspec.json.encode(value, enc_hook=leave_gap), arrays
+def _leave_gap(arrays: list[_Array], array: _Array) -> msgspec.Raw:
+    arrays.append(array)
+    return _RAW_GAP
 
 
 def _fill_gaps(text: bytes, arrays: list[_Array]) -> Iterator[bytes]:

@@ -1,23 +1,17 @@
-"""What the request bodies of all routes share."""
+"""The base class, field types and sampling keys that the protocols' request bodies share."""
 
+import asyncio
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, TypeVar, cast
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, cast
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    JsonValue,
-    field_validator,
-    model_validator,
-)
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_validator, model_validator
 from pydantic_core import PydanticCustomError
 
 from server.frontend import limits
 from server.frontend.errors import InvalidRequestError
 from server.frontend.grammar.constraint import Constraint, json_schema
-from server.frontend.request import SamplingParams
+from server.frontend.request import GenerationRequest, SamplingParams
+from server.http.bodies.validation import parse_body
 
 _Item = TypeVar("_Item")
 
@@ -26,37 +20,45 @@ Items = Annotated[list[_Item], Field(fail_fast=True)]
 Batch = Annotated[list[_Item], Field(fail_fast=True, min_length=1, max_length=limits.BATCH_SIZE)]
 TokenIds = Items[int]
 Count = Annotated[int, Field(ge=0)]
-LaxBool = Annotated[bool, Field(strict=False)]  # for keys where released servers took 0 or 1
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 TopLogprobs = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
 Rid = Annotated[str, Field(min_length=1, max_length=limits.RID_CHARS)]
 CacheSalt = Annotated[str, Field(max_length=limits.RID_CHARS)]
 Priority = Annotated[int, Field(ge=-(2**63), lt=2**63, description="The highest is served first.")]
-# The keys of features that we lack. Each lists its harmless values, which are accepted.
+ModelName = Annotated[
+    str | None,
+    Field(description="Selects one of several models; the first by default. With one, any name."),
+]
+KeepLastTokens = Annotated[
+    Annotated[int, Field(ge=1)] | Literal[-1] | None,
+    Field(description="Keep only this many tokens, from the prompt's end; -1 keeps all that fit."),
+]
+# Maps the key of each feature that this server lacks to the values that leave the feature off.
 Unsupported = Mapping[str, tuple[object, ...]]
 _Stop = Annotated[str, Field(min_length=1, max_length=limits.STOP_STRING_CHARS)]
 StopStrings = Annotated[Items[_Stop], Field(max_length=limits.STOP_STRINGS)]
 _BiasedId = Annotated[str, Field(pattern="^[0-9]{1,10}$")]
 _MODEL_DEFAULTS = frozenset({"temperature", "top_p", "top_k", "min_p", "repetition_penalty"})
+_INLINE_BYTES = 2**15  # A body of this size takes at most a few milliseconds to validate.
 
 
 def refusal(key: str | None, reason: str) -> PydanticCustomError:
-    """A validation error about one key of the object being checked, or about all of it."""
+    """Make a validation error about one key of an object, or about the whole object."""
     return PydanticCustomError("refused", "{reason}", {"key": key, "reason": reason})
 
 
 def example(**body: JsonValue) -> ConfigDict:
-    """The body that the OpenAPI page offers to send. A test sends each."""
+    """Declare the example body that the OpenAPI page offers. A test sends every example."""
     return ConfigDict(json_schema_extra={"examples": [body]})
 
 
 def cache_namespace(cache_salt: str, extra_key: str) -> str:
-    """No other pair gives the same."""
+    """Combine the two keys. The length prefix keeps different pairs from colliding."""
     return f"{len(cache_salt)}:{cache_salt}{extra_key}" if cache_salt or extra_key else ""
 
 
-def only_constraint(*given: Constraint | None) -> Constraint | None:
-    match [each for each in given if each is not None]:
+def only_constraint(*constraints: Constraint | None) -> Constraint | None:
+    match [constraint for constraint in constraints if constraint is not None]:
         case [first, second, *_]:
             message = f"Give only one of {first.param} and {second.param}."
             raise InvalidRequestError(second.param, message)
@@ -68,21 +70,10 @@ def only_constraint(*given: Constraint | None) -> Constraint | None:
 def split_prompts(
     value: str | list[str] | list[int] | list[list[int]],
 ) -> tuple[list[str | list[int]], bool]:
-    """The prompts, and whether they came as a batch."""
+    """Return the prompts as a list, and whether the client sent them as a batch."""
     if isinstance(value, str) or not value or isinstance(value[0], int):
         return [cast("str | list[int]", value)], False
     return cast("list[str | list[int]]", value), True
-
-
-ModelName = Annotated[
-    str | None,
-    Field(description="Which of several models; the first if not given. With one, any name does."),
-]
-AdapterName = Annotated[
-    str,
-    BeforeValidator(lambda name: name or ""),  # Released servers took any empty value.
-    Field(description="The name of a loaded LoRA adapter."),
-]
 
 
 class Body(BaseModel):
@@ -94,23 +85,52 @@ class Body(BaseModel):
     ignores_unknown_keys: ClassVar[bool] = False
     meaningful_nulls: ClassVar[frozenset[str]] = frozenset()
 
+    @classmethod
+    async def from_json(cls, body: bytes) -> Self:
+        """Parse and validate a body. A large one is done on a thread, so other requests go on."""
+        if len(body) <= _INLINE_BYTES:
+            return parse_body(body, cls)
+        return await asyncio.to_thread(parse_body, body, cls)
+
     @model_validator(mode="before")
     @classmethod
-    def _screen(cls, data: Any) -> Any:
+    def _filter_keys(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        fields, given = cls.model_fields, {}
+        fields, accepted = cls.model_fields, {}
         for key, value in data.items():
             if value is None and key not in cls.meaningful_nulls:
                 continue
             if key in fields:
-                given[key] = value
+                accepted[key] = value
             elif key in cls.unsupported:
                 if value not in cls.unsupported[key]:
                     raise refusal(key, "This server does not support it")
             elif not cls.ignores_unknown_keys:
                 raise refusal(key[:100], "This server has no such parameter")
-        return given
+        return accepted
+
+
+class LenientBody(Body):
+    """Ignores unknown keys, since clients add keys of their own."""
+
+    ignores_unknown_keys = True
+
+
+class SchedulingFields(LenientBody):
+    """The keys that choose a request's model, adapter, prefix cache and place in the queue."""
+
+    model: ModelName = None
+    lora_path: str = Field(default="", description="The name of a loaded LoRA adapter.")
+    cache_salt: CacheSalt = Field(default="", description="Keeps cached prefixes apart.")
+    extra_key: CacheSalt = Field(default="", description="Acts as a second cache_salt.")
+    priority: Priority = 0
+
+    def generation_request(self, **fields: Any) -> GenerationRequest:
+        salt = cache_namespace(self.cache_salt, self.extra_key)
+        return GenerationRequest(
+            cache_salt=salt, priority=self.priority, adapter=self.lora_path, **fields
+        )
 
 
 class SamplingFields(Body):
@@ -141,7 +161,7 @@ class SamplingFields(Body):
     ebnf: str | None = Field(default=None, description="The reply follows this GBNF grammar.")
 
     def constraint(self) -> Constraint | None:
-        """An empty text counts as left out, as in SGLang."""
+        """Return the one grammar that was requested. As in SGLang, an empty string is none."""
         schema = self.json_schema
         return only_constraint(
             None if schema is None or schema == "" else json_schema(schema, "json_schema"),
@@ -157,7 +177,7 @@ class SamplingFields(Body):
         seed: int | None,
         model_defaults: bool,
     ) -> SamplingParams:
-        """With `model_defaults`, a key that was left out takes the checkpoint's value."""
+        """Convert the keys. With `model_defaults`, an omitted key takes the checkpoint's value."""
         left_out = _MODEL_DEFAULTS - self.model_fields_set if model_defaults else ()
         return SamplingParams(
             n=self.n,
@@ -185,13 +205,13 @@ class SamplingFields(Body):
     @classmethod
     def _without_empty_strings(cls, stop: Any) -> Any:
         if isinstance(stop, list):
-            return [each for each in stop if each != ""]
+            return [text for text in stop if text != ""]
         return [] if stop == "" else stop
 
     @field_validator("logit_bias", mode="before")
     @classmethod
     def _not_too_many(cls, biases: Any) -> Any:
-        # max_length would check every entry before it counted them.
+        # pydantic's max_length would validate every entry before it counted them.
         if isinstance(biases, dict) and len(biases) > limits.LOGIT_BIASES:
             raise refusal(None, f"Input should have at most {limits.LOGIT_BIASES} entries")
         return biases

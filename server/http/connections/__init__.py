@@ -1,1 +1,1 @@
-"""TCP connections: accepting them, bounding what each may hold, and ending them."""
+"""Accepts TCP connections, limits the resources that each may hold, and closes them."""

@@ -1,6 +1,6 @@
-"""Accepts connections, and keeps their number within the process's descriptors.
+"""Accepts connections for `HttpServer`, and keeps them within the limit on file descriptors.
 
-asyncio's own server accepts until the descriptors run out, and then no probe gets in.
+asyncio's own server accepts until the descriptors run out, and then no probe can connect.
 """
 
 import asyncio
@@ -17,7 +17,7 @@ from server.http.connections.protocol import Connection, Uvicorn
 logger = logging.getLogger(__name__)
 
 _OTHER_DESCRIPTORS = 96  # left for checkpoint files, ranks and child processes
-_PROBE_CONNECTIONS = 16  # never given to requests that may run for long
+_PROBE_CONNECTIONS = 16  # reserved, so that long requests cannot take every connection
 _ACCEPTS_PER_TURN = 16
 _EVICTION_GRACE_S = 0.02  # A client needs a moment between connecting and sending.
 _RETRY_S = 0.005
@@ -33,17 +33,17 @@ class ConnectionPool:
         self._uvicorn: Uvicorn | None = None
         self._connections: set[Connection] = set()
         self._opening: set[asyncio.Task[None]] = set()
-        # Those that wait for their client, with the time of their last activity, oldest first.
+        # The connections that wait for their client, and their last activity, oldest first.
         self._waiting: dict[Connection, float] = {}
-        # While draining: those with a request that was sent before it began.
-        self._owed: set[Connection] | None = None
+        # None until a drain begins. Then the connections with a request from before the drain.
+        self._draining: set[Connection] | None = None
         self._drained = asyncio.Event()
         self._retry: asyncio.TimerHandle | None = None
         self._warn_after = 0.0
 
     @property
     def crowded(self) -> bool:
-        """Whether one more long request would leave probes too few connections."""
+        """Return True if one more long request would leave too few connections for probes."""
         return len(self._connections) - len(self._waiting) > self._limit - _PROBE_CONNECTIONS
 
     def start(self, app: App) -> None:
@@ -56,52 +56,52 @@ class ConnectionPool:
             connection.close_if_kept()
 
     def begin_drain(self) -> None:
-        """Note every request sent so far, even those that the kernel still holds."""
+        """Record every request sent so far, including those still in the kernel's buffers."""
         self._accept(self._limit - len(self._connections))
-        self._owed = {each for each in self._connections if _has_work(each)}
-        if not self._owed:
+        self._draining = set(filter(_has_work, self._connections))
+        if not self._draining:
             self._drained.set()
 
     async def drained(self) -> None:
         await self._drained.wait()
 
     async def stop(self) -> None:
-        """Stop listening, let responses under way finish if they are quick, and hang up."""
+        """Stop listening, give unfinished replies a moment, and close every connection."""
         if self._uvicorn is None or self._listener.fileno() < 0:
             return
         self._stop_listening()
         self._listener.close()
         await asyncio.gather(*self._opening)
         for connection in list(self._connections):
-            connection.shutdown()  # Closes now if idle, else after its response.
+            connection.shutdown()  # This closes it now if it is idle, or else after its reply.
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_STOP_GRACE_S):
                 while self._connections:
                     await asyncio.sleep(_RETRY_S)
         for connection in list(self._connections):
             connection.hang_up()
-        if handlers := self._uvicorn.handlers:  # Each is cancelled by the loss of its client.
+        if handlers := self._uvicorn.handlers:  # The disconnects above have cancelled them.
             await asyncio.wait(handlers, timeout=0.05)
 
     def changed(self, connection: Connection) -> None:
         self._waiting.pop(connection, None)
         if connection.awaits_client and connection in self._connections:
             self._waiting[connection] = time.monotonic()
-        if self._owed and connection in self._owed and not _has_work(connection):
-            self._settle(connection)
+        if self._draining and connection in self._draining and not _has_work(connection):
+            self._mark_drained(connection)
 
     def lost(self, connection: Connection) -> None:
         self._connections.discard(connection)
         self._waiting.pop(connection, None)
-        self._settle(connection)
+        self._mark_drained(connection)
 
     def is_late(self, connection: Connection) -> bool:
-        return self._owed is not None and connection not in self._owed
+        return self._draining is not None and connection not in self._draining
 
-    def _settle(self, connection: Connection) -> None:
-        if self._owed:
-            self._owed.discard(connection)
-            if not self._owed:
+    def _mark_drained(self, connection: Connection) -> None:
+        if self._draining:
+            self._draining.discard(connection)
+            if not self._draining:
                 self._drained.set()
 
     def _listen(self) -> None:
@@ -112,8 +112,8 @@ class ConnectionPool:
         if self._retry is not None:
             self._retry.cancel()
 
-    def _accept(self, most: int) -> None:
-        for _ in range(most):
+    def _accept(self, max_count: int) -> None:
+        for _ in range(max_count):
             is_full = len(self._connections) >= self._limit
             if is_full and self._longest_waiting() is None:
                 self._retry_later()
@@ -124,7 +124,7 @@ class ConnectionPool:
                 return
             except ConnectionError:  # The client has already gone.
                 continue
-            except OSError as error:  # Something else in the process has taken the descriptors.
+            except OSError as error:  # Another part of the process has used up the descriptors.
                 self._evict(f"No connection can be accepted: {error.strerror}")
                 self._retry_later()
                 return
@@ -150,13 +150,13 @@ class ConnectionPool:
             self.lost(connection)
         if (now := time.monotonic()) > self._warn_after:
             self._warn_after = now + _WARNING_INTERVAL_S
-            logger.warning("%s. Idle and stalled ones are being closed. Check `ulimit -n`.", cause)
+            logger.warning("%s. Closing idle and stalled connections. Check `ulimit -n`.", cause)
 
     def _open(self, sock: socket.socket) -> None:
         assert self._uvicorn is not None
         sock.setblocking(False)
         # Without this a small write can wait 40 ms for an acknowledgement. asyncio sets it only on
-        # a socket made with IPPROTO_TCP, and a client that came early would not inherit it.
+        # a socket made with IPPROTO_TCP. A client that connected early would not inherit it.
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection = Connection(self._uvicorn, sock, self)
 

@@ -1,6 +1,6 @@
-"""uvicorn's HTTP/1.1 protocol, with the limits that it lacks.
+"""Adds size and time limits to uvicorn's HTTP/1.1 protocol. The pool makes the connections.
 
-This is the only module that knows uvicorn's internals. A test lists those that it uses.
+This is the only module that knows uvicorn's internals. A test lists the ones that it uses.
 """
 
 import asyncio
@@ -31,16 +31,16 @@ _REFUSAL_HEADERS = (
 
 class Owner(Protocol):
     def changed(self, connection: "Connection") -> None:
-        """The connection has sent or received something."""
+        """Note that the connection has sent or received something."""
 
     def lost(self, connection: "Connection") -> None: ...
 
     def is_late(self, connection: "Connection") -> bool:
-        """Whether a request that arrives on it now was sent after draining began."""
+        """Return True if a request that now arrives on the connection came after the drain."""
 
 
 class Uvicorn:
-    """What all connections share."""
+    """uvicorn's configuration and state, which all connections share."""
 
     def __init__(self, app: App) -> None:
         self.state = ServerState()
@@ -63,7 +63,10 @@ class Uvicorn:
 
 
 class Connection(HttpToolsProtocol):
-    """Adds `late` to each request's scope (see `Owner.is_late`), and `refusal` if it sent one."""
+    """One client's connection. It adds two keys to a request's scope, for the gateway.
+
+    `late` is the answer of `Owner.is_late`. `refusal` is the error, if this class sent one itself.
+    """
 
     def __init__(self, uvicorn: Uvicorn, sock: socket.socket, owner: Owner) -> None:
         super().__init__(uvicorn.config, uvicorn.state, {})
@@ -72,7 +75,7 @@ class Connection(HttpToolsProtocol):
         self._owner = owner
         self._unanswered: deque[RequestResponseCycle] = deque()
         self._timer: asyncio.TimerHandle | None = None
-        self._receiving = False  # part of a request has come
+        self._receiving = False  # whether only part of a request has arrived
         self._overhead_bytes = 0  # received since the last piece of a body, or the last whole head
         self._body_bytes = 0  # received since the timer was set
         self._refusal: ApiError | None = None
@@ -83,7 +86,7 @@ class Connection(HttpToolsProtocol):
 
     @property
     def awaits_client(self) -> bool:
-        """Idle, half-way through a request, or not reading its answer."""
+        """Return True if the client is idle, is still sending, or is not reading its reply."""
         return not self._unanswered or self._unanswered[0].more_body or self.flow.write_paused
 
     def has_unread_bytes(self) -> bool:
@@ -93,7 +96,7 @@ class Connection(HttpToolsProtocol):
             return False
 
     def close_if_kept(self) -> None:
-        """Once its last request is answered, unless another has begun to come."""
+        """Close after the reply to the last request, unless another has begun to arrive."""
         if self.cycle is not None and not self._receiving and not self.has_unread_bytes():
             self.shutdown()
 
@@ -103,7 +106,7 @@ class Connection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         transport.max_size = _READ_BYTES  # type: ignore[attr-defined]
-        # uvicorn times only the idleness that follows a response.
+        # uvicorn starts its idle timer only after a response, so start one for a new connection.
         self.timeout_keep_alive_task = self.loop.call_later(limits.IDLE_SECONDS, transport.close)
         self._owner.changed(self)
 
@@ -122,7 +125,7 @@ class Connection(HttpToolsProtocol):
         self._overhead_bytes += len(data)
         try:
             self._feed(data)
-            # The parser holds an unfinished header without telling us, so count what goes in.
+            # The parser buffers an unfinished header silently, so count the bytes that we feed it.
             self._check_head(self._overhead_bytes)
         except (httptools.HttpParserError, ApiError):
             self._refuse(self._refusal or ApiError(400, "This is not a valid HTTP/1.1 request."))
@@ -180,7 +183,7 @@ class Connection(HttpToolsProtocol):
                 self.parser.feed_data(data)
                 return
             except httptools.HttpParserUpgrade as upgrade:
-                # We decline every upgrade, but the parser has taken the body for another protocol.
+                # We decline every upgrade, but the parser now treats the body as another protocol.
                 data = self._head_without_upgrade() + data[upgrade.args[0] :]
                 self.parser = httptools.HttpRequestParser(self)
                 self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
@@ -210,7 +213,7 @@ class Connection(HttpToolsProtocol):
             self._timer = None
 
     def _on_timer(self) -> None:
-        # Behind an earlier request, we are the ones who stopped reading.
+        # A pipelined request is not late: we stopped reading to finish the one before it.
         is_queued = bool(self._unanswered) and not self._unanswered[0].more_body
         if is_queued or self._body_bytes >= limits.RECEIVE_BYTES:
             self._set_timer()
@@ -219,11 +222,13 @@ class Connection(HttpToolsProtocol):
             self._owner.changed(self)
 
     def _refuse(self, error: ApiError) -> None:
-        """Answer without the app, and close."""
+        """Send an error without calling the app, and close the connection."""
         self._refusal = error
         self._cancel_timer()
-        # The client would take our answer for that of an earlier request, or for part of one.
-        is_ambiguous = any(c.response_started or not c.more_body for c in self._unanswered)
+        # The client would mistake the error for the reply to an earlier request, or for part of it.
+        is_ambiguous = any(
+            cycle.response_started or not cycle.more_body for cycle in self._unanswered
+        )
         scopes = [cycle.scope for cycle in self._unanswered]
         self._disconnect_handlers()
         if is_ambiguous or self.transport.is_closing():
@@ -240,7 +245,7 @@ class Connection(HttpToolsProtocol):
         self._timer = self.loop.call_later(LINGER_S, self.hang_up)
 
     def _disconnect_handlers(self) -> None:
-        """uvicorn tells only the newest request, which under pipelining is not the running one."""
+        """Tell every handler. uvicorn tells only the newest, which may not be the running one."""
         while self._unanswered:
             cycle = self._unanswered.pop()
             cycle.disconnected = True

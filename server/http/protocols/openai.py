@@ -1,34 +1,30 @@
-"""What OpenAI's two completion APIs share."""
+"""The request keys and the reply envelope that OpenAI's Completions and Chat APIs share."""
 
 import os
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar
+from typing import Any, ClassVar, Generic, Literal, Self, TypeVar
 
 from msgspec import UNSET, Struct, UnsetType, structs
 from pydantic import BaseModel, Field, model_validator
 
 from server.frontend.errors import InvalidRequestError
-from server.frontend.events import Aborted, Event, Finished, ReachedLength, Started, Stopped
+from server.frontend.events import Aborted, Finished, ReachedLength, SequenceEvent, Started, Stopped
 from server.frontend.grammar.constraint import Constraint, json_object, json_schema
-from server.frontend.lifecycle import ServedModel
-from server.frontend.request import Chat, GenerationRequest, SamplingParams
+from server.frontend.request import GenerationRequest, SamplingParams
 from server.frontend.sequence import SequenceState
 from server.http.bodies.encoding import lazy, one_at_a_time
+from server.http.bodies.replies import StreamFormatter
 from server.http.bodies.schemas import (
-    AdapterName,
-    Body,
-    CacheSalt,
     Count,
-    LaxBool,
-    ModelName,
-    Priority,
+    KeepLastTokens,
+    LenientBody,
     Rid,
     SamplingFields,
+    SchedulingFields,
     Seed,
     Unsupported,
-    cache_namespace,
     only_constraint,
     refusal,
 )
@@ -44,17 +40,15 @@ _FINISH_REASONS: dict[type, FinishReason] = {
 }
 
 
-class StreamOptions(Body):
+class StreamOptions(LenientBody):
     include_usage: bool = False
-    continuous_usage_stats: LaxBool = Field(
-        default=False, description="Each chunk has its choice's usage so far."
+    continuous_usage_stats: bool = Field(
+        default=False, description="Report the choice's usage so far in every chunk."
     )
-
-    ignores_unknown_keys = True
 
 
 class _SchemaHolder(BaseModel):
-    # `schema` is a method of pydantic's, so no field can have that name.
+    # A field cannot be named `schema`, which is a method of BaseModel.
     schema_: dict[str, Any] | None = Field(default=None, alias="schema")
 
 
@@ -69,7 +63,7 @@ class NamedSchema(_SchemaHolder):
 
 
 class ResponseFormat(_SchemaHolder):
-    """With `json_object`, llama.cpp's clients put a `schema` here."""
+    """Has a `schema` of its own, because llama.cpp's clients send one with `json_object`."""
 
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
@@ -89,27 +83,19 @@ class ResponseFormat(_SchemaHolder):
         return self
 
 
-class OpenAIRequest(SamplingFields):
-    """A sampling key that is left out takes its value from generation_config.json, if there."""
+class OpenAIRequest(SamplingFields, SchedulingFields):
+    """An omitted sampling key takes its value from generation_config.json, if that has one."""
 
-    model: ModelName = None
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     seed: Seed | None = None
     min_tokens: Count = 0
     rid: Rid | None = Field(default=None, description="The reply's id, for /abort_request.")
-    cache_salt: CacheSalt = Field(default="", description="Keeps cached prefixes apart.")
-    extra_key: CacheSalt = Field(default="", description="Likewise.")
-    priority: Priority = 0
-    lora_path: AdapterName = ""
     response_format: ResponseFormat | None = None
-    return_token_ids: bool = Field(default=False, description="Add the prompt's and the output's.")
-    truncate_prompt_tokens: Annotated[int, Field(ge=1)] | Literal[-1] | None = Field(
-        default=None, description="Keep only this many, from the end; -1 keeps as many as fit."
-    )
+    return_token_ids: bool = Field(default=False, description="Add the prompt and output ids.")
+    truncate_prompt_tokens: KeepLastTokens = None
 
-    # Clients add keys of their own. Only those that would change the answer are refused.
-    ignores_unknown_keys = True
+    # Unknown keys are ignored. These are refused, because they would change the answer.
     unsupported: ClassVar[Unsupported] = {
         **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
         **dict.fromkeys(("structured_outputs", "structural_tag", "grammar"), ("", {})),
@@ -121,33 +107,16 @@ class OpenAIRequest(SamplingFields):
         **dict.fromkeys(("best_of", "typical_p"), (1,)),
     }
 
-    def generation_request(
-        self,
-        rid: str,
-        prompt: str | list[int] | Chat,
-        prompt_param: str,
-        params: SamplingParams,
-        **fields: Any,
-    ) -> GenerationRequest:
-        return GenerationRequest(
-            rid=rid,
-            prompt=prompt,
-            prompt_param=prompt_param,
-            params=params,
-            keep_last_tokens=self.truncate_prompt_tokens,
-            cache_salt=cache_namespace(self.cache_salt, self.extra_key),
-            priority=self.priority,
-            adapter=self.lora_path,
-            **fields,
-        )
+    def generation_request(self, **fields: Any) -> GenerationRequest:
+        return super().generation_request(keep_last_tokens=self.truncate_prompt_tokens, **fields)
 
     def reply_id(self, prefix: str) -> str:
         return self.rid or f"{prefix}-{os.urandom(16).hex()}"
 
     def sampling_params(
-        self, max_tokens: int | None, own_format: Constraint | None = None
+        self, max_tokens: int | None, output_format: Constraint | None = None
     ) -> SamplingParams:
-        """`own_format` is from a key that only the caller's protocol has."""
+        """Convert the sampling keys. `output_format` is a grammar from a subclass's own key."""
         if max_tokens is not None and self.min_tokens > max_tokens:
             raise InvalidRequestError("min_tokens", "min_tokens must be at most max_tokens.")
         params = self.to_params(
@@ -157,7 +126,7 @@ class OpenAIRequest(SamplingFields):
             model_defaults=True,
         )
         response_format = self.response_format.constraint() if self.response_format else None
-        constraint = only_constraint(own_format, response_format, params.constraint)
+        constraint = only_constraint(output_format, response_format, params.constraint)
         return structs.replace(params, constraint=constraint)
 
 
@@ -191,28 +160,28 @@ def finish_reason(event: Finished) -> FinishReason:
     return "tool_calls" if event.called_tools else _FINISH_REASONS[type(event.reason)]
 
 
-class OpenAIFormat(ABC):
-    """The envelope and the usage; an API adds its choices."""
+class OpenAIFormatter(StreamFormatter):
+    """Writes the envelope and the usage. Each API's subclass writes the choices."""
 
     reply_object: ClassVar[str]
     chunk_object: ClassVar[str]
-    envelope_has_prompt_ids: ClassVar[bool] = False  # Otherwise each choice has its own.
+    envelope_has_prompt_ids: ClassVar[bool] = False  # If False, each choice has them.
 
-    def __init__(self, request: OpenAIRequest, rid: str, model: ServedModel) -> None:
-        self.tokenizer = model.tokenizer
+    def __init__(self, request: OpenAIRequest, rid: str) -> None:
         self._stream_options = request.stream_options
         self._returns_token_ids = request.return_token_ids
         self._id = rid
-        self._model_name = model.name
         self._created = int(time.time())
 
     @abstractmethod
-    def choice(self, sequence: SequenceState, events: Sequence[Event]) -> object:
-        """A sequence's part of a whole reply."""
+    def choice(self, sequence: SequenceState, events: Sequence[SequenceEvent]) -> object:
+        """Build a sequence's choice for a reply that is not streamed."""
 
     @abstractmethod
-    def chunk_choices(self, sequence: SequenceState, events: Sequence[Event]) -> Iterable[object]:
-        """Each of these is streamed in a chunk of its own."""
+    def chunk_choices(
+        self, sequence: SequenceState, events: Sequence[SequenceEvent]
+    ) -> Iterable[object]:
+        """Build the choices that report these events. Each is sent in a chunk of its own."""
 
     def token_ids(self, token_ids: Sequence[int]) -> TokenIdsOrUnset:
         return lazy(token_ids, len(token_ids)) if self._returns_token_ids else UNSET
@@ -220,41 +189,43 @@ class OpenAIFormat(ABC):
     def reply(self, sequences: Sequence[SequenceState]) -> object:
         choices = (self.choice(sequence, sequence.take_events()) for sequence in sequences)
         lazy_choices = one_at_a_time(choices, len(sequences))
-        reply = self._wrap(self.reply_object, lazy_choices, _total_usage(sequences))
+        reply = self._wrap(self.reply_object, sequences[0], lazy_choices, _total_usage(sequences))
         if self.envelope_has_prompt_ids:
             reply.prompt_token_ids = self.token_ids(sequences[0].prompt)
         return reply
 
-    def chunks(self, sequence: SequenceState, events: Sequence[Event]) -> Iterable[object]:
+    def chunks(self, sequence: SequenceState, events: Sequence[SequenceEvent]) -> Iterable[object]:
         is_continuous = self._stream_options.continuous_usage_stats
         usage = _usage([sequence], [sequence]) if is_continuous else None
         choices = self.chunk_choices(sequence, events)
-        chunks = [self._wrap(self.chunk_object, [choice], usage) for choice in choices]
+        chunks = [self._wrap(self.chunk_object, sequence, [choice], usage) for choice in choices]
         if self.envelope_has_prompt_ids and events and isinstance(events[0], Started):
             chunks[0].prompt_token_ids = self.token_ids(sequence.prompt)
         return chunks
 
-    def last_chunks(self, sequences: Sequence[SequenceState]) -> Iterable[object]:
+    def final_chunks(self, sequences: Sequence[SequenceState]) -> Iterable[object]:
         if not self._stream_options.include_usage:
             return []
-        return [self._wrap(self.chunk_object, [], _total_usage(sequences))]
+        return [self._wrap(self.chunk_object, sequences[0], [], _total_usage(sequences))]
 
-    def _wrap(self, kind: str, choices: list[object], usage: Usage | None) -> Envelope[object]:
-        return Envelope(self._id, kind, self._created, self._model_name, choices, usage)
+    def _wrap(
+        self, kind: str, sequence: SequenceState, choices: list[object], usage: Usage | None
+    ) -> Envelope[object]:
+        return Envelope(self._id, kind, self._created, sequence.model.name, choices, usage)
 
 
 def _total_usage(sequences: Sequence[SequenceState]) -> Usage:
-    firsts = [each for each in sequences if each.sample_index == 0]  # A prompt counts only once.
-    return _usage(firsts, sequences)
+    # A prompt counts once, however many samples it has.
+    return _usage([sequence for sequence in sequences if sequence.sample_index == 0], sequences)
 
 
 def _usage(prompts: Sequence[SequenceState], outputs: Sequence[SequenceState]) -> Usage:
-    prompt_tokens = sum(len(each.prompt) for each in prompts)
-    completion_tokens = sum(each.completion_tokens for each in outputs)
+    prompt_tokens = sum(len(sequence.prompt) for sequence in prompts)
+    completion_tokens = sum(sequence.completion_tokens for sequence in outputs)
     return Usage(
         prompt_tokens,
         completion_tokens,
         prompt_tokens + completion_tokens,
-        PromptTokensDetails(sum(each.cached_tokens for each in prompts)),
-        CompletionTokensDetails(sum(each.reasoning_tokens for each in outputs)),
+        PromptTokensDetails(sum(sequence.cached_tokens for sequence in prompts)),
+        CompletionTokensDetails(sum(sequence.reasoning_tokens for sequence in outputs)),
     )

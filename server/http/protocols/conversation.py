@@ -1,4 +1,4 @@
-"""What the requests of both protocols share: a history of typed pieces, which becomes a chat."""
+"""Turns a history of typed items into a chat, for the Responses and Messages requests."""
 
 import os
 from abc import abstractmethod
@@ -11,26 +11,21 @@ from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag
 from server.frontend import limits
 from server.frontend.errors import InvalidRequestError
 from server.frontend.request import Chat, GenerationRequest, SamplingParams
-from server.http.bodies.schemas import Body
-from server.http.routes.chat_schemas import TemplateVariables
-from server.http.routes.openai import OpenAIRequest
-
-
-class Piece(Body):
-    ignores_unknown_keys: ClassVar[bool] = True
+from server.http.protocols.chat import TemplateVariables
+from server.http.protocols.openai import OpenAIRequest
 
 
 def tag(kind: str) -> Tag:
-    """Marks a member of a `by_type` union. A bare name could pass for a key in an error's path."""
+    """Tag a member of a `by_type` union. In an error's path, a bare tag would look like a key."""
     return Tag(f"type={kind}")
 
 
 def by_type(supported: str, default: str | None = None) -> Discriminator:
-    """Picks a union's member by the key `type`. `supported` words the refusal of any other."""
+    """Select a union's member by its `type` key. The error for other types lists `supported`."""
 
-    def choose(value: object) -> str | None:
+    def choose(value: object) -> str | None:  # pydantic needs a function with a name.
         kind = (value.get("type") or default) if isinstance(value, dict) else None
-        if isinstance(value, BaseModel):  # a default, on its way into the OpenAPI document
+        if isinstance(value, BaseModel):  # a default that is written to the OpenAPI document
             kind = vars(value)["type"]
         return f"type={kind}" if isinstance(kind, str) else None
 
@@ -39,7 +34,7 @@ def by_type(supported: str, default: str | None = None) -> Discriminator:
 
 
 class ConversationRequest(OpenAIRequest):
-    """A sampling key that is left out takes its value from generation_config.json, if there."""
+    """An omitted sampling key takes its value from generation_config.json, if that has one."""
 
     n: Literal[1] = 1
     return_token_ids: Literal[False] = False
@@ -60,10 +55,12 @@ class ConversationRequest(OpenAIRequest):
     def to_sampling(self) -> SamplingParams: ...
 
     def model_post_init(self, context: object) -> None:
-        """Mapping is part of validation, which for a large body runs on a thread."""
+        """Convert the request during validation, which runs on a thread if the body is large."""
         rid = self.rid or f"{self.id_prefix}_{os.urandom(16).hex()}"
         chat, params = self.to_chat(), self.to_sampling()
-        self._generation = self.generation_request(rid, chat, self.prompt_param, params)
+        self._generation = self.generation_request(
+            rid=rid, prompt=chat, prompt_param=self.prompt_param, params=params
+        )
 
 
 class SchemaFormat(BaseModel):
@@ -75,9 +72,9 @@ class SchemaFormat(BaseModel):
 
 
 def function_tool(**function: object) -> dict[str, Any]:
-    """In transformers' form, without the keys that are None."""
-    given = {key: value for key, value in function.items() if value is not None}
-    return {"type": "function", "function": given}
+    """Write a tool in transformers' form, leaving out the keys that are None."""
+    present = {key: value for key, value in function.items() if value is not None}
+    return {"type": "function", "function": present}
 
 
 @dataclass(slots=True)
@@ -86,7 +83,7 @@ class _Turn:
     texts: list[str] = field(default_factory=list)
     thoughts: list[str] = field(default_factory=list)
     calls: list[dict[str, Any]] = field(default_factory=list)
-    answers_call: str | None = None
+    tool_call_id: str | None = None
 
     def message(self) -> dict[str, Any]:
         message: dict[str, Any] = {"role": self.role, "content": "\n".join(self.texts)}
@@ -94,13 +91,13 @@ class _Turn:
             message["reasoning_content"] = "\n".join(self.thoughts)
         if self.calls:
             message["tool_calls"] = self.calls
-        if self.answers_call is not None:
-            message["tool_call_id"] = self.answers_call
+        if self.tool_call_id is not None:
+            message["tool_call_id"] = self.tool_call_id
         return message
 
 
 class Conversation:
-    """Neighbouring pieces of one role share a turn: many templates want roles to alternate."""
+    """Merges consecutive items of a role into one turn, since templates want roles to alternate."""
 
     def __init__(self, param: str) -> None:
         self._param = param
@@ -110,7 +107,7 @@ class Conversation:
         self._turn(role).texts += texts
 
     def add_reasoning(self, texts: list[str]) -> None:
-        if any(texts):  # What another server has encrypted is of no use to this model.
+        if any(texts):  # Reasoning that another server has encrypted has no text.
             self._turn("assistant").thoughts += texts
 
     def add_call(self, call_id: str, name: str, arguments: str | dict[str, Any]) -> None:
@@ -118,7 +115,7 @@ class Conversation:
         self._turn("assistant").calls.append(call)
 
     def add_result(self, call_id: str, texts: list[str]) -> None:
-        self._turns.append(_Turn("tool", texts, answers_call=call_id))
+        self._turns.append(_Turn("tool", texts, tool_call_id=call_id))
 
     def messages(self) -> list[dict[str, Any]]:
         if not self._turns:

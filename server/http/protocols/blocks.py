@@ -1,25 +1,26 @@
-"""What the replies of both protocols share: a list of blocks, streamed one after the other."""
+"""The reply structure that Responses and Messages share: blocks, streamed one after another."""
 
 import os
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
 from server.frontend.events import (
-    Event,
     Finished,
     ReasoningDelta,
+    SequenceEvent,
     Started,
     TextDelta,
     ToolArgumentsDelta,
     ToolCallStarted,
 )
 from server.frontend.sequence import SequenceState
-from server.http.bodies.responses import NamedEvent, NamedEventFormat
+from server.http.bodies.replies import StreamFormatter
 
+NamedEvent = dict[str, Any]  # a server-sent event, named by its `type`
 BlockKind = Literal["reasoning", "text", "call"]
 _KINDS: dict[type, BlockKind] = {
     ReasoningDelta: "reasoning",
@@ -33,21 +34,21 @@ def random_id() -> str:
 
 
 @dataclass(slots=True)
-class Block:
+class ReplyBlock:
     kind: BlockKind
     index: int
-    name: str  # of a call's tool
+    name: str  # the tool's name, if the block is a call
     id: str = field(default_factory=random_id)
     pieces: list[str] = field(default_factory=list)
 
     @property
     def text(self) -> str:
-        """A call's is its arguments."""
+        """Return the block's text, which for a call is its JSON arguments."""
         return "".join(self.pieces)
 
     @property
     def is_broken_call(self) -> bool:
-        """Only a stream has these, and the call's text follows in a block of its own."""
+        """Return True for a streamed call that was cut off. A text block then repeats it."""
         try:
             if self.kind == "call":
                 msgspec.json.decode(self.text, type=msgspec.Raw)
@@ -56,64 +57,75 @@ class Block:
         return False
 
 
-class BlockFormat(NamedEventFormat):
-    """Gathers one sequence's events into `blocks`. A protocol words them, and each change."""
+class BlockFormatter(StreamFormatter):
+    """Groups one sequence's events into blocks. A subclass writes each change in its protocol.
+
+    Only the last block is open. The `on_` methods must be generators, so that a reply that is not
+    streamed can skip their work.
+    """
+
+    end_of_stream = b""
 
     def __init__(self) -> None:
-        self.blocks: list[Block] = []
+        self.blocks: list[ReplyBlock] = []
         self.finished: Finished | None = None
 
     @abstractmethod
     def body(self, sequence: SequenceState) -> object:
-        """The reply, as it stands."""
+        """Build the reply from the blocks so far."""
 
     @abstractmethod
-    def started(self, sequence: SequenceState) -> Iterable[NamedEvent]: ...
+    def on_start(self, sequence: SequenceState) -> Iterable[NamedEvent]: ...
 
     @abstractmethod
-    def opened(self, block: Block) -> Iterable[NamedEvent]: ...
+    def on_block_start(self, block: ReplyBlock) -> Iterable[NamedEvent]: ...
 
     @abstractmethod
-    def grew(self, block: Block, text: str) -> Iterable[NamedEvent]: ...
+    def on_block_delta(self, block: ReplyBlock, text: str) -> Iterable[NamedEvent]: ...
 
     @abstractmethod
-    def closed(self, block: Block) -> Iterable[NamedEvent]: ...
+    def on_block_end(self, block: ReplyBlock) -> Iterable[NamedEvent]: ...
 
     @abstractmethod
-    def ended(self, sequence: SequenceState) -> Iterable[NamedEvent]: ...
+    def on_finish(self, sequence: SequenceState) -> Iterable[NamedEvent]: ...
 
     def reply(self, sequences: Sequence[SequenceState]) -> object:
         (sequence,) = sequences
-        for _ in self._follow(sequence, sequence.take_events()):
-            pass  # The protocols' hooks are generators, so no event is made.
+        for _ in self._apply(sequence, sequence.take_events()):
+            pass
         return self.body(sequence)
 
-    def chunks(self, sequence: SequenceState, events: Sequence[Event]) -> Iterator[NamedEvent]:
-        for change in self._follow(sequence, events):
+    def chunks(
+        self, sequence: SequenceState, events: Sequence[SequenceEvent]
+    ) -> Iterator[NamedEvent]:
+        for change in self._apply(sequence, events):
             yield from change
 
-    def _follow(
-        self, sequence: SequenceState, events: Sequence[Event]
+    def chunk_prefix(self, chunk: NamedEvent) -> bytes:
+        return f"event: {chunk['type']}\ndata: ".encode()
+
+    def _apply(
+        self, sequence: SequenceState, events: Sequence[SequenceEvent]
     ) -> Iterator[Iterable[NamedEvent]]:
         blocks = self.blocks
         for event in events:
             if isinstance(event, Started):
-                yield self.started(sequence)
+                yield self.on_start(sequence)
             elif isinstance(event, Finished):
                 self.finished = event
                 if blocks:
-                    yield self.closed(blocks[-1])
-                yield self.ended(sequence)
+                    yield self.on_block_end(blocks[-1])
+                yield self.on_finish(sequence)
             elif isinstance(event, ToolCallStarted):
                 yield from self._open("call", event.name)
             elif event.text:
                 if not blocks or blocks[-1].kind != _KINDS[type(event)]:
                     yield from self._open(_KINDS[type(event)])
                 blocks[-1].pieces.append(event.text)
-                yield self.grew(blocks[-1], event.text)
+                yield self.on_block_delta(blocks[-1], event.text)
 
     def _open(self, kind: BlockKind, name: str = "") -> Iterator[Iterable[NamedEvent]]:
         if self.blocks:
-            yield self.closed(self.blocks[-1])
-        self.blocks.append(Block(kind, len(self.blocks), name))
-        yield self.opened(self.blocks[-1])
+            yield self.on_block_end(self.blocks[-1])
+        self.blocks.append(ReplyBlock(kind, len(self.blocks), name))
+        yield self.on_block_start(self.blocks[-1])

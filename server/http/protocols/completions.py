@@ -1,22 +1,20 @@
-"""`POST /v1/completions`."""
+"""OpenAI's Completions API: `POST /v1/completions`."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import chain
 from typing import ClassVar
 
-from fastapi import APIRouter, Response
 from msgspec import UNSET, Struct
 from pydantic import Field
 
 from server.core.protocol import TokenLogprobs
-from server.frontend.events import Event, Finished, Started, Tokens
-from server.frontend.frontends import Frontends
-from server.frontend.lifecycle import ServedModel
+from server.frontend.events import Finished, SequenceEvent, Started, Tokens
 from server.frontend.sequence import SequenceState
 from server.frontend.text.detokenizer import Detokenizer
 from server.frontend.text.tokenizer import Tokenizer
 from server.http.bodies.encoding import lazy
-from server.http.bodies.responses import GenerationResponse
+from server.http.bodies.replies import PendingReply
 from server.http.bodies.schemas import (
     Batch,
     Count,
@@ -26,11 +24,11 @@ from server.http.bodies.schemas import (
     example,
     split_prompts,
 )
-from server.http.openapi import replies
-from server.http.routes.openai import (
+from server.http.context import ServerContext
+from server.http.protocols.openai import (
     Envelope,
     FinishReason,
-    OpenAIFormat,
+    OpenAIFormatter,
     OpenAIRequest,
     TokenIdsOrUnset,
     finish_reason,
@@ -69,43 +67,35 @@ class CompletionChoice(Struct):
     token_ids: TokenIdsOrUnset = UNSET
 
 
-def add_routes(router: APIRouter, frontends: Frontends) -> None:
-    @router.post("/v1/completions", tags=["OpenAI"])
-    @replies(Envelope[CompletionChoice], event=Envelope[CompletionChoice])
-    async def completions(request: CompletionRequest) -> Response:
-        """Continue one prompt or a batch, given as text or as token ids."""
-        rid = request.reply_id("cmpl")
-        params = request.sampling_params(request.max_tokens)
-        requests = [
-            request.generation_request(
-                rid,
-                prompt,
-                "prompt",
-                params,
-                echo=request.echo,
-                logprobs=request.logprobs,
-                prompt_logprobs_from=0 if request.echo and request.logprobs is not None else None,
-            )
-            for prompt in split_prompts(request.prompt)[0]
-        ]
-        return GenerationResponse(
-            frontends.pick(request.model),
-            requests,
-            lambda model: _Format(request, rid, model),
+async def completions(
+    context: ServerContext, request: CompletionRequest
+) -> PendingReply[Envelope[CompletionChoice], Envelope[CompletionChoice]]:
+    """Continue one prompt or a batch, given as text or as token ids."""
+    rid, params = request.reply_id("cmpl"), request.sampling_params(request.max_tokens)
+    requests = [
+        request.generation_request(
             rid=rid,
-            stream=request.stream,
+            prompt=prompt,
+            params=params,
+            echo=request.echo,
+            logprobs=request.logprobs,
+            prompt_logprobs_from=0 if request.echo and request.logprobs is not None else None,
         )
+        for prompt in split_prompts(request.prompt)[0]
+    ]
+    frontend = context.frontends.pick(request.model)
+    return PendingReply(frontend, requests, _CompletionFormatter(request, rid), rid, request.stream)
 
 
-class _Format(OpenAIFormat):
+class _CompletionFormatter(OpenAIFormatter):
     reply_object = chunk_object = "text_completion"
 
-    def __init__(self, request: CompletionRequest, rid: str, model: ServedModel) -> None:
-        super().__init__(request, rid, model)
+    def __init__(self, request: CompletionRequest, rid: str) -> None:
+        super().__init__(request, rid)
         self._request = request
-        self._cursors: dict[int, _Cursor] = {}
+        self._cursors: dict[int, _TextCursor] = {}  # by sequence index
 
-    def choice(self, sequence: SequenceState, events: Sequence[Event]) -> CompletionChoice:
+    def choice(self, sequence: SequenceState, events: Sequence[SequenceEvent]) -> CompletionChoice:
         choice = CompletionChoice(sequence.index, "", None, None, token_ids=self.token_ids(()))
         parts: list[Tokens] = []
         for event in events:
@@ -120,17 +110,23 @@ class _Format(OpenAIFormat):
                     choice.token_ids = self.token_ids(event.token_ids)
         if (alternatives := self._request.logprobs) is not None:
             count = sum(len(part.token_ids) for part in parts)
-            tokens = [part.token_ids for part in parts]
+            tokens, tokenizer = [part.token_ids for part in parts], sequence.model.tokenizer
             scores = chain(*[part.scores() for part in parts])
             choice.logprobs = CompletionLogprobs(
-                lazy(map(self._name, chain(*tokens)), count),
+                lazy(map(partial(_token_name, tokenizer), chain(*tokens)), count),
                 lazy(chain(*[part.chosen_logprobs() for part in parts]), count),
-                lazy(map(self._top, chain(*tokens), scores), count, 1 + alternatives),
+                lazy(
+                    map(partial(_top_logprobs, tokenizer), chain(*tokens), scores),
+                    count,
+                    1 + alternatives,
+                ),
                 lazy(chain(*[self._offsets(sequence, part) for part in parts]), count),
             )
         return choice
 
-    def chunk_choices(self, sequence: SequenceState, events: Sequence[Event]) -> Iterable[object]:
+    def chunk_choices(
+        self, sequence: SequenceState, events: Sequence[SequenceEvent]
+    ) -> Iterable[object]:
         choice = self.choice(sequence, events)
         has_tokens = choice.logprobs or choice.token_ids or choice.prompt_token_ids
         return [choice] if choice.text or has_tokens or choice.finish_reason else []
@@ -138,27 +134,31 @@ class _Format(OpenAIFormat):
     def _offsets(self, sequence: SequenceState, part: Tokens) -> Iterator[int]:
         if not isinstance(part, Started):
             return map(self._cursors[sequence.index].advance, part.token_ids)
-        skip = self._request.skip_special_tokens
-        self._cursors[sequence.index] = _Cursor(self.tokenizer, len(part.text), skip)
-        # A prompt that came as text is echoed as it came, special tokens included.
+        tokenizer, skip = sequence.model.tokenizer, self._request.skip_special_tokens
+        self._cursors[sequence.index] = _TextCursor(tokenizer, len(part.text), skip)
+        # A text prompt is echoed unchanged, so its special tokens count towards the offsets.
         as_text = isinstance(sequence.request.prompt, str)
-        return map(_Cursor(self.tokenizer, 0, skip and not as_text).advance, part.token_ids)
-
-    def _top(self, token: int, scores: TokenLogprobs | None) -> dict[str, float] | None:
-        if scores is None:
-            return None
-        top: dict[str, float] = {}
-        for logprob, other in (*scores.top, (scores.logprob, token)):
-            top.setdefault(self._name(other), logprob)
-        return top
-
-    def _name(self, token: int) -> str:
-        # Names are keys here, so parts of characters must stay distinct: `\xe2`, not U+FFFD.
-        return self.tokenizer.token_bytes(token).decode(errors="backslashreplace")
+        return map(_TextCursor(tokenizer, 0, skip and not as_text).advance, part.token_ids)
 
 
-class _Cursor:
-    """Keeps track of where in the text each token begins."""
+def _top_logprobs(
+    tokenizer: Tokenizer, token: int, scores: TokenLogprobs | None
+) -> dict[str, float] | None:
+    if scores is None:
+        return None
+    top: dict[str, float] = {}
+    for logprob, candidate in (*scores.top, (scores.logprob, token)):
+        top.setdefault(_token_name(tokenizer, candidate), logprob)
+    return top
+
+
+def _token_name(tokenizer: Tokenizer, token: int) -> str:
+    # The names are keys of a dict, so partial characters must stay distinct: `\xe2`, not U+FFFD.
+    return tokenizer.token_bytes(token).decode(errors="backslashreplace")
+
+
+class _TextCursor:
+    """Tracks the offset in the text at which each token begins."""
 
     def __init__(self, tokenizer: Tokenizer, offset: int, skip_special_tokens: bool) -> None:
         self._offset = offset

@@ -1,0 +1,55 @@
+"""The admin routes that load and unload LoRA adapters."""
+
+from typing import Annotated, ClassVar
+
+from pydantic import Field
+
+from server.errors import LaunchError
+from server.frontend.adapters import Adapters
+from server.http.bodies.schemas import Body, ModelName, Unsupported, example
+from server.http.context import ServerContext
+from server.http.protocols.admin import AdminReply, ModelPath, run_to_completion
+
+# A name has no colon, because BASE:NAME selects the adapter of one of several models.
+_AdapterName = Annotated[str, Field(min_length=1, max_length=256, pattern=r"^[^\x00-\x1f:]+$")]
+
+
+class UnloadAdapterRequest(Body):
+    model_config = example(lora_name="sql")
+
+    lora_name: _AdapterName
+    model: ModelName = None
+
+
+class LoadAdapterRequest(UnloadAdapterRequest):
+    model_config = example(lora_name="sql", lora_path="/adapters/sql")
+
+    lora_path: ModelPath
+
+    unsupported: ClassVar[Unsupported] = {"pinned": (False,), "load_inplace": (False,)}
+
+
+async def load_lora_adapter(context: ServerContext, request: LoadAdapterRequest) -> AdminReply:
+    """Read and verify an adapter. Running requests are not interrupted."""
+    return await run_to_completion(_load(context, request), "The adapter has been loaded.")
+
+
+async def unload_lora_adapter(context: ServerContext, request: UnloadAdapterRequest) -> AdminReply:
+    """Refuse new requests for an adapter, and free it once the running ones have finished."""
+    return await run_to_completion(_unload(context, request), "The adapter has been unloaded.")
+
+
+async def _load(context: ServerContext, request: LoadAdapterRequest) -> None:
+    if request.lora_name in context.frontends.base_names:
+        raise LaunchError("That is the name of a model. Give the adapter another name.")
+    await _adapters(context, request.model).load(request.lora_name, request.lora_path)
+
+
+async def _unload(context: ServerContext, request: UnloadAdapterRequest) -> None:
+    await _adapters(context, request.model).unload(request.lora_name)
+
+
+def _adapters(context: ServerContext, model: str | None) -> Adapters:
+    if (adapters := context.frontends.pick(model).lifecycle.adapters) is None:
+        raise LaunchError("This server has no slots for adapters. Start it with --enable-lora.")
+    return adapters

@@ -1,0 +1,145 @@
+"""The routes that act on the server: abort, flush, update, release and resume."""
+
+import asyncio
+from collections.abc import Awaitable
+from functools import partial
+from typing import Annotated, ClassVar
+
+from msgspec import Struct
+from pydantic import Field
+
+from server.errors import LaunchError
+from server.frontend.errors import InvalidRequestError
+from server.frontend.frontend import Frontend
+from server.frontend.lifecycle import Lifecycle, ModelLifecycle
+from server.http.bodies.schemas import (
+    Body,
+    ModelName,
+    Unsupported,
+    example,
+)
+from server.http.context import ServerContext
+from server.http.errors import ApiError
+
+ModelPath = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00-\x1f]+$")]
+_VersionName = Annotated[str, Field(min_length=1, max_length=256)]
+_OneOrAll = Annotated[str | None, Field(description="One of several models; all if not given.")]
+_VersionNumber = Annotated[int, Field(ge=0, lt=2**63)]
+_WHEN_UPDATED = {
+    "sleeping": "will be loaded on resume",
+    **dict.fromkeys(("unloaded", "failed"), "will be loaded for the next request"),
+}
+
+
+class AbortRequest(Body):
+    model_config = example(rid="my-request")
+
+    rid: str = ""
+    abort_all: bool = False
+    model: _OneOrAll = None
+
+
+class FlushCacheRequest(Body):
+    model_config = example()
+
+    model: _OneOrAll = None
+
+
+class UpdateWeightsRequest(Body):
+    model_config = example(model_path="HuggingFaceTB/SmolLM2-135M-Instruct")
+
+    model_path: ModelPath
+    weight_version: _VersionName | _VersionNumber | None = Field(
+        default=None, description="Names the new weights in replies. By default, it counts up."
+    )
+    abort_all_requests: bool = Field(
+        default=False, description="Abort the running requests instead of waiting for them."
+    )
+    model: ModelName = None
+
+    unsupported: ClassVar[Unsupported] = {"load_format": ("auto",), "flush_cache": (True,)}
+
+
+class MemoryRequest(Body):
+    """The weights and the KV pool are always released and resumed together."""
+
+    model_config = example()
+
+    model: _OneOrAll = None
+
+    unsupported: ClassVar[Unsupported] = {
+        "tags": ([], ["weights", "kv_cache"], ["kv_cache", "weights"])
+    }
+
+
+class AdminReply(Struct):
+    success: bool
+    message: str
+
+
+async def abort_request(context: ServerContext, request: AbortRequest) -> AdminReply:
+    """Abort one request or all of them. Each replies with what it has generated so far."""
+    if not request.rid and not request.abort_all:
+        raise InvalidRequestError("rid", "Give rid, or set abort_all.")
+    for frontend in context.frontends.pick_or_all(request.model):
+        frontend.abort(None if request.abort_all else request.rid, "Aborted by /abort_request.")
+    return AdminReply(True, "Every matching request has been aborted.")
+
+
+async def flush_cache(
+    context: ServerContext, request: FlushCacheRequest, model: str | None = None
+) -> AdminReply:
+    """Empty the prefix cache of one model or of all. Running requests are not interrupted."""
+    for frontend in context.frontends.pick_or_all(request.model or model):
+        await frontend.lifecycle.flush_cache()
+    return AdminReply(True, "The prefix cache has been flushed.")
+
+
+async def update_weights_from_disk(
+    context: ServerContext, request: UpdateWeightsRequest
+) -> AdminReply:
+    """Replace the weights with another checkpoint of the same model config, without a restart."""
+    frontend = context.frontends.pick(request.model)
+    version = None if request.weight_version is None else str(request.weight_version)
+    on_pause = partial(_abort_if_asked, frontend, request)
+    update = frontend.lifecycle.update_weights(request.model_path, version, on_pause)
+    outcome = _WHEN_UPDATED.get(frontend.lifecycle.status, "have been updated")
+    return await run_to_completion(update, f"The weights {outcome}.")
+
+
+async def release_memory_occupation(context: ServerContext, request: MemoryRequest) -> AdminReply:
+    """Release the memory of the weights and the KV pool."""
+    release = _one_or_all(context, request.model).sleep()
+    return await run_to_completion(release, "The memory has been released.")
+
+
+async def resume_memory_occupation(context: ServerContext, request: MemoryRequest) -> AdminReply:
+    """Load and verify the model again after a release."""
+    resume = _one_or_all(context, request.model).wake()
+    return await run_to_completion(resume, "The model is verified and serving.")
+
+
+async def run_to_completion(operation: Awaitable[None], success_message: str) -> AdminReply:
+    """Finish an operation even if the client disconnects, so that no weights are half written."""
+    if (message := await asyncio.shield(_catch_refusal(operation))) is not None:
+        # SGLang's clients read these two keys, and OpenAI's read `error`.
+        raise ApiError(400, message, extra_keys={"success": False, "message": message})
+    return AdminReply(True, success_message)
+
+
+async def _catch_refusal(operation: Awaitable[None]) -> str | None:
+    """Return a refusal's message. If it were raised with no client left, asyncio would log it."""
+    try:
+        await operation
+    except LaunchError as refusal:
+        return str(refusal)
+    return None
+
+
+def _abort_if_asked(frontend: Frontend, request: UpdateWeightsRequest) -> None:
+    if request.abort_all_requests:
+        frontend.abort(None, "Aborted for an update of the weights.")
+
+
+def _one_or_all(context: ServerContext, model: str | None) -> Lifecycle | ModelLifecycle:
+    return context.lifecycle if model is None else context.frontends.pick(model).lifecycle

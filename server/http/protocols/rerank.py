@@ -1,0 +1,130 @@
+"""/v1/rerank in SGLang's shape and in Cohere's, and Cohere's /v2/rerank."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from msgspec import Struct
+from pydantic import Field
+
+from server.frontend.pooling import RerankJob, relevance_of
+from server.frontend.sequence import SequenceState
+from server.http.bodies.encoding import one_at_a_time
+from server.http.bodies.replies import PendingReply
+from server.http.bodies.schemas import (
+    Batch,
+    LenientBody,
+    Unsupported,
+    example,
+)
+from server.http.context import ServerContext
+from server.http.protocols.pooling import PoolingFormatter, PoolingRequest, count_prompt_tokens
+
+
+class RerankDocument(LenientBody):
+    text: str
+
+
+class RerankRequest(PoolingRequest):
+    model_config = example(query="What do bees make?", documents=["Honey.", "Paris is a city."])
+
+    query: str = Field(min_length=1)
+    documents: Batch[str | RerankDocument]
+    instruct: str | None = Field(default=None, description="What makes a document relevant.")
+    top_n: int | None = Field(default=None, ge=1, description="Return only this many documents.")
+    return_documents: bool | None = Field(
+        default=None, description="By default, true in SGLang's shape and false in Cohere's."
+    )
+    max_tokens_per_doc: int | None = Field(
+        default=None, ge=1, description="Score only the start of a longer document."
+    )
+
+    unsupported: ClassVar[Unsupported] = {
+        **dict.fromkeys(("truncate_prompt_tokens", "chat_template_kwargs", "instruction"), ()),
+        "max_chunks_per_doc": (1,),
+        "rank_fields": (["text"],),
+        "use_activation": (True,),
+    }
+
+
+class RankedDocument(Struct):
+    index: int
+    score: float
+    document: str | None
+    meta_info: dict[str, int]
+
+
+class CohereDocument(Struct):
+    text: str
+
+
+class CohereResult(Struct, omit_defaults=True):
+    index: int
+    relevance_score: float
+    document: CohereDocument | None = None
+
+
+class CohereTokens(Struct):
+    input_tokens: int
+
+
+class CohereMeta(Struct):
+    tokens: CohereTokens
+
+
+class CohereRanking(Struct):
+    id: str
+    results: list[CohereResult]
+    meta: CohereMeta
+
+
+async def rerank(
+    context: ServerContext, request: RerankRequest
+) -> PendingReply[list[RankedDocument] | CohereRanking, None]:
+    """Sort the documents, most relevant first. A body that names a model gets Cohere's shape."""
+    return _rerank(context, request, as_cohere=request.model is not None)
+
+
+async def rerank_v2(
+    context: ServerContext, request: RerankRequest
+) -> PendingReply[CohereRanking, None]:
+    """Sort the documents, most relevant first, and reply in Cohere's shape."""
+    return _rerank(context, request, as_cohere=True)
+
+
+def _rerank(
+    context: ServerContext, request: RerankRequest, *, as_cohere: bool
+) -> PendingReply[Any, None]:
+    texts = [doc if isinstance(doc, str) else doc.text for doc in request.documents]
+    job = RerankJob(
+        query=request.query,
+        instruct=request.instruct,
+        max_document_tokens=request.max_tokens_per_doc,
+    )
+    formatter = _RerankFormatter(request, texts, as_cohere)
+    return request.pending_reply(context, job, formatter, texts, prompt_param="documents")
+
+
+@dataclass
+class _RerankFormatter(PoolingFormatter):
+    request: RerankRequest
+    texts: list[str]
+    as_cohere: bool
+
+    def body(self, sequences: Sequence[SequenceState]) -> object:
+        scored = [(sequence, relevance_of(sequence)) for sequence in sequences]
+        best = sorted(scored, key=lambda pair: -pair[1])[: self.request.top_n]
+        if not self.as_cohere:
+            return one_at_a_time((self._sglang_item(*pair) for pair in best), len(best))
+        results = one_at_a_time((self._cohere_item(*pair) for pair in best), len(best))
+        meta = CohereMeta(CohereTokens(count_prompt_tokens(sequences)))
+        return CohereRanking(self.request.rid, results, meta)
+
+    def _sglang_item(self, sequence: SequenceState, score: float) -> RankedDocument:
+        text = None if self.request.return_documents is False else self.texts[sequence.index]
+        return RankedDocument(sequence.index, score, text, {"prompt_tokens": len(sequence.prompt)})
+
+    def _cohere_item(self, sequence: SequenceState, score: float) -> CohereResult:
+        text = self.texts[sequence.index]
+        document = CohereDocument(text) if self.request.return_documents else None
+        return CohereResult(sequence.index, score, document)

@@ -1,1 +1,0 @@
-"""The routes behind the gateway, one module for each API."""
