@@ -48,7 +48,7 @@ def answered(model, prompts, yes, no):
 
 @pytest.fixture(scope="module")
 def server(classifier):
-    with LocalServer(classifier.folder, chat_template=str(QWEN_TEMPLATE)) as server:
+    with LocalServer(classifier.folder, chat_template="qwen3-reranker") as server:
         yield server
 
 
