@@ -70,9 +70,8 @@ def _describe_request(route: Route, section: str) -> APIRoute:
 
 def _describe_replies(path: str, schemas: _Schema) -> _Schema:
     error = AnthropicErrorReply if is_anthropic(path) else ErrorReply
-    body, event = import_handler(ROUTES[path]).function.__annotations__["return"], NoneType
-    if get_origin(body) is PendingReply:
-        body, event = get_args(body)
+    reply: object = import_handler(ROUTES[path]).function.__annotations__["return"]
+    body, event = get_args(reply) if get_origin(reply) is PendingReply else (reply, NoneType)
     if body is TextReply:
         content = {"text/plain": {"schema": {"type": "string"}}}
     else:

@@ -222,7 +222,7 @@ def test_abort_reaches_a_request_held_by_the_start(start):
     held = server.in_background(server.generate, rid="early")
     wait_for(lambda: metrics(server.http)["requests_queued"] == 1)
     server.http.post("/abort_request", json={"rid": "early"})
-    server.call(server.frontend.lifecycle.become, "ready")
+    server.call(server.lifecycle.become, "ready")
     assert held.result().json()["meta_info"]["finish_reason"]["type"] == "abort"
 
 

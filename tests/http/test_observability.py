@@ -136,7 +136,7 @@ def test_time_in_the_queue_includes_a_pause(start):
 def test_gateways_find_sglangs_gauges_from_the_start(start):
     server = start(ready=False, name='a "b"')
     assert metrics(server.http)['sglang:token_usage:a "b"'] == 0
-    server.call(server.frontend.lifecycle.become, "ready")
+    server.call(server.lifecycle.become, "ready")
     server.limit_steps(0)
     server.in_background(server.generate, {"n": 3})
     wait_for(lambda: metrics(server.http)["requests_running"] == 3)

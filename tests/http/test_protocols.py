@@ -336,7 +336,7 @@ def test_errors_from_before_the_route_have_anthropics_shape(start, monkeypatch):
     assert kind(405, method="PUT") == "invalid_request_error"
     assert kind(413, system="a" * 100) == "request_too_large"
     assert kind(431, f"{MESSAGES}?beta=true", headers={"a": "a" * 2**16}) == "invalid_request_error"
-    server.call(server.frontend.lifecycle.become, "sleeping")
+    server.call(server.lifecycle.become, "sleeping")
     assert kind(503, stream=True) == "overloaded_error"
     server.call(server.drain)
     assert kind(503) == "overloaded_error"

@@ -80,16 +80,16 @@ def test_update_weights(server):
 
 
 def test_an_operation_outlives_the_client_that_asked_for_it(server):
-    server.call(server.frontend.lifecycle.gate.clear)
+    server.call(server.lifecycle.gate.clear)
     with send_raw(server.port, "/release_memory_occupation", {}, "Authorization: Bearer admin\r\n"):
-        wait_for(lambda: server.frontend.lifecycle.operations)
+        wait_for(lambda: server.lifecycle.operations)
     wait_for(lambda: metrics(server.http).get("http_responses_total:499"))
-    server.call(server.frontend.lifecycle.gate.set)
-    assert wait_for(lambda: server.frontend.lifecycle.operations == ["begin sleep", "end sleep"])
+    server.call(server.lifecycle.gate.set)
+    assert wait_for(lambda: server.lifecycle.operations == ["begin sleep", "end sleep"])
 
 
 def test_a_sleeping_server_describes_itself_and_does_not_generate(start):
     server = start()
-    server.call(server.frontend.lifecycle.become, "sleeping")
+    server.call(server.lifecycle.become, "sleeping")
     assert "sleeping" in error_of(server.generate(stream=True), 503)["message"]
     assert server.http.get("/v1/models").json()["data"][0]["id"] == "tiny"

@@ -91,13 +91,13 @@ def test_heavy_modules_stay_off_the_start_up_path(tiny_folder):
 )
 def test_probes_follow_the_state_with_no_key_and_no_app(start, state, live, ready):
     server = start(ready=False, load_app=False, api_key="secret")
-    server.call(server.frontend.lifecycle.become, state)
+    server.call(server.lifecycle.become, state)
     assert server.http.get("/livez").status_code == live
     for path in ("/readyz", "/ready", "/health", "/health_generate"):
         response = server.http.get(path)
         assert (response.status_code, response.json()["state"]) == (ready, state)
     assert server.http.head("/readyz").status_code == ready
-    assert server.http.get("/startup").json() == server.frontend.lifecycle.report()
+    assert server.http.get("/startup").json() == server.lifecycle.report()
     assert metrics(server.http)["ready"] == (state == "ready")
 
 
@@ -115,7 +115,7 @@ def test_a_request_waits_for_the_app_and_then_for_the_model(start):
     assert server.http.get("/server_info").status_code == 200
     assert metrics(server.http)["requests_queued"] == 1
     assert not early.done()
-    server.call(server.frontend.lifecycle.become, "ready")
+    server.call(server.lifecycle.become, "ready")
     assert early.result().json()["text"] == "ok"
 
 
@@ -124,7 +124,7 @@ def test_a_held_request_gets_the_cause_of_a_failed_start(start, load_app):
     server = start(ready=False, load_app=load_app)
     held = server.in_background(server.generate)
     wait_for(lambda: metrics(server.http)["requests_queued"] == 1)
-    server.call(server.frontend.lifecycle.become, "failed")
+    server.call(server.lifecycle.become, "failed")
     server.run(server.server.stop())
     assert "scripted cause" in error_of(held.result(), 503)["message"]
 
@@ -148,7 +148,7 @@ def test_a_full_queue_is_503_until_there_is_room(start, ready):
     assert "full" in error_of(refused, 503)["message"]
     assert refused.headers["retry-after"] == "1"
     assert "at most 3" in error_of(server.generate({"n": 4}), 400)["message"]
-    server.call(server.frontend.lifecycle.become, "ready")
+    server.call(server.lifecycle.become, "ready")
     server.limit_steps(None)
     assert len(accepted.result().json()) == 3
     assert server.generate({"n": 3}).status_code == 200
@@ -222,7 +222,7 @@ def test_keys(start):
         error_of(server.http.post(path.replace("_", "%5F"), headers=user), 401)
         error_of(server.http.post(path + "/", headers=user), 404)
         error_of(server.http.post(path + "%0A", headers=user), 401)
-    assert not server.frontend.lifecycle.operations
+    assert not server.lifecycle.operations
     for path in ADMIN_PATHS:
         assert server.http.post(path, headers=bearer("admin")).json()["success"]
 

@@ -116,7 +116,7 @@ def test_the_other_routes_say_what_the_model_is_for(server):
     for path, body in bodies.items():
         response = server.http.post(path, json=body)
         assert (response.status_code, "Use /v1/embeddings" in response.text) == (400, True), path
-    assert "one of text" in error_of(server.http.post("/encode"), 400)["message"]
+    assert "either text" in error_of(server.http.post("/encode"), 400)["message"]
     assert server.http.get("/health_generate").status_code == 200
 
 

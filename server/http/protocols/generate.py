@@ -181,6 +181,7 @@ def _generation_requests(
     if isinstance(rid, str) and is_batch:
         rid = [f"{rid}_{index}" for index in range(count)]
     rids = _per_prompt("rid", rid, count)
+    params: list[SamplingParams]
     if isinstance(sampling := request.sampling_params, list):
         params = _per_prompt("sampling_params", [item.convert() for item in sampling], count)
     else:
