@@ -1,10 +1,10 @@
-// Causal attention over the paged cache, for decode and prefill alike.
+// Causal attention over the paged KV cache, for both decode and prefill.
 //
-// A query's history is cut into spans at fixed positions. Each span gets a softmax of its own, and
-// the spans are folded from first to last. A piece does that as it goes; or, when a batch is too
-// small to occupy the threads, each span is a piece and `attention_merge` folds them afterwards.
-// The arithmetic is the same both ways, and wherever a prompt was cut into chunks.
-// A sliding window skips the spans before it, and masks the start of its first.
+// As in Flash-Decoding, a query's context is divided into splits at fixed positions. Each split
+// gets its own softmax, and the partial results are merged in order. Usually one task merges them
+// as it goes. If the batch is too small to occupy the threads, each split is a task, and
+// `attention_merge` merges them afterwards. The arithmetic is the same both ways, and for any
+// chunking of a prompt. A sliding window skips earlier splits, and masks the start of its first.
 
 #include <math.h>
 
@@ -13,57 +13,58 @@
 
 struct attention {
     void *out;
-    word out_dtype;
+    i64 out_dtype;
     const float *qkv;
-    word heads;
+    i64 heads;
     struct cache cache;
     const int32_t *positions;
-    const int32_t *sequences;  // each row's line of the page table; if null, the row's own number
+    const int32_t *seq_ids;  // each row's index in the page table; NULL means row i uses i
     const int32_t *page_table;
-    word table_width;
-    word window;  // the most tokens that a query sees, its own included; 0 for all
+    i64 table_width;
+    i64 window;  // how many tokens a query sees, including itself; 0 for all
     float *partials;
-    word partials_capacity;  // in partials
+    i64 partials_capacity;  // counted in partials
 };
 
 enum {
-    SPAN = 256,
-    QUERIES = 4,                        // in a tile
-    VECTORS = REGISTERS == 32 ? 4 : 2,  // of keys, or of a value's elements, in a tile
+    SPLIT = 256,
+    QUERIES = 4,                        // per tile
+    VECTORS = REGISTERS == 32 ? 4 : 2,  // of keys or of value elements, per tile
 };
 
-// A partial is head_dim weighted sums of values, then the highest score and the sum of the weights.
-INLINE word partial_size(const struct attention *a) { return a->cache.head_dim + 2; }
+// A partial holds head_dim weighted sums of values, the maximum score, and the sum of the weights.
+INLINE i64 partial_size(const struct attention *args) { return args->cache.head_dim + 2; }
 
-// One KV head's share of a span, and up to QUERIES queries that read it.
+// One split of one KV head, and up to QUERIES queries that attend to it.
 struct tile {
-    const char *pages[SPAN / PAGE];
+    const char *pages[SPLIT / PAGE];
     const float *queries[QUERIES];
-    word starts[QUERIES], lengths[QUERIES];  // each query sees the span's tokens between these
-    word longest;
-    word dim;
-    word prefetches;  // true for the first queries to read these pages
+    i64 starts[QUERIES], lengths[QUERIES];  // the range of the split that each query sees
+    i64 max_length;
+    i64 dim;
+    i64 prefetch;  // set for the first tile that reads these pages
 };
 
-INLINE void score(float scores[QUERIES][SPAN], const struct tile *t, int queries, word dtype) {
-    const word page_bytes = PAGE * t->dim * size_of(dtype), last = t->longest - 1;
-    for (word first = 0; first < t->longest; first += VECTORS * LANES) {
-        const char *keys[VECTORS], *later[VECTORS];
+INLINE void compute_scores(float scores[QUERIES][SPLIT], const struct tile *tile, int queries,
+                           i64 dtype) {
+    const i64 page_bytes = PAGE * tile->dim * itemsize(dtype), last = tile->max_length - 1;
+    for (i64 first = 0; first < tile->max_length; first += VECTORS * LANES) {
+        const char *keys[VECTORS], *next_keys[VECTORS];
         UNROLL for (int j = 0; j < VECTORS; j++) {
-            const word token = min(first + j * LANES, last / LANES * LANES);
-            keys[j] = t->pages[token / PAGE] + token % PAGE * size_of(dtype);
-            later[j] = t->pages[min(token + VECTORS * LANES, last) / PAGE];
+            const i64 token = min(first + j * LANES, last / LANES * LANES);
+            keys[j] = tile->pages[token / PAGE] + token % PAGE * itemsize(dtype);
+            next_keys[j] = tile->pages[min(token + VECTORS * LANES, last) / PAGE];
         }
         vec sums[QUERIES][VECTORS] = {0};
-        for (word d = 0; d < t->dim; d++) {
+        for (i64 d = 0; d < tile->dim; d++) {
             UNROLL for (int j = 0; j < VECTORS; j++) {
-                if (t->prefetches && d % 2 == 0) {  // the next keys, and these tokens' values
-                    __builtin_prefetch(later[j] + d * PAGE * size_of(dtype), 0, 2);
-                    __builtin_prefetch(keys[j] + d * PAGE * size_of(dtype) + page_bytes, 0, 2);
+                if (tile->prefetch && d % 2 == 0) {  // the next keys, and these tokens' values
+                    __builtin_prefetch(next_keys[j] + d * PAGE * itemsize(dtype), 0, 2);
+                    __builtin_prefetch(keys[j] + d * PAGE * itemsize(dtype) + page_bytes, 0, 2);
                 }
                 const vec key = load(keys[j], d * PAGE, LANES, dtype);
                 UNROLL for (int i = 0; i < queries; i++) {
-                    sums[i][j] = multiply_add(splat(t->queries[i][d]), key, sums[i][j]);
+                    sums[i][j] = fmadd(splat(tile->queries[i][d]), key, sums[i][j]);
                 }
             }
         }
@@ -71,186 +72,193 @@ INLINE void score(float scores[QUERIES][SPAN], const struct tile *t, int queries
     }
 }
 
-// Turns scores into weights, which are zero before `start` and from `length` to `longest`.
-// The slots from `length` on hold anything.
-static void softmax(float *scores, word start, word length, word longest, word dim,
-                    float *partial) {
+// Turn scores into unnormalized weights, which are zero outside [start, length). Scores from
+// `length` on come from unused KV slots, and may hold any value.
+static void softmax(float *scores, i64 start, i64 length, i64 max_length, i64 dim, float *partial) {
     const float scale = 1 / sqrtf((float)dim);
-    vec peaks = splat(-INFINITY), totals = splat(0);
-    for (word i = 0; i < longest; i += LANES) {
+    vec maxima = splat(-INFINITY), totals = splat(0);
+    for (i64 i = 0; i < max_length; i += LANES) {
         vec values = load(scores, i, LANES, FLOAT32) * scale;
-        values += values * 0.0f;  // an infinite score must give NaN, and not pass for a masked one
-        values = choose(lane_numbers() < (int32_t)(length - i), values, splat(-INFINITY));
-        if (i < start)
-            values = choose(lane_numbers() < (int32_t)(start - i), splat(-INFINITY), values);
-        peaks = choose(values > peaks, values, peaks);
+        values += values * 0.0f;  // turn an infinite score into NaN, so it cannot look masked
+        values = blend(lane_ids() < (int32_t)(length - i), values, splat(-INFINITY));
+        if (i < start) values = blend(lane_ids() < (int32_t)(start - i), splat(-INFINITY), values);
+        maxima = blend(values > maxima, values, maxima);
         store(scores, i, LANES, FLOAT32, values);
     }
-    float peak = peaks[0];
-    for (int lane = 1; lane < LANES; lane++) peak = peaks[lane] > peak ? peaks[lane] : peak;
-    for (word i = 0; i < longest; i += LANES) {
-        const vec weights = exponential(load(scores, i, LANES, FLOAT32) - peak);
+    float max_score = maxima[0];
+    for (int lane = 1; lane < LANES; lane++)
+        max_score = maxima[lane] > max_score ? maxima[lane] : max_score;
+    for (i64 i = 0; i < max_length; i += LANES) {
+        const vec weights = vec_exp(load(scores, i, LANES, FLOAT32) - max_score);
         totals += weights;
         store(scores, i, LANES, FLOAT32, weights);
     }
-    partial[dim] = peak;
+    partial[dim] = max_score;
     partial[dim + 1] = sum_lanes(totals);
 }
 
-// `vectors` vectors of each weighted sum, from element `first` on. The last has `count` elements.
-INLINE void weigh(float *partials, float weights[QUERIES][SPAN], const struct tile *t, word first,
-                  word count, int vectors, int queries, word dtype) {
+// Compute `vectors` vectors of weights · V from element `first`. The last has `count` elements.
+INLINE void sum_values(float *partials, float weights[QUERIES][SPLIT], const struct tile *tile,
+                       i64 first, i64 count, int vectors, int queries, i64 dtype) {
     vec sums[QUERIES][VECTORS] = {0};
-    for (word top = 0; top < t->longest; top += PAGE) {
-        const char *values = t->pages[top / PAGE] + (PAGE * t->dim + first) * size_of(dtype);
-        for (word token = top; token < min(top + PAGE, t->longest); token++) {
+    for (i64 page_first = 0; page_first < tile->max_length; page_first += PAGE) {
+        const char *values =
+            tile->pages[page_first / PAGE] + (PAGE * tile->dim + first) * itemsize(dtype);
+        for (i64 token = page_first; token < min(page_first + PAGE, tile->max_length); token++) {
             UNROLL for (int j = 0; j < vectors; j++) {
                 const vec value = load(values, j * LANES, count, dtype);
                 UNROLL for (int i = 0; i < queries; i++) {
-                    sums[i][j] = multiply_add(splat(weights[i][token]), value, sums[i][j]);
+                    sums[i][j] = fmadd(splat(weights[i][token]), value, sums[i][j]);
                 }
             }
-            values += t->dim * size_of(dtype);
+            values += tile->dim * itemsize(dtype);
         }
     }
     UNROLL for (int i = 0; i < queries; i++) {
         UNROLL for (int j = 0; j < vectors; j++) {
-            store(partials, i * (t->dim + 2) + first + j * LANES, count, FLOAT32, sums[i][j]);
+            store(partials, i * (tile->dim + 2) + first + j * LANES, count, FLOAT32, sums[i][j]);
         }
     }
 }
 
-INLINE void attend_tile(float *partials, const struct tile *t, int queries, word dtype) {
-    _Alignas(vec) float weights[QUERIES][SPAN];
-    score(weights, t, queries, dtype);
+INLINE void attend_tile(float *partials, const struct tile *tile, int queries, i64 dtype) {
+    _Alignas(vec) float weights[QUERIES][SPLIT];
+    compute_scores(weights, tile, queries, dtype);
     for (int i = 0; i < queries; i++) {
-        softmax(weights[i], t->starts[i], t->lengths[i], t->longest, t->dim,
-                partials + i * (t->dim + 2));
+        softmax(weights[i], tile->starts[i], tile->lengths[i], tile->max_length, tile->dim,
+                partials + i * (tile->dim + 2));
     }
-    word first = 0;
-    for (; first + VECTORS * LANES <= t->dim; first += VECTORS * LANES) {
-        weigh(partials, weights, t, first, LANES, VECTORS, queries, dtype);
+    i64 first = 0;
+    for (; first + VECTORS * LANES <= tile->dim; first += VECTORS * LANES) {
+        sum_values(partials, weights, tile, first, LANES, VECTORS, queries, dtype);
     }
-    for (; first < t->dim; first += LANES) {
-        weigh(partials, weights, t, first, t->dim - first, 1, queries, dtype);
+    for (; first < tile->dim; first += LANES) {
+        sum_values(partials, weights, tile, first, tile->dim - first, 1, queries, dtype);
     }
 }
 
-// Compiles `attend_tile` for each pair of constants, and runs the one that fits.
-static void attend_any_tile(float *partials, const struct tile *t, word queries, word dtype) {
+// Instantiate `attend_tile` for each query count and dtype, and run the matching instance.
+static void dispatch_tile(float *partials, const struct tile *tile, i64 queries, i64 dtype) {
     UNROLL for (int count = 1; count <= QUERIES; count++) {
-        UNROLL for (word each = FLOAT32; each <= FLOAT16; each++) {
-            if (count == queries && each == dtype) attend_tile(partials, t, count, each);
+        UNROLL for (i64 constant = FLOAT32; constant <= FLOAT16; constant++) {
+            if (count == queries && constant == dtype) attend_tile(partials, tile, count, constant);
         }
     }
 }
 
-static word sequence_of(const struct attention *a, word row) {
-    return a->sequences ? a->sequences[row] : row;
+static i64 seq_id(const struct attention *args, i64 row) {
+    return args->seq_ids ? args->seq_ids[row] : row;
 }
 
-static word first_token(const struct attention *a, word row) {
-    return a->window ? max(a->positions[row] + 1 - a->window, 0) : 0;
+static i64 window_start(const struct attention *args, i64 row) {
+    return args->window ? max(args->positions[row] + 1 - args->window, 0) : 0;
 }
 
-static word first_span(const struct attention *a, word row) { return first_token(a, row) / SPAN; }
-
-static word span_count(const struct attention *a, word row) {
-    return a->positions[row] / SPAN + 1 - first_span(a, row);
+static i64 first_split(const struct attention *args, i64 row) {
+    return window_start(args, row) / SPLIT;
 }
 
-// One span's partial for each query head of one KV head, in `rows` rows that end in the same page.
-static void attend_span(float *partials, const struct attention *a, word row, word rows,
-                        word kv_head, word span) {
-    const word dim = a->cache.head_dim, kv_heads = a->cache.kv_heads, group = a->heads / kv_heads;
-    const int32_t *pages = a->page_table + sequence_of(a, row) * a->table_width;
+static i64 split_count(const struct attention *args, i64 row) {
+    return args->positions[row] / SPLIT + 1 - first_split(args, row);
+}
+
+// Compute one split's partials for the query heads of `kv_head`, in rows that end in the same page.
+static void attend_split(float *partials, const struct attention *args, i64 row, i64 rows,
+                         i64 kv_head, i64 split) {
+    const i64 dim = args->cache.head_dim, kv_heads = args->cache.kv_heads,
+              group = args->heads / kv_heads;
+    const int32_t *pages = args->page_table + seq_id(args, row) * args->table_width;
     struct tile tile = {.dim = dim};
-    for (word i = 0; i < SPAN / PAGE && span * SPAN + i * PAGE <= a->positions[row]; i++) {
-        tile.pages[i] = keys_in(&a->cache, pages[span * (SPAN / PAGE) + i], kv_head);
+    for (i64 i = 0; i < SPLIT / PAGE && split * SPLIT + i * PAGE <= args->positions[row]; i++) {
+        tile.pages[i] = page_keys(&args->cache, pages[split * (SPLIT / PAGE) + i], kv_head);
     }
-    for (word first = 0; first < rows * group; first += QUERIES) {
-        const word count = min(QUERIES, rows * group - first);
-        for (word i = 0; i < count; i++) {
-            const word own_row = row + (first + i) / group;
-            const word head = kv_head * group + (first + i) % group;
-            tile.queries[i] = a->qkv + (own_row * (a->heads + 2 * kv_heads) + head) * dim;
-            tile.starts[i] = first_token(a, own_row) - span * SPAN;
-            tile.longest = tile.lengths[i] = min(a->positions[own_row] + 1 - span * SPAN, SPAN);
+    for (i64 first = 0; first < rows * group; first += QUERIES) {
+        const i64 count = min(QUERIES, rows * group - first);
+        for (i64 i = 0; i < count; i++) {
+            const i64 query_row = row + (first + i) / group;
+            const i64 head = kv_head * group + (first + i) % group;
+            tile.queries[i] = args->qkv + (query_row * (args->heads + 2 * kv_heads) + head) * dim;
+            tile.starts[i] = window_start(args, query_row) - split * SPLIT;
+            tile.max_length = tile.lengths[i] =
+                min(args->positions[query_row] + 1 - split * SPLIT, SPLIT);
         }
-        tile.prefetches = first == 0;
-        attend_any_tile(partials + first * partial_size(a), &tile, count, a->cache.dtype);
+        tile.prefetch = first == 0;
+        dispatch_tile(partials + first * partial_size(args), &tile, count, args->cache.dtype);
     }
 }
 
-static void fold(float *total, const float *next, word dim) {
-    const float peak = next[dim] > total[dim] ? next[dim] : total[dim];
-    const vec decays = exponential((vec){total[dim] - peak, next[dim] - peak});
-    for (word i = 0; i < dim; i++) total[i] = total[i] * decays[0] + next[i] * decays[1];
-    total[dim] = peak;
+static void merge_partial(float *total, const float *next, i64 dim) {
+    const float max_score = next[dim] > total[dim] ? next[dim] : total[dim];
+    const vec decays = vec_exp((vec){total[dim] - max_score, next[dim] - max_score});
+    for (i64 i = 0; i < dim; i++) total[i] = total[i] * decays[0] + next[i] * decays[1];
+    total[dim] = max_score;
     total[dim + 1] = total[dim + 1] * decays[0] + next[dim + 1] * decays[1];
 }
 
-static void write_output(const struct attention *a, word row, word head, const float *total) {
-    const word dim = a->cache.head_dim;
-    for (word i = 0; i < dim; i += LANES) {
+static void write_output(const struct attention *args, i64 row, i64 head, const float *total) {
+    const i64 dim = args->cache.head_dim;
+    for (i64 i = 0; i < dim; i += LANES) {
         const vec values = load(total, i, dim - i, FLOAT32) / total[dim + 1];
-        store(a->out, (row * a->heads + head) * dim + i, dim - i, a->out_dtype, values);
+        store(args->out, (row * args->heads + head) * dim + i, dim - i, args->out_dtype, values);
     }
 }
 
-// The most spans that any row has, if each is to be a piece. Otherwise 0.
-static word spans_apart(const struct launch *launch) {
-    const struct attention *a = launch->arguments;
-    if (launch->threads == 1 || launch->rows * a->cache.kv_heads >= 8 * launch->threads) return 0;
-    word spans = 0;
-    for (word row = 0; row < launch->rows; row++) spans = max(spans, span_count(a, row));
-    return spans > 1 && launch->rows * a->heads * spans <= a->partials_capacity ? spans : 0;
+// Return the largest split count in the batch if each split should be a task, and otherwise 0.
+static i64 parallel_splits(const struct launch *launch) {
+    const struct attention *args = launch->args;
+    if (launch->threads == 1 || launch->rows * args->cache.kv_heads >= 8 * launch->threads)
+        return 0;
+    i64 splits = 0;
+    for (i64 row = 0; row < launch->rows; row++) splits = max(splits, split_count(args, row));
+    return splits > 1 && launch->rows * args->heads * splits <= args->partials_capacity ? splits
+                                                                                        : 0;
 }
 
-// A row goes with the one before it if both are of one page, so that they share each read of it.
-static int follows(const struct attention *a, word row) {
-    return row > 0 && sequence_of(a, row) == sequence_of(a, row - 1) && a->positions[row] % PAGE;
+// Return true if a row is in the same page as the previous row, so that one task takes both.
+static int shares_page(const struct attention *args, i64 row) {
+    return row > 0 && seq_id(args, row) == seq_id(args, row - 1) && args->positions[row] % PAGE;
 }
 
-static void attend_all_spans(const struct launch *launch, word row, word kv_head) {
-    const struct attention *a = launch->arguments;
-    const word group = a->heads / a->cache.kv_heads, size = partial_size(a);
-    word rows = 1;
-    while (row + rows < launch->rows && follows(a, row + rows)) rows++;
+static void attend_all_splits(const struct launch *launch, i64 row, i64 kv_head) {
+    const struct attention *args = launch->args;
+    const i64 group = args->heads / args->cache.kv_heads, size = partial_size(args);
+    i64 rows = 1;
+    while (row + rows < launch->rows && shares_page(args, row + rows)) rows++;
     float totals[rows * group * size], next[rows * group * size];
-    attend_span(totals, a, row, rows, kv_head, first_span(a, row));
-    for (word span = first_span(a, row) + 1; span <= a->positions[row] / SPAN; span++) {
-        attend_span(next, a, row, rows, kv_head, span);
-        for (word i = 0; i < rows * group; i++) {
-            if (span == first_span(a, row + i / group)) {  // this row saw none of the span before
+    attend_split(totals, args, row, rows, kv_head, first_split(args, row));
+    for (i64 split = first_split(args, row) + 1; split <= args->positions[row] / SPLIT; split++) {
+        attend_split(next, args, row, rows, kv_head, split);
+        for (i64 i = 0; i < rows * group; i++) {
+            if (split == first_split(args, row + i / group)) {  // the row's window starts here
                 memcpy(totals + i * size, next + i * size, size * sizeof(float));
             } else {
-                fold(totals + i * size, next + i * size, a->cache.head_dim);
+                merge_partial(totals + i * size, next + i * size, args->cache.head_dim);
             }
         }
     }
-    for (word i = 0; i < rows * group; i++) {
-        write_output(a, row + i / group, kv_head * group + i % group, totals + i * size);
+    for (i64 i = 0; i < rows * group; i++) {
+        write_output(args, row + i / group, kv_head * group + i % group, totals + i * size);
     }
 }
 
-static struct split attention_split(const struct launch *launch) {
-    const struct attention *a = launch->arguments;
-    return (struct split){launch->rows * max(1, spans_apart(launch)) * a->cache.kv_heads, 1, 1};
+static struct plan attention_plan(const struct launch *launch) {
+    const struct attention *args = launch->args;
+    return (struct plan){launch->rows * max(1, parallel_splits(launch)) * args->cache.kv_heads, 1,
+                         1};
 }
 
-static void attention_run(const struct launch *launch, word first, word stop) {
-    const struct attention *a = launch->arguments;
-    const word kv_heads = a->cache.kv_heads, spans = spans_apart(launch);
-    for (word piece = first; piece < stop; piece++) {
-        const word kv_head = piece % kv_heads, place = piece / kv_heads;
-        if (!spans) {
-            const word row = launch->rows - 1 - place;  // a prompt's last rows take longest
-            if (!follows(a, row)) attend_all_spans(launch, row, kv_head);
-        } else if (place % spans < span_count(a, place / spans)) {
-            const word row = place / spans;
-            float *partials = a->partials + piece * (a->heads / kv_heads) * partial_size(a);
-            attend_span(partials, a, row, 1, kv_head, first_span(a, row) + place % spans);
+static void attention_run(const struct launch *launch, i64 first, i64 stop) {
+    const struct attention *args = launch->args;
+    const i64 kv_heads = args->cache.kv_heads, splits = parallel_splits(launch);
+    for (i64 task = first; task < stop; task++) {
+        const i64 kv_head = task % kv_heads, index = task / kv_heads;
+        if (!splits) {
+            const i64 row = launch->rows - 1 - index;  // a prompt's last rows take longest
+            if (!shares_page(args, row)) attend_all_splits(launch, row, kv_head);
+        } else if (index % splits < split_count(args, index / splits)) {
+            const i64 row = index / splits;
+            float *partials = args->partials + task * (args->heads / kv_heads) * partial_size(args);
+            attend_split(partials, args, row, 1, kv_head, first_split(args, row) + index % splits);
         }
     }
 }
@@ -261,22 +269,23 @@ struct attention_merge {
     struct attention attention;
 };
 
-static struct split attention_merge_split(const struct launch *launch) {
-    const struct attention *a = launch->arguments;
-    const word spans = spans_apart(launch);
-    return light_split(spans ? launch->rows * a->heads : 0, max(1, spans) * partial_size(a));
+static struct plan attention_merge_plan(const struct launch *launch) {
+    const struct attention *args = launch->args;
+    const i64 splits = parallel_splits(launch);
+    return elementwise_plan(splits ? launch->rows * args->heads : 0,
+                            max(1, splits) * partial_size(args));
 }
 
-static void attention_merge_run(const struct launch *launch, word first, word stop) {
-    const struct attention *a = launch->arguments;
-    const word spans = spans_apart(launch), span_stride = a->heads * partial_size(a);
-    for (word piece = first; piece < stop; piece++) {
-        const word row = piece / a->heads, head = piece % a->heads;
-        float *total = a->partials + row * spans * span_stride + head * partial_size(a);
-        for (word span = 1; span < span_count(a, row); span++) {
-            fold(total, total + span * span_stride, a->cache.head_dim);
+static void attention_merge_run(const struct launch *launch, i64 first, i64 stop) {
+    const struct attention *args = launch->args;
+    const i64 splits = parallel_splits(launch), split_stride = args->heads * partial_size(args);
+    for (i64 task = first; task < stop; task++) {
+        const i64 row = task / args->heads, head = task % args->heads;
+        float *total = args->partials + row * splits * split_stride + head * partial_size(args);
+        for (i64 split = 1; split < split_count(args, row); split++) {
+            merge_partial(total, total + split * split_stride, args->cache.head_dim);
         }
-        write_output(a, row, head, total);
+        write_output(args, row, head, total);
     }
 }
 

@@ -1,5 +1,5 @@
-// One layer's KV cache. A page holds each head's keys, [head size, PAGE], and then its values,
-// [PAGE, head size]. With the keys transposed, a vector of scores needs no sum across lanes.
+// The layout of one layer's KV cache. For each head, a page holds keys as [head_dim, PAGE] and then
+// values as [PAGE, head_dim]. Keys are transposed so that scores need no sum across lanes.
 
 #pragma once
 
@@ -9,16 +9,16 @@ enum { PAGE = 16 };  // PAGE_SIZE in Python
 
 struct cache {
     char *pages;
-    word dtype;
-    word kv_heads;
-    word head_dim;
+    i64 dtype;
+    i64 kv_heads;
+    i64 head_dim;
 };
 
-// Of one head's keys in one page. Its values follow, and take as much.
-INLINE word key_bytes(const struct cache *cache) {
-    return PAGE * cache->head_dim * size_of(cache->dtype);
+// Return the size of one head's keys in a page. Its values follow, and have the same size.
+INLINE i64 key_bytes(const struct cache *cache) {
+    return PAGE * cache->head_dim * itemsize(cache->dtype);
 }
 
-INLINE char *keys_in(const struct cache *cache, word page, word kv_head) {
+INLINE char *page_keys(const struct cache *cache, i64 page, i64 kv_head) {
     return cache->pages + (page * cache->kv_heads + kv_head) * 2 * key_bytes(cache);
 }

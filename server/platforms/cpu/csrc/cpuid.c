@@ -1,12 +1,12 @@
-// Which builds of this library the CPU can run. Python asks the plain build, which runs on any.
+// CPU feature detection. Python calls it in the plain build, which runs on any CPU.
 
 #include "kernel.h"
 
-// How many of avx2, avx512 and avx512_bf16 it has. Each needs those before it.
-EXPORT word instruction_set_level(void) {
+// Return 0 for plain, 1 for avx2, 2 for avx512 or 3 for avx512_bf16. Each implies those before it.
+EXPORT i64 instruction_set_level(void) {
 #if defined(__x86_64__)
     __builtin_cpu_init();
-    // Every CPU with both of these also converts float16.
+    // Every CPU with AVX2 and FMA also has F16C.
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
     if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") ||
         !__builtin_cpu_supports("avx512vl")) {

@@ -1,8 +1,7 @@
-// A mixture of experts: choose each row's, group the choices by expert, multiply, and add up.
+// A mixture of experts: route each token, sort the choices by expert, multiply, and combine.
 //
-// A row makes `top_k` choices. Grouping gives each a place, so that an expert's rows lie together
-// and its weights are read once. A matmul's row does not depend on its neighbours, and a row's
-// results are added in the order of its own choices, so the grouping changes no bit.
+// Sorting puts an expert's rows together, so that its weights are read once. It changes no bit of
+// the result: matmul rows are independent, and a token's results are added in top-k order.
 
 #include <math.h>
 
@@ -10,165 +9,172 @@
 #include "routing.h"
 #include "simd.h"
 
-// The softmax of each row's logits, and its largest. Ties go to the first.
+// Take the softmax of each row's logits, and select the top k. Ties go to the lowest id.
 struct route {
     struct routing routing;
     const float *logits;
-    word logits_width;
-    word normalizes;  // the chosen shares add up to 1
+    i64 logits_width;
+    i64 renormalize;  // make the top-k weights sum to 1
 };
 
-static struct split route_split(const struct launch *launch) {
-    const struct routing *r = launch->arguments;
-    return light_split(launch->rows, r->experts * r->top_k);
+static struct plan route_plan(const struct launch *launch) {
+    const struct routing *routing = launch->args;
+    return elementwise_plan(launch->rows, routing->num_experts * routing->top_k);
 }
 
-static void route_row(const struct route *a, word row) {
-    const word experts = a->routing.experts, top_k = a->routing.top_k;
-    const float *logits = a->logits + row * a->logits_width;
-    float peak = -INFINITY, total = 0, odds[experts + LANES];
-    for (word e = 0; e < experts; e++) peak = logits[e] > peak ? logits[e] : peak;
-    for (word e = 0; e < experts; e += LANES) {
-        const vec values = load(logits, e, experts - e, FLOAT32);
-        // An infinite logit must give NaN, and not pass for an unlikely expert.
-        store(odds, e, LANES, FLOAT32, exponential(values + values * 0.0f - peak));
+static void route_row(const struct route *args, i64 row) {
+    const i64 num_experts = args->routing.num_experts, top_k = args->routing.top_k;
+    const float *logits = args->logits + row * args->logits_width;
+    float max_logit = -INFINITY, total = 0, probs[num_experts + LANES];
+    for (i64 e = 0; e < num_experts; e++) max_logit = logits[e] > max_logit ? logits[e] : max_logit;
+    for (i64 e = 0; e < num_experts; e += LANES) {
+        const vec values = load(logits, e, num_experts - e, FLOAT32);
+        // Turn an infinite logit into NaN, so that it cannot look like an unlikely expert.
+        store(probs, e, LANES, FLOAT32, vec_exp(values + values * 0.0f - max_logit));
     }
-    for (word e = 0; e < experts; e++) {
-        total += odds[e];
-        odds[e] = odds[e] >= 0 ? odds[e] : 0;  // so that even NaNs choose distinct experts
+    for (i64 e = 0; e < num_experts; e++) {
+        total += probs[e];
+        probs[e] = probs[e] >= 0 ? probs[e] : 0;  // NaN rows must still select distinct experts
     }
-    float *shares = a->routing.shares + row * top_k, chosen_total = total * 0.0f;
-    for (word j = 0; j < top_k; j++) {
-        word best = 0;
-        for (word e = 1; e < experts; e++) best = odds[e] > odds[best] ? e : best;
-        a->routing.chosen[row * top_k + j] = (int32_t)best;
-        chosen_total += shares[j] = odds[best];
-        odds[best] = -1;
+    float *topk_weights = args->routing.topk_weights + row * top_k, chosen_total = total * 0.0f;
+    for (i64 j = 0; j < top_k; j++) {
+        i64 best = 0;
+        for (i64 e = 1; e < num_experts; e++) best = probs[e] > probs[best] ? e : best;
+        args->routing.topk_ids[row * top_k + j] = (int32_t)best;
+        chosen_total += topk_weights[j] = probs[best];
+        probs[best] = -1;
     }
-    for (word j = 0; j < top_k; j++) shares[j] /= a->normalizes ? chosen_total : total;
+    for (i64 j = 0; j < top_k; j++) topk_weights[j] /= args->renormalize ? chosen_total : total;
 }
 
-static void route_run(const struct launch *launch, word first, word stop) {
-    for (word row = first; row < stop; row++) route_row(launch->arguments, row);
+static void route_run(const struct launch *launch, i64 first, i64 stop) {
+    for (i64 row = first; row < stop; row++) route_row(launch->args, row);
 }
 
 KERNEL(route);
 
-// A counting sort of the choices by expert, in one piece.
+// Sort the choices by expert, with a counting sort in a single task.
 struct group_choices {
     struct routing routing;
 };
 
-static struct split group_choices_split(const struct launch *launch) {
+static struct plan group_choices_plan(const struct launch *launch) {
     (void)launch;
-    return (struct split){1, 1, 1};
+    return (struct plan){1, 1, 1};
 }
 
-static void group_choices_run(const struct launch *launch, word first, word stop) {
+static void group_choices_run(const struct launch *launch, i64 first, i64 stop) {
     (void)first, (void)stop;
-    const struct routing r = *(const struct routing *)launch->arguments;
-    const word choices = launch->rows * r.top_k;
-    memset(r.starts, 0, (r.experts + 1) * sizeof *r.starts);
-    for (word i = 0; i < choices; i++) r.places[i] = r.starts[r.chosen[i] + 1]++;
-    r.in_use[0] = 0;
-    for (int32_t e = 0; e < r.experts; e++) {
-        if (r.starts[e + 1]) r.in_use[++r.in_use[0]] = e;
-        r.starts[e + 1] += r.starts[e];
+    const struct routing routing = *(const struct routing *)launch->args;
+    const i64 choices = launch->rows * routing.top_k;
+    memset(routing.offsets, 0, (routing.num_experts + 1) * sizeof *routing.offsets);
+    for (i64 i = 0; i < choices; i++)
+        routing.sorted_rows[i] = routing.offsets[routing.topk_ids[i] + 1]++;
+    routing.active[0] = 0;
+    for (int32_t e = 0; e < routing.num_experts; e++) {
+        if (routing.offsets[e + 1]) routing.active[++routing.active[0]] = e;
+        routing.offsets[e + 1] += routing.offsets[e];
     }
-    for (word i = 0; i < choices; i++) r.places[i] += r.starts[r.chosen[i]];
+    for (i64 i = 0; i < choices; i++)
+        routing.sorted_rows[i] += routing.offsets[routing.topk_ids[i]];
 }
 
 KERNEL(group_choices);
 
-// Copies each row to the places of its choices.
+// Copy each token's row to the sorted rows of its choices.
 struct dispatch {
     struct routing routing;
     char *out;
     const char *x;
-    word row_bytes;
+    i64 row_bytes;
 };
 
-static struct split dispatch_split(const struct launch *launch) {
-    const struct dispatch *a = launch->arguments;
-    return light_split(launch->rows, a->routing.top_k * ceil_div(a->row_bytes, 4));
+static struct plan dispatch_plan(const struct launch *launch) {
+    const struct dispatch *args = launch->args;
+    return elementwise_plan(launch->rows, args->routing.top_k * ceil_div(args->row_bytes, 4));
 }
 
-static void dispatch_run(const struct launch *launch, word first, word stop) {
-    const struct dispatch a = *(const struct dispatch *)launch->arguments;
-    for (word i = first * a.routing.top_k; i < stop * a.routing.top_k; i++) {
-        const char *row = a.x + i / a.routing.top_k * a.row_bytes;
-        memcpy(a.out + a.routing.places[i] * a.row_bytes, row, a.row_bytes);
+static void dispatch_run(const struct launch *launch, i64 first, i64 stop) {
+    const struct dispatch args = *(const struct dispatch *)launch->args;
+    for (i64 i = first * args.routing.top_k; i < stop * args.routing.top_k; i++) {
+        const char *row = args.x + i / args.routing.top_k * args.row_bytes;
+        memcpy(args.out + args.routing.sorted_rows[i] * args.row_bytes, row, args.row_bytes);
     }
 }
 
 KERNEL(dispatch);
 
-// The row at each place, by its expert's matrices. No other expert is read.
+// Multiply each sorted row by its expert's matrices. Inactive experts are not read.
 struct expert_matmul {
     struct routing routing;
     float *y;
     const char *x;
-    word x_dtype;
-    word width;
-    word dtype;
-    const char *const *matrices;  // by expert and part: each lies wherever its file has it
-    word parts;
-    word height;  // of each matrix
+    i64 x_dtype;
+    i64 width;
+    i64 dtype;
+    const char *const *matrices;  // [num_experts, parts]: each may be anywhere in a mapped file
+    i64 parts;
+    i64 height;  // of each matrix
 };
 
-static struct split expert_matmul_split(const struct launch *launch) {
-    const struct expert_matmul *a = launch->arguments;
-    const word pieces = a->routing.in_use[0] * a->parts * ceil_div(a->height, PIECE_WEIGHTS);
-    return weights_split(pieces, a->width * size_of(a->dtype));
+static struct plan expert_matmul_plan(const struct launch *launch) {
+    const struct expert_matmul *args = launch->args;
+    const i64 tasks = args->routing.active[0] * args->parts * ceil_div(args->height, TASK_HEIGHT);
+    return matmul_tasks(tasks, args->width * itemsize(args->dtype));
 }
 
-static void expert_matmul_run(const struct launch *launch, word first, word stop) {
-    const struct expert_matmul *a = launch->arguments;
-    const word pieces = ceil_div(a->height, PIECE_WEIGHTS), y_width = a->parts * a->height;
-    struct matmul operands = {.x_dtype = a->x_dtype, .width = a->width, .dtype = a->dtype};
-    for (word matrix = first / pieces; matrix * pieces < stop; matrix++) {
-        const word expert = a->routing.in_use[1 + matrix / a->parts], part = matrix % a->parts;
-        const word place = a->routing.starts[expert], rows = a->routing.starts[expert + 1] - place;
-        const word top = max(first - matrix * pieces, 0) * PIECE_WEIGHTS;
-        const word bottom = min((stop - matrix * pieces) * PIECE_WEIGHTS, a->height);
-        const char *weights = a->matrices[expert * a->parts + part];
-        operands.x = a->x + place * a->width * size_of(a->x_dtype);
-        multiply_all_rows(&operands, a->y + place * y_width + part * a->height + top, y_width, rows,
-                          weights + top * a->width * size_of(a->dtype), bottom - top);
+static void expert_matmul_run(const struct launch *launch, i64 first, i64 stop) {
+    const struct expert_matmul *args = launch->args;
+    const i64 tasks = ceil_div(args->height, TASK_HEIGHT), y_width = args->parts * args->height;
+    struct matmul operands = {.x_dtype = args->x_dtype, .width = args->width, .dtype = args->dtype};
+    for (i64 matrix = first / tasks; matrix * tasks < stop; matrix++) {
+        const i64 expert = args->routing.active[1 + matrix / args->parts],
+                  part = matrix % args->parts;
+        const i64 first_row = args->routing.offsets[expert],
+                  rows = args->routing.offsets[expert + 1] - first_row;
+        const i64 first_output = max(first - matrix * tasks, 0) * TASK_HEIGHT;
+        const i64 stop_output = min((stop - matrix * tasks) * TASK_HEIGHT, args->height);
+        const char *weights = args->matrices[expert * args->parts + part];
+        operands.x = args->x + first_row * args->width * itemsize(args->x_dtype);
+        matmul_block(&operands, args->y + first_row * y_width + part * args->height + first_output,
+                     y_width, rows, weights + first_output * args->width * itemsize(args->dtype),
+                     stop_output - first_output);
     }
 }
 
 KERNEL(expert_matmul);
 
-// Each row's weighted sum of its experts' results, and of the shared expert's if there is one.
+// Write the weighted sum of each token's expert outputs, plus the gated shared expert if any.
 struct combine {
     struct routing routing;
     float *out;
-    const float *results;
-    word width;
+    const float *expert_out;
+    i64 width;
     const float *shared;
-    const float *logits;  // the shared expert's follows those of the others
+    const float *logits;  // the shared expert's gate logit follows the router's
 };
 
-static struct split combine_split(const struct launch *launch) {
-    const struct combine *a = launch->arguments;
-    return light_split(launch->rows, a->routing.top_k * a->width);
+static struct plan combine_plan(const struct launch *launch) {
+    const struct combine *args = launch->args;
+    return elementwise_plan(launch->rows, args->routing.top_k * args->width);
 }
 
-static void combine_run(const struct launch *launch, word first, word stop) {
-    const struct combine a = *(const struct combine *)launch->arguments;
-    const struct routing r = a.routing;
-    for (word row = first; row < stop; row++) {
-        const float logit = a.shared ? a.logits[row * (r.experts + 1) + r.experts] : 0;
+static void combine_run(const struct launch *launch, i64 first, i64 stop) {
+    const struct combine args = *(const struct combine *)launch->args;
+    const struct routing routing = args.routing;
+    for (i64 row = first; row < stop; row++) {
+        const float logit =
+            args.shared ? args.logits[row * (routing.num_experts + 1) + routing.num_experts] : 0;
         const vec gate = sigmoid(splat(logit + logit * 0.0f));
-        for (word i = 0; i < a.width; i += LANES) {
-            const word count = a.width - i, at = row * a.width + i;
-            vec sum = a.shared ? gate * load(a.shared, at, count, FLOAT32) : splat(0);
-            for (word j = row * r.top_k; j < (row + 1) * r.top_k; j++) {
-                const vec result = load(a.results, r.places[j] * a.width + i, count, FLOAT32);
-                sum = multiply_add(splat(r.shares[j]), result, sum);
+        for (i64 i = 0; i < args.width; i += LANES) {
+            const i64 count = args.width - i, at = row * args.width + i;
+            vec sum = args.shared ? gate * load(args.shared, at, count, FLOAT32) : splat(0);
+            for (i64 j = row * routing.top_k; j < (row + 1) * routing.top_k; j++) {
+                const vec result =
+                    load(args.expert_out, routing.sorted_rows[j] * args.width + i, count, FLOAT32);
+                sum = fmadd(splat(routing.topk_weights[j]), result, sum);
             }
-            store(a.out, at, count, FLOAT32, sum);
+            store(args.out, at, count, FLOAT32, sum);
         }
     }
 }

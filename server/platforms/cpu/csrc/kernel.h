@@ -1,8 +1,11 @@
-// What a kernel is to the thread pool, and to Python.
+// The interface between a kernel, the thread pool (pool.c) and Python (stream.py).
 //
-// A kernel cuts its work into pieces, which any thread may run in any order. One piece computes
-// each of its outputs whole, in an order that depends only on the model's sizes. So no result
-// depends on the other rows, or on the number of threads.
+// A kernel divides its work into tasks, which any thread may run in any order. Each output is
+// computed by one task, in an order that depends only on the model's sizes. So results do not
+// depend on the other rows of the batch or on the number of threads.
+//
+// Activations have one row per token. A weight is [height, width] = [out_features, in_features].
+// Ranges are half open: [first, stop).
 
 #pragma once
 
@@ -12,46 +15,46 @@
 #define INLINE static inline __attribute__((always_inline))
 
 // Every argument takes 8 bytes, so that Python can pack them without knowing a struct's padding.
-typedef int64_t word;
-enum { MAX_ARGUMENTS = 23 };
+typedef int64_t i64;
+enum { MAX_ARGS = 23 };
 enum dtype { FLOAT32, BFLOAT16, FLOAT16 };
 
-// The number of rows is no argument: one recorded graph serves every batch up to its own.
+// `rows` is not among the arguments, so that one recorded graph can serve any smaller batch.
 struct launch {
-    const void *arguments;
-    word rows;
-    word threads;
+    const void *args;
+    i64 rows;
+    i64 threads;
 };
 
-struct split {
-    word pieces;
-    word at_once;  // the most that a thread takes at a time
-    word alone;    // up to this many, sharing them would cost more than it saves
+struct plan {
+    i64 tasks;
+    i64 max_claim;   // the most tasks that a thread claims at a time
+    i64 max_serial;  // up to this many tasks run on one thread: sharing would cost more
 };
 
 struct kernel {
-    word argument_bytes;  // Python checks this, to notice a library built from other sources
-    struct split (*split)(const struct launch *launch);
-    void (*run)(const struct launch *launch, word first_piece, word stop_piece);
+    i64 args_size;  // Python checks it, to detect a library built from other sources
+    struct plan (*plan)(const struct launch *launch);
+    void (*run)(const struct launch *launch, i64 first_task, i64 stop_task);
 };
 
 struct call {
     const struct kernel *kernel;
-    word arguments[MAX_ARGUMENTS];
+    i64 args[MAX_ARGS];
 };
 
-// Exports `NAME_kernel`, made of `struct NAME`, `NAME_split` and `NAME_run`.
-#define KERNEL(name)                                                                 \
-    _Static_assert(sizeof(struct name) <= sizeof(word[MAX_ARGUMENTS]), "too large"); \
-    EXPORT const struct kernel name##_kernel = {sizeof(struct name), name##_split, name##_run}
+// Export `NAME_kernel`, given `struct NAME` (its arguments), `NAME_plan` and `NAME_run`.
+#define KERNEL(name)                                                           \
+    _Static_assert(sizeof(struct name) <= sizeof(i64[MAX_ARGS]), "too large"); \
+    EXPORT const struct kernel name##_kernel = {sizeof(struct name), name##_plan, name##_run}
 
-INLINE word min(word a, word b) { return a < b ? a : b; }
-INLINE word max(word a, word b) { return a > b ? a : b; }
-INLINE word ceil_div(word a, word b) { return (a + b - 1) / b; }
-INLINE word size_of(word dtype) { return dtype == FLOAT32 ? 4 : 2; }
+INLINE i64 min(i64 a, i64 b) { return a < b ? a : b; }
+INLINE i64 max(i64 a, i64 b) { return a > b ? a : b; }
+INLINE i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
+INLINE i64 itemsize(i64 dtype) { return dtype == FLOAT32 ? 4 : 2; }
 
-// For a kernel that does little with each element. 8,192 of them take a few microseconds.
-INLINE struct split light_split(word pieces, word piece_elements) {
-    const word few = max(1, 8192 / piece_elements);
-    return (struct split){pieces, few, few};
+// Plan a cheap kernel. Threads claim about 8,192 elements at a time: a few microseconds of work.
+INLINE struct plan elementwise_plan(i64 tasks, i64 task_elements) {
+    const i64 batch = max(1, 8192 / task_elements);
+    return (struct plan){tasks, batch, batch};
 }

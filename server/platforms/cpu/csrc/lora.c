@@ -1,7 +1,7 @@
-// y += x Aᵀ B, where each row takes A and B from its own adapter's slot.
+// y += x Aᵀ B, where each row takes A and B from its adapter slot.
 //
-// Rows with the same slot form a group, so that they read its matrices together. One piece takes a
-// group through both matrices of one part of a layer, such as K in QKV. So a layer adds one call,
+// Rows with the same adapter form a group, and share the reads of its matrices. A task applies both
+// A and B to one group for one part of a layer, such as K in QKV. So LoRA adds one call per layer,
 // and no thread waits between A and B.
 
 #include "matmul.h"
@@ -10,35 +10,36 @@
 enum { GROUP_ROWS = 16, RANK_STEP = 8 };
 
 struct groups {
-    const int32_t *slots;  // by row: from 1, or 0 for no adapter
-    int32_t *rows;         // those with an adapter, group by group
-    int32_t *starts;       // how many groups there are, then where each starts, then their end
+    const int32_t *adapter_slots;  // per row: 1-based, or 0 for no adapter
+    int32_t *rows;                 // the rows that have an adapter, sorted by group
+    int32_t *starts;  // the number of groups, then each one's start in `rows`, then the end
 };
 
-// Once for each step, in one piece.
+// Group the rows by adapter. This runs once per step, as a single task.
 struct group_rows {
     struct groups groups;
 };
 
-static struct split group_rows_split(const struct launch *launch) {
+static struct plan group_rows_plan(const struct launch *launch) {
     (void)launch;
-    return (struct split){1, 1, 1};
+    return (struct plan){1, 1, 1};
 }
 
-static void group_rows_run(const struct launch *launch, word first, word stop) {
+static void group_rows_run(const struct launch *launch, i64 first, i64 stop) {
     (void)first, (void)stop;
-    const struct groups g = *(const struct groups *)launch->arguments;
+    const struct groups groups = *(const struct groups *)launch->args;
     int32_t last_slot = 0, placed = 0, count = 0;
-    for (word row = 0; row < launch->rows; row++) last_slot = max(last_slot, g.slots[row]);
-    for (int32_t slot = 1; slot <= last_slot; slot++) {
+    for (i64 row = 0; row < launch->rows; row++)
+        last_slot = max(last_slot, groups.adapter_slots[row]);
+    for (int32_t adapter_slot = 1; adapter_slot <= last_slot; adapter_slot++) {
         for (int32_t row = 0, found = 0; row < launch->rows; row++) {
-            if (g.slots[row] != slot) continue;
-            if (found++ % GROUP_ROWS == 0) g.starts[++count] = placed;
-            g.rows[placed++] = row;
+            if (groups.adapter_slots[row] != adapter_slot) continue;
+            if (found++ % GROUP_ROWS == 0) groups.starts[++count] = placed;
+            groups.rows[placed++] = row;
         }
     }
-    g.starts[0] = count;
-    g.starts[count + 1] = placed;
+    groups.starts[0] = count;
+    groups.starts[count + 1] = placed;
 }
 
 KERNEL(group_rows);
@@ -46,93 +47,97 @@ KERNEL(group_rows);
 struct add_lora {
     struct groups groups;
     float *y;
-    word height;  // of the layer, and so the width of y
+    i64 height;  // of the layer, and so the width of y
     const char *x;
-    word x_dtype;
-    word width;
-    const char *a;  // [slots, parts, max_rank, width]
-    const char *b;  // [slots, max_rank, height]
-    word dtype;
-    word max_rank;
-    word parts;
-    const int32_t *edges;  // each part's first column of y, and their end
-    const int32_t *ranks;  // by slot and part; 0 if the adapter leaves that part alone
-    word ranks_width;
+    i64 x_dtype;
+    i64 width;
+    const char *lora_a;  // [adapter slots, parts, max_rank, width]
+    const char *lora_b;  // [adapter slots, max_rank, height]
+    i64 dtype;
+    i64 max_rank;
+    i64 parts;
+    const int32_t *edges;  // [parts + 1]: each part's first column of y
+    const int32_t *ranks;  // [adapter slots, ranks_width]; 0 if the part is not adapted
+    i64 ranks_width;
 };
 
-// What one piece adds to.
-struct area {
+// The region of y that one task updates.
+struct region {
     const int32_t *rows;
-    word count;
-    word first, stop;  // columns
+    i64 count;
+    i64 first, stop;  // columns
 };
 
-// One vector of columns, and `depth` rows of B, which are widened once for all the area's rows.
-INLINE void expand_columns(const struct add_lora *a, const struct area *area, const float *low,
-                           word low_width, const char *b, word depth, word column, word count,
-                           word dtype) {
+// Apply `depth` rows of B to one vector of columns. B is converted once for all the region's rows.
+INLINE void expand_columns(const struct add_lora *args, const struct region *region,
+                           const float *xa, i64 xa_width, const char *b, i64 depth, i64 column,
+                           i64 count, i64 dtype) {
     vec weights[RANK_STEP];
     UNROLL for (int r = 0; r < RANK_STEP; r++) {
-        weights[r] = r < depth ? load(b, r * a->height + column, count, dtype) : splat(0);
-        // A part's rows of B are too short for the hardware to find the next ones in time.
-        __builtin_prefetch(b + ((r + RANK_STEP) * a->height + column) * size_of(dtype), 0, 2);
+        weights[r] = r < depth ? load(b, r * args->height + column, count, dtype) : splat(0);
+        // A part's rows of B are too short for the hardware prefetcher.
+        __builtin_prefetch(b + ((r + RANK_STEP) * args->height + column) * itemsize(dtype), 0, 2);
     }
-    for (word i = 0; i < area->count; i++) {
-        const word at = area->rows[i] * a->height + column;
-        vec sum = load(a->y, at, count, FLOAT32);
+    for (i64 i = 0; i < region->count; i++) {
+        const i64 at = region->rows[i] * args->height + column;
+        vec sum = load(args->y, at, count, FLOAT32);
         UNROLL for (int r = 0; r < RANK_STEP; r++) {
-            sum = multiply_add(splat(low[i * low_width + r]), weights[r], sum);
+            sum = fmadd(splat(xa[i * xa_width + r]), weights[r], sum);
         }
-        store(a->y, at, count, FLOAT32, sum);
+        store(args->y, at, count, FLOAT32, sum);
     }
 }
 
-// `low` is x Aᵀ, with zeros after each row's `rank` elements. `dtype` is a constant.
-INLINE void expand(const struct add_lora *a, const struct area *area, const float *low,
-                   word low_width, const char *b, word rank, word dtype) {
-    for (word r = 0; r < rank; r += RANK_STEP) {
-        const char *rows = b + r * a->height * size_of(dtype);
-        word column = area->first;
-        for (; rank - r >= RANK_STEP && column + LANES <= area->stop; column += LANES) {
-            expand_columns(a, area, low + r, low_width, rows, RANK_STEP, column, LANES, dtype);
+// Add xa B to y. `xa` is x Aᵀ, zero-padded after `rank`. `dtype` is a compile-time constant.
+INLINE void expand(const struct add_lora *args, const struct region *region, const float *xa,
+                   i64 xa_width, const char *b, i64 rank, i64 dtype) {
+    for (i64 r = 0; r < rank; r += RANK_STEP) {
+        const char *rows = b + r * args->height * itemsize(dtype);
+        i64 column = region->first;
+        for (; rank - r >= RANK_STEP && column + LANES <= region->stop; column += LANES) {
+            expand_columns(args, region, xa + r, xa_width, rows, RANK_STEP, column, LANES, dtype);
         }
-        for (; column < area->stop; column += LANES) {
-            const word count = area->stop - column;
-            expand_columns(a, area, low + r, low_width, rows, rank - r, column, count, dtype);
+        for (; column < region->stop; column += LANES) {
+            const i64 count = region->stop - column;
+            expand_columns(args, region, xa + r, xa_width, rows, rank - r, column, count, dtype);
         }
     }
 }
 
-static void add_part(const struct add_lora *a, word group, word part) {
-    const int32_t *start = a->groups.starts + 1 + group, *rows = a->groups.rows + start[0];
-    const struct area area = {rows, start[1] - start[0], a->edges[part], a->edges[part + 1]};
-    const word slot = a->groups.slots[rows[0]] - 1, rank = a->ranks[slot * a->ranks_width + part];
+static void add_part(const struct add_lora *args, i64 group, i64 part) {
+    const int32_t *start = args->groups.starts + 1 + group, *rows = args->groups.rows + start[0];
+    const struct region region = {rows, start[1] - start[0], args->edges[part],
+                                  args->edges[part + 1]};
+    const i64 adapter_slot = args->groups.adapter_slots[rows[0]] - 1,
+              rank = args->ranks[adapter_slot * args->ranks_width + part];
     if (!rank) return;
-    const word low_width = ceil_div(rank, RANK_STEP) * RANK_STEP, size = size_of(a->dtype);
-    float low[area.count * low_width];
-    memset(low, 0, sizeof low);
+    const i64 xa_width = ceil_div(rank, RANK_STEP) * RANK_STEP, size = itemsize(args->dtype);
+    float xa[region.count * xa_width];
+    memset(xa, 0, sizeof xa);
 
-    const char *down = a->a + (slot * a->parts + part) * a->max_rank * a->width * size;
-    struct matmul operands = {.x_dtype = a->x_dtype, .width = a->width, .dtype = a->dtype};
-    for (word i = 0, run; i < area.count; i += run) {  // neighbouring rows go together
-        for (run = 1; i + run < area.count && rows[i + run] == rows[i] + run;) run++;
-        operands.x = a->x + rows[i] * a->width * size_of(a->x_dtype);
-        multiply_all_rows(&operands, low + i * low_width, low_width, run, down, rank);
+    const char *lora_a =
+        args->lora_a + (adapter_slot * args->parts + part) * args->max_rank * args->width * size;
+    struct matmul operands = {.x_dtype = args->x_dtype, .width = args->width, .dtype = args->dtype};
+    for (i64 i = 0, run; i < region.count; i += run) {  // one matmul per run of adjacent rows
+        for (run = 1; i + run < region.count && rows[i + run] == rows[i] + run;) run++;
+        operands.x = args->x + rows[i] * args->width * itemsize(args->x_dtype);
+        matmul_block(&operands, xa + i * xa_width, xa_width, run, lora_a, rank);
     }
-    const char *up = a->b + slot * a->max_rank * a->height * size;
-    UNROLL for (word dtype = FLOAT32; dtype <= FLOAT16; dtype++) {
-        if (dtype == a->dtype) expand(a, &area, low, low_width, up, rank, dtype);
+    const char *lora_b = args->lora_b + adapter_slot * args->max_rank * args->height * size;
+    UNROLL for (i64 dtype = FLOAT32; dtype <= FLOAT16; dtype++) {
+        if (dtype == args->dtype) expand(args, &region, xa, xa_width, lora_b, rank, dtype);
     }
 }
 
-static struct split add_lora_split(const struct launch *launch) {
-    const struct add_lora *a = launch->arguments;
-    return (struct split){a->groups.starts[0] * a->parts, 1, 1};
+static struct plan add_lora_plan(const struct launch *launch) {
+    const struct add_lora *args = launch->args;
+    return (struct plan){args->groups.starts[0] * args->parts, 1, 1};
 }
 
-static void add_lora_run(const struct launch *launch, word first, word stop) {
-    const struct add_lora a = *(const struct add_lora *)launch->arguments;
-    for (word piece = first; piece < stop; piece++) add_part(&a, piece / a.parts, piece % a.parts);
+static void add_lora_run(const struct launch *launch, i64 first, i64 stop) {
+    const struct add_lora args = *(const struct add_lora *)launch->args;
+    for (i64 task = first; task < stop; task++)
+        add_part(&args, task / args.parts, task % args.parts);
 }
 
 KERNEL(add_lora);

@@ -1,30 +1,31 @@
-// The matmul's tiles, for other kernels to call. They are slow to compile, so there is one copy.
+// The dense matmul, shared with the expert and LoRA kernels because it is slow to compile.
 
 #pragma once
 
 #include "kernel.h"
 
-enum { MAX_BLOCKS = 4, PIECE_WEIGHTS = 16, RUN_BYTES = 1 << 20 };
+enum { MAX_BLOCKS = 4, TASK_HEIGHT = 16, CLAIM_BYTES = 1 << 20 };
 
 struct matmul {
     float *y;
     const char *x;
-    word x_dtype;  // float32; or bfloat16, where the weights are too and the CPU multiplies pairs
-    word width;    // of x and of W
-    word dtype;    // of W and the bias
+    i64 x_dtype;  // float32, or bfloat16 if W is too and the CPU has AVX512-BF16
+    i64 width;    // of x and of W
+    i64 dtype;    // of W and the bias
     const void *bias;
-    // W is a stack of blocks of rows, since a file holds Q, K and V apart.
+    // W is a stack of row blocks, because a mapped file stores Q, K and V separately.
     struct block {
         const char *weights;
-        word height;
+        i64 height;
     } blocks[MAX_BLOCKS];
 };
 
-// The first `rows` rows of x by `height` rows of weights. Of `a`, it reads x, width and the types.
-void multiply_all_rows(const struct matmul *a, float *y, word y_width, word rows,
-                       const char *weights, word height);
+// Multiply `rows` rows of x by `height` rows of weights. Only x, width and the dtypes are read from
+// `args`.
+void matmul_block(const struct matmul *args, float *y, i64 y_width, i64 rows, const char *weights,
+                  i64 height);
 
-// Each piece is PIECE_WEIGHTS rows of weights.
-INLINE struct split weights_split(word pieces, word row_bytes) {
-    return (struct split){pieces, max(1, RUN_BYTES / (PIECE_WEIGHTS * row_bytes)), 1};
+// Plan tasks of TASK_HEIGHT weight rows each, claimed about CLAIM_BYTES at a time.
+INLINE struct plan matmul_tasks(i64 tasks, i64 row_bytes) {
+    return (struct plan){tasks, max(1, CLAIM_BYTES / (TASK_HEIGHT * row_bytes)), 1};
 }

@@ -1,118 +1,124 @@
-// The packed matmul's kernels: how they cut their work into pieces.
+// The entry points of the packed matmul, which divide its work into tasks.
 //
-// AWQ and GPTQ have a row for each input, so a range of outputs is many short runs of memory. When
-// x has few rows, a piece is therefore a span of inputs, and a second kernel adds up the spans.
+// AWQ and GPTQ store one row per input, so a range of outputs is many short runs of memory. When x
+// has few rows, tasks therefore split K instead, and a second kernel adds up the K splits.
 
 #include "packed.h"
 
 #include "routing.h"
 
-enum { FEW_ROWS = 8, RUN_TILES = 8 };
+enum { FEW_ROWS = 8, CLAIM_TILES = 8 };
 
 struct packed_matmul {
     float *y;
     const char *x;
-    word x_dtype, x_digits;
-    const struct packed *parts;  // of one layout and width, since a file holds Q, K and V apart
-    word count;
+    i64 x_dtype, x_digits;
+    const struct packed *parts;  // same layout and width; a file stores Q, K and V separately
+    i64 count;
     const void *bias;
-    word bias_dtype;
-    float *partials;  // by span and row; each part's outputs take whole tiles
+    i64 bias_dtype;
+    float *partials;  // [K splits, rows, outputs], with each part padded to whole tiles
 };
 
-INLINE word tiles_in(const struct packed *m) { return ceil_div(m->height, TILE_OUTPUTS); }
+INLINE i64 tile_count(const struct packed *mat) { return ceil_div(mat->height, TILE_OUTPUTS); }
 
-// How many tiles of outputs a piece takes: as many as leave two pieces for each thread, if that
-// makes for longer runs of memory.
-static word strip_tiles(const struct packed *m, word tiles, word rows, word threads) {
-    if (!is_input_major(m) || m->indices || rows > FEW_ROWS) return 1;
+// Return the tiles per strip. Where wide strips give longer runs of memory, make them as wide as
+// still leaves two tasks for each thread.
+static i64 strip_tiles(const struct packed *mat, i64 tiles, i64 rows, i64 threads) {
+    if (!is_input_major(mat) || mat->g_idx || rows > FEW_ROWS) return 1;
     return max(1, min(tiles / (2 * threads), MAX_STRIP / TILE_OUTPUTS));
 }
 
-// Strip `index` of those that a matrix is cut into, as evenly as tiles allow.
-static struct range strip_of(const struct packed *m, word strip, word index) {
-    const word tiles = tiles_in(m), strips = ceil_div(tiles, strip);
+// Return the outputs of strip `index`. Tiles are spread over the strips as evenly as possible.
+static struct range strip_outputs(const struct packed *mat, i64 strip, i64 index) {
+    const i64 tiles = tile_count(mat), strips = ceil_div(tiles, strip);
     return (struct range){index * tiles / strips * TILE_OUTPUTS,
-                          min((index + 1) * tiles / strips * TILE_OUTPUTS, m->height)};
+                          min((index + 1) * tiles / strips * TILE_OUTPUTS, mat->height)};
 }
 
-struct cut {
-    word height, tiles;  // of all the parts
-    word spans;          // that are pieces of their own; 1 if a piece takes them all
-    word strip;
+struct task_grid {
+    i64 height, tiles;  // summed over the parts
+    i64 k_splits;       // that run as separate tasks; 1 if each task covers all of K
+    i64 strip;
 };
 
-static struct cut cut(const struct launch *launch) {
-    const struct packed_matmul *a = launch->arguments;
-    struct cut c = {.spans =
-                        launch->rows > FEW_ROWS ? 1 : ceil_div(a->parts->width, a->parts->span)};
-    for (const struct packed *m = a->parts; m < a->parts + a->count; m++) {
-        c.height += m->height, c.tiles += tiles_in(m);
+static struct task_grid task_grid(const struct launch *launch) {
+    const struct packed_matmul *args = launch->args;
+    struct task_grid grid = {.k_splits = launch->rows > FEW_ROWS
+                                             ? 1
+                                             : ceil_div(args->parts->width, args->parts->k_split)};
+    for (const struct packed *mat = args->parts; mat < args->parts + args->count; mat++) {
+        grid.height += mat->height, grid.tiles += tile_count(mat);
     }
-    c.strip = strip_tiles(a->parts, c.tiles * c.spans, launch->rows, launch->threads);
-    return c;
+    grid.strip =
+        strip_tiles(args->parts, grid.tiles * grid.k_splits, launch->rows, launch->threads);
+    return grid;
 }
 
-static struct split packed_matmul_split(const struct launch *launch) {
-    const struct packed_matmul *a = launch->arguments;
-    const struct cut c = cut(launch);
-    word strips = 0;
-    for (word i = 0; i < a->count; i++) strips += ceil_div(tiles_in(a->parts + i), c.strip);
-    return (struct split){strips * c.spans, c.strip > 1 ? 1 : RUN_TILES, 1};
+static struct plan packed_matmul_plan(const struct launch *launch) {
+    const struct packed_matmul *args = launch->args;
+    const struct task_grid grid = task_grid(launch);
+    i64 strips = 0;
+    for (i64 i = 0; i < args->count; i++)
+        strips += ceil_div(tile_count(args->parts + i), grid.strip);
+    return (struct plan){strips * grid.k_splits, grid.strip > 1 ? 1 : CLAIM_TILES, 1};
 }
 
-static void packed_matmul_run(const struct launch *launch, word first, word stop) {
-    const struct packed_matmul *a = launch->arguments;
-    const struct cut c = cut(launch);
-    const struct inputs x = {a->x, a->x_dtype, a->x_digits, launch->rows};
-    const word padded = c.tiles * TILE_OUTPUTS;
-    word before = 0, top = 0, padded_top = 0;  // in the earlier parts: pieces, and outputs
-    for (const struct packed *m = a->parts; before < stop; m++) {
-        const word pieces = ceil_div(tiles_in(m), c.strip) * c.spans;
-        for (word piece = max(first - before, 0); piece < min(stop - before, pieces); piece++) {
-            const struct range outputs = strip_of(m, c.strip, piece / c.spans);
-            const word span = piece % c.spans, at = span * x.rows * padded + padded_top;
-            if (c.spans > 1) {
-                multiply_span(m, x, span, outputs, a->partials + at + outputs.first, padded);
+static void packed_matmul_run(const struct launch *launch, i64 first, i64 stop) {
+    const struct packed_matmul *args = launch->args;
+    const struct task_grid grid = task_grid(launch);
+    const struct activations x = {args->x, args->x_dtype, args->x_digits, launch->rows};
+    const i64 padded = grid.tiles * TILE_OUTPUTS;
+    i64 done = 0, column = 0, padded_column = 0;  // tasks and outputs of earlier parts
+    for (const struct packed *mat = args->parts; done < stop; mat++) {
+        const i64 tasks = ceil_div(tile_count(mat), grid.strip) * grid.k_splits;
+        for (i64 task = max(first - done, 0); task < min(stop - done, tasks); task++) {
+            const struct range outputs = strip_outputs(mat, grid.strip, task / grid.k_splits);
+            const i64 k_split = task % grid.k_splits,
+                      at = k_split * x.rows * padded + padded_column;
+            if (grid.k_splits > 1) {
+                multiply_k_split(mat, x, k_split, outputs, args->partials + at + outputs.first,
+                                 padded);
             } else {
-                multiply_packed(m, x, outputs, a->y + top, c.height);
+                multiply_packed(mat, x, outputs, args->y + column, grid.height);
             }
         }
-        before += pieces, top += m->height, padded_top += tiles_in(m) * TILE_OUTPUTS;
+        done += tasks, column += mat->height, padded_column += tile_count(mat) * TILE_OUTPUTS;
     }
 }
 
 KERNEL(packed_matmul);
 
-// Adds up the spans, if they were pieces of their own, and adds the bias.
+// Add up the K splits, if they were separate tasks, and add the bias.
 struct packed_merge {
     struct packed_matmul matmul;
 };
 
-static struct split packed_merge_split(const struct launch *launch) {
-    const struct packed_matmul *a = launch->arguments;
-    const struct cut c = cut(launch);
-    return light_split(c.spans > 1 || a->bias ? c.tiles : 0, launch->rows * c.spans * TILE_OUTPUTS);
+static struct plan packed_merge_plan(const struct launch *launch) {
+    const struct packed_matmul *args = launch->args;
+    const struct task_grid grid = task_grid(launch);
+    return elementwise_plan(grid.k_splits > 1 || args->bias ? grid.tiles : 0,
+                            launch->rows * grid.k_splits * TILE_OUTPUTS);
 }
 
-static void packed_merge_run(const struct launch *launch, word first, word stop) {
-    const struct packed_matmul a = *(const struct packed_matmul *)launch->arguments;
-    const struct cut c = cut(launch);
-    const word rows = launch->rows, padded = c.tiles * TILE_OUTPUTS;
-    word before = 0, top = 0;  // in the earlier parts: tiles, and outputs
-    for (const struct packed *m = a.parts; before < stop;
-         before += tiles_in(m), top += m++->height) {
-        const word end = min((stop - before) * TILE_OUTPUTS, m->height);
-        for (word row = 0; row < rows; row++) {
-            float *y = a.y + row * c.height + top;
+static void packed_merge_run(const struct launch *launch, i64 first, i64 stop) {
+    const struct packed_matmul args = *(const struct packed_matmul *)launch->args;
+    const struct task_grid grid = task_grid(launch);
+    const i64 rows = launch->rows, padded = grid.tiles * TILE_OUTPUTS;
+    i64 done = 0, column = 0;  // tiles and outputs of earlier parts
+    for (const struct packed *mat = args.parts; done < stop;
+         done += tile_count(mat), column += mat++->height) {
+        const i64 end = min((stop - done) * TILE_OUTPUTS, mat->height);
+        for (i64 row = 0; row < rows; row++) {
+            float *y = args.y + row * grid.height + column;
             const float *terms =
-                c.spans > 1 ? a.partials + row * padded + before * TILE_OUTPUTS : y;
-            for (word n = max(first - before, 0) * TILE_OUTPUTS; n < end; n += LANES) {
+                grid.k_splits > 1 ? args.partials + row * padded + done * TILE_OUTPUTS : y;
+            for (i64 n = max(first - done, 0) * TILE_OUTPUTS; n < end; n += LANES) {
                 vec sum = load(terms, n, end - n, FLOAT32);
-                for (word span = 1; span < c.spans; span++) {
-                    sum += load(terms, span * rows * padded + n, LANES, FLOAT32);
+                for (i64 k_split = 1; k_split < grid.k_splits; k_split++) {
+                    sum += load(terms, k_split * rows * padded + n, LANES, FLOAT32);
                 }
-                if (a.bias) sum += load(a.bias, top + n, end - n, a.bias_dtype);
+                if (args.bias) sum += load(args.bias, column + n, end - n, args.bias_dtype);
                 store(y, n, end - n, FLOAT32, sum);
             }
         }
@@ -121,41 +127,44 @@ static void packed_merge_run(const struct launch *launch, word first, word stop)
 
 KERNEL(packed_merge);
 
-// The row at each place, by its expert's matrices. They are many and small, so none is cut in
-// spans.
+// Multiply each sorted row by its expert's matrices. They are many and small, so K is not split.
 struct packed_experts {
     struct routing routing;
     float *y;
     const char *x;
-    word x_dtype, x_digits;
-    const struct packed *matrices;  // by expert and part, all of one shape
-    word parts;
+    i64 x_dtype, x_digits;
+    const struct packed *matrices;  // [num_experts, parts], all of one shape
+    i64 parts;
 };
 
-static word expert_strip(const struct launch *launch) {
-    const struct packed_experts *a = launch->arguments;
-    const word used = a->routing.in_use[0], rows = launch->rows * a->routing.top_k / used;
-    return strip_tiles(a->matrices, used * a->parts * tiles_in(a->matrices), rows, launch->threads);
+static i64 expert_strip(const struct launch *launch) {
+    const struct packed_experts *args = launch->args;
+    const i64 active = args->routing.active[0], rows = launch->rows * args->routing.top_k / active;
+    return strip_tiles(args->matrices, active * args->parts * tile_count(args->matrices), rows,
+                       launch->threads);
 }
 
-static struct split packed_experts_split(const struct launch *launch) {
-    const struct packed_experts *a = launch->arguments;
-    const word strip = expert_strip(launch), strips = ceil_div(tiles_in(a->matrices), strip);
-    return (struct split){a->routing.in_use[0] * a->parts * strips, strip > 1 ? 1 : RUN_TILES, 1};
+static struct plan packed_experts_plan(const struct launch *launch) {
+    const struct packed_experts *args = launch->args;
+    const i64 strip = expert_strip(launch), strips = ceil_div(tile_count(args->matrices), strip);
+    return (struct plan){args->routing.active[0] * args->parts * strips,
+                         strip > 1 ? 1 : CLAIM_TILES, 1};
 }
 
-static void packed_experts_run(const struct launch *launch, word first, word stop) {
-    const struct packed_experts *a = launch->arguments;
-    const word strip = expert_strip(launch), strips = ceil_div(tiles_in(a->matrices), strip);
-    for (word piece = first; piece < stop; piece++) {
-        const word matrix = piece / strips, part = matrix % a->parts;
-        const word expert = a->routing.in_use[1 + matrix / a->parts];
-        const word place = a->routing.starts[expert], rows = a->routing.starts[expert + 1] - place;
-        const struct packed *m = a->matrices + expert * a->parts + part;
-        struct inputs x = {a->x, a->x_dtype, a->x_digits, rows};
-        x.x += place * row_bytes(m, x);
-        multiply_packed(m, x, strip_of(m, strip, piece % strips),
-                        a->y + (place * a->parts + part) * m->height, a->parts * m->height);
+static void packed_experts_run(const struct launch *launch, i64 first, i64 stop) {
+    const struct packed_experts *args = launch->args;
+    const i64 strip = expert_strip(launch), strips = ceil_div(tile_count(args->matrices), strip);
+    for (i64 task = first; task < stop; task++) {
+        const i64 matrix = task / strips, part = matrix % args->parts;
+        const i64 expert = args->routing.active[1 + matrix / args->parts];
+        const i64 first_row = args->routing.offsets[expert],
+                  rows = args->routing.offsets[expert + 1] - first_row;
+        const struct packed *mat = args->matrices + expert * args->parts + part;
+        struct activations x = {args->x, args->x_dtype, args->x_digits, rows};
+        x.x += first_row * row_bytes(mat, x);
+        multiply_packed(mat, x, strip_outputs(mat, strip, task % strips),
+                        args->y + (first_row * args->parts + part) * mat->height,
+                        args->parts * mat->height);
     }
 }
 

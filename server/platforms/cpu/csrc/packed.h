@@ -1,15 +1,17 @@
-// Matmuls by 4-bit and FP8 weights that lie just as their files have them.
+// Matmuls by 4-bit and FP8 weights, read in the layout that their files store.
 //
-// A vector's lanes are outputs. Each lane sums a chunk of inputs by the unscaled weights, and
-// then scales that sum. Chunks add up to spans, and spans to the
-// result, from first to last. Every path through the kernels keeps to this order.
+// Each lane of a vector is one output. A lane sums one K block of inputs times unscaled weights,
+// and then scales that sum. K blocks add up to K splits, and K splits to the result, in order.
+// Every code path keeps this order, so all give the same bits.
+//
+// A tile is TILE_OUTPUTS outputs, and a strip is the run of tiles that one task computes.
 
 #pragma once
 
 #include "kernel.h"
 #include "simd.h"
 
-// A word is 32 bits, and has eight 4-bit values.
+// A word is 32 bits, and holds eight 4-bit values. AWQ and GPTQ are the input-major layouts.
 enum layout {
     AWQ,    // words [inputs, outputs / 8], with the even outputs in the low half
     GPTQ,   // words [inputs / 8, outputs]
@@ -17,59 +19,59 @@ enum layout {
     FP8,    // bytes [outputs, inputs]
 };
 
-enum { TILE_VECTORS = 8, TILE_OUTPUTS = TILE_VECTORS * LANES, MAX_CHUNK = 128, MAX_STRIP = 8192 };
+enum { TILE_VECTORS = 8, TILE_OUTPUTS = TILE_VECTORS * LANES, MAX_K_BLOCK = 128, MAX_STRIP = 8192 };
 
 struct packed {
     const char *values;
-    const char *scales;      // [groups, outputs] for AWQ and GPTQ, and else [outputs, groups]
-    const char *zeros;       // the same way round, with eight outputs in a word; null for all 8
-    const int32_t *indices;  // each input's group, with act-order
-    word layout;
-    word height, width;  // outputs and inputs
-    word scale_dtype;
-    word groups, group_size;
-    word skip;          // inputs of the first group that another rank has
-    word block_height;  // outputs that share a scale: one, all, or a multiple of LANES
-    word zero_bias;     // added to each stored zero point
-    word chunk;         // inputs: a power of two from 8 to MAX_CHUNK, and never across two groups
-    word span;          // inputs: a multiple of the chunk
+    const char *scales;    // [groups, outputs] if input-major, else [outputs, groups]
+    const char *zeros;     // oriented like `scales`, eight outputs per word; NULL means 8
+    const int32_t *g_idx;  // each input's group with act-order; otherwise NULL
+    i64 layout;
+    i64 height, width;  // outputs and inputs
+    i64 scale_dtype;
+    i64 groups, group_size;
+    i64 skip;          // inputs of the first group that belong to another rank
+    i64 block_height;  // outputs that share a scale: one, all, or a multiple of LANES
+    i64 zero_bias;     // added to each stored zero point
+    i64 k_block;       // inputs: a power of two from 8 to MAX_K_BLOCK, within one group
+    i64 k_split;       // inputs: a multiple of k_block
 };
 
 struct range {
-    word first, stop;
+    i64 first, stop;
 };
 
-struct inputs {
+struct activations {
     const char *x;
-    word dtype;   // float32; or bfloat16, where the CPU multiplies pairs
-    word digits;  // if not 0, x is as `split_digits` leaves it
-    word rows;
+    i64 dtype;   // float32, or bfloat16 if the CPU has AVX512-BF16
+    i64 digits;  // if not 0, x holds the integers that digits.c writes
+    i64 rows;
 };
 
-// What follows the digits of a chunk of inputs.
-struct chunk_scale {
-    float unit, sum;  // what a 1 in the lowest digit stands for, and the inputs' sum in those
+// Stored after the digits of each K block.
+struct block_scale {
+    float unit, sum;  // the value of integer 1, and the sum of the block's integers
 };
 
-INLINE word chunk_bytes(word chunk, word digits) {
-    return digits * chunk + sizeof(struct chunk_scale);
+INLINE i64 block_bytes(i64 k_block, i64 digits) {
+    return digits * k_block + sizeof(struct block_scale);
 }
 
-INLINE word row_bytes(const struct packed *m, struct inputs x) {
-    return x.digits ? m->width / m->chunk * chunk_bytes(m->chunk, x.digits)
-                    : m->width * size_of(x.dtype);
+INLINE i64 row_bytes(const struct packed *mat, struct activations x) {
+    return x.digits ? mat->width / mat->k_block * block_bytes(mat->k_block, x.digits)
+                    : mat->width * itemsize(x.dtype);
 }
 
-INLINE int is_input_major(const struct packed *m) { return m->layout <= GPTQ; }
+INLINE int is_input_major(const struct packed *mat) { return mat->layout <= GPTQ; }
 
-// One span's sums for up to MAX_STRIP outputs, written in whole tiles from `sums` on.
-void multiply_span(const struct packed *m, struct inputs x, word span, struct range outputs,
-                   float *sums, word sums_width);
+// Compute one K split for up to MAX_STRIP outputs. `sums` is written in whole tiles.
+void multiply_k_split(const struct packed *mat, struct activations x, i64 k_split,
+                      struct range outputs, float *sums, i64 sums_width);
 
-// Adds a range of inputs' terms to `sums`, for an x in digits.
-void multiply_digits(const struct packed *m, struct inputs x, struct range inputs,
-                     struct range outputs, float *sums, word sums_width);
+// Add the terms of a range of inputs to `sums`, for an x that is stored as digits.
+void multiply_digits(const struct packed *mat, struct activations x, struct range inputs,
+                     struct range outputs, float *sums, i64 sums_width);
 
-// All of the spans. `y` is where the matrix's first output goes.
-void multiply_packed(const struct packed *m, struct inputs x, struct range outputs, float *y,
-                     word y_width);
+// Compute and add all K splits for a range of outputs. `y` points to the matrix's output 0.
+void multiply_packed(const struct packed *mat, struct activations x, struct range outputs, float *y,
+                     i64 y_width);

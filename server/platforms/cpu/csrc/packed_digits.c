@@ -1,296 +1,303 @@
-// 4-bit weights by integer dot products, for which a weight needs only a mask and a shift.
+// The 4-bit matmul with VNNI's integer dot products, where a weight needs only a mask and a shift.
 //
-// The inputs are those of digits.c. A digit's sum is exact in any order, so every path agrees.
+// digits.c prepares the activations. Integer sums are exact in any order, so all code paths agree.
 
-#include "fetch.h"
+#include "prefetch.h"
 #include "unpack.h"
 
 #if defined(__AVX512VNNI__)
 
 enum { MAX_DIGITS = 3, PASS_DIGITS = 6, PASS_VECTORS = 4 };
-enum { AWQ_DEPTH = 16, GPTQ_DEPTH = 32 };  // inputs: the fastest of 8 to 128 on Zen 4
+enum { AWQ_DEPTH = 16, GPTQ_DEPTH = 32 };  // inputs per sweep; tuned from 8 to 128 on Zen 4
 
-// Adds a quad of weights by four inputs' digits. GCC 12 would copy each sum around the intrinsic.
+// Add a quad times four digits to `sum`. With the intrinsic, GCC 12 would copy every accumulator.
 INLINE void dot(ivec *sum, uvec quad, uvec digits) {
     ivec result = *sum;
     __asm__("vpdpbusd %2, %1, %0" : "+v"(result) : "v"(quad), "v"(digits));
     *sum = result;
 }
 
-INLINE uvec broadcast(const char *x, word quad) { return (uvec){0} + word_at(x, quad); }
+INLINE uvec broadcast(const char *x, i64 quad) { return (uvec){0} + word_at(x, quad); }
 
-INLINE uvec half_of(uvec words, int odd) { return words >> 4 * odd & NIBBLES; }
+INLINE uvec nibbles_of(uvec words, int odd) { return words >> 4 * odd & NIBBLES; }
 
-INLINE void word_halves(uvec *quads, uvec words) {
-    quads[0] = half_of(words, 0), quads[1] = half_of(words, 1);
+INLINE void split_nibbles(uvec *quads, uvec words) {
+    quads[0] = nibbles_of(words, 0), quads[1] = nibbles_of(words, 1);
 }
 
 struct group {
     vec zero, scale;
 };
 
-INLINE vec zeros_of(const struct packed *m, word group, word output) {
-    return __builtin_convertvector((ivec)load_zeros(m, group, output), vec);
+INLINE vec zero_points(const struct packed *mat, i64 group, i64 output) {
+    return __builtin_convertvector((ivec)load_zeros(mat, group, output), vec);
 }
 
-// Adds one chunk's term to a vector of outputs. `x` is that chunk.
-INLINE void add_chunk(float *total, const ivec *sums, const char *x, word chunk, struct group group,
-                      int digits) {
-    struct chunk_scale inputs;
-    memcpy(&inputs, x + digits * chunk, sizeof inputs);
+// Scale one K block's integer sums, and add them to a vector of outputs. `x` points to the block.
+INLINE void add_block(float *total, const ivec *sums, const char *x, i64 k_block,
+                      struct group group, int digits) {
+    struct block_scale inputs;
+    memcpy(&inputs, x + digits * k_block, sizeof inputs);
     vec sum = __builtin_convertvector(sums[digits - 1], vec);
     UNROLL for (int d = digits - 2; d >= 0; d--) {
-        sum = multiply_add(sum, splat(256), __builtin_convertvector(sums[d], vec));
+        sum = fmadd(sum, splat(256), __builtin_convertvector(sums[d], vec));
     }
-    sum = multiply_add(group.zero, splat(-inputs.sum), sum);
-    sum = multiply_add(sum, group.scale * inputs.unit, load(total, 0, LANES, FLOAT32));
+    sum = fmadd(group.zero, splat(-inputs.sum), sum);
+    sum = fmadd(sum, group.scale * inputs.unit, load(total, 0, LANES, FLOAT32));
     store(total, 0, LANES, FLOAT32, sum);
 }
 
-// AWQ's rows for the even or the odd ones of eight inputs. A quad swaps the middle two.
-INLINE void awq_rows(uvec rows[4], const char *source, word height, word count, int odd) {
+// Load the AWQ rows of the even or the odd inputs of eight, in a quad's order: 0, 2, 1, 3.
+INLINE void awq_rows(uvec rows[4], const char *source, i64 height, i64 count, int odd) {
     UNROLL for (int i = 0; i < 4; i++) {
         rows[i] = load_words(source + (odd + i / 2 * 2 + i % 2 * 4) * (height / 2), count / 8);
     }
 }
 
-// Adds those inputs to a tile's sums. AWQ's are of its low nibbles, and then of its whole bytes,
-// which need no shift or mask.
-INLINE void add_quad(ivec sums[TILE_VECTORS][MAX_DIGITS], const char *source, word height,
-                     const char *x, word chunk, int odd, int awq, int digits) {
+// Add the even or the odd inputs of eight to a tile's sums. For AWQ, four sums take the low nibbles
+// and four take whole bytes, which need no shift or mask.
+INLINE void add_quad(ivec sums[TILE_VECTORS][MAX_DIGITS], const char *source, i64 height,
+                     const char *x, i64 k_block, int odd, int awq, int digits) {
     uvec rows[4], bytes[4];
     if (awq) awq_rows(rows, source, height, TILE_OUTPUTS, odd), awq_bytes(bytes, rows);
     UNROLL for (int j = 0; j < TILE_VECTORS; j++) {
-        const uvec quad = awq ? (j < 4 ? half_of(bytes[j], 0) : bytes[j - 4])
-                              : half_of(load_words(source + j * sizeof(uvec), LANES), odd);
+        const uvec quad = awq ? (j < 4 ? nibbles_of(bytes[j], 0) : bytes[j - 4])
+                              : nibbles_of(load_words(source + j * sizeof(uvec), LANES), odd);
         UNROLL for (int d = 0; d < digits; d++)
-            dot(&sums[j][d], quad, broadcast(x + d * chunk, odd));
+            dot(&sums[j][d], quad, broadcast(x + d * k_block, odd));
     }
 }
 
-// Takes the high nibbles' sums out of the bytes', and puts them all in the order of the outputs.
-INLINE void order_awq(ivec sums[TILE_VECTORS][MAX_DIGITS], int digit) {
-    const ivec is_high = awq_nibble((uvec)lane_numbers()) % 2 == 1;
-    uvec own[TILE_VECTORS];
+// Recover the high nibbles' sums from the whole bytes' sums, and put all sums in output order.
+INLINE void reorder_awq(ivec sums[TILE_VECTORS][MAX_DIGITS], int digit) {
+    const ivec is_high = awq_nibble((uvec)lane_ids()) % 2 == 1;
+    uvec separated[TILE_VECTORS];
     UNROLL for (int j = 0; j < 4; j++) {
-        own[j] = (uvec)sums[j][digit];
-        own[j + 4] = (uvec)((sums[j + 4][digit] - sums[j][digit]) >> 4);
+        separated[j] = (uvec)sums[j][digit];
+        separated[j + 4] = (uvec)((sums[j + 4][digit] - sums[j][digit]) >> 4);
     }
     UNROLL for (int j = 0; j < TILE_VECTORS; j++) {
-        sums[j][digit] = (ivec)choose_bits(is_high, awq_lanes(own + 4, j), awq_lanes(own, j));
+        sums[j][digit] =
+            (ivec)blend_bits(is_high, awq_lanes(separated + 4, j), awq_lanes(separated, j));
     }
 }
 
-// The first byte of input k for output n, in a layout that has a row for each input.
-INLINE const char *band_at(const struct packed *m, word k, word n) {
-    return m->values + k * m->height / 2 + (m->layout == AWQ ? n / 2 : 4 * n);
+// Return the address of input k and output n in an input-major layout.
+INLINE const char *values_at(const struct packed *mat, i64 k, i64 n) {
+    return mat->values + k * mat->height / 2 + (mat->layout == AWQ ? n / 2 : 4 * n);
 }
 
-// Adds a chunk's term to a tile of outputs, from its sums.
-INLINE void add_tile(float *totals, ivec sums[TILE_VECTORS][MAX_DIGITS], const struct packed *m,
-                     word group, word n, const char *x, int digits) {
-    UNROLL for (int d = 0; d < (m->layout == AWQ) * digits; d++) order_awq(sums, d);
+// Scale one K block's integer sums, and add them to a tile of outputs.
+INLINE void add_tile(float *totals, ivec sums[TILE_VECTORS][MAX_DIGITS], const struct packed *mat,
+                     i64 group, i64 n, const char *x, int digits) {
+    UNROLL for (int d = 0; d < (mat->layout == AWQ) * digits; d++) reorder_awq(sums, d);
     UNROLL for (int j = 0; j < TILE_VECTORS; j++, n += LANES) {
-        const vec scale = load(m->scales, group * m->height + n, LANES, m->scale_dtype);
-        add_chunk(totals + j * LANES, sums[j], x, m->chunk,
-                  (struct group){zeros_of(m, group, n), scale}, digits);
+        const vec scale = load(mat->scales, group * mat->height + n, LANES, mat->scale_dtype);
+        add_block(totals + j * LANES, sums[j], x, mat->k_block,
+                  (struct group){zero_points(mat, group, n), scale}, digits);
     }
 }
 
-INLINE void fetch_group(const struct packed *m, word group, word n) {
-    const word at = group * m->height + n, size = size_of(m->scale_dtype);
-    for (word i = 0; i < TILE_OUTPUTS * size; i += LINE) {
-        __builtin_prefetch(m->scales + at * size + i, 0, 2);
+INLINE void prefetch_group(const struct packed *mat, i64 group, i64 n) {
+    const i64 at = group * mat->height + n, size = itemsize(mat->scale_dtype);
+    for (i64 i = 0; i < TILE_OUTPUTS * size; i += CACHE_LINE) {
+        __builtin_prefetch(mat->scales + at * size + i, 0, 2);
     }
-    __builtin_prefetch(m->zeros + at / 2, 0, 2);
+    __builtin_prefetch(mat->zeros + at / 2, 0, 2);
 }
 
-// One row by whole tiles of such a layout. A chunk's rows of a tile would fall in few cache sets.
-// So it crosses the strip a few inputs at a time, nearly in memory's order, and fetches the next.
-INLINE void row_by_bands(struct packed m, const char *x, struct range inputs, struct range outputs,
-                         float *totals, int awq, int digits) {
-    const word chunk = m.chunk, depth = min(chunk, awq ? AWQ_DEPTH : GPTQ_DEPTH);
-    const word inputs_in_row = awq ? 1 : 8, stride = inputs_in_row * m.height / 2;
-    const word run = inputs_in_row * (outputs.stop - outputs.first) / 2;
-    ivec unfinished[MAX_STRIP / LANES * MAX_DIGITS];
-    m.layout = awq ? AWQ : GPTQ;
-    for (word k = inputs.first; k < inputs.stop; k += depth) {
-        const word group = (k + m.skip) / m.group_size, from = k % chunk, to = from + depth;
-        const char *next = band_at(&m, k + depth, outputs.first);
-        ivec *kept = unfinished;
-        for (word n = outputs.first, fetched = 0; n < outputs.stop; n += TILE_OUTPUTS) {
+// Multiply one row by whole tiles of an input-major layout. A tile's rows for a whole K block would
+// map to few cache sets, so this sweeps the strip a few inputs at a time, nearly in memory order.
+INLINE void gemv_input_major(struct packed mat, const char *x, struct range inputs,
+                             struct range outputs, float *totals, int awq, int digits) {
+    const i64 k_block = mat.k_block, depth = min(k_block, awq ? AWQ_DEPTH : GPTQ_DEPTH);
+    const i64 inputs_in_row = awq ? 1 : 8, stride = inputs_in_row * mat.height / 2;
+    const i64 run = inputs_in_row * (outputs.stop - outputs.first) / 2;
+    ivec partial_sums[MAX_STRIP / LANES * MAX_DIGITS];
+    mat.layout = awq ? AWQ : GPTQ;
+    for (i64 k = inputs.first; k < inputs.stop; k += depth) {
+        const i64 group = (k + mat.skip) / mat.group_size, from = k % k_block, to = from + depth;
+        const char *next = values_at(&mat, k + depth, outputs.first);
+        ivec *saved = partial_sums;
+        for (i64 n = outputs.first, fetched = 0; n < outputs.stop; n += TILE_OUTPUTS) {
             ivec sums[TILE_VECTORS][MAX_DIGITS] = {0};
             if (from) {
                 UNROLL for (int i = 0; i < TILE_VECTORS * digits; i++) {
-                    sums[i / digits][i % digits] = kept[i];
+                    sums[i / digits][i % digits] = saved[i];
                 }
             } else {
-                fetch_group(&m, group + 1, n);
+                prefetch_group(&mat, group + 1, n);
             }
-            const char *source = band_at(&m, k, n);
-            for (word i = from; i < to; i += 8, source += 4 * m.height) {
+            const char *source = values_at(&mat, k, n);
+            for (i64 i = from; i < to; i += 8, source += 4 * mat.height) {
                 UNROLL for (int line = 0; line < 8; line++) {
-                    __builtin_prefetch(next + fetched + line * LINE, 0, 2);
+                    __builtin_prefetch(next + fetched + line * CACHE_LINE, 0, 2);
                 }
-                if ((fetched += 8 * LINE) >= run) fetched = 0, next += stride;
+                if ((fetched += 8 * CACHE_LINE) >= run) fetched = 0, next += stride;
                 UNROLL for (int odd = 0; odd < 2; odd++) {
-                    add_quad(sums, source, m.height, x + i, chunk, odd, awq, digits);
+                    add_quad(sums, source, mat.height, x + i, k_block, odd, awq, digits);
                 }
             }
-            if (to == chunk) {
-                add_tile(totals + n - outputs.first, sums, &m, group, n, x, digits);
+            if (to == k_block) {
+                add_tile(totals + n - outputs.first, sums, &mat, group, n, x, digits);
             } else {
                 UNROLL for (int i = 0; i < TILE_VECTORS * digits; i++) {
-                    kept[i] = sums[i / digits][i % digits];
+                    saved[i] = sums[i / digits][i % digits];
                 }
             }
-            kept += TILE_VECTORS * digits;
+            saved += TILE_VECTORS * digits;
         }
-        if (to == chunk) x += chunk_bytes(chunk, digits);
+        if (to == k_block) x += block_bytes(k_block, digits);
     }
 }
 
-// One row by whole tiles of a layout that has a row for each output, a vector at a time.
-INLINE void row_by_rows(struct packed m, const char *row, struct range outputs, float *totals,
-                        int digits) {
-    const word chunk = m.chunk, row_words = m.width / 8, size = size_of(m.scale_dtype);
-    m.layout = W4A16;
-    for (word n = outputs.first; n < outputs.stop; n += LANES) {
-        const char *x = row, *ahead = m.values + 4 * (n + LANES) * row_words;
-        for (word i = 0; i < LANES * m.groups * size; i += LINE) {
-            __builtin_prefetch(m.scales + (n + LANES) * m.groups * size + i, 0, 2);
+// Multiply one row by whole tiles of an output-major layout, one vector of outputs at a time.
+INLINE void gemv_output_major(struct packed mat, const char *row, struct range outputs,
+                              float *totals, int digits) {
+    const i64 k_block = mat.k_block, row_words = mat.width / 8, size = itemsize(mat.scale_dtype);
+    mat.layout = W4A16;
+    for (i64 n = outputs.first; n < outputs.stop; n += LANES) {
+        const char *x = row, *ahead = mat.values + 4 * (n + LANES) * row_words;
+        for (i64 i = 0; i < LANES * mat.groups * size; i += CACHE_LINE) {
+            __builtin_prefetch(mat.scales + (n + LANES) * mat.groups * size + i, 0, 2);
         }
         uvec words[LANES], scales[LANES];
-        word group = 0, left = m.group_size - m.skip, loaded = 0;  // inputs of it; groups
-        for (word at = 0; at < row_words; at += LANES) {
-            UNROLL for (int i = 0; i < LANES; i++, ahead += LINE) __builtin_prefetch(ahead, 0, 2);
-            transposed_words(words, &m, n, at, row_words);
-            for (word w = 0; w < min(LANES, row_words - at); x += chunk_bytes(chunk, digits)) {
+        i64 group = 0, group_left = mat.group_size - mat.skip, loaded = 0;
+        for (i64 at = 0; at < row_words; at += LANES) {
+            UNROLL for (int i = 0; i < LANES; i++, ahead += CACHE_LINE)
+                __builtin_prefetch(ahead, 0, 2);
+            transposed_words(words, &mat, n, at, row_words);
+            for (i64 word = 0; word < min(LANES, row_words - at);
+                 x += block_bytes(k_block, digits)) {
                 if (group == loaded) {
                     UNROLL for (int i = 0; i < LANES; i++) {
-                        scales[i] = (uvec)load(m.scales, (n + i) * m.groups + group,
-                                               m.groups - group, m.scale_dtype);
+                        scales[i] = (uvec)load(mat.scales, (n + i) * mat.groups + group,
+                                               mat.groups - group, mat.scale_dtype);
                     }
                     transpose(scales), loaded += LANES;
                 }
                 ivec sums[2][MAX_DIGITS] = {0};
-                for (word q = 0; q < chunk / 4; q += 2, w++) {
+                for (i64 q = 0; q < k_block / 4; q += 2, word++) {
                     UNROLL for (int odd = 0; odd < 2; odd++) {
                         UNROLL for (int d = 0; d < digits; d++) {
-                            dot(&sums[odd][d], half_of(words[w], odd),
-                                broadcast(x + d * chunk, q + odd));
+                            dot(&sums[odd][d], nibbles_of(words[word], odd),
+                                broadcast(x + d * k_block, q + odd));
                         }
                     }
                 }
                 UNROLL for (int d = 0; d < digits; d++) sums[0][d] += sums[1][d];
-                const struct group own = {zeros_of(&m, group, n), (vec)scales[group % LANES]};
-                add_chunk(totals + n - outputs.first, sums[0], x, chunk, own, digits);
-                if (!(left -= chunk)) group++, left = m.group_size;
+                const struct group params = {zero_points(&mat, group, n),
+                                             (vec)scales[group % LANES]};
+                add_block(totals + n - outputs.first, sums[0], x, k_block, params, digits);
+                if (!(group_left -= k_block)) group++, group_left = mat.group_size;
             }
         }
     }
 }
 
-// A chunk's quads for a tile of outputs, in CHUNK_QUADS places for each vector.
-static __attribute__((noinline)) void chunk_quads(uvec *restrict quads, const struct packed *m,
-                                                  word n, word k) {
-    const word count = m->height - n, height = m->height;
-    if (is_input_major(m)) {
-        const char *source = band_at(m, k, n);
-        for (word q = 0; q < m->chunk / 4; q += 2, source += 4 * height) {
+// Unpack one K block of a tile. The quads of consecutive vectors are BLOCK_QUADS apart.
+static __attribute__((noinline)) void unpack_block(uvec *restrict quads, const struct packed *mat,
+                                                   i64 n, i64 k) {
+    const i64 count = mat->height - n, height = mat->height;
+    if (is_input_major(mat)) {
+        const char *source = values_at(mat, k, n);
+        for (i64 q = 0; q < mat->k_block / 4; q += 2, source += 4 * height) {
             uvec rows[4];
-            for (int odd = 0; odd < 2 && m->layout == AWQ; odd++) {
+            for (int odd = 0; odd < 2 && mat->layout == AWQ; odd++) {
                 awq_rows(rows, source, height, count, odd), awq_quads(quads + q + odd, rows);
             }
-            for (word j = 0; j < TILE_VECTORS && m->layout == GPTQ; j++) {
-                word_halves(quads + j * CHUNK_QUADS + q,
-                            load_words(source + j * sizeof(uvec), count - j * LANES));
+            for (i64 j = 0; j < TILE_VECTORS && mat->layout == GPTQ; j++) {
+                split_nibbles(quads + j * BLOCK_QUADS + q,
+                              load_words(source + j * sizeof(uvec), count - j * LANES));
             }
         }
         return;
     }
-    for (word j = 0; j < TILE_VECTORS && j * LANES < count; j++, quads += CHUNK_QUADS) {
+    for (i64 j = 0; j < TILE_VECTORS && j * LANES < count; j++, quads += BLOCK_QUADS) {
         uvec words[LANES];
-        transposed_words(words, m, n + j * LANES, k / 8, m->width / 8);
-        UNROLL for (int i = 0; i < LANES; i++) word_halves(quads + 2 * i, words[i]);
+        transposed_words(words, mat, n + j * LANES, k / 8, mat->width / 8);
+        UNROLL for (int i = 0; i < LANES; i++) split_nibbles(quads + 2 * i, words[i]);
     }
 }
 
-// `rows` rows of a chunk of x by PASS_VECTORS vectors' quads. `rows` and `digits` are constants.
-INLINE void multiply_pass(float *totals, word totals_width, const char *x, word x_bytes, word chunk,
+// Multiply one K block by PASS_VECTORS vectors. `rows` and `digits` are compile-time constants.
+INLINE void multiply_pass(float *totals, i64 totals_width, const char *x, i64 x_bytes, i64 k_block,
                           const uvec *quads, const struct group *groups, int rows, int digits) {
     ivec sums[PASS_VECTORS][PASS_DIGITS] = {0};
-    for (word q = 0; q < chunk / 4; q++) {
+    for (i64 q = 0; q < k_block / 4; q++) {
         UNROLL for (int i = 0; i < rows * digits; i++) {
-            const uvec input = broadcast(x + i / digits * x_bytes + i % digits * chunk, q);
+            const uvec input = broadcast(x + i / digits * x_bytes + i % digits * k_block, q);
             UNROLL for (int j = 0; j < PASS_VECTORS; j++) {
-                dot(&sums[j][i], quads[j * CHUNK_QUADS + q], input);
+                dot(&sums[j][i], quads[j * BLOCK_QUADS + q], input);
             }
         }
     }
     UNROLL for (int i = 0; i < rows; i++, x += x_bytes, totals += totals_width) {
         UNROLL for (int j = 0; j < PASS_VECTORS; j++) {
-            add_chunk(totals + j * LANES, sums[j] + i * digits, x, chunk, groups[j], digits);
+            add_block(totals + j * LANES, sums[j] + i * digits, x, k_block, groups[j], digits);
         }
     }
 }
 
-// Any number of rows by any layout. They share a tile that is unpacked once, in L1.
-INLINE void rows_by_tiles(const struct packed *m, struct inputs x, struct range inputs,
-                          struct range outputs, float *totals, word totals_width, int digits) {
-    const word chunk = m->chunk, x_bytes = row_bytes(m, x), most = PASS_DIGITS / digits;
-    const word passes = ceil_div(outputs.stop - outputs.first, PASS_VECTORS * LANES);
-    uvec quads[TILE_VECTORS * CHUNK_QUADS] = {0};
+// Multiply any number of rows by any layout. The rows share a tile that is unpacked once, into L1.
+INLINE void gemm(const struct packed *mat, struct activations x, struct range inputs,
+                 struct range outputs, float *totals, i64 totals_width, int digits) {
+    const i64 k_block = mat->k_block, x_bytes = row_bytes(mat, x), pass_rows = PASS_DIGITS / digits;
+    const i64 passes = ceil_div(outputs.stop - outputs.first, PASS_VECTORS * LANES);
+    uvec quads[TILE_VECTORS * BLOCK_QUADS] = {0};
     struct group groups[PASS_VECTORS];
-    for (word k = inputs.first; k < inputs.stop; k += chunk, x.x += chunk_bytes(chunk, digits)) {
-        const word group = (k + m->skip) / m->group_size;
-        struct fetch next =
-            band(m, (struct range){k + chunk, min(k + 2 * chunk, m->width)}, outputs);
-        const word share = ceil_div(lines_in(next), passes * ceil_div(x.rows, most));
-        for (word n = outputs.first; n < outputs.stop; n += PASS_VECTORS * LANES) {
-            const word first = (n - outputs.first) / LANES % TILE_VECTORS;
-            if (!first) chunk_quads(quads, m, n, k);
-            for (word j = 0, output = n; j < PASS_VECTORS; j++, output += LANES) {
-                groups[j] =
-                    (struct group){zeros_of(m, group, output), load_scales(m, group, output)};
+    for (i64 k = inputs.first; k < inputs.stop; k += k_block, x.x += block_bytes(k_block, digits)) {
+        const i64 group = (k + mat->skip) / mat->group_size;
+        struct prefetcher next = prefetcher_for(
+            mat, (struct range){k + k_block, min(k + 2 * k_block, mat->width)}, outputs);
+        const i64 step_lines = ceil_div(count_lines(next), passes * ceil_div(x.rows, pass_rows));
+        for (i64 n = outputs.first; n < outputs.stop; n += PASS_VECTORS * LANES) {
+            const i64 first = (n - outputs.first) / LANES % TILE_VECTORS;
+            if (!first) unpack_block(quads, mat, n, k);
+            for (i64 j = 0, output = n; j < PASS_VECTORS; j++, output += LANES) {
+                groups[j] = (struct group){zero_points(mat, group, output),
+                                           load_scales(mat, group, output)};
             }
-            for (word row = 0; row < x.rows; row += most) {
-                fetch_lines(&next, share);
-                for (word i = row + most; i < min(row + 2 * most, x.rows); i++) {
-                    for (word at = 0; at < chunk_bytes(chunk, digits); at += LINE) {
+            for (i64 row = 0; row < x.rows; row += pass_rows) {
+                prefetch_lines(&next, step_lines);
+                for (i64 i = row + pass_rows; i < min(row + 2 * pass_rows, x.rows); i++) {
+                    for (i64 at = 0; at < block_bytes(k_block, digits); at += CACHE_LINE) {
                         __builtin_prefetch(x.x + i * x_bytes + at);
                     }
                 }
                 UNROLL for (int count = 1; count <= PASS_DIGITS / digits; count++) {
-                    if (count != min(x.rows - row, most)) continue;
+                    if (count != min(x.rows - row, pass_rows)) continue;
                     multiply_pass(totals + row * totals_width + n - outputs.first, totals_width,
-                                  x.x + row * x_bytes, x_bytes, chunk, quads + first * CHUNK_QUADS,
-                                  groups, count, digits);
+                                  x.x + row * x_bytes, x_bytes, k_block,
+                                  quads + first * BLOCK_QUADS, groups, count, digits);
                 }
             }
         }
     }
 }
 
-INLINE void multiply(const struct packed *m, struct inputs x, struct range inputs,
-                     struct range outputs, float *sums, word sums_width, int digits) {
-    const word whole =
+INLINE void dispatch_layout(const struct packed *mat, struct activations x, struct range inputs,
+                            struct range outputs, float *sums, i64 sums_width, int digits) {
+    const i64 full_width =
         x.rows > 1 ? 0 : (outputs.stop - outputs.first) / TILE_OUTPUTS * TILE_OUTPUTS;
-    const struct range alone = {outputs.first, outputs.first + whole};
-    if (whole && m->layout == W4A16) row_by_rows(*m, x.x, alone, sums, digits);
-    if (whole && m->layout == AWQ) row_by_bands(*m, x.x, inputs, alone, sums, 1, digits);
-    if (whole && m->layout == GPTQ) row_by_bands(*m, x.x, inputs, alone, sums, 0, digits);
-    if (alone.stop < outputs.stop) {
-        const struct range rest = {alone.stop, outputs.stop};
-        rows_by_tiles(m, x, inputs, rest, sums + whole, sums_width, digits);
+    const struct range gemv_outputs = {outputs.first, outputs.first + full_width};
+    if (full_width && mat->layout == W4A16)
+        gemv_output_major(*mat, x.x, gemv_outputs, sums, digits);
+    if (full_width && mat->layout == AWQ)
+        gemv_input_major(*mat, x.x, inputs, gemv_outputs, sums, 1, digits);
+    if (full_width && mat->layout == GPTQ)
+        gemv_input_major(*mat, x.x, inputs, gemv_outputs, sums, 0, digits);
+    if (gemv_outputs.stop < outputs.stop) {
+        const struct range rest = {gemv_outputs.stop, outputs.stop};
+        gemm(mat, x, inputs, rest, sums + full_width, sums_width, digits);
     }
 }
 
-void multiply_digits(const struct packed *restrict m, struct inputs x, struct range inputs,
-                     struct range outputs, float *sums, word sums_width) {
-    x.x += inputs.first / m->chunk * chunk_bytes(m->chunk, x.digits);
-    x.digits == 2 ? multiply(m, x, inputs, outputs, sums, sums_width, 2)
-                  : multiply(m, x, inputs, outputs, sums, sums_width, 3);
+void multiply_digits(const struct packed *restrict mat, struct activations x, struct range inputs,
+                     struct range outputs, float *sums, i64 sums_width) {
+    x.x += inputs.first / mat->k_block * block_bytes(mat->k_block, x.digits);
+    x.digits == 2 ? dispatch_layout(mat, x, inputs, outputs, sums, sums_width, 2)
+                  : dispatch_layout(mat, x, inputs, outputs, sums, sums_width, 3);
 }
 
 #endif

@@ -1,7 +1,8 @@
-// Runs a list of kernel calls, one after another, on a pool of threads.
+// The thread pool, which runs a list of kernel calls in order.
 //
-// No thread is in charge. Each takes pieces from a shared counter, and whichever finishes a call's
-// last piece opens the next call. So a thread that loses its core holds up only its own pieces.
+// There is no coordinator and no barrier. Threads claim tasks from a shared counter, and the thread
+// that finishes a call's last task starts the next call. So a descheduled thread delays only the
+// tasks that it has claimed.
 
 #define _GNU_SOURCE
 #include <limits.h>
@@ -16,36 +17,36 @@
 
 #include "kernel.h"
 
-// Longer than the gap between two kernels. A sleeping thread leaves its core free, for the front
-// between steps, or for a thread of ours that a busy neighbour has pushed off another.
+// Spin for longer than the gap between two kernels, and then sleep. Sleeping frees the core for the
+// front process between steps, or for one of our threads that another program has displaced.
 enum { SPIN_NANOSECONDS = 50000 };
 
 struct pool {
-    _Alignas(64) _Atomic word unclaimed;  // pieces of the open call
-    _Atomic word at_once;
-    _Atomic bool finished;  // the list has run to its end
+    _Alignas(64) _Atomic i64 unclaimed;  // tasks of the current call
+    _Atomic i64 max_claim;
+    _Atomic bool finished;  // every call in the list has run
     _Atomic bool closing;
-    _Alignas(64) _Atomic word unfinished;
-    _Alignas(64) _Atomic uint32_t bell;  // what threads sleep on
-    _Atomic word sleepers;
+    _Alignas(64) _Atomic i64 unfinished;
+    _Alignas(64) _Atomic uint32_t futex;  // incremented by each wake-up
+    _Atomic i64 sleepers;
 
-    // A thread may read these while it holds a piece: they change only when none is held.
+    // These change only while no task is claimed, so a thread with a task may read them freely.
     _Alignas(64) const struct call *call, *end;
     struct launch launch;
-    word pieces;
+    i64 tasks;
 
-    pthread_mutex_t turn;  // one list at a time
-    word threads;          // with the caller's
+    pthread_mutex_t run_lock;  // one list of calls runs at a time
+    i64 threads;               // including the calling thread
     pthread_t workers[];
 };
 
-static word nanoseconds(void) {
+static i64 nanoseconds(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     return now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
-static void relax(void) {
+static void cpu_relax(void) {
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -53,61 +54,61 @@ static void relax(void) {
 #endif
 }
 
-static void wake(struct pool *pool, word threads) {
+static void wake(struct pool *pool, i64 threads) {
     if (pool->sleepers) {
-        pool->bell++;
-        syscall(SYS_futex, &pool->bell, FUTEX_WAKE_PRIVATE, (int)threads, NULL, NULL, 0);
+        pool->futex++;
+        syscall(SYS_futex, &pool->futex, FUTEX_WAKE_PRIVATE, (int)threads, NULL, NULL, 0);
     }
 }
 
-static void wait_for_pieces(struct pool *pool, const _Atomic bool *stop) {
-    const word deadline = nanoseconds() + SPIN_NANOSECONDS;
-    for (word spins = 1; spins % 16 || nanoseconds() < deadline; spins++) {
+static void wait_for_tasks(struct pool *pool, const _Atomic bool *stop) {
+    const i64 deadline = nanoseconds() + SPIN_NANOSECONDS;
+    for (i64 spins = 1; spins % 16 || nanoseconds() < deadline; spins++) {
         if (pool->unclaimed || *stop) return;
-        relax();
+        cpu_relax();
     }
-    // Either `wake` sees this sleeper, or this sleeper sees what `wake` was called for.
-    const uint32_t bell = pool->bell;
+    // No wake-up is lost: either `wake` sees this sleeper, or this sleeper sees the new state.
+    const uint32_t futex = pool->futex;
     pool->sleepers++;
     if (!pool->unclaimed && !*stop) {
-        syscall(SYS_futex, &pool->bell, FUTEX_WAIT_PRIVATE, bell, NULL, NULL, 0);
+        syscall(SYS_futex, &pool->futex, FUTEX_WAIT_PRIVATE, futex, NULL, NULL, 0);
     }
     pool->sleepers--;
 }
 
-// Offers the pieces of the first call from `call` on that is worth sharing, and runs those before.
-static void open_call(struct pool *pool, const struct call *call) {
+// Run small calls on this thread, and publish the tasks of the first call that is worth sharing.
+static void start_call(struct pool *pool, const struct call *call) {
     for (; call < pool->end; call++) {
-        pool->launch.arguments = call->arguments;
-        const struct split split = call->kernel->split(&pool->launch);
-        if (split.pieces > split.alone) {
+        pool->launch.args = call->args;
+        const struct plan plan = call->kernel->plan(&pool->launch);
+        if (plan.tasks > plan.max_serial) {
             pool->call = call;
-            pool->unfinished = pool->pieces = split.pieces;
-            pool->at_once = split.at_once;
-            pool->unclaimed = split.pieces;
-            wake(pool, split.pieces - 1);
+            pool->unfinished = pool->tasks = plan.tasks;
+            pool->max_claim = plan.max_claim;
+            pool->unclaimed = plan.tasks;
+            wake(pool, plan.tasks - 1);
             return;
         }
-        call->kernel->run(&pool->launch, 0, split.pieces);
+        call->kernel->run(&pool->launch, 0, plan.tasks);
     }
     pool->finished = true;
-    wake(pool, INT_MAX);  // the caller is one of them
+    wake(pool, INT_MAX);  // the thread in `pool_run` may be any of the sleepers
 }
 
 static void work_until(struct pool *pool, const _Atomic bool *stop) {
     while (!*stop) {
-        word left = pool->unclaimed;
-        if (!left) {
-            wait_for_pieces(pool, stop);
+        i64 remaining = pool->unclaimed;
+        if (!remaining) {
+            wait_for_tasks(pool, stop);
             continue;
         }
-        // Long runs read memory best, and short ones let the threads finish together.
-        const word count = max(1, min(left / (2 * pool->threads), pool->at_once));
-        if (atomic_compare_exchange_weak(&pool->unclaimed, &left, left - count)) {
-            const word first = pool->pieces - left;
+        // Large claims stream memory best, and small ones let the threads finish together.
+        const i64 count = max(1, min(remaining / (2 * pool->threads), pool->max_claim));
+        if (atomic_compare_exchange_weak(&pool->unclaimed, &remaining, remaining - count)) {
+            const i64 first = pool->tasks - remaining;
             pool->call->kernel->run(&pool->launch, first, first + count);
             if (atomic_fetch_sub(&pool->unfinished, count) == count)
-                open_call(pool, pool->call + 1);
+                start_call(pool, pool->call + 1);
         }
     }
 }
@@ -119,20 +120,20 @@ static void *worker(void *argument) {
     return NULL;
 }
 
-static void stop_workers(struct pool *pool, word started) {
+static void stop_workers(struct pool *pool, i64 started) {
     pool->closing = true;
     wake(pool, INT_MAX);
-    for (word i = 0; i < started; i++) pthread_join(pool->workers[i], NULL);
+    for (i64 i = 0; i < started; i++) pthread_join(pool->workers[i], NULL);
     free(pool);
 }
 
-// Null if the threads cannot be had.
-EXPORT struct pool *pool_open(word threads) {
-    const word bytes = sizeof(struct pool) + threads * sizeof(pthread_t);
+// Return NULL if the threads cannot be created.
+EXPORT struct pool *pool_open(i64 threads) {
+    const i64 bytes = sizeof(struct pool) + threads * sizeof(pthread_t);
     struct pool *pool = aligned_alloc(64, ceil_div(bytes, 64) * 64);
     if (!pool) return NULL;
-    *pool = (struct pool){.turn = PTHREAD_MUTEX_INITIALIZER, .threads = threads};
-    for (word i = 0; i < threads - 1; i++) {
+    *pool = (struct pool){.run_lock = PTHREAD_MUTEX_INITIALIZER, .threads = threads};
+    for (i64 i = 0; i < threads - 1; i++) {
         if (pthread_create(&pool->workers[i], NULL, worker, pool)) {
             stop_workers(pool, i);
             return NULL;
@@ -143,13 +144,13 @@ EXPORT struct pool *pool_open(word threads) {
 
 EXPORT void pool_close(struct pool *pool) { stop_workers(pool, pool->threads - 1); }
 
-// The calling thread works too, and returns when the last call is done.
-EXPORT void pool_run(struct pool *pool, const struct call *calls, word count, word rows) {
-    pthread_mutex_lock(&pool->turn);
+// Run `count` calls and wait for the last one. The calling thread runs tasks too.
+EXPORT void pool_run(struct pool *pool, const struct call *calls, i64 count, i64 rows) {
+    pthread_mutex_lock(&pool->run_lock);
     pool->end = calls + count;
     pool->launch = (struct launch){.rows = rows, .threads = pool->threads};
     pool->finished = false;
-    open_call(pool, calls);
+    start_call(pool, calls);
     work_until(pool, &pool->finished);
-    pthread_mutex_unlock(&pool->turn);
+    pthread_mutex_unlock(&pool->run_lock);
 }

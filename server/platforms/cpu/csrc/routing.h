@@ -1,15 +1,15 @@
-// Which experts each row chose, and where those choices lie once they are grouped by expert.
+// The experts that each token chose, and the rows of those choices after sorting by expert.
 
 #pragma once
 
 #include "kernel.h"
 
 struct routing {
-    word experts;
-    word top_k;
-    int32_t *chosen;  // by row and choice: the expert
-    float *shares;    // by row and choice: its weight in the sum
-    int32_t *places;  // by row and choice
-    int32_t *starts;  // by expert, and one more: its first place
-    int32_t *in_use;  // how many experts have a row, and then which
+    i64 num_experts;
+    i64 top_k;
+    int32_t *topk_ids;     // [rows, top_k]
+    float *topk_weights;   // [rows, top_k]
+    int32_t *sorted_rows;  // [rows, top_k]: the row of each choice after sorting
+    int32_t *offsets;      // [num_experts + 1]: each expert's first sorted row
+    int32_t *active;       // the number of experts that have rows, followed by their ids
 };

@@ -1,7 +1,7 @@
-// A vector of float32, as wide as the instruction set that this file is compiled for.
+// Portable float32 vectors, as wide as the instruction set that this file is compiled for.
 //
-// Loads and stores take any address. The compiler must not fuse multiplies with adds on its own
-// (-ffp-contract=off), or a value would round differently in each shape of tile.
+// Loads and stores need no alignment. Compile with -ffp-contract=off: if the compiler chose where
+// to fuse multiplies with adds, a value could round differently in each tile shape.
 
 #pragma once
 
@@ -29,24 +29,24 @@ typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
 typedef uint16_t hvec __attribute__((vector_size(2 * LANES)));
 
-// Subtracting zero changes no value, not even -0, so the compiler leaves only the broadcast.
+// Subtracting zero changes no value, not even -0, so this compiles to a plain broadcast.
 INLINE vec splat(float value) { return value - (vec){0}; }
 
-INLINE uvec choose_bits(ivec mask, uvec yes, uvec no) {
-    return ((uvec)mask & yes) | (~(uvec)mask & no);
+INLINE uvec blend_bits(ivec mask, uvec if_set, uvec if_clear) {
+    return ((uvec)mask & if_set) | (~(uvec)mask & if_clear);
 }
 
-INLINE vec choose(ivec mask, vec yes, vec no) {
-    return (vec)choose_bits(mask, (uvec)yes, (uvec)no);
+INLINE vec blend(ivec mask, vec if_set, vec if_clear) {
+    return (vec)blend_bits(mask, (uvec)if_set, (uvec)if_clear);
 }
 
-INLINE ivec lane_numbers(void) {
-    ivec numbers = {0};
-    for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
-    return numbers;
+INLINE ivec lane_ids(void) {
+    ivec ids = {0};
+    for (int lane = 0; lane < LANES; lane++) ids[lane] = lane;
+    return ids;
 }
 
-INLINE vec multiply_add(vec a, vec b, vec c) {
+INLINE vec fmadd(vec a, vec b, vec c) {
 #if defined(__AVX512F__)
     return _mm512_fmadd_ps(a, b, c);
 #elif defined(__AVX2__)
@@ -58,13 +58,13 @@ INLINE vec multiply_add(vec a, vec b, vec c) {
 #endif
 }
 
-// With `pairs`, each lane of x and of w is two bfloat16.
-INLINE vec accumulate(vec sum, vec x, vec w, int pairs) {
+// Return sum + x * w. With `bf16_dot`, each lane of x and w holds a pair of bfloat16 values.
+INLINE vec accumulate(vec sum, vec x, vec w, int bf16_dot) {
 #if defined(__AVX512BF16__)
-    if (pairs) return _mm512_dpbf16_ps(sum, (__m512bh)x, (__m512bh)w);
+    if (bf16_dot) return _mm512_dpbf16_ps(sum, (__m512bh)x, (__m512bh)w);
 #endif
-    (void)pairs;
-    return multiply_add(x, w, sum);
+    (void)bf16_dot;
+    return fmadd(x, w, sum);
 }
 
 INLINE uvec zero_extend(hvec halves) {
@@ -85,7 +85,7 @@ INLINE vec from_float16(hvec halves) {
 #else
     uvec bits = zero_extend(halves), shifted = (bits & 0x7fff) << 13;
     uvec rescaled = (uvec)((vec)shifted * 0x1p112f);  // the two exponents' biases differ by 112
-    uvec magnitude = choose_bits((bits & 0x7c00) == 0x7c00, shifted | 0x7f800000, rescaled);
+    uvec magnitude = blend_bits((bits & 0x7c00) == 0x7c00, shifted | 0x7f800000, rescaled);
     return (vec)(magnitude | (bits & 0x8000) << 16);
 #endif
 }
@@ -99,23 +99,23 @@ INLINE hvec to_float16(vec values) {
     uvec bits = (uvec)values & 0x7fffffff, zero = {0};
     vec magnitude = (vec)bits;
     uvec half = (bits - (112u << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
-    // Beside 0.5, float32 has the spacing of float16's subnormals, so the addition rounds to them.
-    half = choose_bits(magnitude < 0x1p-14f, (uvec)(magnitude + 0.5f) - (uvec)splat(0.5f), half);
-    half = choose_bits(magnitude >= 65520.0f, zero + 0x7c00, half);
-    half = choose_bits(magnitude != magnitude, zero + 0x7e00, half);
+    // Near 0.5, float32 values are spaced like float16 subnormals, so the addition rounds to one.
+    half = blend_bits(magnitude < 0x1p-14f, (uvec)(magnitude + 0.5f) - (uvec)splat(0.5f), half);
+    half = blend_bits(magnitude >= 65520.0f, zero + 0x7c00, half);
+    half = blend_bits(magnitude != magnitude, zero + 0x7e00, half);
     return __builtin_convertvector(half | ((uvec)values >> 16 & 0x8000), hvec);
 #endif
 }
 
-// To the nearest, ties to even. The carry could turn a NaN into zero, so NaNs are set apart.
+// Round to nearest even. NaNs are handled separately, since the carry could turn one into zero.
 INLINE hvec to_bfloat16(vec values) {
     uvec bits = (uvec)values, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-    return __builtin_convertvector(choose_bits(values != values, bits >> 16 | 0x40, rounded), hvec);
+    return __builtin_convertvector(blend_bits(values != values, bits >> 16 | 0x40, rounded), hvec);
 }
 
-// `count` elements from `base[index]` on, and zeros in the lanes after them.
-INLINE vec load(const void *base, word index, word count, word dtype) {
-    const char *source = (const char *)base + index * size_of(dtype);
+// Load up to LANES elements from `base[index]` as float32. Lanes from `count` on are zero.
+INLINE vec load(const void *base, i64 index, i64 count, i64 dtype) {
+    const char *source = (const char *)base + index * itemsize(dtype);
     if (dtype == FLOAT32) {
         vec values = {0};
         count >= LANES ? memcpy(&values, source, sizeof values)
@@ -127,8 +127,8 @@ INLINE vec load(const void *base, word index, word count, word dtype) {
     return dtype == BFLOAT16 ? (vec)(zero_extend(halves) << 16) : from_float16(halves);
 }
 
-INLINE void store(void *base, word index, word count, word dtype, vec values) {
-    char *target = (char *)base + index * size_of(dtype);
+INLINE void store(void *base, i64 index, i64 count, i64 dtype, vec values) {
+    char *target = (char *)base + index * itemsize(dtype);
     if (dtype == FLOAT32) {
         count >= LANES ? memcpy(target, &values, sizeof values)
                        : memcpy(target, &values, count * 4);
@@ -144,10 +144,10 @@ INLINE float sum_lanes(vec values) {
     return sum;
 }
 
-// The even lanes of a and then b, plus their odd lanes.
-INLINE vec add_neighbours(vec a, vec b) {
+// Add adjacent lanes: {a0 + a1, a2 + a3, ..., b0 + b1, b2 + b3, ...}.
+INLINE vec pairwise_add(vec a, vec b) {
 #if defined(__AVX512F__)
-    __m512i even = (__m512i)(lane_numbers() * 2), odd = (__m512i)(lane_numbers() * 2 + 1);
+    __m512i even = (__m512i)(lane_ids() * 2), odd = (__m512i)(lane_ids() * 2 + 1);
     return _mm512_permutex2var_ps(a, even, b) + _mm512_permutex2var_ps(a, odd, b);
 #elif defined(__AVX2__)
     return (vec)_mm256_permute4x64_pd((__m256d)_mm256_hadd_ps(a, b), 0xd8);
@@ -156,21 +156,21 @@ INLINE vec add_neighbours(vec a, vec b) {
 #endif
 }
 
-// e^x within two units in the last place, for x up to 88. Below -87 it is 0. A NaN stays one.
-INLINE vec exponential(vec x) {
+// Return e^x within 2 ulp, for x up to 88. It is 0 below -87, and NaN for NaN.
+INLINE vec vec_exp(vec x) {
     // Adding 1.5 * 2^23 rounds x / ln 2 to the nearest integer n, and leaves it in the low bits.
-    vec shifted = multiply_add(x, splat(1.44269504f), splat(0x1.8p23f)), n = shifted - 0x1.8p23f;
-    vec rest = multiply_add(n, splat(-0.693359375f), x);  // ln 2, in two parts
-    rest = multiply_add(n, splat(2.12194440e-4f), rest);
+    vec shifted = fmadd(x, splat(1.44269504f), splat(0x1.8p23f)), n = shifted - 0x1.8p23f;
+    vec rest = fmadd(n, splat(-0.693359375f), x);  // ln 2, in two parts
+    rest = fmadd(n, splat(2.12194440e-4f), rest);
     const float taylor[] = {1 / 720.0f, 1 / 120.0f, 1 / 24.0f, 1 / 6.0f, 0.5f, 1, 1};
     vec series = splat(1 / 5040.0f);
-    UNROLL for (int i = 0; i < 7; i++) series = multiply_add(series, rest, splat(taylor[i]));
+    UNROLL for (int i = 0; i < 7; i++) series = fmadd(series, rest, splat(taylor[i]));
     vec power_of_two = (vec)(((uvec)shifted + 127) << 23);
-    return choose(x < -87.0f, splat(0), series * power_of_two);
+    return blend(x < -87.0f, splat(0), series * power_of_two);
 }
 
 INLINE vec sigmoid(vec x) {
     const ivec negative = x < 0.0f;
-    const vec decay = exponential(choose(negative, x, -x));  // cannot overflow
-    return choose(negative, decay, splat(1)) / (1.0f + decay);
+    const vec decay = vec_exp(blend(negative, x, -x));  // cannot overflow
+    return blend(negative, decay, splat(1)) / (1.0f + decay);
 }
