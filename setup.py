@@ -1,7 +1,7 @@
-"""Builds the CPU's kernels, once for each instruction set. pyproject.toml has all the rest.
+"""Builds the CPU kernels, once for each instruction set. Everything else is in pyproject.toml.
 
 They are plain shared libraries for ctypes, with no Python or torch headers. Each is optional, so
-an install with no compiler succeeds.
+the install succeeds without a compiler.
 """
 
 import platform

@@ -1,4 +1,7 @@
-"""What a model asks of a platform: kernels, and graphs of them. Never imports torch."""
+"""The interface between the models and a platform's kernels and graphs.
+
+The layers call `Kernels`, and the model runner calls `Recorder`. This module does not import torch.
+"""
 
 from __future__ import annotations
 
@@ -6,140 +9,152 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from server.core.config import DeltaNetConfig, ExpertsConfig
+
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from server.core.config import DeltaNetConfig, ExpertsConfig
     from server.core.forward_batch import ForwardBatch
-    from server.layers.delta_net import DeltaWeights
-    from server.layers.rope import Rope
+
+# A weight as a stack of row blocks. A mapped file stores Q, K and V, or the experts, separately.
+Blocks = Sequence["Tensor"]
 
 
 class Norm(NamedTuple):
-    """An RMS norm."""
+    """The parameters of an RMS norm."""
 
     weight: Tensor
     eps: float
     offset: float = 0.0  # added to the weight, in float32
 
 
+class Rope(NamedTuple):
+    frequencies: Tensor
+    scale: float  # multiplies the cosines and sines
+
+    def cos_sin(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        angles = positions[:, None] * self.frequencies
+        return angles.cos() * self.scale, angles.sin() * self.scale
+
+
+class DeltaWeights(NamedTuple):
+    """A gated delta net without its projections. All tensors but `conv` are float32."""
+
+    config: DeltaNetConfig  # with this rank's head counts
+    conv: Tensor  # [channels, 1, taps]; the last tap is the newest token's
+    a_log: Tensor  # [value_heads]
+    dt_bias: Tensor  # [value_heads]
+    norm: Tensor  # [value_dim]
+    eps: float
+
+
+class LoraWeights(NamedTuple):
+    """One linear layer's matrices in every adapter slot. A part is a fused matrix, such as K."""
+
+    a: Tensor  # [adapter slots, parts, max rank, width]
+    b: Tensor  # [adapter slots, max rank, height]
+    ranks: Tensor  # int32 [adapter slots, parts]; rows of A and B past the rank are stale
+    edges: Tensor  # int32 [parts + 1]: each part's first output column
+    host_edges: tuple[int, ...]
+
+
+AddLora = Callable[["Tensor", "Tensor", LoraWeights], None]  # (x, y, weights): y += x Aᵀ B
+
+
 class PagedAttention(Protocol):
-    """One step's attention. Each layer calls it in turn."""
+    """Attention for one step. It is built once, and then called by every layer."""
 
     def __call__(
         self, qkv: Tensor, cache: Tensor, q_norm: Norm | None, k_norm: Norm | None, window: int = 0
     ) -> Tensor:
-        """Norms and rotates queries and keys, stores keys and values, and attends.
+        """Normalize and rotate queries and keys, store keys and values in `cache`, and attend.
 
-        `qkv` has each token's query, key and value heads side by side, and is overwritten.
-        `cache` is [slots, 2 * KV heads, head size]. The result is [tokens, heads * head size].
-        With a `window`, a query sees no more tokens than that, its own included.
+        `qkv` holds each token's query, key and value heads side by side, and is overwritten.
+        `cache` is [KV slots, 2 * KV heads, head_dim]. The result is [tokens, heads * head_dim].
+        A nonzero `window` limits how many tokens a query sees, including itself.
         """
 
 
 class RoutedExperts(Protocol):
-    """One layer's experts."""
-
     def __call__(self, x: Tensor, logits: Tensor, shared: Tensor | None) -> Tensor:
-        """Each row through its likeliest experts, weighted by the softmax of its `logits`.
+        """Run each row through its top-k experts, weighted by the softmax of the router's logits.
 
-        `shared` is the shared expert's result, to add under the sigmoid of one last logit.
-        Logits that are not finite still choose experts that exist, and give a row of NaN.
+        `shared` is the shared expert's output, and is gated by the sigmoid of one extra logit.
+        Non-finite logits still select valid experts, and give a row of NaN.
         """
 
 
 class HybridKernels(Protocol):
-    """What gated attention and the gated delta net add. A gate that is infinite gives NaN."""
+    """The operations of gated attention and the gated delta net. An infinite gate gives NaN."""
 
     def split_gates(self, projected: Tensor, heads: int, head_dim: int) -> tuple[Tensor, Tensor]:
-        """What `PagedAttention` takes, and the gates that followed the query heads."""
+        """Split a projection into plain QKV and the gates that follow each query head."""
 
     def sigmoid_mul(self, gates: Tensor, x: Tensor) -> Tensor:
-        """Multiplies `x`, in place, by the sigmoid of its gates."""
+        """Multiply `x` by sigmoid(gates), in place."""
 
     def delta_rule(
-        self,
-        config: DeltaNetConfig,
-        weights: DeltaWeights,
-        qkvz: Tensor,
-        ba: Tensor,
-        states: Tensor,
-        batch: ForwardBatch,
+        self, weights: DeltaWeights, qkvz: Tensor, ba: Tensor, states: Tensor, batch: ForwardBatch
     ) -> Tensor:
-        """From the projections to the gated norm's output. `states` is float32 [slots, size]."""
-
-
-class LoraWeights(NamedTuple):
-    """One linear layer's share of every adapter slot. Its parts are the matrices that it stacks."""
-
-    a: Tensor  # [slots, parts, highest rank, width]
-    b: Tensor  # [slots, highest rank, height]
-    ranks: Tensor  # int32, by slot and part: how many rows of A and B count. The others are stale.
-    edges: Tensor  # int32: each part's first column of the output, and their end
-    host_edges: tuple[int, ...]
+        """Run the convolution, recurrence and gated norm. `states` has a row per state slot."""
 
 
 class Kernels(ABC):
-    """The operations of a forward pass. A model calls nothing else, so it can be recorded."""
+    """The operations of a forward pass. A model calls nothing else, so a graph can capture it."""
 
     @abstractmethod
-    def embedding(self, tokens: Tensor, table: Tensor, first_token: int) -> Tensor:
-        """The table's rows begin at `first_token`. A token outside it gets zeros."""
+    def embedding(self, input_ids: Tensor, table: Tensor, vocab_start: int) -> Tensor:
+        """Look up rows of a table that begins at `vocab_start`. Ids outside it get zeros."""
 
     @abstractmethod
     def scatter_rows(self, table: Tensor, indices: Tensor, x: Tensor) -> None:
-        """Writes each row of `x` where `embedding` would find it."""
+        """Set `table[indices] = x`."""
 
     @abstractmethod
     def add_rms_norm(self, x: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
-        """Adds `x` to `residual` in place, and returns the norm of the sum."""
+        """Add `x` to `residual` in place, and return the RMS norm of the sum."""
 
     @abstractmethod
-    def matmul(self, x: Tensor, blocks: Sequence[Tensor], bias: Tensor | None) -> Tensor:
-        """By a weight that is a stack of blocks of rows."""
+    def matmul(self, x: Tensor, blocks: Blocks, bias: Tensor | None) -> Tensor:
+        """Return x Wᵀ + bias, where W is the concatenation of `blocks`."""
 
     @abstractmethod
     def silu_mul(self, gate_up: Tensor) -> Tensor:
-        """SiLU of the first half of each row, times its second half."""
+        """Return silu(gate) * up, where gate and up are the two halves of each row."""
 
     @abstractmethod
     def attention(self, batch: ForwardBatch, rope: Rope, heads: int) -> PagedAttention: ...
 
     @abstractmethod
-    def experts(
-        self, config: ExpertsConfig, gate_up: Sequence[Tensor], down: Sequence[Tensor]
-    ) -> RoutedExperts:
-        """Each weight has the experts' matrices in turn: in one block, or in a block each."""
+    def experts(self, config: ExpertsConfig, gate_up: Blocks, down: Blocks) -> RoutedExperts:
+        """Build a layer's experts. Each weight is one block, or one block per matrix."""
 
     @abstractmethod
     def hybrid(self) -> HybridKernels: ...
 
     @abstractmethod
-    def lora(self, slots: Tensor) -> Callable[[Tensor, Tensor, LoraWeights], None]:
-        """The result takes x and y, and adds x Aᵀ B to each row of y from that row's slot.
-
-        Slots count from 1. A row whose slot is 0 is left alone.
-        """
+    def lora(self, adapter_slots: Tensor) -> AddLora:
+        """Prepare LoRA for one step, given each row's adapter slot: from 1, or 0 for none."""
 
     @abstractmethod
     def is_finite(self, matrix: Tensor) -> bool:
-        """For verification, and never part of a step."""
+        """Check a weight for NaN and infinity. Only verification calls this, never a step."""
 
 
-def matrices(blocks: Sequence[Tensor], count: int) -> list[Tensor]:
-    """The `count` matrices in a weight of experts."""
+def split_matrices(blocks: Blocks, count: int) -> list[Tensor]:
+    """Return the `count` matrices of an expert weight, whether it is one block or many."""
     return list(blocks if len(blocks) == count else blocks[0].chunk(count))
 
 
 class Graph(NamedTuple):
-    replay: Callable[[int], Tensor]  # from the rows in use to their output, good until the next
-    addresses: frozenset[int]  # of all that it reads or writes, apart from its own memory
+    replay: Callable[[int], Tensor]  # takes the row count; the next replay overwrites the output
+    addresses: frozenset[int]  # of every tensor that it uses, except its own scratch memory
 
 
 class Recorder(Protocol):
-    """Records one model's graphs. They may share memory, so they run one at a time."""
+    """Records one model's graphs. They may share memory, so only one may run at a time."""
 
-    pads: bool  # a graph always runs all its rows, so each batch size wants a graph near it
-    tolerance: float  # noise in a graph's logits, as a share of their spread; 0 if there is none
+    pads: bool  # a graph always runs all of its rows, so several batch sizes need their own
+    tolerance: float  # noise allowed in a graph's logits, relative to their spread; 0 if exact
 
     def record(self, step: Callable[[], Tensor]) -> Graph: ...

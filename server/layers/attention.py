@@ -1,4 +1,4 @@
-"""Grouped-query attention with RoPE. Ranks divide the heads."""
+"""Grouped-query attention with RoPE. Tensor parallelism shards the heads."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class TokenMixer(Protocol):
-    """The block through which a layer's token sees those before it."""
+    """The block that mixes a token with earlier tokens: attention, or a recurrent layer."""
 
     @staticmethod
     def parameters(config: ModelConfig, rank: int, tp_size: int) -> Iterator[ParameterSpec]: ...
@@ -42,10 +42,11 @@ class Attention:
         first_kv_head = rank * config.num_kv_heads // tp_size
         q = (rank * heads * dim, (rank + 1) * heads * dim)
         kv = (first_kv_head * dim, (first_kv_head + kv_heads) * dim)
-        n = 1 + config.attention_gate  # each query head is followed by its gate
+        per_head = 1 + config.attention_gate  # a gate follows each query head
+        q_rows = (per_head * q[0], per_head * q[1])
         yield from linear_spec(
             "qkv",
-            Part("self_attn.q_proj", (n * q_size, hidden), (0, (n * q[0], n * q[1])), rotary=True),
+            Part("self_attn.q_proj", (per_head * q_size, hidden), (0, q_rows), rotary=True),
             Part("self_attn.k_proj", (kv_size, hidden), (0, kv), rotary=True),
             Part("self_attn.v_proj", (kv_size, hidden), (0, kv)),
             bias=config.qkv_bias,

@@ -1,16 +1,16 @@
-"""What a layer keeps of the tokens that it has seen."""
+"""The caches that layers keep for past tokens. The worker sizes its pools from these specs."""
 
 from typing import NamedTuple
 
 
 class KVCacheSpec(NamedTuple):
-    """A key and a value for each token and head, in pages."""
+    """A paged cache, with one key and one value for each token and head."""
 
     kv_heads: int  # on each rank
     head_dim: int
 
 
 class StateSpec(NamedTuple):
-    """One recurrent state for a whole sequence, in a slot."""
+    """A recurrent state of fixed size. Each sequence has one, in a state slot."""
 
-    size: int  # float32 numbers on each rank; the kernels choose their order
+    size: int  # float32 elements on each rank; the kernels choose their layout

@@ -1,4 +1,4 @@
-"""Attention whose output is scaled by a gate, which the projection gives after each query head."""
+"""Attention with an output gate. The QKV projection puts each head's gate after its query."""
 
 from __future__ import annotations
 

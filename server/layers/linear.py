@@ -1,15 +1,15 @@
-"""A linear layer, over a weight in whichever form its quantization method keeps it."""
+"""The linear layer. The quantization method decides how its weight is stored and multiplied."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from server.core.device import ProcessGroup
-    from server.core.kernels import Kernels
+    from server.core.kernels import Blocks, Kernels
 
 
 class LinearWeight(Protocol):
@@ -17,9 +17,7 @@ class LinearWeight(Protocol):
 
 
 class UnquantizedWeight:
-    """A stack of blocks of rows, since a mapped file holds Q, K and V apart."""
-
-    def __init__(self, blocks: Sequence[Tensor], kernels: Kernels) -> None:
+    def __init__(self, blocks: Blocks, kernels: Kernels) -> None:
         self.blocks = list(blocks)
         self._kernels = kernels
 
@@ -32,15 +30,15 @@ class Linear:
         self,
         weight: LinearWeight,
         bias: Tensor | None = None,
-        sum_over: ProcessGroup | None = None,
-        adapt: Callable[[Tensor, Tensor], None] | None = None,
+        reduce_group: ProcessGroup | None = None,
+        add_lora: Callable[[Tensor, Tensor], None] | None = None,
     ) -> None:
-        """`adapt` takes the input and this rank's output, and adds the adapters' term to that."""
+        """`add_lora(x, y)` adds the adapters' term to this rank's output, before the all-reduce."""
         self.weight, self.bias = weight, bias
-        self._sum_over, self._adapt = sum_over, adapt
+        self._reduce_group, self._add_lora = reduce_group, add_lora
 
     def __call__(self, x: Tensor) -> Tensor:
         y = self.weight.matmul(x, self.bias)
-        if self._adapt is not None:
-            self._adapt(x, y)
-        return y if self._sum_over is None else self._sum_over.all_reduce(y)
+        if self._add_lora is not None:
+            self._add_lora(x, y)
+        return y if self._reduce_group is None else self._reduce_group.all_reduce(y)

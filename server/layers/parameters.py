@@ -1,4 +1,8 @@
-"""A parameter as a model specifies it, and as a load plan fills it. Never imports torch."""
+"""Parameters as a model declares them (`ParameterSpec`) and as a load plan fills them.
+
+The planner matches each spec's `Part`s to tensors in the files (`Source`), which gives a
+`Parameter` made of `Piece`s. The ranks then read those pieces. This module does not import torch.
+"""
 
 from collections.abc import Iterator
 from math import prod
@@ -6,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-# By torch's names. Other types may sit in a file, but no parameter is filled from one.
+# Keyed by torch's dtype names. A file may hold other dtypes, but no parameter is loaded from them.
 ITEMSIZE = {
     **dict.fromkeys(("float64", "int64"), 8),
     **dict.fromkeys(("float32", "int32"), 4),
@@ -14,22 +18,22 @@ ITEMSIZE = {
     **dict.fromkeys(("float8_e4m3fn", "int8", "uint8"), 1),
 }
 
-# "experts" is a stack of matrices, of which a step reads only some.
+# "experts" is a stack of matrices, of which a step reads only a few.
 Kind = Literal["linear", "experts", "embedding", "vector"]
-MATRICES = ("linear", "experts")  # the kinds that kernels take in several blocks
+MATRICES = ("linear", "experts")  # the kinds that kernels accept as several blocks
 Span = tuple[int, int]  # start, stop
 Layout = Literal["awq", "gptq", "w4a16", "fp8"]  # how a file arranges a quantized matrix
 WORD = 8  # 4-bit values in an int32
 
 
 class Part(NamedTuple):
-    """A stored tensor, and one rank's share of it."""
+    """A tensor that the checkpoint should have, and one rank's shard of it."""
 
-    name: str  # as transformers spells it, less `model.`
+    name: str  # transformers' name, without the `model.` prefix
     shape: tuple[int, ...]
-    split: tuple[int, Span] | None = None  # a dimension, and the rank's range of it; None is all
-    rotary: bool = False  # its rows are heads that RoPE turns
-    # For a stack of matrices, which counts as one tall matrix: the rows of that to take.
+    split: tuple[int, Span] | None = None  # the sharded dimension, and this rank's range of it
+    rotary: bool = False  # its rows are heads that RoPE rotates
+    # For a 3D stack of matrices: the rows to take when it is viewed as one tall matrix.
     rows: Span | None = None
 
     @property
@@ -44,8 +48,8 @@ class ParameterSpec(NamedTuple):
     name: str
     kind: Kind
     parts: tuple[Part, ...]  # stacked along the first dimension
-    fused: tuple[Part, ...] = ()  # the same, in a checkpoint that has them in one tensor
-    dtype: str | None = None  # in memory, if not the model's
+    fused: tuple[Part, ...] = ()  # the alternative, for a checkpoint that stores one fused tensor
+    dtype: str | None = None  # the dtype in memory, if it differs from the model's
 
     def under(self, prefix: str) -> "ParameterSpec":
         parts = tuple(Part(prefix + part.name, *part[1:]) for part in self.parts)
@@ -58,7 +62,7 @@ def norm_spec(name: str, stored: str, size: int) -> ParameterSpec:
 
 
 def linear_spec(name: str, *parts: Part, bias: bool) -> Iterator[ParameterSpec]:
-    """A bias is split as the weight's rows are. With the columns split, each rank has it whole."""
+    """Yield a linear layer's weight and bias. The bias is sharded like the weight's rows."""
     weights = tuple(part._replace(name=f"{part.name}.weight") for part in parts)
     yield ParameterSpec(f"{name}.weight", "linear", weights)
     if bias:
@@ -70,9 +74,9 @@ def linear_spec(name: str, *parts: Part, bias: bool) -> Iterator[ParameterSpec]:
 
 
 class Source(Struct, frozen=True, array_like=True):
-    """A tensor in a file. A scalar counts as a vector of one element."""
+    """A tensor in a file. A scalar is described as a vector of one element."""
 
-    name: str  # as in the file, prefixes and all
+    name: str  # as in the file, with any prefixes
     file: int  # index into the plan's files; -1 for dummy weights
     dtype: str
     shape: tuple[int, ...]
@@ -80,7 +84,7 @@ class Source(Struct, frozen=True, array_like=True):
     stride: tuple[int, ...]
 
     def byte_span(self, rows: Span) -> Span:
-        """The bytes of the file that hold that range of the first dimension."""
+        """Return the range of file bytes that holds these rows."""
         inner = sum((n - 1) * step for n, step in zip(self.shape[1:], self.stride[1:], strict=True))
         first, last = rows[0] * self.stride[0], (rows[1] - 1) * self.stride[0] + inner
         itemsize = ITEMSIZE[self.dtype]
@@ -88,43 +92,43 @@ class Source(Struct, frozen=True, array_like=True):
 
 
 class Scale(Struct, frozen=True, array_like=True):
-    """Element (r, c) is multiplied on its way in by `source[r // block[0], c // block[1]]`."""
+    """Loading multiplies element (r, c) by `source[r // block[0], c // block[1]]`."""
 
     source: Source
     block: tuple[int, ...]
 
 
 class Int4(Struct, frozen=True, array_like=True):
-    """Says that a source is words of 4-bit values, each less its group's zero point."""
+    """Marks a source as packed 4-bit values, from which each group's zero point is subtracted."""
 
     layout: Layout
-    zeros: Source | None  # None if they are all 8
-    indices: Source | None  # each input's group, with act-order
+    zeros: Source | None  # None if every zero point is 8
+    indices: Source | None  # g_idx: each input's group, with act-order
     zero_bias: int  # added to each stored zero point
 
 
 class Packing(Struct, frozen=True, array_like=True):
-    """What a kernel must know of a matrix that stays quantized, beside its tensors."""
+    """What a kernel needs to know about a matrix that stays quantized, apart from its tensors."""
 
     layout: Layout
     height: int  # outputs
     width: int  # inputs
     block_height: int  # outputs that share a scale
     group_size: int  # inputs that share a scale
-    skip: int = 0  # inputs of the first group that another rank has
+    skip: int = 0  # inputs of the first group that belong to another rank
     zero_bias: int = 0
 
 
 class Piece(Struct, frozen=True, array_like=True):
-    """A block of a stored tensor, and what is done to it on its way in."""
+    """A block of a stored tensor, and how to convert it while loading."""
 
     source: Source
     spans: tuple[Span, ...]  # one for each dimension
     scale: Scale | None = None
     # The head size, if the rows of each head are stored as RoPE pairs (0, d/2, 1, d/2 + 1, ...).
     interleaved: int = 0
-    int4: Int4 | None = None  # with it, the spans are of outputs and inputs, whatever the layout
-    bound: int = 0  # for indices: each must be below this
+    int4: Int4 | None = None  # if set, `spans` are (outputs, inputs) whatever the layout
+    bound: int = 0  # for group indices: every value must be below this
 
     @property
     def rows(self) -> Span:
@@ -136,14 +140,15 @@ class Piece(Struct, frozen=True, array_like=True):
 
     @property
     def nbytes(self) -> int:
-        """As stored, without its scales."""
+        """Return the size in the file, without scales."""
         return prod(self.shape) * ITEMSIZE[self.source.dtype] // (WORD if self.int4 else 1)
 
     @property
     def sources(self) -> list[Source]:
-        """Every tensor that filling it reads."""
+        """Return every tensor that is read to load this piece."""
         extras = (self.int4.zeros, self.int4.indices) if self.int4 else ()
-        return [each for each in (self.scale and self.scale.source, *extras, self.source) if each]
+        scales = self.scale.source if self.scale else None
+        return [source for source in (scales, *extras, self.source) if source]
 
 
 class Parameter(Struct, frozen=True, array_like=True):
@@ -151,7 +156,7 @@ class Parameter(Struct, frozen=True, array_like=True):
     kind: Kind
     dtype: str  # in memory, whatever the files hold
     pieces: tuple[Piece, ...]  # stacked along the first dimension
-    packing: Packing | None = None  # if each piece is a quantized matrix, as its file has it
+    packing: Packing | None = None  # set if the pieces stay quantized, in their file's layout
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -1,7 +1,6 @@
-"""Rotary position embeddings: the frequency of each pair of dimensions."""
+"""The frequencies of rotary position embeddings (RoPE), for each kind of scaling."""
 
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,39 +8,32 @@ from torch import Tensor
 from server.core.config import RopeConfig
 
 
-class Rope(NamedTuple):
-    frequencies: Tensor
-    scale: float  # of the cosines and sines
-
-    def cos_sin(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        angles = positions[:, None] * self.frequencies
-        return angles.cos() * self.scale, angles.sin() * self.scale
-
-
-def inverse_frequencies(rope: RopeConfig, head_dim: int) -> Tensor:
-    """In float32, as the models were trained: at long positions the rounding shows."""
-    base = 1.0 / rope.theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
+def inverse_frequencies(rope: RopeConfig, rotary_dim: int) -> Tensor:
+    """Compute in float32, as in training: a different rounding would show at long positions."""
+    base = 1.0 / rope.theta ** (torch.arange(0, rotary_dim, 2, dtype=torch.float32) / rotary_dim)
     match rope.kind:
         case "default":
             return base
         case "linear":
             return base / rope.factor
         case "llama3":
-            turns = rope.original_max_positions * base / (2 * math.pi)
-            kept = (turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)
+            rotations = rope.original_max_positions * base / (2 * math.pi)
+            unscaled = (rotations - rope.low_freq_factor) / (
+                rope.high_freq_factor - rope.low_freq_factor
+            )
         case "yarn":
-            kept = 1 - _yarn_ramp(rope, head_dim)
-    # Fast dimensions keep their frequency, slow ones are stretched, and those between blend.
-    return torch.lerp(base / rope.factor, base, kept.clamp(0, 1))
+            unscaled = 1 - _yarn_ramp(rope, rotary_dim)
+    # High frequencies stay, low ones are divided by the factor, and those between are blended.
+    return torch.lerp(base / rope.factor, base, unscaled.clamp(0, 1))
 
 
-def _yarn_ramp(rope: RopeConfig, head_dim: int) -> Tensor:
-    def pair_that_turns(times: float) -> float:
-        wavelength = rope.original_max_positions / times
-        return head_dim * math.log(wavelength / (2 * math.pi)) / (2 * math.log(rope.theta))
+def _yarn_ramp(rope: RopeConfig, rotary_dim: int) -> Tensor:
+    def correction_dim(rotations: float) -> float:
+        wavelength = rope.original_max_positions / rotations
+        return rotary_dim * math.log(wavelength / (2 * math.pi)) / (2 * math.log(rope.theta))
 
-    low, high = pair_that_turns(rope.beta_fast), pair_that_turns(rope.beta_slow)
+    low, high = correction_dim(rope.beta_fast), correction_dim(rope.beta_slow)
     if rope.truncate:
         low, high = math.floor(low), math.ceil(high)
-    low, high = max(low, 0), min(high, head_dim - 1)
-    return (torch.arange(head_dim // 2, dtype=torch.float32) - low) / ((high - low) or 0.001)
+    low, high = max(low, 0), min(high, rotary_dim - 1)
+    return (torch.arange(rotary_dim // 2, dtype=torch.float32) - low) / ((high - low) or 0.001)

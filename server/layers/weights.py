@@ -1,11 +1,11 @@
-"""A rank's tensors as the layers see them: by the spec's names, relative to a prefix."""
+"""A rank's tensors as the layers look them up: by spec name, relative to a prefix."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
-from server.core.kernels import Kernels, Norm
+from server.core.kernels import Blocks, Kernels, Norm
 from server.layers.linear import Linear
 
 if TYPE_CHECKING:
@@ -14,12 +14,12 @@ if TYPE_CHECKING:
     from server.core.config import ModelConfig
     from server.core.device import Device
     from server.layers.lora.slots import LoraSlots
-    from server.layers.quantization import QuantMethod
+    from server.layers.quantization.method import QuantMethod
 
 
 class Weights(NamedTuple):
-    tensors: Mapping[str, Sequence[Tensor]]  # each parameter, as a stack of blocks of rows
-    offloaded: Mapping[str, Tensor]  # what must be copied into a parameter before each use
+    tensors: Mapping[str, Blocks]
+    offloaded: Mapping[str, Tensor]  # host tensors, copied to the device before each use
     quantization: QuantMethod
     device: Device
     kernels: Kernels
@@ -30,27 +30,28 @@ class Weights(NamedTuple):
         return self._replace(prefix=self.prefix + prefix)
 
     def find(self, name: str) -> Tensor | None:
-        """A parameter of one block, if the spec has it."""
+        """Return a single-block parameter, or None if the model does not have it."""
         blocks = self.tensors.get(self.prefix + name)
         return None if blocks is None else blocks[0]
 
-    def blocks(self, name: str) -> Sequence[Tensor]:
+    def blocks(self, name: str) -> Blocks:
         return self.tensors[self.prefix + name]
 
     def norm(self, name: str, config: ModelConfig) -> Norm:
         return Norm(self.blocks(f"{name}.weight")[0], config.rms_norm_eps, config.norm_offset)
 
     def linear(self, name: str, *, row_parallel: bool = False) -> Linear:
-        """A row-parallel layer has some of the columns on each rank, and sums over the ranks."""
+        """Build a linear layer. A row-parallel one has sharded inputs, and all-reduces."""
         group, bias = self.device.group, self.find(f"{name}.bias")
         weight = self.quantization.linear_weight(self, f"{name}.weight")
-        adapt = self.lora.adapter_of(self.prefix + name) if self.lora else None
+        add_lora = self.lora.hook_for(self.prefix + name) if self.lora else None
         if not row_parallel or group.size == 1:
-            return Linear(weight, bias, adapt=adapt)
-        return Linear(weight, None if group.rank else bias, group, adapt)
+            return Linear(weight, bias, add_lora=add_lora)
+        # Only rank 0 adds the bias, so that the sum contains it once.
+        return Linear(weight, None if group.rank else bias, group, add_lora)
 
     def uploads(self) -> list[tuple[Tensor, Tensor]]:
-        """Each device buffer under the prefix, and the host tensor that fills it."""
+        """Return (device buffer, host tensor) for each offloaded parameter under the prefix."""
         return [
             (self.tensors[name][0], host)
             for name, host in self.offloaded.items()

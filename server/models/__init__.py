@@ -1,1 +1,1 @@
-"""The families of models: what each stores, and its forward pass."""
+"""The model families: the parameters that each one stores, and its forward pass."""

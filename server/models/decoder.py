@@ -1,7 +1,7 @@
 """The forward pass that every family shares: embedding, pre-norm layers and head.
 
-It is plain objects around tensors that already exist. `nn.Module` would add to the start what it
-takes to build and initialize one, and to each step a layer of hooks.
+The model is plain objects around tensors that already exist. `nn.Module` would slow the start with
+its construction and initialization, and every step with its hooks.
 """
 
 from collections.abc import Sequence
@@ -10,14 +10,14 @@ from torch import Tensor
 
 from server.core.config import ModelConfig
 from server.core.forward_batch import ForwardBatch
-from server.core.kernels import PagedAttention
-from server.layers.rope import Rope, inverse_frequencies
+from server.core.kernels import PagedAttention, Rope
+from server.layers.rope import inverse_frequencies
 from server.layers.weights import Weights
 from server.models.family import LayerSpec
 from server.models.spec import ModelSpec
 
 
-class Layer:
+class DecoderLayer:
     def __init__(self, spec: LayerSpec, config: ModelConfig, weights: Weights) -> None:
         self.attention_norm = weights.norm("attention_norm", config)
         self.attention = spec.attention(config, weights, spec.window)
@@ -34,7 +34,7 @@ class Layer:
         attend: PagedAttention,
         batch: ForwardBatch,
     ) -> Tensor:
-        """`x` is the last layer's output, yet to be added to `residual`; so is the result."""
+        """Add the previous layer's output `x` to `residual`, and return this layer's output."""
         for buffer, host in self.uploads:
             buffer.copy_(host, non_blocking=True)
         x = self._kernels.add_rms_norm(x, residual, self.attention_norm)
@@ -44,12 +44,12 @@ class Layer:
 
 class Decoder:
     def __init__(self, spec: ModelSpec, weights: Weights, trunk: Weights | None = None) -> None:
-        """`trunk` has the layers and the last norm, if they are not beside the embedding."""
+        """`trunk` holds the layers and the final norm, if their prefix is not the embedding's."""
         self.config = config = spec.config
         trunk = trunk or weights
         (self.embed,) = weights.blocks("embed.weight")
         self.layers = [
-            Layer(layer, config, trunk.under(f"layers.{index}."))
+            DecoderLayer(layer, config, trunk.under(f"layers.{index}."))
             for index, layer in enumerate(spec.layers())
         ]
         self.norm = trunk.norm("norm", config)
@@ -59,11 +59,11 @@ class Decoder:
         self.rope = Rope(frequencies, float(config.rope.attention_factor))
         self._kernels, self._group = weights.kernels, weights.device.group
         self.lora = weights.lora
-        self.outputs: Tensor | None = None  # by KV slot, if an MTP layer is to read them
-        self._first_token, self._heads = spec.vocabulary[0], config.local_heads(spec.tp_size)[0]
+        self.outputs: Tensor | None = None  # hidden states by KV slot, kept only for an MTP layer
+        self._vocab_start, self._heads = spec.vocabulary[0], config.local_heads(spec.tp_size)[0]
 
     def __call__(self, batch: ForwardBatch, caches: Sequence[Tensor]) -> Tensor:
-        """The hidden state of each token, through as many layers as there are caches."""
+        """Return each token's hidden state, after as many layers as there are caches."""
         if self.lora:
             self.lora.select(batch.adapter_slots)
         attend = self._kernels.attention(batch, self.rope, self._heads)
@@ -76,7 +76,7 @@ class Decoder:
         return hidden
 
     def logits(self, hidden: Tensor, adapter_slots: Tensor | None = None) -> Tensor:
-        """In float32. With no head, these are the hidden states themselves."""
+        """Return float32 logits, or the hidden states if the model has no head."""
         if self.lora:
             self.lora.select(adapter_slots)
         x = hidden if self.head is None else self.head(hidden)
@@ -85,6 +85,6 @@ class Decoder:
         return x.float()
 
     def _inputs(self, batch: ForwardBatch) -> tuple[Tensor | None, Tensor]:
-        """What the first layer adds up."""
-        embedded = self._kernels.embedding(batch.input_ids, self.embed, self._first_token)
+        """Return the first layer's `x` and `residual`."""
+        embedded = self._kernels.embedding(batch.input_ids, self.embed, self._vocab_start)
         return None, self._group.all_reduce(embedded)

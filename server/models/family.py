@@ -1,6 +1,6 @@
-"""What sets one family of models apart. Each is a module in `families`, named by `model_type`."""
+"""The base class of the model families, and the one place that imports them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -24,7 +24,7 @@ class _LayerTypes(Struct):
 
 
 class LayerSpec(NamedTuple):
-    """Each block lists its own parameters, and is then built from them."""
+    """The classes of one layer's blocks. Each class declares its parameters before it is built."""
 
     attention: type[TokenMixer] = Attention
     mlp: type[Mlp] = GatedMlp
@@ -32,19 +32,22 @@ class LayerSpec(NamedTuple):
 
 
 class Family:
-    """As it stands, a dense decoder with no biases. `content` is all of `config.json`."""
+    """A dense decoder with no biases, unless a subclass says otherwise.
 
-    class_prefix: ClassVar[str]  # transformers', as in LlamaForCausalLM
-    defaults: ClassVar[Mapping[str, object]] = {}  # transformers', for keys that a file leaves out
+    In every method, `content` is the parsed `config.json`, and `path` is its path for messages.
+    """
+
+    class_prefix: ClassVar[str]  # the "Llama" of LlamaForCausalLM
+    defaults: ClassVar[dict[str, Any]] = {}  # transformers' values for keys that a file omits
     partial_rotary: ClassVar[bool] = False  # whether transformers applies partial_rotary_factor
-    has_mtp: ClassVar[bool] = False  # its checkpoints may have the layer of `server.models.mtp`
+    has_mtp: ClassVar[bool] = False  # its checkpoints may have a multi-token-prediction layer
 
     def configure(self, config: ModelConfig, content: dict[str, Any], path: Path) -> ModelConfig:
-        """Adds the family's own keys to those that all share."""
+        """Apply the family's own config keys to `config`, which has the common ones."""
         return config
 
     def windows(self, content: dict[str, Any], path: Path) -> list[int]:
-        """Each layer's sliding window, or 0. It may be empty if none has one."""
+        """Return each layer's sliding window or 0, or an empty list if no layer has one."""
         return []
 
     def layer(self, config: ModelConfig, index: int) -> LayerSpec:
@@ -52,20 +55,24 @@ class Family:
 
 
 def sliding_layers(content: dict[str, Any], path: Path) -> list[bool] | None:
-    """Whether each layer has the window, if the config has `layer_types`."""
+    """Return whether each layer has a sliding window, or None if there is no `layer_types`."""
     keys = parse(content, _LayerTypes, path)
-    if (types := keys.layer_types) is None:
+    if keys.layer_types is None:
         return None
-    if len(types) < keys.num_hidden_layers:
+    return layers_of_type("sliding_attention", keys.layer_types, keys.num_hidden_layers, path)
+
+
+def layers_of_type(wanted: str, layer_types: Sequence[str], count: int, path: Path) -> list[bool]:
+    if len(layer_types) < count:
         raise LaunchError(
-            f"{path} has {keys.num_hidden_layers} layers, but {len(types)} layer_types. "
+            f"{path} has {count} layers, but {len(layer_types)} layer_types. "
             "Give one for each layer."
         )
-    return [kind == "sliding_attention" for kind in types[: keys.num_hidden_layers]]
+    return [layer_type == wanted for layer_type in layer_types[:count]]
 
 
 def find_family(model_type: str) -> Family | None:
-    """Imports that family alone."""
+    """Import the module of `families` that is named `model_type`, and no other family."""
     module = f"{families.__name__}.{model_type}"
     if not (model_type.isidentifier() and model_type[0] != "_" and find_spec(module)):
         return None
@@ -74,7 +81,7 @@ def find_family(model_type: str) -> Family | None:
 
 
 def all_families() -> Iterator[tuple[str, Family]]:
-    import pkgutil
+    import pkgutil  # needed only when a config has no known model_type
 
     for module in pkgutil.iter_modules(families.__path__):
         if family := find_family(module.name):

@@ -1,7 +1,7 @@
-"""A checkpoint's multi-token-prediction layer, as a draft model.
+"""A checkpoint's multi-token-prediction (MTP) layer, used as a draft model.
 
-At position i it takes token i + 1 and the model's output for token i, and predicts token i + 2.
-Its own output stands in for the model's next one, so it can go on from there.
+At position i, it takes token i + 1 and the model's hidden state for token i, and predicts token i +
+2. Its own output then replaces the model's next hidden state, so it can draft further.
 """
 
 from torch import Tensor
@@ -14,14 +14,14 @@ from server.models.spec import MTP, ModelSpec
 
 class MtpLayer(Decoder):
     def __init__(self, spec: ModelSpec, weights: Weights, outputs: Tensor) -> None:
-        """`weights` are the model's, and `outputs` is where it keeps those by KV slot."""
-        own = weights.under(MTP)
-        super().__init__(spec, weights, trunk=own)
+        """`weights` are the served model's, and `outputs` holds its hidden states by KV slot."""
+        mtp = weights.under(MTP)
+        super().__init__(spec, weights, trunk=mtp)
         self.model_outputs = outputs
-        self.embedding_norm = own.norm("embedding_norm", spec.config)
-        self.embedding_fc = own.linear("embedding_fc")
-        self.hidden_norm = own.norm("hidden_norm", spec.config)
-        self.hidden_fc = own.linear("hidden_fc")
+        self.embedding_norm = mtp.norm("embedding_norm", spec.config)
+        self.embedding_fc = mtp.linear("embedding_fc")
+        self.hidden_norm = mtp.norm("hidden_norm", spec.config)
+        self.hidden_fc = mtp.linear("hidden_fc")
 
     def _inputs(self, batch: ForwardBatch) -> tuple[Tensor, Tensor]:
         norm, (_, embedded) = self._kernels.add_rms_norm, super()._inputs(batch)

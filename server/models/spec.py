@@ -1,4 +1,4 @@
-"""A model's parameters and caches on one rank. The planner and the forward pass both read it."""
+"""A model's parameters and caches on one rank. The load planner and the decoder both read them."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -10,12 +10,12 @@ from server.layers.caches import KVCacheSpec, StateSpec
 from server.layers.parameters import ITEMSIZE, ParameterSpec, Part, norm_spec
 from server.models.family import LayerSpec, find_family
 
-EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"  # as stored
-MTP = "mtp."  # what the names in a multi-token-prediction layer begin with
+EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"  # their names in a checkpoint
+MTP = "mtp."  # the prefix of a multi-token-prediction layer's tensors
 
 
 def mtp_config(config: ModelConfig) -> ModelConfig:
-    """One layer of the model's own sizes, with full attention."""
+    """Return the config of a model's MTP layer, which has the same sizes and full attention."""
     experts = config.experts and replace(config.experts, layers=(0,))
     return replace(config, num_layers=1, delta_net=None, windows=(), experts=experts)
 
@@ -27,7 +27,7 @@ class ModelSpec(NamedTuple):
 
     @property
     def vocabulary(self) -> tuple[int, int]:
-        """This rank's rows of the embedding and the head."""
+        """Return this rank's range of rows in the embedding and the head."""
         return shard(self.config.vocab_size, self.rank, self.tp_size)
 
     def layers(self) -> list[LayerSpec]:
@@ -43,25 +43,25 @@ class ModelSpec(NamedTuple):
         return sum(2 * cache.kv_heads * cache.head_dim for cache in paged) * ITEMSIZE[dtype]
 
     def state_bytes(self) -> int:
-        """Of one slot of recurrent state, in all layers."""
+        """Return the size of one state slot, summed over the recurrent layers."""
         return 4 * sum(cache.size for cache in self.caches() if isinstance(cache, StateSpec))
 
     def parameters(self, embedding: str = EMBEDDING) -> Iterator[ParameterSpec]:
-        """In the order of use. A tied embedding may be stored under the head's name."""
+        """Yield the parameters in order of use. A tied `embedding` may have the head's name."""
         config = self.config
         table = Part(embedding, (config.vocab_size, config.hidden_size), (0, self.vocabulary))
         yield ParameterSpec("embed.weight", "embedding", (table,))
         yield from self._trunk_parameters()
-        if config.head == "score":  # whole on each rank
+        if config.head == "score":  # replicated on every rank
             score = Part("score.weight", (1, config.hidden_size))
             yield ParameterSpec("head.weight", "linear", (score,))
         elif config.head == "tokens" and not config.tied_head:
             yield ParameterSpec("head.weight", "linear", (table._replace(name=HEAD),))
 
     def mtp_parameters(self) -> Iterator[ParameterSpec]:
-        """For the spec of `mtp_config`. The embedding and the head are the model's own."""
+        """Yield the parameters of an `mtp_config` spec. It shares the embedding and the head."""
         size = self.config.hidden_size
-        # Its projection takes two vectors end to end. As two matrices, it needs no concatenation.
+        # `fc` takes two concatenated vectors. Splitting it in two avoids the concatenation.
         for name, columns in (("embedding", (0, size)), ("hidden", (size, 2 * size))):
             half = Part("fc.weight", (size, 2 * size), (1, columns))
             yield norm_spec(f"{name}_norm", f"pre_fc_norm_{name}", size).under(MTP)

@@ -1,19 +1,17 @@
-"""What the front must know of a device. It is read before the ranks spawn, so it imports little."""
+"""Facts about a device for the front process, which reads them before it spawns the ranks."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
 
 class Platform(NamedTuple):
-    name: str  # also of its package, whose `device.open_device` a rank calls
-    attention_backend: str  # its own, beside torch_native
-    backend_aliases: tuple[str, ...]
-    max_running_requests: int  # this and the next are defaults
-    chunked_prefill_size: int
-    # Whether the weights live in host memory: then files can be mapped, and nothing is offloaded.
-    weights_on_host: bool
-    cache_variables: Mapping[str, str]  # each compiler's, with its folder under --cache-dir
-    environment: Mapping[str, str]  # for the ranks, unless the user has set them
+    name: str  # also the subpackage whose `device.open_device` a rank calls
+    attention_backend: str  # the platform's own backend; torch_native is always available too
+    max_running_requests: int  # the flag's default
+    chunked_prefill_size: int  # the flag's default
+    weights_on_host: bool  # if so, files can be mapped and nothing is offloaded
+    cache_variables: Mapping[str, str]  # environment variable -> its folder under --cache-dir
+    environment: Mapping[str, str]  # defaults for the ranks' environment
     trims_torch: bool  # whether a rank may import only part of torch
-    idle_settings: tuple[str, ...]  # those that have no effect here
-    default_mode: tuple[str, str]  # and why
+    idle_settings: tuple[str, ...]  # the settings that have no effect on this platform
+    default_mode: tuple[str, str]  # the default weight load mode, and the reason for it

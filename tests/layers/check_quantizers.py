@@ -16,14 +16,14 @@ from tests.support.reference import assert_loaded_matches
 
 
 def import_alone(name):
-    """Without its package's `__init__`, which needs a transformers of its own time."""
+    """Import a module without its package's `__init__`, which needs an older transformers."""
     package = name.partition(".")[0]
     sys.modules.setdefault(package, module_from_spec(find_spec(package)))
     return import_module(name)
 
 
 def by_library(rounded, scheme):
-    """Its tensors equal those that the other tests pack, and it restores the same weights."""
+    """Check that the library packs the same tensors as our tests, and restores the weights."""
     height, width = rounded.values.shape
     linear = torch.nn.Linear(width, height, bias=False)
     linear.weight.data = restored = rounded.restored()

@@ -30,7 +30,7 @@ DOWN = "model.layers.1.mlp.down_proj"
 
 
 def dense(seed=0):
-    """Its MLP's last group is short, and two ranks meet inside a group."""
+    """Build a model whose MLP has a short last group, and a rank boundary inside a group."""
     return tiny_model("qwen2", seed, intermediate_size=208)
 
 

@@ -59,7 +59,7 @@ def assert_matches(loaded, model, tolerance=1e-3, length=40):
 
 
 def generate_all(loaded, rounds, **options):
-    """Each round's prompts run together. Returns each request with its outputs, and the stats."""
+    """Run each round's prompts together. Return each request with its outputs, and the stats."""
     scheduler, results = engine.scheduler_for(loaded, **options), []
     for prompts in rounds:
         requests = [engine.request(i, p, max_new_tokens=20) for i, p in enumerate(prompts)]
@@ -104,7 +104,7 @@ def test_the_same_through_cudas_graphs(variant, tmp_path):
 
 @pytest.fixture(scope="module")
 def wide(tmp_path_factory):
-    """Its value heads are wider than the widest tile, and it has values that bfloat16 holds."""
+    """Use value heads wider than the widest tile, and weights that are exact in bfloat16."""
     model = tiny_hybrid("qwen3_next", linear_value_head_dim=83, num_experts_per_tok=7)
     model.bfloat16().float()
     return model, save_model(model, tmp_path_factory.mktemp("wide"))

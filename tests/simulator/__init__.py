@@ -27,7 +27,7 @@ FLAGS = ["--device", "cuda", "--max-total-tokens", "1024", "--max-running-reques
 
 
 def environment(others=None):
-    """`others` may be a `Gate`'s variables."""
+    """Return the variables that simulate a GPU in each rank, added to `others`."""
     here = Path(__file__).parent
     path = [here / "site", here.parents[1], *filter(None, [os.environ.get("PYTHONPATH")])]
     return (others or {}) | {"PYTHONPATH": os.pathsep.join(map(str, path))}

@@ -25,7 +25,7 @@ from tests.simulator.streams import Stream
 class Counts:
     uploads: int = 0
     read_backs: int = 0
-    launches: list[str] = field(default_factory=list)  # a graph's replay is one
+    launches: list[str] = field(default_factory=list)  # a graph replay counts as one launch
     blocking: list[str] = field(default_factory=list)  # each call that makes the host wait
 
 
@@ -34,11 +34,11 @@ class Gpu:
         self.memory, self.used, self.peak = memory, 0, 0
         self.thread = ThreadState()
         self.lock = threading.RLock()
-        self.host = Clock()  # shared by its threads, whose own locks cannot be seen from here
+        self.host = Clock()  # shared by all threads, because their locks are invisible here
         self.streams = []
         self.default_streams = [Stream(self, index) for index in range(devices)]
         self._counts = []
-        self._in_flight = []  # each copy's stream and tick, and what to do when it is known to end
+        self._in_flight = []  # (stream, tick, callback for when the host has waited for it)
 
     @contextmanager
     def counting(self):
@@ -60,7 +60,7 @@ class Gpu:
         return index
 
     def allocate(self, tensor, device):
-        """Tags fresh memory as that device's, or as pinned."""
+        """Tag new memory as belonging to `device`, or as pinned if that is None."""
         storage = tensor.untyped_storage()
         if device is None:
             self.refuse_in_capture("pinning memory")
@@ -77,7 +77,7 @@ class Gpu:
         self.used -= size
 
     def launch(self, name, device, function, args, kwargs, written):
-        """Device work on the current stream. It reads its tensors, and writes those `written`."""
+        """Run work on the current stream. It reads all its tensors, and writes `written`."""
         stream = self.current_stream(device)
         if stream.capture is not None:
             return stream.capture.add(name, device, function, args, kwargs, written)
@@ -113,22 +113,27 @@ class Gpu:
                 block.check(access_to(tensor, writes, self.thread.role), self.host, name)
 
     def copy(self, target, source, non_blocking):
-        """Between the host and a device, either way."""
+        """Copy between the host and a device, in either direction."""
         is_upload = device_of(target) is not None
-        host, there = (source, target) if is_upload else (target, source)
-        name, device = "an upload" if is_upload else "a read-back", device_of(there)
-        # torch takes any other through a temporary, which is not pinned.
-        is_direct = host.is_contiguous() and (host.dtype, host.shape) == (there.dtype, there.shape)
+        host, on_device = (source, target) if is_upload else (target, source)
+        name, device = "an upload" if is_upload else "a read-back", device_of(on_device)
+        # torch sends any other tensor through a temporary, which is not pinned.
+        is_direct = host.is_contiguous() and (host.dtype, host.shape) == (
+            on_device.dtype,
+            on_device.shape,
+        )
         is_async = non_blocking and is_direct and block_of(host) is not None
         if not is_async:
             self.block(f"{name} of pageable memory" if non_blocking else f"{name} that waits")
         self.launch(name, device, self._copy, (target, source, is_async), {}, [target])
-        if not is_async and not (non_blocking and is_upload):  # that one is only staged
+        if not is_async and not (
+            non_blocking and is_upload
+        ):  # a pageable upload waits only for staging
             self.wait(self.current_stream(device).clock)
         return target
 
     def _copy(self, target, source, is_async):
-        """The host's side may be used through NumPy or ctypes, so its values are watched too."""
+        """Also watch the host tensor's values, since NumPy or ctypes can access it unseen."""
         is_upload = device_of(target) is not None
         self.count_copy(is_upload)
         if not is_async or self.thread.role == "warm-up":
@@ -145,8 +150,8 @@ class Gpu:
             target.copy_(source)
         else:
             _bytes(target).fill_(0xFF)
-        land = check_source if is_upload else lambda: target.copy_(values)
-        self._in_flight.append((stream, stream.clock[stream], land))
+        on_done = check_source if is_upload else lambda: target.copy_(values)
+        self._in_flight.append((stream, stream.clock[stream], on_done))
 
     def count_copy(self, is_upload):
         for counts in self._counts:
@@ -154,7 +159,7 @@ class Gpu:
             counts.read_backs += not is_upload
 
     def block(self, name):
-        """Notes a call that holds the host up."""
+        """Record a call that blocks the host."""
         self.refuse_in_capture(name)
         for counts in self._counts:
             counts.blocking.append(name)
@@ -163,11 +168,11 @@ class Gpu:
         with self.lock, unobserved():
             self.host.join(clock)
             copies, self._in_flight = self._in_flight, []
-            for stream, tick, land in copies:
+            for stream, tick, on_done in copies:
                 if tick <= self.host.get(stream, 0):
-                    land()
+                    on_done()
                 else:
-                    self._in_flight.append((stream, tick, land))
+                    self._in_flight.append((stream, tick, on_done))
 
     def synchronize(self, device=None):
         streams = [stream for stream in self.streams if stream.device == self.index(device)]

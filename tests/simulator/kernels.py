@@ -1,7 +1,7 @@
-"""What the Triton kernels and cuBLAS's FP8 matmul compute, in torch.
+"""Torch stand-ins for the Triton kernels and for cuBLAS's FP8 matmul.
 
-Triton's interpreter takes a second for a step, so these stand in for it unless TRITON_INTERPRET is
-set. The kernels' own tests hold both to the same answers. Each takes its kernel's arguments.
+Triton's interpreter takes a second per step, so the simulator runs these unless TRITON_INTERPRET is
+set. The kernels' own tests hold both to the same answers. Each takes its kernel's arguments as `a`.
 """
 
 import math
@@ -16,7 +16,7 @@ from server.layers.quantization.packed import PackedStack
 from server.platforms.cuda.fp8 import quantize_in_torch
 from server.platforms.torch_ops.packed import dequantize
 
-STAND_INS = {}  # by a kernel's name: the function, and the arguments that it writes
+STAND_INS = {}  # kernel name -> the function, and the arguments that it writes
 
 
 def stands_in(*written):
@@ -56,11 +56,11 @@ def _rope_and_store_kernel(a):
     q, k, v = a.qkv_ptr.float().split((a.HEADS, a.KV_HEADS, a.KV_HEADS), 1)
     kv = torch.cat((rotate(_norm(k, a.k_norm_ptr, a)), v), 1)
     a.qkv_ptr[:, : a.HEADS] = rotate(_norm(q, a.q_norm_ptr, a))
-    a.cache_ptr.index_copy_(0, a.slots_ptr.long(), kv.to(a.cache_ptr.dtype))
+    a.cache_ptr.index_copy_(0, a.slot_mapping_ptr.long(), kv.to(a.cache_ptr.dtype))
 
 
 def _attend(a, q, sequence):
-    length = int(a.lengths_ptr[sequence])
+    length = int(a.seq_lens_ptr[sequence])
     positions = torch.arange(length)
     slots = a.table_ptr[sequence, positions // a.PAGE_SIZE] * a.PAGE_SIZE + positions % a.PAGE_SIZE
     k, v = a.cache_ptr.index_select(0, slots).float().repeat_interleave(a.GROUP, 1).chunk(2, 1)
@@ -84,23 +84,23 @@ def _merge_kernel(a):
 
 @stands_in("out_ptr")
 def _prefill_kernel(a):
-    for sequence in range(len(a.lengths_ptr)):
+    for sequence in range(len(a.seq_lens_ptr)):
         rows = slice(*a.starts_ptr[sequence : sequence + 2].tolist())
         a.out_ptr[rows] = _attend(a, a.q_ptr[rows], sequence)
 
 
-@stands_in("chosen_ptr", "shares_ptr")
+@stands_in("topk_ids_ptr", "topk_weights_ptr")
 def _route_kernel(a):
     logits = a.logits_ptr[:, : a.EXPERTS].float()
     shares, chosen = (logits + logits * 0).softmax(1).topk(a.TOP_K)
-    a.chosen_ptr.copy_(chosen)
-    a.shares_ptr.copy_(shares / shares.sum(1, True) if a.NORMALIZES else shares)
+    a.topk_ids_ptr.copy_(chosen)
+    a.topk_weights_ptr.copy_(shares / shares.sum(1, True) if a.RENORMALIZE else shares)
 
 
 @stands_in("members_ptr", "sizes_ptr")
 def _group_kernel(a):
     for expert, members in enumerate(a.members_ptr):
-        choices = (a.chosen_ptr.flatten() == expert).nonzero()[:, 0]
+        choices = (a.topk_ids_ptr.flatten() == expert).nonzero()[:, 0]
         members[: len(choices)], a.sizes_ptr[expert] = choices, len(choices)
 
 
@@ -118,7 +118,7 @@ def _packed_matmul_kernel(a):
     values = a.values_ptr.view(torch.float8_e4m3fn) if a.LAYOUT == "fp8" else a.values_ptr
     roles = [t if t is None else [t] for t in (values, a.scales_ptr, a.zeros_ptr, a.indices_ptr)]
     stack = PackedStack(Packing(a.LAYOUT, *sizes, a.ZERO_BIAS), roles)
-    weights = torch.cat([dequantize(each) for each in stack.matrices(a.EXPERTS * a.PARTS)])
+    weights = torch.cat([dequantize(matrix) for matrix in stack.matrices(a.EXPERTS * a.PARTS)])
     for expert, weight in enumerate(weights.chunk(a.EXPERTS)):
         rows = torch.arange(a.tokens)
         if a.members_ptr is not None:
@@ -128,7 +128,7 @@ def _packed_matmul_kernel(a):
 
 @stands_in("out_ptr")
 def _combine_kernel(a):
-    total = (a.results_ptr.view(-1, a.TOP_K, a.SIZE) * a.shares_ptr[:, :, None]).sum(1)
+    total = (a.results_ptr.view(-1, a.TOP_K, a.SIZE) * a.topk_weights_ptr[:, :, None]).sum(1)
     if a.shared_ptr is not None:
         logit = a.logits_ptr[:, -1:].float()
         total += (logit + logit * 0).sigmoid() * a.shared_ptr
@@ -136,12 +136,12 @@ def _combine_kernel(a):
 
 
 def _spans(a, sequences):
-    """Each sequence's tokens."""
+    """Return each sequence's tokens."""
     chunks = [a.decodes + start for start in a.starts_ptr[: sequences - a.decodes + 1].tolist()]
     edges = [*range(a.decodes), *(chunks if sequences > a.decodes else [sequences])]
     spans, first = [list(range(*span)) for span in pairwise(edges)], 0
     for sequence, read in enumerate(a.reads_ptr.tolist()):
-        if read < 0:  # it goes on from the one before
+        if read < 0:  # this token continues the previous sequence
             spans[first].append(spans[sequence].pop())
         else:
             first = sequence
@@ -149,7 +149,7 @@ def _spans(a, sequences):
 
 
 def _by_key_head(a, x, first, step, size):
-    """`size` columns for each key head, which are `step` apart."""
+    """Gather `size` columns for each key head. The heads are `step` apart."""
     columns = first + torch.arange(a.KEY_HEADS)[:, None] * step + torch.arange(size)
     return x[:, columns.flatten()].float()
 
@@ -198,16 +198,16 @@ def _gated_norm_kernel(a):
 
 
 def _adapted(a):
-    """Each slot and part that some rows use: those, the rows and the rank."""
+    """Yield (adapter slot, part, rows, rank) for each adapter and part that some row uses."""
     for slot, ranks in enumerate(a.ranks_ptr.tolist()):
-        rows = (a.slots_ptr == slot + 1).nonzero()[:, 0]
+        rows = (a.adapters_ptr == slot + 1).nonzero()[:, 0]
         yield from ((slot, part, rows, r) for part, r in enumerate(ranks) if r and len(rows))
 
 
-@stands_in("low_ptr")
+@stands_in("xa_ptr")
 def _shrink_kernel(a):
     for slot, part, rows, rank in _adapted(a):  # all in the first split
-        a.low_ptr[rows, part, 0, :rank] = (
+        a.xa_ptr[rows, part, 0, :rank] = (
             a.x_ptr[rows].float() @ a.a_ptr[slot, part, :rank].float().t()
         )
 
@@ -216,7 +216,7 @@ def _shrink_kernel(a):
 def _expand_kernel(a):
     for slot, part, rows, rank in _adapted(a):
         columns = slice(*a.edges_ptr[part : part + 2].tolist())
-        term = a.low_ptr[rows, part, 0, :rank] @ a.b_ptr[slot, :rank, columns].float()
+        term = a.xa_ptr[rows, part, 0, :rank] @ a.b_ptr[slot, :rank, columns].float()
         a.y_ptr[rows, columns] += term.to(a.y_ptr.dtype)
 
 
@@ -228,7 +228,7 @@ def _quantize_kernel(a):
 
 
 def scaled_mm(a, b, scale_a, scale_b, bias=None, scale_result=None, out_dtype=None):
-    """With the checks that torch makes on a GPU, for scales by row and by block."""
+    """Multiply, with the checks that torch makes on a GPU for row and block scales."""
     (m, k), n = a.shape, b.shape[1]
     by_row = (scale_a.shape, scale_b.shape) == ((m, 1), (1, n))
     by_block = (scale_a.shape, scale_b.shape) == ((m, k // 128), (k // 128, n // 128))

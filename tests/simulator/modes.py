@@ -1,4 +1,4 @@
-"""Makes tagged CPU tensors behave as CUDA's. Modes belong to a thread, so each enters its own."""
+"""Torch modes that make tagged CPU tensors behave like CUDA's. Each thread enters its own."""
 
 import functools
 from contextlib import contextmanager
@@ -20,7 +20,7 @@ _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
 
 
 class Placement(TorchFunctionMode):
-    """Takes the calls that name a device or ask for one, before torch looks for CUDA."""
+    """Intercepts calls that name or query a device, before torch looks for CUDA."""
 
     def __init__(self, gpu):
         super().__init__()
@@ -148,7 +148,7 @@ class Operators(TorchDispatchMode):
             args, reads_values = self._index(device, *args)
             tensors = tensors_in((args, kwargs))
         for tensor in tensors:
-            is_scalar = not tensor.dim() and not any(tensor is each for each in written)
+            is_scalar = not tensor.dim() and not any(tensor is output for output in written)
             if device_of(tensor) != device and not (is_scalar and device_of(tensor) is None):
                 raise Fault(f"{func} expected all tensors to be on the same device")
         if reads_values:
@@ -168,7 +168,7 @@ class Operators(TorchDispatchMode):
         return tensor
 
     def _index(self, device, tensor, indices, *rest):
-        """torch uploads an index that is on the host, and reads a mask back to count it."""
+        """Follow torch: upload an index that is on the host, and read a mask back to count it."""
 
         def uploaded(index):
             if index is None or device_of(index) is not None:
@@ -181,7 +181,7 @@ class Operators(TorchDispatchMode):
 
 @functools.cache
 def _is_composite(func):
-    """In inference mode these arrive whole, and hide the copies and reads that they are made of."""
+    """Detect operators that inference mode does not decompose, which would hide their copies."""
     has_kernel = func.has_kernel_for_dispatch_key
     return has_kernel(_COMPOSITE) and not has_kernel(torch._C.DispatchKey.CPU)
 
@@ -189,7 +189,7 @@ def _is_composite(func):
 @functools.cache
 def _written_arguments(func):
     arguments = enumerate(func._schema.arguments)
-    return [(i, each.name) for i, each in arguments if each.alias_info and each.alias_info.is_write]
+    return [(i, arg.name) for i, arg in arguments if arg.alias_info and arg.alias_info.is_write]
 
 
 def _written(func, args, kwargs):

@@ -1,7 +1,7 @@
-"""Where each tensor lives, and whether streams and events order the accesses to it.
+"""Tracks where each tensor lives, and whether streams and events order the accesses to it.
 
-Work runs at once, so values are always those of a correct program. A vector clock for each stream
-and one for the host say what CUDA would have promised, and an access that they do not order is a
+Work runs immediately, so values are always those of a correct program. Vector clocks, one per
+stream and one for the host, record what CUDA would guarantee. An access that they do not order is a
 fault, however the threads happen to run.
 """
 
@@ -18,7 +18,7 @@ class Fault(Exception):
 
 
 class Clock(dict):
-    """For each stream, how much of its work is known to be over."""
+    """A vector clock: for each stream, how much of its work is known to have finished."""
 
     def join(self, other):
         for stream, tick in other.items():
@@ -34,9 +34,9 @@ class Access(NamedTuple):
 
     def conflicts_with(self, other):
         overlaps = self.start < other.stop and other.start < self.stop
-        # The one race that is meant: warm-up runs on weights that are still arriving.
-        meant = {self.role, other.role} == {"warm-up", "commit"}
-        return overlaps and (self.writes or other.writes) and not meant
+        # One race is intended: warm-up runs on weights that are still loading.
+        is_intended = {self.role, other.role} == {"warm-up", "commit"}
+        return overlaps and (self.writes or other.writes) and not is_intended
 
 
 class Block:
@@ -44,7 +44,7 @@ class Block:
 
     def __init__(self, device):
         self.device = device
-        self.accesses = defaultdict(dict)  # by stream: each access's last tick, and who made it
+        self.accesses = defaultdict(dict)  # stream -> access -> (last tick, operation name)
 
     def check(self, access, clock, name):
         for stream, accesses in self.accesses.items():
@@ -58,7 +58,7 @@ class Block:
 
 @contextmanager
 def unobserved():
-    """For the simulator's own use of tensors."""
+    """Bypass the modes, for the simulator's own tensor operations."""
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.inference_mode():
         yield
 
@@ -68,7 +68,7 @@ def block_of(tensor):
 
 
 def device_of(tensor):
-    """Its GPU's index, or None on the host."""
+    """Return the index of a tensor's GPU, or None if it is on the host."""
     block = block_of(tensor)
     return None if block is None else block.device
 
@@ -89,13 +89,13 @@ def access_to(tensor, writes, role):
 
 
 def poison(tensor):
-    """NaN in every floating type, and -1 in every signed one."""
+    """Fill a tensor's storage with ones: NaN in any floating dtype, and -1 in any signed one."""
     torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).fill_(0xFF)
 
 
 class ThreadState(threading.local):
     def __init__(self):
         self.device = 0
-        self.streams = {}  # the current one of each device, if it is not the default
+        self.streams = {}  # each device's current stream, if not its default
         self.placing = ()  # while a call names a device: (its index, or None for the host)
         self.role = "commit" if threading.current_thread().name.startswith("commit") else None

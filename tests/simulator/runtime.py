@@ -63,7 +63,7 @@ class Simulator(Gpu):
         return self
 
     def _bound(self, kind):
-        """A class, since a library that is imported meanwhile may write `CUDAGraph | None`."""
+        """Return a class, not a partial: a library imported later may write `CUDAGraph | None`."""
         return type(kind.__name__, (), {"__new__": lambda _, *a, **k: kind(self, *a, **k)})
 
     def __exit__(self, *exception):
@@ -113,7 +113,9 @@ class Simulator(Gpu):
                 def run(arguments):
                     with_grid(kernel, grid)(**arguments)
 
-            self._launch_here(name, run, [arguments], {}, [arguments[each] for each in written])
+            self._launch_here(
+                name, run, [arguments], {}, [arguments[argument] for argument in written]
+            )
 
         return lambda kernel, grid: partial(launch, kernel, grid)
 
@@ -127,7 +129,7 @@ class Simulator(Gpu):
         return launch
 
     def _launch_here(self, name, function, args, kwargs, written):
-        """These go to the thread's current device, wherever their tensors are."""
+        """Launch on the thread's current device, as Triton and NCCL do for any tensors."""
         with unobserved():
             if {device_of(tensor) for tensor in tensors_in(args)} != {self.thread.device}:
                 raise Fault(f"{name} was given a tensor that is not on the current device")

@@ -1,4 +1,4 @@
-"""`torch.cuda`'s Stream, Event and CUDAGraph."""
+"""Simulated versions of `torch.cuda`'s Stream, Event and CUDAGraph."""
 
 import threading
 import weakref
@@ -49,7 +49,7 @@ class Event:
             self.clock = Clock((stream or self._gpu.current_stream()).clock)
 
     def query(self):
-        """The device is as slow as it may be: nothing ends until the host waits for it."""
+        """Assume the slowest possible device: nothing finishes until the host waits for it."""
         return all(self._gpu.host.get(stream, 0) >= tick for stream, tick in self.clock.items())
 
     def synchronize(self):
@@ -58,26 +58,26 @@ class Event:
 
 
 class Pointer:
-    """What a graph keeps of a tensor: its place, and no claim on the memory."""
+    """A graph's reference to a tensor: its address and layout, without keeping it alive."""
 
     def __init__(self, tensor):
         if block_of(tensor) is None:  # a host scalar, which a kernel takes by value
             self._value = tensor = tensor.clone()
         self._storage, self._dtype = weakref.ref(tensor.untyped_storage()), tensor.dtype
-        self._place = tensor.storage_offset(), tensor.shape, tensor.stride()
+        self._layout = tensor.storage_offset(), tensor.shape, tensor.stride()
 
     def tensor(self):
         if (storage := self._storage()) is None:
             raise Fault("a graph uses memory that has been freed")
-        return torch.empty(0, dtype=self._dtype).set_(storage, *self._place)
+        return torch.empty(0, dtype=self._dtype).set_(storage, *self._layout)
 
 
 class Graph:
-    """Python values are frozen at capture, and nothing outside the graph's memory is written."""
+    """Capture freezes Python values, and writes nothing outside the graph's private memory."""
 
     def __init__(self, gpu):
         self._gpu, self._nodes = gpu, []
-        self._own = {}  # its memory, by block
+        self._private = {}  # the graph's private memory, by block
 
     def capture_begin(self, pool=None, capture_error_mode="global"):
         self._stream = self._gpu.current_stream()
@@ -90,13 +90,13 @@ class Graph:
         return self._thread in (None, threading.current_thread())
 
     def own(self, tensor):
-        self._own[block_of(tensor)] = tensor.new_empty(0).set_(tensor.untyped_storage())
+        self._private[block_of(tensor)] = tensor.new_empty(0).set_(tensor.untyped_storage())
 
     def add(self, name, device, function, args, kwargs, written):
-        """An operator runs, for the shape of its result, if it changes nothing outside."""
+        """Capture work. A torch operator also runs, for its result, if it writes only privately."""
         if not isinstance(function, Operator):
             result = None
-        elif all(block_of(tensor) in self._own for tensor in written):
+        elif all(block_of(tensor) in self._private for tensor in written):
             result = function(*args, **kwargs)
         else:
             result = written[0] if len(written) == 1 else tuple(written)
@@ -110,14 +110,18 @@ class Graph:
     def capture_end(self):
         self._stream.capture = None
         with unobserved():
-            for tensor in self._own.values():
+            for tensor in self._private.values():
                 poison(tensor)
 
     def outside_addresses(self):
-        """Of the tensors that it uses and that are not in its own memory."""
+        """Return the addresses of the tensors that the graph uses and does not own."""
         with unobserved():
             used = tensors_in([_replace(Pointer, Pointer.tensor, n) for _, _, n in self._nodes])
-            return {each.data_ptr() for each in used if block_of(each) not in {None, *self._own}}
+            return {
+                tensor.data_ptr()
+                for tensor in used
+                if block_of(tensor) not in {None, *self._private}
+            }
 
     def replay(self):
         gpu = self._gpu
@@ -133,7 +137,7 @@ class Graph:
 
 
 class Operator(NamedTuple):
-    """One of torch's, as opposed to a kernel, a copy or a collective, which return nothing."""
+    """A torch operator. Kernels, copies and collectives differ in that they return nothing."""
 
     function: object
 

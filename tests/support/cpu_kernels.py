@@ -11,6 +11,6 @@ KERNELS_FOLDER = Path(os.environ.get("KERNELS_UNDER_TEST", library.FOLDER))
 
 
 def unaligned(values, dtype=torch.float32):
-    """It starts one element into its memory, and ends with it, so a sanitizer sees overruns."""
+    """Copy values to an unaligned buffer that ends with them, so a sanitizer sees overruns."""
     memory = torch.empty(values.numel() + 1, dtype=dtype)
     return memory[1:].view(values.shape).copy_(values)

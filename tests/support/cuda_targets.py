@@ -16,7 +16,7 @@ TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 
 
 def interpreter_process():
-    """Triton picks the interpreter as it is imported, so that gets a process of its own."""
+    """Start a separate process, because Triton selects its interpreter at import time."""
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _choose_interpreter)
 
 
@@ -64,7 +64,7 @@ class Gpu(Target):
         return torch.cuda.get_device_capability()
 
     def run(self, kernel, *args):
-        """As the engine does: once to compile, then captured and replayed."""
+        """Run as the engine does: once to compile, and then captured and replayed."""
         inputs = [(arg, arg.clone()) for arg in args if isinstance(arg, torch.Tensor)]
         kernel(*args)
         graph = torch.cuda.CUDAGraph()

@@ -42,7 +42,7 @@ def random_matrix(kind, height, width, place=lambda tensor: tensor):
 
 
 def random_stack(kind, count, height, width, place=lambda tensor: tensor):
-    """In one block for each role, and as [count, height, width]."""
+    """Return a stack with one block per role, and its weights as [count, height, width]."""
     matrices, weights = zip(
         *(random_matrix(kind, height, width) for _ in range(count)), strict=True
     )

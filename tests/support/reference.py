@@ -20,7 +20,7 @@ def random_tokens(count, vocab=256):
 
 
 def scored(loaded, prompt, new_tokens):
-    """The whole sequence, and the log-probability given to each of its tokens but the first."""
+    """Return the whole sequence, and the log-probability of each token after the first."""
     request = engine.request(0, prompt, prompt_logprobs_from=1, max_new_tokens=new_tokens)
     (outputs,) = engine.generate(loaded, request)
     entries = list(outputs[0].prompt_logprobs) + [output.logprobs for output in outputs]

@@ -1,1 +1,1 @@
-"""LoRA adapters: which linear layers they can change, and the slots that hold them."""
+"""LoRA adapters: the linear layers that they can target, and the device memory that holds them."""

@@ -1,7 +1,7 @@
-"""Room on the device for the adapters of one batch.
+"""The adapter slots: device memory for the adapters that one batch can use.
 
-The slots exist before capture, and kernels read each row's slot and each slot's ranks from the
-device. So one graph serves any adapters, and to load one is to write into a slot.
+They are allocated before graph capture, and kernels read each row's adapter slot and its ranks from
+the device. So one graph serves any adapters, and loading one only writes to its adapter slot.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -13,23 +13,25 @@ import torch
 from torch import Tensor
 
 from server.core.device import Device
-from server.core.kernels import Kernels, LoraWeights
+from server.core.kernels import AddLora, Kernels, LoraWeights
 from server.errors import LaunchError
 from server.layers.lora.targets import Module
 
 
 class Matrices(NamedTuple):
-    """One rank's share of an adapter's change to one module, in host memory."""
+    """One rank's shard of an adapter's A and B for one module, in host memory."""
 
     a: Tensor  # [rank, width]
     b: Tensor  # [rank, height], already scaled
 
 
-AdapterWeights = Mapping[str, Matrices]  # by the module's name
-Targets = Mapping[str, Sequence[Module]]
+AdapterWeights = Mapping[str, Matrices]  # keyed by module name
+Targets = Mapping[str, Sequence[Module]]  # the modules that each linear layer fuses
 
 
 class LoraSlots:
+    """Invariants: the tensors never move, and `select` is called before each forward pass."""
+
     def __init__(
         self,
         targets: Targets,
@@ -41,41 +43,42 @@ class LoraSlots:
     ) -> None:
         self.count = count
         self._targets, self._kernels = targets, kernels
-        self._add: Callable[[Tensor, Tensor, LoraWeights], None] | None = None
-        most = max(map(len, targets.values()))
-        self._ranks = device.zeros((len(targets), count, most), torch.int32)
-        edges = [[0, *accumulate(each.height for each in own)] for own in targets.values()]
-        padded = [own + own[-1:] * (most + 1 - len(own)) for own in edges]
-        on_device = torch.tensor(padded, dtype=torch.int32).to(device.torch_device)
-        # One allocation, whose pages the CPU touches only as far as adapters fill them.
-        sizes = [count * max_rank * size for own in targets.values() for size in _sizes(own)]
-        spaces = iter(device.zeros((sum(sizes),), dtype).split(sizes))
+        self._add_lora: AddLora | None = None
+        max_parts = max(map(len, targets.values()))
+        self._ranks = device.zeros((len(targets), count, max_parts), torch.int32)
+        edges = [[0, *accumulate(part.height for part in parts)] for parts in targets.values()]
+        padded = [row + row[-1:] * (max_parts + 1 - len(row)) for row in edges]
+        device_edges = torch.tensor(padded, dtype=torch.int32).to(device.torch_device)
+        # One allocation. On the CPU, its pages take memory only as adapters are written to them.
+        sizes = [count * max_rank * size for parts in targets.values() for size in _sizes(parts)]
+        buffers = iter(device.zeros((sum(sizes),), dtype).split(sizes))
         self.layers = {
             name: LoraWeights(
-                next(spaces).view(count, len(own), max_rank, -1),
-                next(spaces).view(count, max_rank, -1),
+                next(buffers).view(count, len(parts), max_rank, -1),
+                next(buffers).view(count, max_rank, -1),
                 self._ranks[index],
-                on_device[index],
+                device_edges[index],
                 tuple(edges[index]),
             )
-            for index, (name, own) in enumerate(targets.items())
+            for index, (name, parts) in enumerate(targets.items())
         }
 
     @staticmethod
     def nbytes(targets: Targets, count: int, max_rank: int, dtype: torch.dtype) -> int:
-        return count * max_rank * sum(sum(_sizes(own)) for own in targets.values()) * dtype.itemsize
+        elements = sum(size for parts in targets.values() for size in _sizes(parts))
+        return count * max_rank * elements * dtype.itemsize
 
-    def select(self, slots: Tensor | None) -> None:
-        """Says which slot each row of the next linear layers has: from 1, or 0 for none."""
-        # The identity check does not look inside a `partial`, and these tensors are one step's.
-        self._add = None if slots is None else partial(self._kernels.lora(slots))
+    def select(self, row_slots: Tensor | None) -> None:
+        """Set each row's adapter slot for the next linear layers: from 1, or 0 for no adapter."""
+        # The `partial` hides this step's temporary tensors from the identity check.
+        self._add_lora = None if row_slots is None else partial(self._kernels.lora(row_slots))
 
-    def adapter_of(self, layer: str) -> Callable[[Tensor, Tensor], None] | None:
-        """What adds the selected adapters' term to that layer's output, if it has slots."""
-        return partial(self._adapt, layer) if layer in self.layers else None
+    def hook_for(self, layer: str) -> Callable[[Tensor, Tensor], None] | None:
+        """Return the function that adds LoRA to a layer's output, or None if it has no LoRA."""
+        return partial(self._add_to, layer) if layer in self.layers else None
 
     def write(self, slot: int, adapter: AdapterWeights) -> None:
-        """Commits an adapter in place, and reads all of it back."""
+        """Copy an adapter into an adapter slot, and read all of it back to verify it."""
         ranks, copies = torch.zeros(self._ranks[:, 0].shape, dtype=torch.int32), []
         for index, (name, layer) in enumerate(self.layers.items()):
             for part, module in enumerate(self._targets[name]):
@@ -91,14 +94,14 @@ class LoraSlots:
             if not torch.equal(target.cpu(), source):
                 raise LaunchError(
                     f"The content check failed for {name} in adapter slot {slot}. "
-                    "Start again; if it recurs, suspect the memory."
+                    "Restart the server. If this happens again, the memory may be faulty."
                 )
 
-    def _adapt(self, layer: str, x: Tensor, y: Tensor) -> None:
-        if self._add is not None:
-            self._add(x, y, self.layers[layer])
+    def _add_to(self, layer: str, x: Tensor, y: Tensor) -> None:
+        if self._add_lora is not None:
+            self._add_lora(x, y, self.layers[layer])
 
 
 def _sizes(modules: Sequence[Module]) -> tuple[int, int]:
-    """The elements of A and of B, for each slot and unit of rank."""
+    """Return the number of elements in A and in B, per adapter slot and per unit of rank."""
     return len(modules) * modules[0].width, sum(module.height for module in modules)

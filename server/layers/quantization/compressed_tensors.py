@@ -1,4 +1,4 @@
-"""compressed-tensors' config, which may describe FP8 or 4-bit integer weights."""
+"""Reads the config of compressed-tensors, which may describe FP8 or 4-bit integer weights."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -6,12 +6,12 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from server.files import parse
-from server.layers.quantization import QuantConfig, unsupported
+from server.layers.quantization.method import QuantConfig, unsupported
 
 _Size = Annotated[int, Meta(gt=0)]
 
 
-class _Weights(Struct):
+class _WeightScheme(Struct):
     type: str = "int"
     num_bits: int = 8
     symmetric: bool = True
@@ -21,25 +21,25 @@ class _Weights(Struct):
     actorder: str | bool | None = None
 
     @property
-    def lists_groups(self) -> bool:
-        """The other orders, "weight" and "static", leave the groups in place."""
+    def has_g_idx(self) -> bool:
+        """Return False for the orders "weight" and "static", which keep groups contiguous."""
         return self.actorder in (True, "group", "dynamic")
 
 
-class _Group(Struct):
-    weights: _Weights | None = None
+class _ConfigGroup(Struct):
+    weights: _WeightScheme | None = None
     format: str | None = None
 
 
-class _Config(Struct):
+class _CompressedTensorsConfig(Struct):
     format: str | None = None
-    config_groups: dict[str, _Group] = {}
+    config_groups: dict[str, _ConfigGroup] = {}
     sparsity_config: dict[str, Any] | None = None
     transform_config: dict[str, Any] | None = None
 
 
 def read_config(method: str, content: dict[str, Any], path: Path) -> QuantConfig:
-    config = parse(content, _Config, path)
+    config = parse(content, _CompressedTensorsConfig, path)
     if (config.sparsity_config or {}).get("format", "dense") != "dense":
         raise unsupported(path, f"{method} sparsity")
     if config.transform_config:
@@ -72,7 +72,7 @@ def read_config(method: str, content: dict[str, Any], path: Path) -> QuantConfig
         method,
         tuple(blocks),
         "w4a16",
-        act_order=any(weights.lists_groups for weights in schemes),
+        act_order=any(weights.has_g_idx for weights in schemes),
         has_zeros=not all(weights.symmetric for weights in schemes),
-        is_mixed=len({(weights.lists_groups, weights.symmetric) for weights in schemes}) > 1,
+        is_mixed=len({(weights.has_g_idx, weights.symmetric) for weights in schemes}) > 1,
     )

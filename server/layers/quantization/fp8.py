@@ -1,7 +1,7 @@
-"""FP8 (e4m3) weights, each beside a scale for the tensor, for each row or for each block.
+"""FP8 (e4m3) weights, with one scale per tensor, per row or per block.
 
-Where the device multiplies FP8 by FP8, a matrix's scales become a parameter named `NAME.scale`.
-Otherwise it stays as `packed.py` keeps it, or else is multiplied by its scales on the way in.
+If the device has an FP8 matmul, a matrix's scales become a parameter named `NAME.scale`. Otherwise
+the matrix stays in its file's layout (see `packed.py`), or is dequantized while it loads.
 """
 
 from __future__ import annotations
@@ -17,17 +17,16 @@ from server.errors import LaunchError
 from server.files import parse
 from server.layers.linear import LinearWeight
 from server.layers.parameters import Parameter, Part, Piece, Scale, Source
-from server.layers.quantization import (
+from server.layers.quantization.method import (
     FLOATS,
     QuantConfig,
-    QuantMethod,
     StoredTensors,
     as_matrix,
     take_part,
     take_typed,
     unsupported,
 )
-from server.layers.quantization.packed import count_packed, keep_packed
+from server.layers.quantization.packed import PackedMethod, keep_packed
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -39,8 +38,8 @@ FP8 = "float8_e4m3fn"
 BLOCK = 128
 Scaling = Literal["row", "block"]
 
-_SCALE_SUFFIXES = ("_scale", "_scale_inv")  # both multiply, whatever the second's name suggests
-# Activations are scaled as they come and the KV pool is not quantized; FP8 is symmetric.
+_SCALE_SUFFIXES = ("_scale", "_scale_inv")  # both are multipliers, despite the second name
+# Activations are scaled dynamically, the KV pool is not quantized, and FP8 is symmetric.
 _UNUSED_SUFFIXES = (
     *(f".{kind}_scale" for kind in ("input", "output", "q", "k", "v", "kv", "prob")),
     ".input_scale_ub",
@@ -49,7 +48,7 @@ _UNUSED_SUFFIXES = (
 _Size = Annotated[int, Meta(gt=0)]
 
 
-class _Config(Struct):
+class _Fp8Config(Struct):
     fmt: str = "e4m3"
     expert_dtype: str = "fp8"
     weight_block_size: tuple[_Size, _Size] | None = None
@@ -57,7 +56,7 @@ class _Config(Struct):
 
 
 def read_config(method: str, content: dict[str, Any], path: Path) -> QuantConfig:
-    config = parse(content, _Config, path)
+    config = parse(content, _Fp8Config, path)
     if method == "modelopt":
         algorithm = (config.quant_algo or "").upper()
         if algorithm not in ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO"):
@@ -71,7 +70,7 @@ def read_config(method: str, content: dict[str, Any], path: Path) -> QuantConfig
 
 
 class Fp8Weight:
-    """`scale` is float32: one for each row, or one for each 128 by 128 block."""
+    """An FP8 matrix with float32 scales: one per row, or one per 128 by 128 block."""
 
     def __init__(self, weight: Tensor, scale: Tensor, multiply: Callable[..., Tensor]) -> None:
         self.weight, self.scale = weight, scale
@@ -82,9 +81,7 @@ class Fp8Weight:
         return y if bias is None else y.add_(bias)
 
 
-class Method(QuantMethod):
-    config: QuantConfig
-
+class Fp8Method(PackedMethod):
     def why_unused(self, name: str) -> str | None:
         unused = name.endswith(_UNUSED_SUFFIXES)
         return "activation and KV scales, and zero points" if unused else None
@@ -97,7 +94,7 @@ class Method(QuantMethod):
 
     def describe(self, parameters: Sequence[Parameter]) -> str:
         kinds = set()
-        for scale in (piece.scale for p in parameters for piece in p.pieces if piece.scale):
+        for scale in filter(None, (piece.scale for p in parameters for piece in p.pieces)):
             if scale.block in self.config.blocks:
                 kinds.add("{}x{} block".format(*scale.block))
             else:
@@ -115,22 +112,21 @@ class Method(QuantMethod):
             if kernels and scaling and kernels.can_multiply(scaling, parameter):
                 pieces = tuple(replace(piece, scale=None) for piece in parameter.pieces)
                 layout.append(replace(parameter, dtype=FP8, pieces=pieces))
-                layout.append(_scales(parameter, scaling))
+                layout.append(_scale_parameter(parameter, scaling))
             else:
                 layout += kept.get(parameter.name, [parameter])
         return layout
 
     def summarize(self, layout: Sequence[Parameter], *, required: bool) -> list[str]:
-        kept = count_packed(layout) + sum(p.dtype == FP8 and not p.packing for p in layout)
-        widened = sum(any(piece.scale for piece in parameter.pieces) for parameter in layout)
-        dtype = layout[0].dtype
+        kept = self.count_packed(layout) + sum(p.dtype == FP8 and not p.packing for p in layout)
+        dequantized, dtype = self.count_dequantized(layout), layout[0].dtype
         if required and not kept:
             raise LaunchError(
                 f"--quantization {self.config.method} needs a GPU of capability 8.9 or more, and "
                 "an FP8 matmul in torch for this checkpoint's scales, or else the CPU's kernels. "
                 f"Leave the flag out to dequantize to {dtype}."
             )
-        return [f"FP8: {kept} matrices stay 8-bit, {widened} are dequantized to {dtype}"]
+        return [f"FP8: {kept} matrices stay 8-bit, {dequantized} are dequantized to {dtype}"]
 
     def linear_weight(self, weights: Weights, name: str) -> LinearWeight:
         if (scale := weights.find(f"{name}.scale")) is None:
@@ -154,11 +150,9 @@ class Method(QuantMethod):
         flat = as_matrix(source, found, stored) if part.rows and len(source.shape) == 3 else source
         (rows, columns), height = weight.shape, part.shape[-2]
         for block in (*self.config.blocks, (height, columns), (1, columns)):
+            expected = -(-rows // block[0]), -(-columns // block[1])
             crosses_experts = part.rows and height % block[0]
-            if (
-                flat.shape == (-(-rows // block[0]), -(-columns // block[1]))
-                and not crosses_experts
-            ):
+            if flat.shape == expected and not crosses_experts:
                 return Scale(flat, block)
         raise LaunchError(
             f"{stored.where(found)} has the shape {list(source.shape)}, which for a weight of "
@@ -168,7 +162,7 @@ class Method(QuantMethod):
 
 
 def _scaling(parameter: Parameter) -> Scaling | None:
-    """How a matrix would be scaled if it stayed 8-bit, if its pieces agree on that."""
+    """Return the scaling for an FP8 matmul, or None if the pieces do not agree on one."""
     kinds = {_piece_scaling(piece) for piece in parameter.pieces}
     return kinds.pop() if parameter.kind == "linear" and len(kinds) == 1 else None
 
@@ -182,8 +176,8 @@ def _piece_scaling(piece: Piece) -> Scaling | None:
     return "block" if aligned and piece.scale.block == (BLOCK, BLOCK) else None
 
 
-def _scales(parameter: Parameter, scaling: Scaling) -> Parameter:
-    """Each part of a fused matrix keeps its own: a per-tensor scale is repeated down its rows."""
+def _scale_parameter(parameter: Parameter, scaling: Scaling) -> Parameter:
+    """Plan a matrix's scales. Per-tensor scales become per-row, so that fused parts can differ."""
     pieces = []
     for piece in parameter.pieces:
         assert piece.scale is not None

@@ -1,7 +1,7 @@
-"""4-bit integer weights: AWQ, GPTQ and compressed-tensors' W4A16.
+"""4-bit integer weights: AWQ, GPTQ and the W4A16 of compressed-tensors.
 
 All three mean `(value - zero) * scale`, with a zero point and a scale for each output and group of
-inputs. They differ in how they pack the values, and `packed.py` keeps each as it is.
+inputs. They differ only in how values are packed, and `packed.py` keeps each packing as it is.
 """
 
 from __future__ import annotations
@@ -14,35 +14,21 @@ from msgspec import Meta, Struct
 
 from server.errors import LaunchError
 from server.files import parse
-from server.layers.parameters import (
-    WORD,
-    Int4,
-    Parameter,
-    ParameterSpec,
-    Part,
-    Piece,
-    Scale,
-    Source,
-)
-from server.layers.quantization import (
+from server.layers.parameters import WORD, Int4, Parameter, ParameterSpec, Part, Piece, Scale
+from server.layers.quantization.method import (
     FLOATS,
     QuantConfig,
-    QuantMethod,
     StoredTensors,
     take_typed,
     unsupported,
 )
-from server.layers.quantization.packed import (
-    INPUT_MAJOR,
-    PER_ELEMENT,
-    count_packed,
-    keep_packed,
-)
+from server.layers.quantization.packed import INPUT_MAJOR, PER_ELEMENT, PackedMethod, keep_packed
 
 if TYPE_CHECKING:
     from server.core.device import Device
+    from server.layers.parameters import Source
 
-_NAMES = {
+_CANONICAL_NAMES = {
     "qweight": "weight",
     "weight_packed": "weight",
     "scales": "weight_scale",
@@ -50,12 +36,12 @@ _NAMES = {
     "g_idx": "weight_g_idx",
 }
 _FUSED_SUFFIXES = ("", "_packed", ".weight")  # quantizers name a stack of experts in several ways
-_ZERO_BIASES = {"gptq": 1, "gptq_v2": 0}  # the first format stores each zero point less one
+_ZERO_BIASES = {"gptq": 1, "gptq_v2": 0}  # version 1 stores each zero point minus one
 _UNUSED_SCALES = tuple(f".{kind}_scale" for kind in ("input", "output", "q", "k", "v"))
 _GroupSize = Annotated[int, Meta(ge=-1)]
 
 
-class _Override(Struct):
+class _LayerOverride(Struct):
     """GPTQModel's settings for the layers that match a pattern."""
 
     bits: int = 4
@@ -63,7 +49,7 @@ class _Override(Struct):
     desc_act: bool = False
 
 
-class _Config(Struct):
+class _Int4Config(Struct):
     bits: int = 4
     group_size: _GroupSize = 128
     version: str | None = None
@@ -73,23 +59,24 @@ class _Config(Struct):
     format: str | None = None
     is_marlin_format: bool = False
     pack_dtype: str = "int32"
-    dynamic: dict[str, _Override | bool | None] | None = None
+    dynamic: dict[str, _LayerOverride | bool | None] | None = None
 
 
 def read_config(method: str, content: dict[str, Any], path: Path) -> QuantConfig:
-    config = parse(content, _Config, path)
-    dynamic = (config.dynamic or {}).items()
-    overrides = [o for pattern, o in dynamic if isinstance(o, _Override) and pattern[:2] != "-:"]
-    everywhere: list[_Config | _Override] = [config, *overrides]
-    for each in everywhere:
-        if each.bits != 4:
-            raise unsupported(path, f"{method} in {each.bits} bits")
+    config = parse(content, _Int4Config, path)
+    settings: list[_Int4Config | _LayerOverride] = [config]
+    for pattern, override in (config.dynamic or {}).items():
+        if isinstance(override, _LayerOverride) and not pattern.startswith("-:"):  # "-:" excludes
+            settings.append(override)
+    for setting in settings:
+        if setting.bits != 4:
+            raise unsupported(path, f"{method} in {setting.bits} bits")
     if config.pack_dtype.removeprefix("torch.") != "int32":
         raise unsupported(path, f"{method} packed in {config.pack_dtype}")
-    blocks = tuple((1, size) for each in everywhere if (size := each.group_size or 0) > 0)
+    blocks = tuple((1, size) for setting in settings if (size := setting.group_size or 0) > 0)
     format = "marlin" if config.is_marlin_format else config.checkpoint_format or config.format
     if method == "awq":
-        if config.backend == "llm-awq":  # which leaves `version` at its default
+        if config.backend == "llm-awq":  # llm-awq leaves `version` at its default
             raise unsupported(path, "awq's llm-awq layout")
         version = (config.version or format or "gemm").lower().removeprefix("awqlinearversion.")
         if version != "gemm":
@@ -97,16 +84,14 @@ def read_config(method: str, content: dict[str, Any], path: Path) -> QuantConfig
         return QuantConfig(method, blocks, "awq")
     if (format := (format or "gptq").lower()) not in _ZERO_BIASES:
         raise unsupported(path, f"gptq's {format} layout")
-    act_order = any(each.desc_act for each in everywhere)
+    act_order = any(setting.desc_act for setting in settings)
     return QuantConfig(method, blocks, "gptq", act_order=act_order, zero_bias=_ZERO_BIASES[format])
 
 
-class Method(QuantMethod):
-    config: QuantConfig
-
+class Int4Method(PackedMethod):
     def canonical(self, name: str) -> str:
         module, dot, last = name.rpartition(".")
-        return module + dot + _NAMES.get(last, last)
+        return module + dot + _CANONICAL_NAMES.get(last, last)
 
     def why_unused(self, name: str) -> str | None:
         if name.endswith(".weight_g_idx") and not self.config.act_order:
@@ -130,14 +115,14 @@ class Method(QuantMethod):
         name, layout = part.name, self.config.layout
         if len(part.shape) != 2 or stored.take(name).dtype != "int32":
             return super().plan_piece(part, stored)
-        (height, width), (down, across) = part.shape, PER_ELEMENT[layout]
+        (height, width), (outputs_per_word, inputs_per_word) = part.shape, PER_ELEMENT[layout]
 
         def take(suffix: str, outputs: int, inputs: int) -> Source:
             shape = (inputs, outputs) if layout in INPUT_MAJOR else (outputs, inputs)
             dtypes = FLOATS if suffix == "_scale" else ("int32",)
             return take_typed(stored, name + suffix, dtypes, shape)
 
-        values = take("", -(-height // down), -(-width // across))
+        values = take("", -(-height // outputs_per_word), -(-width // inputs_per_word))
         group_size = self._group_size(f"{name}_scale", width, stored)
         groups = -(-width // group_size)
         scale = Scale(take("_scale", height, groups), (1, group_size))
@@ -147,7 +132,7 @@ class Method(QuantMethod):
         if stored.has(f"{name}_g_idx") or (self.config.act_order and is_uniform):
             indices = take_typed(stored, f"{name}_g_idx", ("int32",), (width,))
         if layout == "gptq" and stored.has(bias := name.removesuffix("weight") + "bias"):
-            stored.take(bias)  # AutoGPTQ saved one of zeros for each layer that had none
+            stored.take(bias)  # AutoGPTQ saved a bias of zeros for each layer that had none
         int4 = Int4(layout, zeros, indices if groups > 1 else None, self.config.zero_bias)
         return Piece(values, part.spans, scale, int4=int4)
 
@@ -161,17 +146,17 @@ class Method(QuantMethod):
         return [held for p in parameters for held in kept.get(p.name, [p])]
 
     def summarize(self, layout: Sequence[Parameter], *, required: bool) -> list[str]:
-        kept, dtype = count_packed(layout), layout[0].dtype
-        widened = sum(any(piece.scale for piece in parameter.pieces) for parameter in layout)
+        kept = self.count_packed(layout)
+        dequantized, dtype = self.count_dequantized(layout), layout[0].dtype
         if required and not kept:
             raise LaunchError(
                 f"--quantization {self.config.method} finds no matrix that can stay 4-bit. "
                 f"Leave the flag out to dequantize to {dtype}."
             )
-        return [f"INT4: {kept} matrices stay 4-bit, {widened} are dequantized to {dtype}"]
+        return [f"INT4: {kept} matrices stay 4-bit, {dequantized} are dequantized to {dtype}"]
 
     def _group_size(self, scales: str, width: int, stored: StoredTensors) -> int:
-        """The one of the config's sizes that gives this many scales, or else the whole width."""
+        """Infer the group size from the number of scales: a configured size, or the full width."""
         shape = stored.take(scales).shape
         groups = shape[0] if self.config.layout in INPUT_MAJOR else shape[-1]
         for size in (width, *(size for _, size in self.config.blocks)):

@@ -1,7 +1,7 @@
-"""Quantized matrices that stay in memory just as their files have them, so they can be mapped.
+"""Quantized matrices that stay in their files' layout, so that the files can be mapped.
 
-Part `i` of a weight becomes the parameter `NAME.i`, beside `NAME.i.scales` and perhaps `.zeros`
-and `.indices`. Experts are all of one shape, so each of those four is a stack of them all.
+Part `i` of a weight becomes the parameters `NAME.i` and `NAME.i.scales`, and sometimes `.zeros` and
+`.indices`. These are its four roles. Experts all have one shape, so each role stacks all of them.
 """
 
 from __future__ import annotations
@@ -11,28 +11,28 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from msgspec.structs import replace
 
-from server.core.kernels import matrices
+from server.core.kernels import Blocks, RoutedExperts, split_matrices
 from server.layers.parameters import WORD, Layout, Packing, Parameter, Piece, Source, Span
+from server.layers.quantization.method import QuantConfig, QuantMethod
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from server.core.config import ExpertsConfig
-    from server.core.kernels import RoutedExperts
     from server.layers.linear import LinearWeight
     from server.layers.weights import Weights
 
-INPUT_MAJOR = ("awq", "gptq")  # the layouts that are stored transposed
+INPUT_MAJOR = ("awq", "gptq")  # the layouts that are stored as [inputs, outputs]
 ROLES = ("", ".scales", ".zeros", ".indices")
-# The outputs and the inputs in one stored element.
+# How many outputs and inputs one stored element holds.
 PER_ELEMENT: dict[Layout, tuple[int, int]] = {
     "awq": (WORD, 1),
     "gptq": (1, WORD),
     "w4a16": (1, WORD),
     "fp8": (1, 1),
 }
-_SCALES_APART = 16  # outputs that share a scale must be whole vectors of the CPU's kernels
-_MOST_LISTED_GROUPS = 1024  # with act-order, those kernels keep a table of groups on the stack
+_CPU_LANES = 16  # outputs that share a scale must fill whole vectors in the CPU's kernels
+_MAX_ACT_ORDER_GROUPS = 1024  # the CPU's kernels keep a table of the groups on the stack
 
 
 class PackedMatrix(NamedTuple):
@@ -44,13 +44,13 @@ class PackedMatrix(NamedTuple):
 
 
 class PackedStack(NamedTuple):
-    """Matrices of one packing. Each role has them in turn: in one block, or in a block each."""
+    """Matrices with the same packing. Each role is one block, or one block per matrix."""
 
     packing: Packing
-    roles: Sequence[Sequence[Tensor] | None]
+    roles: Sequence[Blocks | None]
 
     def matrices(self, count: int) -> list[PackedMatrix]:
-        values, scales, *others = (blocks and matrices(blocks, count) for blocks in self.roles)
+        values, scales, *others = (role and split_matrices(role, count) for role in self.roles)
         assert values and scales
         return [
             PackedMatrix(self.packing, values[i], scales[i], *(r[i] if r else None for r in others))
@@ -59,15 +59,49 @@ class PackedStack(NamedTuple):
 
 
 class PackedKernels(Protocol):
-    """What a device gives for the method "packed". Activations are not quantized."""
+    """The result of `Device.quantized_kernels("packed")`. These dequantize weights on the fly."""
 
-    keeps_dense_fp8: bool  # otherwise only experts are worth keeping so
+    keeps_dense_fp8: bool  # if False, only FP8 experts stay packed
 
     def weight(self, parts: Sequence[PackedMatrix]) -> LinearWeight: ...
 
     def experts(
         self, config: ExpertsConfig, gate_up: PackedStack, down: PackedStack
     ) -> RoutedExperts: ...
+
+
+class PackedMethod(QuantMethod):
+    """The base of the methods whose matrices can stay packed."""
+
+    config: QuantConfig
+
+    def linear_weight(self, weights: Weights, name: str) -> LinearWeight:
+        if not (stacks := self._stacks(weights, name)):
+            return super().linear_weight(weights, name)
+        kernels: PackedKernels = weights.device.quantized_kernels("packed")
+        return kernels.weight([stack.matrices(1)[0] for stack in stacks])
+
+    def experts(self, weights: Weights, config: ExpertsConfig) -> RoutedExperts:
+        if not (down := self._stacks(weights, "down")):
+            return super().experts(weights, config)
+        kernels: PackedKernels = weights.device.quantized_kernels("packed")
+        return kernels.experts(config, self._stacks(weights, "gate_up")[0], down[0])
+
+    @staticmethod
+    def count_packed(layout: Sequence[Parameter]) -> int:
+        """Count the packed weights. A fused matrix counts once, and so do a layer's experts."""
+        return len({_owner(parameter) for parameter in layout if parameter.packing})
+
+    @staticmethod
+    def count_dequantized(layout: Sequence[Parameter]) -> int:
+        return sum(any(piece.scale for piece in parameter.pieces) for parameter in layout)
+
+    def _stacks(self, weights: Weights, name: str) -> list[PackedStack]:
+        stacks: list[PackedStack] = []
+        while (part := f"{weights.prefix}{name}.{len(stacks)}") in self.packings:
+            roles = [weights.tensors.get(part + role) for role in ROLES]
+            stacks.append(PackedStack(self.packings[part], roles))
+        return stacks
 
 
 def layout_of(piece: Piece) -> Layout:
@@ -77,85 +111,64 @@ def layout_of(piece: Piece) -> Layout:
 def packing_of(piece: Piece) -> Packing:
     assert piece.scale is not None
     (height, width), (left, right) = piece.shape, piece.spans[1]
-    tall, wide = piece.scale.block
-    skip = left % wide
+    block_height, group_size = piece.scale.block
+    skip = left % group_size
     if piece.int4 and piece.int4.indices:
         skip = 0
-    elif left // wide == (right - 1) // wide:
-        wide, skip = width, 0
+    elif left // group_size == (right - 1) // group_size:
+        group_size, skip = width, 0
     bias = piece.int4.zero_bias if piece.int4 else 0
-    return Packing(layout_of(piece), height, width, min(tall, height), wide, skip, bias)
+    block_height = min(block_height, height)
+    return Packing(layout_of(piece), height, width, block_height, group_size, skip, bias)
 
 
 def stored_pieces(piece: Piece) -> list[Piece | None]:
-    """What each role takes from the file. A word or a scale that is partly inside comes whole."""
+    """Return each role's block of the file, extended to whole words and whole scale blocks."""
     assert piece.scale is not None
-    layout, (outputs, inputs), (tall, wide) = layout_of(piece), piece.spans, piece.scale.block
+    layout, (outputs, inputs) = layout_of(piece), piece.spans
+    block_height, group_size = piece.scale.block
     zeros, indices = (piece.int4.zeros, piece.int4.indices) if piece.int4 else (None, None)
     # With act-order, any input may be in any group.
-    groups = _covering((0, indices.shape[0]) if indices else inputs, wide)
+    groups = _covering((0, indices.shape[0]) if indices else inputs, group_size)
 
-    def block(source: Source, down: Span, across: Span) -> Piece:
-        return Piece(source, (across, down) if layout in INPUT_MAJOR else (down, across))
+    def block(source: Source, *spans: Span) -> Piece:
+        return Piece(source, spans[::-1] if layout in INPUT_MAJOR else spans)
 
     return [
         block(piece.source, *map(_covering, piece.spans, PER_ELEMENT[layout])),
-        block(piece.scale.source, _covering(outputs, tall), groups),
+        block(piece.scale.source, _covering(outputs, block_height), groups),
         block(zeros, _covering(outputs, WORD), groups) if zeros else None,
         Piece(indices, (inputs,), bound=groups[1]) if indices else None,
     ]
 
 
 def keep_packed(parameters: Sequence[Parameter]) -> dict[str, list[Parameter]]:
-    """For each that the kernels can read as it is stored, the parameters that hold it."""
-    kept = {p.name: held for p in parameters if (held := _packed(p))}
-    # A layer's experts go through one kernel or through the other.
-    widened = {_owner(p) for p in parameters if p.kind == "experts" and p.name not in kept}
+    """Map each parameter that can stay packed to the parameters that will hold its roles."""
+    kept = {p.name: held for p in parameters if (held := _packed_parameters(p))}
+    # One kernel runs all of a layer's experts, so gate_up and down must agree.
+    unpacked = {_owner(p) for p in parameters if p.kind == "experts" and p.name not in kept}
     for parameter in parameters:
-        if parameter.kind == "experts" and _owner(parameter) in widened:
+        if parameter.kind == "experts" and _owner(parameter) in unpacked:
             kept.pop(parameter.name, None)
     return kept
 
 
 def stored_bytes(parameter: Parameter) -> int:
-    """With its scales and zero points, or in memory's type if it is not quantized."""
+    """Return the packed size with scales and zero points, or the size in memory if unquantized."""
     if not all(piece.scale for piece in parameter.pieces):
         return parameter.nbytes
     return sum(role.nbytes for piece in parameter.pieces for role in stored_pieces(piece) if role)
 
 
-def count_packed(layout: Sequence[Parameter]) -> int:
-    """A fused matrix counts once, and so does a stack of experts."""
-    return len({_owner(parameter) for parameter in layout if parameter.packing})
-
-
-def packed_weight(weights: Weights, name: str) -> LinearWeight:
-    kernels: PackedKernels = weights.device.quantized_kernels("packed")
-    return kernels.weight([stack.matrices(1)[0] for stack in _stacks(weights, name)])
-
-
-def packed_experts(weights: Weights, config: ExpertsConfig) -> RoutedExperts:
-    kernels: PackedKernels = weights.device.quantized_kernels("packed")
-    return kernels.experts(config, _stacks(weights, "gate_up")[0], _stacks(weights, "down")[0])
-
-
-def _stacks(weights: Weights, name: str) -> list[PackedStack]:
-    stacks: list[PackedStack] = []
-    packings = weights.quantization.packings
-    while (part := f"{weights.prefix}{name}.{len(stacks)}") in packings:
-        stacks.append(PackedStack(packings[part], [weights.tensors.get(part + r) for r in ROLES]))
-    return stacks
-
-
-def _packed(parameter: Parameter) -> list[Parameter]:
+def _packed_parameters(parameter: Parameter) -> list[Parameter]:
     pieces = parameter.pieces
-    if parameter.kind not in ("linear", "experts") or not all(map(_is_whole, pieces)):
+    if parameter.kind not in ("linear", "experts") or not all(map(_is_packable, pieces)):
         return []
     packings, stored = list(map(packing_of, pieces)), list(map(stored_pieces, pieces))
     if len({indices is None for *_, indices in stored}) > 1:
         return []
     if parameter.kind == "linear":
-        parts = [[each] for each in stored]
+        parts = [[roles] for roles in stored]
     elif len(set(packings)) == len({zeros is None for _, _, zeros, _ in stored}) == 1:
         parts = [stored]
     else:
@@ -173,21 +186,18 @@ def _packed(parameter: Parameter) -> list[Parameter]:
     return held
 
 
-def _is_whole(piece: Piece) -> bool:
-    """Whether it is quantized, and begins and ends where the kernels can."""
+def _is_packable(piece: Piece) -> bool:
+    """Return True if a piece is quantized, and its edges are aligned as the kernels need."""
     if piece.scale is None or piece.interleaved:
         return False
-    (top, bottom), (tall, _), packing = piece.rows, piece.scale.block, packing_of(piece)
-    edges = [*piece.spans[1], packing.group_size]
-    if piece.int4:
-        edges += [top, bottom] if piece.int4.zeros else []
-        if (
-            piece.int4.indices
-            and piece.int4.indices.shape[0] > _MOST_LISTED_GROUPS * packing.group_size
-        ):
-            return False
-    is_aligned = tall == 1 or top % tall == tall % _SCALES_APART == 0
-    return (is_aligned or top // tall == (bottom - 1) // tall) and not any(e % WORD for e in edges)
+    (first, stop), (block_height, _) = piece.rows, piece.scale.block
+    group_size, int4 = packing_of(piece).group_size, piece.int4
+    if int4 and int4.indices and int4.indices.shape[0] > _MAX_ACT_ORDER_GROUPS * group_size:
+        return False
+    edges = [*piece.spans[1], group_size, *(piece.rows if int4 and int4.zeros else ())]
+    is_aligned = block_height == 1 or first % block_height == block_height % _CPU_LANES == 0
+    in_one_block = first // block_height == (stop - 1) // block_height
+    return (is_aligned or in_one_block) and not any(edge % WORD for edge in edges)
 
 
 def _covering(span: Span, unit: int) -> Span:
@@ -195,5 +205,5 @@ def _covering(span: Span, unit: int) -> Span:
 
 
 def _owner(parameter: Parameter) -> str:
-    """The weight that has this part, or the layer that has these experts."""
+    """Return the name of the weight that has this part, or of the layer that has these experts."""
     return parameter.name.rpartition(".")[0]

@@ -1,1 +1,1 @@
-"""One module for each `model_type`, with a `FAMILY`. None imports torch, or another."""
+"""One module per `model_type`, each with a `FAMILY`. None imports torch or another family."""

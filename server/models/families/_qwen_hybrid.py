@@ -1,6 +1,5 @@
-"""What Qwen3-Next and Qwen3.5 share: gated delta nets, and gated attention every few layers."""
+"""The base of Qwen3-Next and Qwen3.5: gated delta nets, with gated attention every few layers."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -12,14 +11,14 @@ from server.errors import LaunchError
 from server.files import parse
 from server.layers.delta_net import GatedDeltaNet
 from server.layers.gated_attention import GatedAttention
-from server.models.family import Family, LayerSpec
+from server.models.families._qwen import with_qwen3_attention
+from server.models.family import Family, LayerSpec, layers_of_type
 
 _Count = Annotated[int, Meta(gt=0, le=2**16)]
-_HeadSize = Annotated[int, Meta(gt=0, le=512)]  # the kernels keep a head's state close at hand
+_HeadSize = Annotated[int, Meta(gt=0, le=512)]  # the kernels hold a head's state in L1 or registers
 
 
-class _Keys(Struct):
-    attention_bias: bool = False
+class _HybridKeys(Struct):
     layer_types: list[Literal["linear_attention", "full_attention"]] | None = None
     full_attention_interval: _Count = 4
     linear_num_key_heads: _Count = 16
@@ -30,9 +29,9 @@ class _Keys(Struct):
 
 
 class QwenHybrid(Family):
-    """Text has the same position on each of Qwen3.5's three axes, so its RoPE is the plain one."""
+    """Text has the same position on all three axes of Qwen3.5's RoPE, so plain RoPE applies."""
 
-    defaults: ClassVar[Mapping[str, object]] = {
+    defaults: ClassVar[dict[str, Any]] = {
         "max_position_embeddings": 32768,
         "num_key_value_heads": 4,
         "head_dim": 256,
@@ -42,7 +41,7 @@ class QwenHybrid(Family):
     grouped: ClassVar[bool] = False  # as in `DeltaNetConfig`
 
     def configure(self, config: ModelConfig, content: dict[str, Any], path: Path) -> ModelConfig:
-        keys = parse(content, _Keys, path)
+        keys = parse(content, _HybridKeys, path)
         if keys.linear_num_value_heads % keys.linear_num_key_heads:
             raise LaunchError(
                 f"{path} has {keys.linear_num_value_heads} value heads in its delta nets, which "
@@ -57,15 +56,9 @@ class QwenHybrid(Family):
             grouped=self.grouped,
             layers=_linear_layers(keys, config.num_layers, path),
         )
-        return replace(
-            config,
-            qkv_bias=keys.attention_bias,
-            o_bias=keys.attention_bias,
-            qk_norm=True,
-            attention_gate=True,
-            norm_offset=1.0,
-            delta_net=delta_net if delta_net.layers else None,
-        )
+        config = with_qwen3_attention(config, content, path)
+        recurrent = delta_net if delta_net.layers else None
+        return replace(config, attention_gate=True, norm_offset=1.0, delta_net=recurrent)
 
     def windows(self, content: dict[str, Any], path: Path) -> list[int]:
         return []
@@ -80,15 +73,12 @@ class Qwen35(QwenHybrid):
     class_prefix = "Qwen3_5"
 
 
-def _linear_layers(keys: _Keys, count: int, path: Path) -> tuple[int, ...]:
+def _linear_layers(keys: _HybridKeys, count: int, path: Path) -> tuple[int, ...]:
     if (types := keys.layer_types) is None:
         layers = tuple(i for i in range(count) if (i + 1) % keys.full_attention_interval)
-    elif len(types) < count:
-        raise LaunchError(
-            f"{path} has {count} layers, but {len(types)} layer_types. Give one for each layer."
-        )
     else:
-        layers = tuple(i for i in range(count) if types[i] == "linear_attention")
+        is_linear = layers_of_type("linear_attention", types, count, path)
+        layers = tuple(i for i in range(count) if is_linear[i])
     if len(layers) == count:
         raise LaunchError(
             f"{path} has no full_attention among its layer_types, which is not supported. "

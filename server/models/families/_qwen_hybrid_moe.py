@@ -1,8 +1,7 @@
-"""The hybrids that are mixtures of experts, with one more expert that every token uses."""
+"""The hybrid Qwen families that are also mixtures of experts, with a shared expert."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
@@ -13,33 +12,28 @@ from server.models.families._qwen_hybrid import QwenHybrid
 from server.models.families._qwen_moe import QwenMoe, read_experts
 
 
-class _Keys(Struct):
+class _HybridMoeKeys(Struct):
     shared_expert_intermediate_size: Annotated[int, Meta(gt=0, le=2**31)] = 512
 
 
 class QwenHybridMoe(QwenHybrid, QwenMoe):
-    defaults: ClassVar[Mapping[str, object]] = {
-        **QwenHybrid.defaults,
+    defaults = QwenHybrid.defaults | {
         "intermediate_size": 5632,
         "num_key_value_heads": 2,
         "moe_intermediate_size": 512,
     }
 
     def configure(self, config: ModelConfig, content: dict[str, Any], path: Path) -> ModelConfig:
-        shared_width = parse(content, _Keys, path).shared_expert_intermediate_size
+        shared_width = parse(content, _HybridMoeKeys, path).shared_expert_intermediate_size
         experts = read_experts(content, path, shared_width)
         return replace(super().configure(config, content, path), experts=experts)
 
 
 class Qwen35Moe(QwenHybridMoe):
     class_prefix = "Qwen3_5Moe"
-    defaults: ClassVar[Mapping[str, object]] = {
-        **QwenHybridMoe.defaults,
-        "num_experts": 256,
-        "num_experts_per_tok": 8,
-    }
+    defaults = QwenHybridMoe.defaults | {"num_experts": 256, "num_experts_per_tok": 8}
 
     def configure(self, config: ModelConfig, content: dict[str, Any], path: Path) -> ModelConfig:
-        """transformers fixes these keys for this family, whatever the file says."""
+        """Override the keys that transformers hard-codes for this family."""
         fixed = {"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": []}
         return super().configure(config, content | fixed, path)

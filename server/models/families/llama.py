@@ -1,4 +1,4 @@
-"""Llama, and the models that borrow its layout, such as SmolLM2."""
+"""Llama, and the models that use its architecture, such as SmolLM2."""
 
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from server.files import parse
 from server.models.family import Family
 
 
-class _Keys(Struct):
+class _LlamaKeys(Struct):
     attention_bias: bool = False
     mlp_bias: bool = False
 
@@ -20,7 +20,7 @@ class Llama(Family):
     class_prefix = "Llama"
 
     def configure(self, config: ModelConfig, content: dict[str, Any], path: Path) -> ModelConfig:
-        keys = parse(content, _Keys, path)
+        keys = parse(content, _LlamaKeys, path)
         bias = keys.attention_bias
         return replace(config, qkv_bias=bias, o_bias=bias, mlp_bias=keys.mlp_bias)
 

@@ -1,8 +1,7 @@
-"""Qwen1.5's and Qwen2's mixtures of experts, with one more expert that every token uses."""
+"""The mixtures of experts of Qwen1.5 and Qwen2, which have a shared expert."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
@@ -12,15 +11,14 @@ from server.files import parse
 from server.models.families._qwen_moe import QwenMoe, read_experts
 
 
-class _Keys(Struct):
+class _Qwen2MoeKeys(Struct):
     qkv_bias: bool = True
     shared_expert_intermediate_size: Annotated[int, Meta(gt=0, le=2**31)] = 5632
 
 
 class Qwen2Moe(QwenMoe):
     class_prefix = "Qwen2Moe"
-    defaults: ClassVar[Mapping[str, object]] = {
-        **QwenMoe.defaults,
+    defaults = QwenMoe.defaults | {
         "intermediate_size": 5632,
         "num_key_value_heads": 16,
         "num_experts": 60,
@@ -29,7 +27,7 @@ class Qwen2Moe(QwenMoe):
     }
 
     def configure(self, config: ModelConfig, content: dict[str, Any], path: Path) -> ModelConfig:
-        keys = parse(content, _Keys, path)
+        keys = parse(content, _Qwen2MoeKeys, path)
         experts = read_experts(content, path, keys.shared_expert_intermediate_size)
         return replace(config, qkv_bias=keys.qkv_bias, experts=experts)
 

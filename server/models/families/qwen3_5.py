@@ -1,4 +1,4 @@
-"""Dense Qwen3.5 as it is published, with a vision encoder that is left unread."""
+"""Dense Qwen3.5 as published. Its vision encoder is not loaded."""
 
 from server.models.families._qwen_hybrid import Qwen35
 

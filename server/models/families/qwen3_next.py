@@ -1,15 +1,11 @@
 """Qwen3-Next: a hybrid mixture of experts, whose projections group their rows by key head."""
 
-from collections.abc import Mapping
-from typing import ClassVar
-
 from server.models.families._qwen_hybrid_moe import QwenHybridMoe
 
 
 class Qwen3Next(QwenHybridMoe):
     class_prefix = "Qwen3Next"
-    defaults: ClassVar[Mapping[str, object]] = {
-        **QwenHybridMoe.defaults,
+    defaults = QwenHybridMoe.defaults | {
         "num_experts": 512,
         "num_experts_per_tok": 10,
         "norm_topk_prob": True,

@@ -1,16 +1,15 @@
-"""The CPU: C kernels that read the weights where they lie, and graphs of calls to them."""
+"""The CPU platform: C kernels that read mapped weights in place, and graphs of calls to them."""
 
 from server.platforms.platform import Platform
 
 PLATFORM = Platform(
     name="cpu",
     attention_backend="native",
-    backend_aliases=("sparse",),
     max_running_requests=32,
     chunked_prefill_size=256,
     weights_on_host=True,
     cache_variables={},
-    # Torch's threads only sample. If they spun afterwards, they would take the kernels' cores.
+    # Torch's threads only sample. If they spun afterwards, they would compete with the kernels.
     environment={"OMP_WAIT_POLICY": "passive"},
     trims_torch=True,
     idle_settings=("base_gpu_id",),

@@ -1,4 +1,6 @@
-"""Collectives between the C kernels. Each cuts a graph, and runs from Python at that point."""
+"""Collectives for the C kernels. A graph pauses at each one, and runs it from Python."""
+
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -15,18 +17,21 @@ class StreamGroup(TorchProcessGroup):
         self._stream = stream
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        def add_in_rank_order(rows: int) -> None:
-            # Gloo's ring adds in an order that depends on a row's place in the batch.
-            first, *others = self.all_gather(x[:rows])
-            x[:rows] = sum(others, first)
-
         if self.size > 1:
-            self._stream.on_host(add_in_rank_order, len(x), x)
+            self._stream.on_host(partial(self._sum_in_rank_order, x), len(x), x)
         return x
 
     def all_gather_columns(self, x: Tensor, total: int) -> Tensor:
         if self.size == 1:
             return x
-        out, gather = self._stream.empty(len(x), total), super().all_gather_columns
-        self._stream.on_host(lambda rows: out[:rows].copy_(gather(x[:rows], total)), len(x), x, out)
+        out = self._stream.empty(len(x), total)
+        self._stream.on_host(partial(self._gather_columns, x, out), len(x), x, out)
         return out
+
+    def _sum_in_rank_order(self, x: Tensor, rows: int) -> None:
+        # Gloo's ring all-reduce adds in an order that depends on a row's position in the batch.
+        first, *others = self.all_gather(x[:rows])
+        x[:rows] = sum(others, first)
+
+    def _gather_columns(self, x: Tensor, out: Tensor, rows: int) -> None:
+        out[:rows].copy_(super().all_gather_columns(x[:rows], out.shape[1]))

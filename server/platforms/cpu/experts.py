@@ -1,34 +1,24 @@
-"""Routed experts through the kernels of `csrc/experts.c`."""
+"""Routed experts, implemented by `csrc/experts.c`."""
 
-from collections.abc import Sequence
-
-import torch
-from torch import Tensor
+from torch import Tensor, int32
 
 from server.core.config import ExpertsConfig
-from server.core.kernels import matrices
-from server.platforms.cpu.kernels import DTYPES
-from server.platforms.cpu.stream import AddressTable, Argument, Stream
+from server.core.kernels import Blocks, split_matrices
+from server.platforms.cpu.stream import DTYPES, AddressTable, Argument, Stream
 
 
 class NativeExperts:
-    def __init__(
-        self,
-        stream: Stream,
-        config: ExpertsConfig,
-        gate_up: Sequence[Tensor],
-        down: Sequence[Tensor],
-    ) -> None:
+    def __init__(self, stream: Stream, config: ExpertsConfig, gate_up: Blocks, down: Blocks):
         self._stream, self._config = stream, config
-        self.gate_up = AddressTable(matrices(gate_up, 2 * config.count))
-        self.down = AddressTable(matrices(down, config.count))
+        self.gate_up = AddressTable(split_matrices(gate_up, 2 * config.count))
+        self.down = AddressTable(split_matrices(down, config.count))
 
     def __call__(self, x: Tensor, logits: Tensor, shared: Tensor | None) -> Tensor:
         stream, top_k, (rows, width) = self._stream, self._config.top_k, x.shape
         routing = self._route(logits)
-        grouped = stream.empty(rows * top_k, width, dtype=x.dtype)
-        stream.launch("dispatch", rows, *routing, grouped, x, width * x.dtype.itemsize)
-        gate_up = self._multiply(routing, grouped, self.gate_up)
+        sorted_x = stream.empty(rows * top_k, width, dtype=x.dtype)
+        stream.launch("dispatch", rows, *routing, sorted_x, x, width * x.dtype.itemsize)
+        gate_up = self._multiply(routing, sorted_x, self.gate_up)
         inner_width = gate_up.shape[1] // 2
         inner = stream.empty(rows * top_k, inner_width, dtype=x.dtype)
         stream.launch("silu_mul", rows, inner, DTYPES[x.dtype], gate_up, inner_width, top_k)
@@ -37,12 +27,13 @@ class NativeExperts:
         return out
 
     def _route(self, logits: Tensor) -> tuple[Argument, ...]:
-        """The fields of `struct routing`."""
+        """Select and sort each row's experts, and return the fields of `struct routing`."""
         stream, config, (rows, width) = self._stream, self._config, logits.shape
         choices = rows * config.top_k
         sizes = (choices, choices, config.count + 1, config.count + 1)
-        chosen, places, starts, in_use = (stream.empty(n, dtype=torch.int32) for n in sizes)
-        routing = config.count, config.top_k, chosen, stream.empty(choices), places, starts, in_use
+        topk_ids, sorted_rows, offsets, active = (stream.empty(n, dtype=int32) for n in sizes)
+        topk = topk_ids, stream.empty(choices)
+        routing = config.count, config.top_k, *topk, sorted_rows, offsets, active
         stream.launch("route", rows, *routing, logits, width, config.normalizes)
         stream.launch("group_choices", rows, *routing)
         return routing

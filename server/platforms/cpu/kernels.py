@@ -1,46 +1,34 @@
-"""The model's operations through the C kernels.
+"""`Kernels` for the CPU, implemented by the C kernels in `csrc`.
 
-Values between operations are float32. Only a matmul's input is bfloat16, and only where both the
-weights and the instruction set are.
+Activations are float32. The only exception is a matmul's input, which is bfloat16 if the weights
+are bfloat16 and the CPU has AVX512-BF16.
 """
-
-from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from server.core.config import ExpertsConfig
 from server.core.forward_batch import ForwardBatch
-from server.core.kernels import (
-    HybridKernels,
-    Kernels,
-    LoraWeights,
-    Norm,
-    PagedAttention,
-    RoutedExperts,
-)
-from server.layers.rope import Rope
-from server.platforms.cpu.stream import Argument, Stream
+from server.core.kernels import AddLora, Blocks, HybridKernels, Kernels, Norm, PagedAttention, Rope
+from server.platforms.cpu.experts import NativeExperts
+from server.platforms.cpu.stream import DTYPES, Argument, Stream
 from server.platforms.torch_ops.attention import SdpaAttention
 
-DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # `enum dtype`
-_MAX_BLOCKS = 4
-_PARTIALS = 16384  # one for each head and 256 tokens; a step that needs more does not split spans
+_MAX_BLOCKS = 4  # MAX_BLOCKS in matmul.h
+_PARTIALS = 16384  # one per head and 256 tokens; a step that needs more merges its splits serially
 
 
 class NativeKernels(Kernels):
     def __init__(self, stream: Stream, dtype: torch.dtype, *, sdpa: bool = False) -> None:
-        """`dtype` is the weights'. With `sdpa`, attention is torch's and cannot be recorded."""
+        """`dtype` is the weights' dtype. `sdpa` selects torch's attention, which has no graphs."""
         self._stream, self._sdpa = stream, sdpa
-        pairs = dtype == torch.bfloat16 and stream.library.instruction_set == "avx512_bf16"
-        self._matmul_dtype = torch.bfloat16 if pairs else torch.float32
+        bf16_dot = dtype == torch.bfloat16 and stream.library.instruction_set == "avx512_bf16"
+        self._matmul_dtype = torch.bfloat16 if bf16_dot else torch.float32
 
-    def embedding(self, tokens: Tensor, table: Tensor, first_token: int) -> Tensor:
-        height, width = table.shape
-        out = self._stream.empty(len(tokens), width)
-        self._stream.launch(
-            "embedding", len(tokens), out, tokens, *_typed(table), width, first_token, height
-        )
+    def embedding(self, input_ids: Tensor, table: Tensor, vocab_start: int) -> Tensor:
+        rows, (height, width) = len(input_ids), table.shape
+        out, shard = self._stream.empty(rows, width), (vocab_start, height)
+        self._stream.launch("embedding", rows, out, input_ids, *_typed(table), width, *shard)
         return out
 
     def scatter_rows(self, table: Tensor, indices: Tensor, x: Tensor) -> None:
@@ -52,7 +40,7 @@ class NativeKernels(Kernels):
         self._stream.launch("add_rms_norm", rows, *_typed(out), x, residual, width, *_norm(norm))
         return out
 
-    def matmul(self, x: Tensor, blocks: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+    def matmul(self, x: Tensor, blocks: Blocks, bias: Tensor | None) -> Tensor:
         rows, width = x.shape
         assert len(blocks) <= _MAX_BLOCKS and x.dtype in (torch.float32, self._matmul_dtype)
         stack: list[Argument] = [None] * (2 * _MAX_BLOCKS)
@@ -73,13 +61,9 @@ class NativeKernels(Kernels):
     def attention(self, batch: ForwardBatch, rope: Rope, heads: int) -> PagedAttention:
         if self._sdpa:
             return SdpaAttention(batch, rope, heads)
-        return _Attention(self._stream, batch, rope, heads, self._matmul_dtype)
+        return NativeAttention(self._stream, batch, rope, heads, self._matmul_dtype)
 
-    def experts(
-        self, config: ExpertsConfig, gate_up: Sequence[Tensor], down: Sequence[Tensor]
-    ) -> RoutedExperts:
-        from server.platforms.cpu.experts import NativeExperts
-
+    def experts(self, config: ExpertsConfig, gate_up: Blocks, down: Blocks) -> NativeExperts:
         return NativeExperts(self._stream, config, gate_up, down)
 
     def hybrid(self) -> HybridKernels:
@@ -87,53 +71,50 @@ class NativeKernels(Kernels):
 
         return NativeHybrid(self._stream, self._matmul_dtype)
 
-    def lora(self, slots: Tensor) -> Callable[[Tensor, Tensor, LoraWeights], None]:
+    def lora(self, adapter_slots: Tensor) -> AddLora:
         from server.platforms.cpu.lora import NativeLora
 
-        return NativeLora(self._stream, slots)
+        return NativeLora(self._stream, adapter_slots)
 
     def is_finite(self, matrix: Tensor) -> bool:
-        """Zero times anything else is NaN, and the matmul is the quickest way through memory."""
+        """Multiply by zeros, which gives NaN for a bad weight. No other scan is as fast."""
         zeros = torch.zeros(1, matrix.shape[1], dtype=self._matmul_dtype)
         return not self.matmul(zeros, [matrix], None).any()
 
 
-class _Attention:
-    """Inside each page, the cache is laid out as `csrc/cache.h` says, whatever its shape says."""
+class NativeAttention:
+    """Within a page, the cache has the layout of `csrc/cache.h`, not that of the tensor's shape."""
 
     def __init__(
         self, stream: Stream, batch: ForwardBatch, rope: Rope, heads: int, dtype: torch.dtype
     ) -> None:
         self._stream, self._batch, self._heads, self._dtype = stream, batch, heads, dtype
         rows, pairs = len(batch.input_ids), len(rope.frequencies)
-        self._table = stream.empty(rows, 2 * pairs)
+        self._cos_sin = stream.empty(rows, 2 * pairs)
         stream.launch(
-            "rope_table", rows, self._table, batch.positions, rope.frequencies, pairs, rope.scale
+            "rope_table", rows, self._cos_sin, batch.positions, rope.frequencies, pairs, rope.scale
         )
         self._partials: Tensor | None = None
-        self._sequences = None
+        self._seq_ids = None
         if batch.chunks:
-            sequences = list(range(batch.num_decodes))
-            for sequence, chunk in enumerate(batch.chunks, batch.num_decodes):
-                sequences += [sequence] * chunk.num_tokens
-            self._sequences = torch.tensor(sequences, dtype=torch.int32)
+            seq_ids = list(range(batch.num_decodes))
+            for seq_id, chunk in enumerate(batch.chunks, batch.num_decodes):
+                seq_ids += [seq_id] * chunk.num_tokens
+            self._seq_ids = torch.tensor(seq_ids, dtype=torch.int32)
 
     def __call__(
         self, qkv: Tensor, cache: Tensor, q_norm: Norm | None, k_norm: Norm | None, window: int = 0
     ) -> Tensor:
         stream, batch, heads, rows = self._stream, self._batch, self._heads, qkv.shape[0]
-        _, both_heads, head_dim = cache.shape
-        paged = (*_typed(cache), both_heads // 2, head_dim)
-        norms = (*_norm(q_norm), *_norm(k_norm))
-        table = self._table, self._table.shape[1] // 2
-        stream.launch(
-            "rope_and_store", rows, qkv, *table, batch.slot_mapping, heads, *paged, *norms
-        )
+        kv_heads, head_dim = cache.shape[1] // 2, cache.shape[2]
+        paged, norms = (*_typed(cache), kv_heads, head_dim), (*_norm(q_norm), *_norm(k_norm))
+        rope = self._cos_sin, self._cos_sin.shape[1] // 2
+        stream.launch("rope_and_store", rows, qkv, *rope, batch.slot_mapping, heads, *paged, *norms)
         if self._partials is None:
             self._partials = stream.empty(_PARTIALS, head_dim + 2)
         out = stream.empty(rows, heads * head_dim, dtype=self._dtype)
-        history = (batch.positions, self._sequences, batch.page_table, batch.page_table.shape[1])
-        arguments = (*_typed(out), qkv, heads, *paged, *history, window, self._partials, _PARTIALS)
+        context = (batch.positions, self._seq_ids, batch.page_table, batch.page_table.shape[1])
+        arguments = (*_typed(out), qkv, heads, *paged, *context, window, self._partials, _PARTIALS)
         stream.launch("attention", rows, *arguments)
         stream.launch("attention_merge", rows, *arguments)
         return out

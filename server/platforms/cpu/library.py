@@ -1,4 +1,4 @@
-"""Finds and loads the build of the C kernels that suits this CPU. Never imports torch."""
+"""Finds and loads the build of the C kernels that suits this CPU. Does not import torch."""
 
 import ctypes
 import os
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from server.errors import LaunchError
 
-INSTRUCTION_SETS = ("plain", "avx2", "avx512", "avx512_bf16")  # each needs those before it
+INSTRUCTION_SETS = ("plain", "avx2", "avx512", "avx512_bf16")  # each implies those before it
 INSTRUCTION_SET_VARIABLE = "LAUNCH_SERVER_CPU_ISA"
 FOLDER = Path(__file__).parent
 
@@ -14,25 +14,25 @@ FOLDER = Path(__file__).parent
 class Library:
     def __init__(self, instruction_set: str, folder: Path = FOLDER) -> None:
         self.instruction_set = instruction_set
-        self._code = ctypes.CDLL(str(_path(folder, instruction_set)))
-        pointer, word = ctypes.c_void_p, ctypes.c_int64
-        self.pool_open = ctypes.CFUNCTYPE(pointer, word)(("pool_open", self._code))
-        self.pool_close = ctypes.CFUNCTYPE(None, pointer)(("pool_close", self._code))
-        run = ctypes.CFUNCTYPE(None, pointer, pointer, word, word)
-        self.pool_run = run(("pool_run", self._code))
+        self._dll = ctypes.CDLL(str(_path(folder, instruction_set)))
+        pointer, i64 = ctypes.c_void_p, ctypes.c_int64
+        self.pool_open = ctypes.CFUNCTYPE(pointer, i64)(("pool_open", self._dll))
+        self.pool_close = ctypes.CFUNCTYPE(None, pointer)(("pool_close", self._dll))
+        run = ctypes.CFUNCTYPE(None, pointer, pointer, i64, i64)
+        self.pool_run = run(("pool_run", self._dll))
 
-    def kernel(self, name: str, arguments: int) -> int:
-        """The address of a kernel that takes that many arguments."""
-        argument_bytes = ctypes.c_int64.in_dll(self._code, f"{name}_kernel")
-        if argument_bytes.value != 8 * arguments:
+    def kernel(self, name: str, num_arguments: int) -> int:
+        """Return a kernel's address, after checking that it takes `num_arguments` arguments."""
+        args_size = ctypes.c_int64.in_dll(self._dll, f"{name}_kernel")
+        if args_size.value != 8 * num_arguments:
             raise LaunchError(
-                f"{self._code._name} was built from other sources. Install launch-server again."
+                f"{self._dll._name} was built from other sources. Reinstall launch-server."
             )
-        return ctypes.addressof(argument_bytes)
+        return ctypes.addressof(args_size)
 
 
 def usable_instruction_sets(folder: Path = FOLDER) -> list[str]:
-    """Those that were built and that this CPU runs, slowest first."""
+    """Return the instruction sets that were built and that this CPU supports, slowest first."""
     if not (plain := _path(folder, "plain")).exists():
         return []
     level = ctypes.CDLL(str(plain)).instruction_set_level()
@@ -40,12 +40,12 @@ def usable_instruction_sets(folder: Path = FOLDER) -> list[str]:
 
 
 def load_library() -> Library | None:
-    """None if the install had no compiler."""
+    """Load the fastest usable build. Return None if the kernels were not compiled."""
     usable, forced = usable_instruction_sets(), os.environ.get(INSTRUCTION_SET_VARIABLE)
     if forced and forced not in usable:
         raise LaunchError(
             f"{INSTRUCTION_SET_VARIABLE} is {forced!r}, but the kernels that this install can run "
-            f"on this CPU are: {', '.join(usable) or 'none'}. Unset it to take the fastest."
+            f"on this CPU are: {', '.join(usable) or 'none'}. Unset it to use the fastest."
         )
     return Library(forced or usable[-1]) if usable else None
 

@@ -1,4 +1,4 @@
-"""4-bit and FP8 weights through the kernels of `csrc/packed.c`."""
+"""Matmuls by 4-bit and FP8 weights, implemented by `csrc/packed.c`."""
 
 from collections.abc import Sequence
 from math import gcd
@@ -12,15 +12,14 @@ from server.core.kernels import RoutedExperts
 from server.layers.linear import LinearWeight
 from server.layers.quantization.packed import INPUT_MAJOR, PackedMatrix, PackedStack
 from server.platforms.cpu.experts import NativeExperts
-from server.platforms.cpu.kernels import DTYPES
-from server.platforms.cpu.stream import AddressTable, Argument, Stream
+from server.platforms.cpu.stream import DTYPES, AddressTable, Argument, Stream
 
 _LAYOUTS = ("awq", "gptq", "w4a16", "fp8")  # `enum layout`
-_MAX_CHUNK = 128
-_CHUNK_SCALE = 8  # the bytes of `struct chunk_scale`
-_MAX_TILE = 128  # outputs
+_MAX_K_BLOCK = 128
+_BLOCK_SCALE_BYTES = 8  # sizeof(struct block_scale)
+_MAX_TILE = 128  # the largest TILE_OUTPUTS of any instruction set
 _FEW_ROWS = 8
-_SPAN = 512  # inputs: a long run of memory, and yet several for each matrix
+_K_SPLIT = 512  # inputs: enough for a long run of memory, and few enough for several per matrix
 
 
 class NativePackedKernels:
@@ -30,76 +29,73 @@ class NativePackedKernels:
         self._stream = stream
 
     def weight(self, parts: Sequence[PackedMatrix]) -> LinearWeight:
-        return _Weight(self._stream, parts)
+        return _NativePackedWeight(self._stream, parts)
 
     def experts(
         self, config: ExpertsConfig, gate_up: PackedStack, down: PackedStack
     ) -> RoutedExperts:
-        return _Experts(self._stream, config, gate_up, down)
+        return _NativePackedExperts(self._stream, config, gate_up, down)
 
 
-class _Table(AddressTable):
+class _PackedTable(AddressTable):
     """An array of `struct packed`."""
 
     def __init__(self, matrices: Sequence[PackedMatrix]) -> None:
         self.tensors = tuple(t for matrix in matrices for t in matrix[1:] if t is not None)
         assert all(tensor.is_contiguous() for tensor in self.tensors)
-        self._chunk = min(map(_chunk, matrices))
-        self._table = np.array([_fields(matrix, self._chunk) for matrix in matrices], np.int64)
-        self._takes_digits = matrices[0].packing.layout != "fp8" and matrices[0].indices is None
+        self._k_block = min(map(_k_block, matrices))
+        self._table = np.array(
+            [_struct_fields(matrix, self._k_block) for matrix in matrices], np.int64
+        )
+        self._uses_digits = matrices[0].packing.layout != "fp8" and matrices[0].indices is None
         self.count, self.height = len(matrices), matrices[0].packing.height
 
     def addresses(self) -> list[int]:
         return [address for address in self._table[:, :4].ravel().tolist() if address]
 
     def inputs(self, stream: Stream, x: Tensor, rows: int) -> tuple[Argument, ...]:
-        """x as the kernels multiply by it, its type, and its digits if it is made integers."""
-        if not self._takes_digits or stream.library.instruction_set != "avx512_bf16":
+        """Return the arguments `x, x_dtype, x_digits`. With VNNI, first quantize x to digits."""
+        if not self._uses_digits or stream.library.instruction_set != "avx512_bf16":
             return x, DTYPES[x.dtype], 0
-        dtype, width, chunk = DTYPES[x.dtype], x.shape[1], self._chunk
+        dtype, width, k_block = DTYPES[x.dtype], x.shape[1], self._k_block
         digits = 3 if x.dtype == torch.float32 else 2
-        out = stream.empty(len(x), width // chunk, digits * chunk + _CHUNK_SCALE, dtype=torch.int8)
-        stream.launch("split_digits", rows, out, x, dtype, width, chunk, digits, len(x) // rows)
+        block_bytes = digits * k_block + _BLOCK_SCALE_BYTES
+        out = stream.empty(len(x), width // k_block, block_bytes, dtype=torch.int8)
+        stream.launch("split_digits", rows, out, x, dtype, width, k_block, digits, len(x) // rows)
         return out, dtype, digits
 
 
-class _Weight:
+class _NativePackedWeight:
     def __init__(self, stream: Stream, parts: Sequence[PackedMatrix]) -> None:
-        self._stream, self.parts = stream, _Table(parts)
+        self._stream, self.parts = stream, _PackedTable(parts)
         self._height = sum(part.packing.height for part in parts)
-        self._spans = -(-parts[0].packing.width // _span(parts[0]))
+        self._k_splits = -(-parts[0].packing.width // _k_split(parts[0]))
 
     def matmul(self, x: Tensor, bias: Tensor | None) -> Tensor:
         stream, rows, count = self._stream, len(x), self.parts.count
         y, partials = stream.empty(rows, self._height), None
-        if self._spans > 1:  # even for many rows, since their graph also serves a few
+        if self._k_splits > 1:  # also for a large batch, because its graph serves small ones too
             padded = self._height + count * _MAX_TILE
-            partials = stream.empty(self._spans * min(rows, _FEW_ROWS), padded)
+            partials = stream.empty(self._k_splits * min(rows, _FEW_ROWS), padded)
         typed_bias = (None, None) if bias is None else (bias, DTYPES[bias.dtype])
-        arguments = (
-            y,
-            *self.parts.inputs(stream, x, rows),
-            self.parts,
-            count,
-            *typed_bias,
-            partials,
-        )
+        inputs = self.parts.inputs(stream, x, rows)
+        arguments = y, *inputs, self.parts, count, *typed_bias, partials
         stream.launch("packed_matmul", rows, *arguments)
         if partials is not None or bias is not None:
             stream.launch("packed_merge", rows, *arguments)
         return y
 
 
-class _Experts(NativeExperts):
+class _NativePackedExperts(NativeExperts):
     def __init__(
         self, stream: Stream, config: ExpertsConfig, gate_up: PackedStack, down: PackedStack
     ) -> None:
         self._stream, self._config = stream, config
-        self.gate_up = _Table(gate_up.matrices(2 * config.count))
-        self.down = _Table(down.matrices(config.count))
+        self.gate_up = _PackedTable(gate_up.matrices(2 * config.count))
+        self.down = _PackedTable(down.matrices(config.count))
 
     def _multiply(self, routing: tuple[Argument, ...], x: Tensor, table: AddressTable) -> Tensor:
-        assert isinstance(table, _Table)
+        assert isinstance(table, _PackedTable)
         parts, rows = table.count // self._config.count, len(x) // self._config.top_k
         out = self._stream.empty(len(x), parts * table.height)
         inputs = table.inputs(self._stream, x, rows)
@@ -107,21 +103,22 @@ class _Experts(NativeExperts):
         return out
 
 
-def _span(matrix: PackedMatrix) -> int:
-    is_cut = matrix.packing.layout in INPUT_MAJOR and matrix.indices is None
-    return _SPAN if is_cut else matrix.packing.width
+def _k_split(matrix: PackedMatrix) -> int:
+    is_split = matrix.packing.layout in INPUT_MAJOR and matrix.indices is None
+    return _K_SPLIT if is_split else matrix.packing.width
 
 
-def _chunk(matrix: PackedMatrix) -> int:
-    p = matrix.packing
-    return gcd(_MAX_CHUNK, p.width, p.skip, p.group_size if matrix.indices is None else 0)
+def _k_block(matrix: PackedMatrix) -> int:
+    group_size = matrix.packing.group_size if matrix.indices is None else 0
+    return gcd(_MAX_K_BLOCK, matrix.packing.width, matrix.packing.skip, group_size)
 
 
-def _fields(matrix: PackedMatrix, chunk: int) -> list[int]:
-    p, scales = matrix.packing, matrix.scales
-    groups = scales.shape[0 if p.layout in INPUT_MAJOR else 1]
+def _struct_fields(matrix: PackedMatrix, k_block: int) -> list[int]:
+    packing, scales = matrix.packing, matrix.scales
+    groups = scales.shape[0 if packing.layout in INPUT_MAJOR else 1]
     return [
         *(0 if tensor is None else tensor.data_ptr() for tensor in matrix[1:]),
-        *(_LAYOUTS.index(p.layout), p.height, p.width, DTYPES[scales.dtype], groups, p.group_size),
-        *(p.skip, p.block_height, p.zero_bias, chunk, _span(matrix)),
+        *(_LAYOUTS.index(packing.layout), packing.height, packing.width, DTYPES[scales.dtype]),
+        *(groups, packing.group_size, packing.skip, packing.block_height, packing.zero_bias),
+        *(k_block, _k_split(matrix)),
     ]

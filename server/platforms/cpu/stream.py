@@ -1,10 +1,11 @@
-"""Where the C kernels are launched: run at once on the thread pool, or recorded into a graph."""
+"""Launches the C kernels: either immediately on the thread pool, or by recording a graph."""
 
 import mmap
 import struct
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from math import prod
 
 import numpy as np
@@ -15,9 +16,12 @@ from server.core.kernels import Graph
 from server.errors import LaunchError
 from server.platforms.cpu.library import Library
 
+DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # `enum dtype`
+_CALL_BYTES = 8 * 24  # sizeof(struct call)
+
 
 class AddressTable:
-    """For a kernel that reads any of many tensors. The table is bytes, so it cannot change."""
+    """An array of tensor addresses for a kernel. It is backed by `bytes`, so it is immutable."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         assert all(tensor.is_contiguous() for tensor in tensors)
@@ -36,11 +40,9 @@ class AddressTable:
 Argument = Tensor | AddressTable | int | float | None
 HostWork = Callable[[int], object]  # takes the number of rows in use
 
-_CALL_BYTES = 8 * 24  # the size of `struct call`
-
 
 class Stream:
-    """It is also the CPU's `Recorder`."""
+    """A pool of kernel threads, and the CPU's `Recorder`. Inside `record`, no launch runs."""
 
     pads = False
     tolerance = 0.0
@@ -60,46 +62,45 @@ class Stream:
         return self._recording.empty(shape, dtype)
 
     def launch(self, kernel: str, rows: int, *arguments: Argument) -> None:
-        """The arguments are the fields of the kernel's struct in `csrc`, in order."""
+        """Run or record a kernel. `arguments` are the fields of its struct in `csrc`, in order."""
         if kernel not in self._kernels:
             self._kernels[kernel] = self.library.kernel(kernel, len(arguments))
-        call = _pack(self._kernels[kernel], arguments)
+        call = _pack_call(self._kernels[kernel], arguments)
         if self._recording is None:
             self._run(call, rows)
         else:
             self._recording.add(call, arguments)
 
     def on_host(self, work: HostWork, rows: int, *tensors: Tensor) -> None:
-        """Python work on those tensors, such as a collective. A graph is cut there."""
+        """Run or record Python work that uses `tensors`, such as a collective."""
         if self._recording is None:
             work(rows)
         else:
             self._recording.add(work, tensors)
 
     def record(self, step: Callable[[], Tensor]) -> Graph:
-        """Nothing runs, and no weight is read. The graph serves any number of its first rows."""
+        """Record `step` without reading any weight. The graph serves any smaller batch too."""
         self._recording = recording = _Recording()
         try:
             output = step()
         finally:
             self._recording = None
+        return Graph(partial(self._replay, recording, output), frozenset(recording.addresses))
 
-        def replay(rows: int) -> Tensor:
-            for segment in recording.segments:
-                if isinstance(segment, bytes):
-                    self._run(segment, rows)
-                else:
-                    segment(rows)
-            return output[:rows]
-
-        return Graph(replay, frozenset(recording.addresses))
+    def _replay(self, recording: "_Recording", output: Tensor, rows: int) -> Tensor:
+        for segment in recording.segments:
+            if isinstance(segment, bytes):
+                self._run(segment, rows)
+            else:
+                segment(rows)
+        return output[:rows]
 
     def _run(self, calls: bytes, rows: int) -> None:
         self.library.pool_run(self._pool, calls, len(calls) // _CALL_BYTES, rows)
 
 
 class _Recording:
-    """A graph's calls and its own memory, which later calls reuse once a tensor has died."""
+    """A graph's calls and scratch memory. A block is reused only after its last view is freed."""
 
     def __init__(self) -> None:
         self.segments: list[bytes | HostWork] = []
@@ -112,26 +113,26 @@ class _Recording:
         size = prod(shape) * dtype.itemsize
         free = self._free[size]
         block = free.pop() if free else mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-        view = memoryview(block)  # the storage holds this for as long as any tensor uses it
+        view = memoryview(block)  # lives as long as any tensor uses the storage
         weakref.finalize(view, free.append, block).atexit = False
         tensor = torch.frombuffer(view, dtype=dtype).view(shape)
         self._blocks[tensor.data_ptr()] = block
         return tensor
 
     def add(self, work: bytes | HostWork, arguments: tuple[Argument, ...]) -> None:
-        for tensor in arguments:
-            if isinstance(tensor, Tensor) and tensor.data_ptr() not in self._blocks:
-                self.addresses.add(tensor.data_ptr())
-            elif isinstance(tensor, AddressTable):
-                self._tables.append(tensor)
-                self.addresses.update(tensor.addresses())
+        for argument in arguments:
+            if isinstance(argument, Tensor) and argument.data_ptr() not in self._blocks:
+                self.addresses.add(argument.data_ptr())
+            elif isinstance(argument, AddressTable):
+                self._tables.append(argument)
+                self.addresses.update(argument.addresses())
         if isinstance(work, bytes) and self.segments and isinstance(self.segments[-1], bytes):
             self.segments[-1] += work
         else:
             self.segments.append(work)
 
 
-def _pack(kernel: int, arguments: tuple[Argument, ...]) -> bytes:
+def _pack_call(kernel: int, arguments: tuple[Argument, ...]) -> bytes:
     layout, values = "q", list[int | float]((kernel,))
     for argument in arguments:
         layout += "d" if isinstance(argument, float) else "q"

@@ -1,4 +1,4 @@
-"""NVIDIA GPUs: Triton kernels, CUDA graphs, and uploads through pinned memory."""
+"""The CUDA platform: Triton kernels, CUDA graphs, and uploads through pinned memory."""
 
 import os
 from importlib.machinery import PathFinder
@@ -8,7 +8,6 @@ from server.platforms.platform import Platform
 PLATFORM = Platform(
     name="cuda",
     attention_backend="triton",
-    backend_aliases=(),
     max_running_requests=256,
     chunked_prefill_size=4096,
     weights_on_host=False,
@@ -21,7 +20,7 @@ PLATFORM = Platform(
 
 
 def is_present() -> bool:
-    """Without importing torch: a driver, a GPU that is not hidden, and a build that can use it."""
+    """Check for a driver, a visible GPU and a CUDA build of torch, without importing torch."""
     spec = PathFinder.find_spec("torch")
     return (
         any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg")))

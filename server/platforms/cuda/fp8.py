@@ -1,4 +1,4 @@
-"""Matmuls by FP8 weights that stay 8-bit. Activations are quantized on the fly."""
+"""FP8 matmuls with cuBLAS. Weights stay in 8 bits, and activations are quantized dynamically."""
 
 import logging
 from collections.abc import Callable
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 def quantize_in_torch(x: Tensor, groups: int, rows: int) -> tuple[Tensor, Tensor]:
-    """What the `quantize_fp8` kernel does, for torch_native."""
+    """Do the same as the `quantize_fp8` kernel, for the torch_native backend."""
     parts = torch.nn.functional.pad(x, (0, 0, 0, rows - len(x))).view(rows, groups, -1).float()
     scales = parts.abs().amax(-1, keepdim=True).clamp_(min=1e-12) / torch.finfo(FP8).max
     return (parts / scales).to(FP8).view(rows, -1), scales[:, :, 0].t().contiguous().t()
@@ -29,34 +29,36 @@ def quantize_in_torch(x: Tensor, groups: int, rows: int) -> tuple[Tensor, Tensor
 class Fp8Kernels:
     def __init__(self, device: torch.device, quantize: Quantize) -> None:
         self._device, self._quantize = device, quantize
-        self._works: dict[tuple[Scaling, tuple[int, ...], str], bool] = {}
+        self._supported: dict[tuple[Scaling, tuple[int, ...], str], bool] = {}
         self._has_warned = False
 
     def can_multiply(self, scaling: Scaling, parameter: Parameter) -> bool:
-        """It depends on torch's version, CUDA's, the card and the shape, so each shape is tried."""
+        """Probe each shape once, since support depends on it, on torch, on CUDA and on the GPU."""
         height, width = parameter.shape
         # cuBLAS reads block scales four at a time.
         if height % 16 or width % (4 * BLOCK if scaling == "block" else 16):
             return False
-        if (key := (scaling, parameter.shape, parameter.dtype)) not in self._works:
-            self._works[key] = self._probe(scaling, height, width, getattr(torch, parameter.dtype))
-        return self._works[key]
+        if (key := (scaling, parameter.shape, parameter.dtype)) not in self._supported:
+            self._supported[key] = self._probe(
+                scaling, height, width, getattr(torch, parameter.dtype)
+            )
+        return self._supported[key]
 
     def matmul(self, x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
         if (y := self._scaled_matmul(x, weight, scale)) is not None:
             return y
-        # No probe can try every number of rows, and a slow step is better than a dead server.
+        # The probe cannot try every row count, and a slow step is better than a crash.
         if not self._has_warned:
             self._has_warned = True
             log.warning(
                 "torch has no FP8 matmul for %d rows by a %d x %d matrix, so such steps are slow. "
-                "--dequantize avoids that.",
+                "Use --dequantize to avoid this.",
                 *(len(x), *weight.shape),
             )
         return x @ _dequantize(weight, scale, x.dtype).t()
 
     def _scaled_matmul(self, x: Tensor, weight: Tensor, scale: Tensor) -> Tensor | None:
-        """None if torch refuses."""
+        """Return None if torch does not support these operands."""
         # cuBLAS takes block scales only for a multiple of four rows.
         quantized, x_scale = self._quantize(x, scale.shape[1], len(x) + -len(x) % 4)
         try:
@@ -71,7 +73,7 @@ class Fp8Kernels:
             count = shape[0] * shape[1]
             return torch.arange(count, device=self._device, dtype=torch.float32).view(shape)
 
-        # The weight repeats 16 rows and only a sample is compared, so any size is cheap.
+        # The weight repeats 16 rows and only a sample is compared, so a large matrix is cheap too.
         pattern = ramp(16, width).sin().to(FP8)
         weight = pattern.view(torch.uint8).repeat(height // 16, 1).view(FP8)
         shape = (height, 1) if scaling == "row" else (height // BLOCK, width // BLOCK)
@@ -81,8 +83,8 @@ class Fp8Kernels:
         sample_rows = _dequantize(pattern.float()[sample % 16], sample_scales, torch.float32)
         for rows in _PROBED_ROWS:
             x = ramp(rows, width).sin() * (1 + ramp(rows, width) // BLOCK % 5)
-            expected, got = x @ sample_rows.t(), self._scaled_matmul(x.to(dtype), weight, scale)
-            if got is None or not (got[:, sample] - expected).norm() < 0.1 * expected.norm():
+            expected, actual = x @ sample_rows.t(), self._scaled_matmul(x.to(dtype), weight, scale)
+            if actual is None or not (actual[:, sample] - expected).norm() < 0.1 * expected.norm():
                 return False
         return True
 

@@ -1,6 +1,6 @@
-"""Triton's cache of compiled kernels, made safe to share between ranks and machines.
+"""A cache for Triton's compiled kernels that ranks and machines can share safely.
 
-Triton's own lets every writer of a key replace the same files. On a network file system that
+In Triton's own cache, every writer of a key replaces the same files. On a network file system, that
 crashes readers, or pairs one writer's binary with another's metadata. Here each writer has its own
 folder, `KEY/v1-RANDOM`, and nothing is replaced or deleted.
 """
@@ -18,26 +18,27 @@ _FORMAT = "v1"
 
 
 class WriteOnceCache:
-    """One key's files, with the methods of Triton's `CacheManager`."""
+    """The files of one key. It implements the interface of Triton's `CacheManager`."""
 
     def __init__(self, key: str) -> None:
         self._entry = Path(knobs.cache.dir, key)
-        self._own = self._entry / f"{_FORMAT}-{uuid.uuid4().hex}"
+        self._writer_folder = self._entry / f"{_FORMAT}-{uuid.uuid4().hex}"
 
     def get_file(self, filename: str) -> str | None:
-        paths = (folder / filename for folder in (self._own, *self._entry.glob(f"{_FORMAT}-*")))
+        folders = (self._writer_folder, *self._entry.glob(f"{_FORMAT}-*"))
+        paths = (folder / filename for folder in folders)
         return next((str(path) for path in paths if path.exists()), None)
 
     def put(self, data: object, filename: str, binary: bool = True) -> str:
-        self._own.mkdir(parents=True, exist_ok=True)
-        partial = self._own / f"{filename}.partial"
+        self._writer_folder.mkdir(parents=True, exist_ok=True)
+        partial = self._writer_folder / f"{filename}.partial"
         partial.write_bytes(data if isinstance(data, bytes) else str(data).encode())
-        return str(partial.rename(self._own / filename))
+        return str(partial.rename(self._writer_folder / filename))
 
     def get_group(self, filename: str) -> dict[str, str] | None:
-        """The files that one writer listed when it had finished. The cache may have been moved."""
+        """Return one finished writer's files. Paths are relative, so the cache can be moved."""
         for listing in self._entry.glob(f"{_FORMAT}-*/{filename}.group"):
-            with suppress(OSError, ValueError):  # another user's, or left empty by a crash
+            with suppress(OSError, ValueError):  # unreadable, or left empty by a crash
                 paths = [listing.with_name(name) for name in json.loads(listing.read_text())]
                 if all(path.exists() for path in paths):
                     return {path.name: str(path) for path in paths}
@@ -48,10 +49,10 @@ class WriteOnceCache:
 
 
 def use_write_once_cache() -> None:
-    """Unless the user has set TRITON_CACHE_MANAGER."""
+    """Install the cache, unless the user has set TRITON_CACHE_MANAGER."""
     knobs.cache.manager_class = knobs.cache.manager_class or _open
 
 
 def _open(key: str, **debugging: bool) -> Any:
-    """The folders of TRITON_KERNEL_DUMP and TRITON_KERNEL_OVERRIDE keep Triton's layout."""
+    """Keep Triton's own layout for TRITON_KERNEL_DUMP and TRITON_KERNEL_OVERRIDE."""
     return FileCacheManager(key, **debugging) if debugging else WriteOnceCache(key)

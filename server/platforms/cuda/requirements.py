@@ -1,4 +1,4 @@
-"""What the machine must have. Each lack is refused at once, with its remedy."""
+"""Checks that the machine can run the CUDA platform. Each error says how to fix the problem."""
 
 import os
 import sysconfig
@@ -15,7 +15,7 @@ _OLDEST_DRIVER = {"12": 525, "13": 580}  # by CUDA's major version
 
 
 def check_gpus(options: DeviceOptions, device: torch.device) -> None:
-    """It also makes the device's context, so that its time shows in this phase."""
+    """Check the GPUs, and create the CUDA context so that its time counts in this phase."""
     needed, found = options.base_gpu_id + options.local_size, torch.cuda.device_count()
     if found < needed:
         wanted = "CUDA needs a GPU"
@@ -28,20 +28,20 @@ def check_gpus(options: DeviceOptions, device: torch.device) -> None:
     try:
         torch.cuda.set_device(device)
         torch.cuda.mem_get_info(device)
-    except RuntimeError as error:  # counting GPUs works with any driver, and this does not
+    except RuntimeError as error:  # counting GPUs works with any driver, but a context does not
         raise _cannot_start(error) from error
 
     name, capability = torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)
     gpu = "The GPU, {}, has compute capability {}.{}".format(name, *capability)
     targets = torch.cuda.get_arch_list()
-    built_for = [divmod(int(each.split("_")[1].rstrip("af")), 10) for each in targets]
+    built_for = [divmod(int(target.split("_")[1].rstrip("af")), 10) for target in targets]
     if capability < min(built_for, default=capability):
         raise LaunchError(
             f"{gpu}, which is older than torch {torch.__version__} was built for. "
             "Use a newer GPU, a build of torch for this one, or --device cpu."
         )
-    # A binary runs within its major version. Only PTX can be compiled for a later one.
-    has_ptx = any(each.startswith("compute_") for each in targets)
+    # A binary runs only within its major version. A later GPU needs PTX.
+    has_ptx = any(target.startswith("compute_") for target in targets)
     if capability[0] > max(built_for, default=capability)[0] and not has_ptx:
         raise LaunchError(
             f"{gpu}, which is newer than torch {torch.__version__} was built for. "
@@ -55,16 +55,16 @@ def check_gpus(options: DeviceOptions, device: torch.device) -> None:
 
 
 def check_triton() -> None:
-    """Triton compiles a Python extension to launch its kernels."""
+    """Check what Triton needs to compile its launcher, which is a Python extension."""
     folders = [sysconfig.get_path("include", "posix_prefix")]
     for variable in ("CPATH", "C_INCLUDE_PATH"):
         folders += os.environ.get(variable, "").split(os.pathsep)
-    needs = {
+    requirements = {
         "the triton package": find_spec("triton"),
         "a C compiler (gcc on Debian)": os.environ.get("CC") or which("gcc") or which("clang"),
         "Python.h (python3-dev on Debian)": any(os.path.exists(f"{f}/Python.h") for f in folders),
     }
-    if missing := [name for name, is_met in needs.items() if not is_met]:
+    if missing := [name for name, is_met in requirements.items() if not is_met]:
         raise LaunchError(
             f"The triton attention backend needs {' and '.join(missing)}. "
             "Install what is missing, or use --attention-backend torch_native."

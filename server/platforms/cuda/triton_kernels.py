@@ -1,6 +1,5 @@
-"""The model's operations through the Triton kernels. Matmuls are cuBLAS's."""
+"""`Kernels` for CUDA, implemented by the Triton kernels. cuBLAS runs the dense matmuls."""
 
-from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -8,14 +7,7 @@ from torch import Tensor
 
 from server.core.config import PAGE_SIZE, ExpertsConfig
 from server.core.forward_batch import ForwardBatch
-from server.core.kernels import (
-    HybridKernels,
-    LoraWeights,
-    Norm,
-    PagedAttention,
-    RoutedExperts,
-)
-from server.layers.rope import Rope
+from server.core.kernels import AddLora, Blocks, HybridKernels, Norm, Rope, RoutedExperts
 from server.platforms.cuda.kernels import fused
 from server.platforms.cuda.kernels.attention import decode_attention, prefill_attention
 from server.platforms.torch_ops.kernels import TorchKernels
@@ -26,70 +18,53 @@ class TritonKernels(TorchKernels):
         self._capability = capability
 
     def add_rms_norm(self, x: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
-        # Zeros cost less than compiling a second kernel for the first layer.
+        # For the first layer, adding zeros is cheaper than compiling a second kernel.
         return fused.add_rms_norm(torch.zeros_like(residual) if x is None else x, residual, *norm)
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         return fused.silu_mul(gate_up)
 
-    def attention(self, batch: ForwardBatch, rope: Rope, heads: int) -> PagedAttention:
-        return _Attention(batch, rope, heads, self._capability)
+    def attention(self, batch: ForwardBatch, rope: Rope, heads: int) -> "TritonAttention":
+        return TritonAttention(batch, rope, heads, self._capability)
 
     def hybrid(self) -> HybridKernels:
-        from server.platforms.cuda.hybrid import TritonHybrid
+        from server.platforms.cuda.kernels.delta_net import TritonHybrid
 
         return TritonHybrid()
 
-    def lora(self, slots: Tensor) -> Callable[[Tensor, Tensor, LoraWeights], None]:
+    def lora(self, adapter_slots: Tensor) -> AddLora:
         from server.platforms.cuda.kernels.lora import add_lora
 
-        return partial(add_lora, slots)
+        return partial(add_lora, adapter_slots)
 
-    def experts(
-        self, config: ExpertsConfig, gate_up: Sequence[Tensor], down: Sequence[Tensor]
-    ) -> RoutedExperts:
-        return _Experts(config, gate_up, down)
+    def experts(self, config: ExpertsConfig, gate_up: Blocks, down: Blocks) -> RoutedExperts:
+        from server.platforms.cuda.kernels.experts import ExpertWeight, TritonExperts
 
-
-class _Experts:
-    def __init__(
-        self, config: ExpertsConfig, gate_up: Sequence[Tensor], down: Sequence[Tensor]
-    ) -> None:
-        self._config = config
-        self.gate_up, self.down = (
-            one.unflatten(0, (config.count, -1)) for (one,) in (gate_up, down)
-        )
-
-    def __call__(self, x: Tensor, logits: Tensor, shared: Tensor | None) -> Tensor:
-        from server.platforms.cuda.kernels.experts import routed_experts
-
-        top_k, normalizes = self._config.top_k, self._config.normalizes
-        return routed_experts(x, logits, shared, self.gate_up, self.down, top_k, normalizes)
+        stacks = (stack.unflatten(0, (config.count, -1)) for (stack,) in (gate_up, down))
+        return TritonExperts(config, *map(ExpertWeight, stacks))
 
 
-class _Attention:
+class TritonAttention:
     def __init__(
         self, batch: ForwardBatch, rope: Rope, heads: int, capability: tuple[int, int]
     ) -> None:
         self._batch, self._heads, self._capability = batch, heads, capability
         self._cos, self._sin = rope.cos_sin(batch.positions)
         if batch.chunks:
-            self._longest = max(chunk.num_tokens for chunk in batch.chunks)
+            self._max_query_len = max(chunk.num_tokens for chunk in batch.chunks)
 
     def __call__(
         self, qkv: Tensor, cache: Tensor, q_norm: Norm | None, k_norm: Norm | None, window: int = 0
     ) -> Tensor:
-        batch, n = self._batch, self._batch.num_decodes
+        batch, heads = self._batch, self._heads
         qkv = qkv.view(len(qkv), -1, cache.shape[2])
         norms = (q_norm.weight, *k_norm) if q_norm and k_norm else (None, None, 0, 0)
-        fused.rope_and_store(
-            qkv, self._cos, self._sin, cache, batch.slot_mapping, self._heads, *norms
-        )
-        q, table, lengths = qkv[:, : self._heads], batch.page_table, batch.seq_lens
+        fused.rope_and_store(qkv, self._cos, self._sin, cache, batch.slot_mapping, heads, *norms)
+        q, table, seq_lens = qkv[:, :heads], batch.page_table, batch.seq_lens
         parts = []
-        if n:
-            parts.append(decode_attention(q[:n], cache, table[:n], lengths[:n], PAGE_SIZE, window))
+        if n := batch.num_decodes:
+            parts.append(decode_attention(q[:n], cache, table[:n], seq_lens[:n], PAGE_SIZE, window))
         if (starts := batch.chunk_starts) is not None:
-            chunks = q[n:], cache, table[n:], lengths[n:], starts, self._longest
+            chunks = q[n:], cache, table[n:], seq_lens[n:], starts, self._max_query_len
             parts.append(prefill_attention(*chunks, PAGE_SIZE, self._capability, window))
         return (parts[0] if len(parts) == 1 else torch.cat(parts)).flatten(1)

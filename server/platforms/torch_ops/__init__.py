@@ -1,1 +1,1 @@
-"""Kernels written in plain torch: the reference for every platform, and its fallback."""
+"""Kernels in plain torch. They are the reference for every platform, and its fallback."""

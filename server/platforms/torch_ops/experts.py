@@ -1,37 +1,30 @@
-"""Routed experts in plain torch. It reads the choices back, so it cannot be recorded."""
-
-from collections.abc import Sequence
+"""Routed experts in plain torch. They read the routing back, so a graph cannot capture them."""
 
 import torch
 from torch import Tensor
 
 from server.core.config import ExpertsConfig
-from server.core.kernels import Kernels, matrices
+from server.core.kernels import Blocks, Kernels, split_matrices
 
 
 class TorchExperts:
-    def __init__(
-        self,
-        kernels: Kernels,
-        config: ExpertsConfig,
-        gate_up: Sequence[Tensor],
-        down: Sequence[Tensor],
-    ) -> None:
+    def __init__(self, kernels: Kernels, config: ExpertsConfig, gate_up: Blocks, down: Blocks):
         self._kernels, self._config = kernels, config
-        self.gate_up, self.down = matrices(gate_up, 2 * config.count), matrices(down, config.count)
+        self.gate_up = split_matrices(gate_up, 2 * config.count)
+        self.down = split_matrices(down, config.count)
 
     def __call__(self, x: Tensor, logits: Tensor, shared: Tensor | None) -> Tensor:
         config, logits = self._config, logits.float()
-        logits = logits + logits * 0  # an infinite logit must give NaN, and not pass for a sure one
-        shares, chosen = logits[:, : config.count].softmax(1).topk(config.top_k)
+        logits = logits + logits * 0  # an infinite logit must give NaN, not a certain choice
+        topk_weights, topk_ids = logits[:, : config.count].softmax(1).topk(config.top_k)
         if config.normalizes:
-            shares /= shares.sum(1, keepdim=True)
-        experts, order = chosen.flatten().sort(stable=True)
-        in_use, sizes = (each.tolist() for each in experts.unique_consecutive(return_counts=True))
-        groups = zip(in_use, x[order // config.top_k].split(sizes), strict=True)
-        grouped = torch.cat([self._expert(expert, rows) for expert, rows in groups])
-        results = torch.empty_like(grouped).index_copy_(0, order, grouped)
-        out: Tensor = (results.view(*shares.shape, -1) * shares[:, :, None]).sum(1)
+            topk_weights /= topk_weights.sum(1, keepdim=True)
+        experts, order = topk_ids.flatten().sort(stable=True)
+        active, sizes = (part.tolist() for part in experts.unique_consecutive(return_counts=True))
+        groups = zip(active, x[order // config.top_k].split(sizes), strict=True)
+        sorted_out = torch.cat([self._expert(expert, rows) for expert, rows in groups])
+        expert_out = torch.empty_like(sorted_out).index_copy_(0, order, sorted_out)
+        out: Tensor = (expert_out.view(*topk_weights.shape, -1) * topk_weights[:, :, None]).sum(1)
         if shared is not None:
             out += logits[:, -1:].sigmoid() * shared
         return out.to(x.dtype)

@@ -1,6 +1,4 @@
-"""The model's operations in plain torch: the portable path, and the oracle for the others."""
-
-from collections.abc import Callable, Sequence
+"""`Kernels` in plain torch: the portable path, and the reference for the other platforms."""
 
 import torch
 from torch import Tensor
@@ -9,22 +7,25 @@ from torch.nn.functional import linear, silu
 from server.core.config import ExpertsConfig
 from server.core.forward_batch import ForwardBatch
 from server.core.kernels import (
+    AddLora,
+    Blocks,
     HybridKernels,
     Kernels,
-    LoraWeights,
     Norm,
     PagedAttention,
+    Rope,
     RoutedExperts,
 )
-from server.layers.rope import Rope
 from server.platforms.torch_ops.attention import SdpaAttention, rms_norm
+from server.platforms.torch_ops.experts import TorchExperts
+from server.platforms.torch_ops.hybrid import TorchHybrid
 
 
 class TorchKernels(Kernels):
-    def embedding(self, tokens: Tensor, table: Tensor, first_token: int) -> Tensor:
-        rows = tokens - first_token
-        ours = rows.clamp(0, len(table) - 1)
-        return table.index_select(0, ours).masked_fill_((ours != rows)[:, None], 0)
+    def embedding(self, input_ids: Tensor, table: Tensor, vocab_start: int) -> Tensor:
+        rows = input_ids - vocab_start
+        clamped = rows.clamp(0, len(table) - 1)
+        return table.index_select(0, clamped).masked_fill_((clamped != rows)[:, None], 0)
 
     def scatter_rows(self, table: Tensor, indices: Tensor, x: Tensor) -> None:
         table.index_copy_(0, indices.long(), x.to(table.dtype))
@@ -32,8 +33,8 @@ class TorchKernels(Kernels):
     def add_rms_norm(self, x: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
         return rms_norm(residual if x is None else residual.add_(x), norm)
 
-    def matmul(self, x: Tensor, blocks: Sequence[Tensor], bias: Tensor | None) -> Tensor:
-        (weight,) = blocks  # only mapped files have more
+    def matmul(self, x: Tensor, blocks: Blocks, bias: Tensor | None) -> Tensor:
+        (weight,) = blocks  # only mapped files give several blocks
         return linear(x, weight, bias)
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
@@ -43,22 +44,16 @@ class TorchKernels(Kernels):
     def attention(self, batch: ForwardBatch, rope: Rope, heads: int) -> PagedAttention:
         return SdpaAttention(batch, rope, heads)
 
-    def experts(
-        self, config: ExpertsConfig, gate_up: Sequence[Tensor], down: Sequence[Tensor]
-    ) -> RoutedExperts:
-        from server.platforms.torch_ops.experts import TorchExperts
-
+    def experts(self, config: ExpertsConfig, gate_up: Blocks, down: Blocks) -> RoutedExperts:
         return TorchExperts(self, config, gate_up, down)
 
     def hybrid(self) -> HybridKernels:
-        from server.platforms.torch_ops.hybrid import TorchHybrid
-
         return TorchHybrid()
 
-    def lora(self, slots: Tensor) -> Callable[[Tensor, Tensor, LoraWeights], None]:
+    def lora(self, adapter_slots: Tensor) -> AddLora:
         from server.platforms.torch_ops.lora import TorchLora
 
-        return TorchLora(slots)
+        return TorchLora(adapter_slots)
 
     def is_finite(self, matrix: Tensor) -> bool:
         return bool(torch.stack(torch.aminmax(matrix)).isfinite().all())

@@ -1,4 +1,4 @@
-"""Packed weights in plain torch: the portable path, and the oracle for the others."""
+"""Packed weights in plain torch: the portable path, and the reference for the other platforms."""
 
 from collections.abc import Sequence
 
@@ -15,50 +15,51 @@ from server.platforms.torch_ops.kernels import TorchKernels
 
 
 def dequantize(matrix: PackedMatrix) -> Tensor:
-    """[outputs, inputs], in float32."""
-    p, values, scales, zeros, indices = matrix
-    if p.layout in INPUT_MAJOR:
+    """Return the matrix as float32 [outputs, inputs]."""
+    packing, values, scales, zeros, indices = matrix
+    if packing.layout in INPUT_MAJOR:
         values, scales, zeros = values.t(), scales.t(), None if zeros is None else zeros.t()
     if indices is None:
-        indices = (torch.arange(p.width, device=values.device) + p.skip) // p.group_size
-    groups = indices.clamp(0, scales.shape[1] - 1)  # an index may be a placeholder
-    if p.layout == "fp8":
+        indices = torch.arange(packing.width, device=values.device)
+        indices = (indices + packing.skip) // packing.group_size
+    groups = indices.clamp(0, scales.shape[1] - 1)  # the indices may not be loaded yet
+    if packing.layout == "fp8":
         weights = values.float()
     else:
-        is_awq = p.layout == "awq"
+        is_awq = packing.layout == "awq"
         nibbles = _nibbles(values, is_awq) if is_awq else _nibbles(values.t(), False).t()
-        weights = nibbles[: p.height, : p.width].float()
+        weights = nibbles[: packing.height, : packing.width].float()
         if zeros is None:
             weights -= 8
         else:
-            points = _nibbles(zeros, is_awq)[: p.height] + p.zero_bias & 15
-            weights -= points.index_select(1, groups)
-    scales = scales.repeat_interleave(p.block_height, 0)[: p.height]
+            zero_points = _nibbles(zeros, is_awq)[: packing.height] + packing.zero_bias & 15
+            weights -= zero_points.index_select(1, groups)
+    scales = scales.repeat_interleave(packing.block_height, 0)[: packing.height]
     return weights.mul_(scales.index_select(1, groups))
 
 
 def _nibbles(words: Tensor, is_awq: bool) -> Tensor:
-    """Each row of words as eight rows of values. AWQ has the even ones in a word's low half."""
-    places = torch.arange(8, dtype=torch.int32, device=words.device)
-    shifts = 4 * (places // 2 + places % 2 * 4 if is_awq else places)
+    """Unpack each row of words to eight rows of values. AWQ keeps the even ones in the low half."""
+    positions = torch.arange(8, dtype=torch.int32, device=words.device)
+    shifts = 4 * (positions // 2 + positions % 2 * 4 if is_awq else positions)
     return (words[:, None] >> shifts[:, None] & 15).flatten(0, 1)
 
 
 class TorchPackedKernels:
-    """Each matrix is dequantized for each use, which is slow and takes little memory."""
+    """Dequantizes each matrix at every use, which is slow but needs little memory."""
 
     keeps_dense_fp8 = False
 
     def weight(self, parts: Sequence[PackedMatrix]) -> LinearWeight:
-        return _Weight(parts)
+        return _TorchPackedWeight(parts)
 
     def experts(
         self, config: ExpertsConfig, gate_up: PackedStack, down: PackedStack
     ) -> RoutedExperts:
-        return _Experts(config, gate_up, down)
+        return _TorchPackedExperts(config, gate_up, down)
 
 
-class _Weight:
+class _TorchPackedWeight:
     def __init__(self, parts: Sequence[PackedMatrix]) -> None:
         self.parts = list(parts)
 
@@ -67,12 +68,12 @@ class _Weight:
         return y if bias is None else y.add_(bias)
 
 
-class _Experts(TorchExperts):
+class _TorchPackedExperts(TorchExperts):
     def __init__(self, config: ExpertsConfig, gate_up: PackedStack, down: PackedStack) -> None:
         self._kernels, self._config = TorchKernels(), config
         halves = gate_up.matrices(2 * config.count)
-        self.gate_ups = [_Weight(halves[i : i + 2]) for i in range(0, len(halves), 2)]
-        self.downs = [_Weight([matrix]) for matrix in down.matrices(config.count)]
+        self.gate_ups = [_TorchPackedWeight(halves[i : i + 2]) for i in range(0, len(halves), 2)]
+        self.downs = [_TorchPackedWeight([matrix]) for matrix in down.matrices(config.count)]
 
     def _expert(self, index: int, x: Tensor) -> Tensor:
         inner = self._kernels.silu_mul(self.gate_ups[index].matmul(x, None))

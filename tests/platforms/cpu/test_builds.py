@@ -33,7 +33,7 @@ def built_in(folder):
 
 
 def test_this_install_has_every_instruction_set():
-    """A build that fails is only left out, so this is where CI's -Werror shows."""
+    """A failed build is silently omitted, so this is the test that catches CI's -Werror."""
     assert built_in(library.FOLDER) == set(setup.INSTRUCTION_SETS)
 
 
@@ -76,7 +76,7 @@ def sdist(tmp_path_factory):
 
 
 def install(sdist, folder, **environment):
-    """Returns the wheel's name, and the command that runs what is in it."""
+    """Build and unpack a wheel. Return its name, and the command that runs its server."""
     options = ["--quiet", "--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir"]
     pip = [sys.executable, "-m", "pip", "wheel", *options, "--wheel-dir", folder, sdist]
     subprocess.run(pip, env=os.environ | environment, check=True)

@@ -7,9 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from server.core.config import ExpertsConfig
-from server.core.kernels import Norm
+from server.core.kernels import Norm, Rope
 from server.engine.batch import Row
-from server.layers.rope import Rope
 from server.platforms.cpu import library
 from server.platforms.cpu.kernels import NativeKernels
 from tests.support.adapters import adapted, random_slots
@@ -42,7 +41,7 @@ def assert_close(actual, expected, dtype=None):
 
 
 def matmul_input(kernels, rows, width):
-    """In the type that these kernels hand to their matmul."""
+    """Return random rows in the dtype that these kernels pass to their matmul."""
     return randn(rows, width, dtype=kernels.silu_mul(randn(1, 2)).dtype)
 
 
@@ -174,7 +173,7 @@ class Sequences:
         self.norms = [Norm(randn(head_dim, dtype=dtype), EPS) if normed else None for _ in "qk"]
 
     def step(self, kernels, *spans):
-        """Each span is a sequence's number, a start and a stop; those of one token come first."""
+        """Each span is (sequence, start, stop). Spans of one token come first."""
         rows = [Row([0] * (stop - start), start, self.pages[i]) for i, start, stop in spans]
         batch = forward_batch(rows)
         qkv = unaligned(torch.cat([self.qkv[i][start:stop] for i, start, stop in spans]).flatten(1))

@@ -23,7 +23,7 @@ def place(tensor):
 
 
 def inputs(stream, rows, width):
-    """In each type that a matmul is given."""
+    """Return random rows in each dtype that a matmul's input can have."""
     pairs = stream.library.instruction_set == "avx512_bf16"
     dtypes = [torch.float32, torch.bfloat16][: 1 + pairs]
     return [unaligned(torch.randn(rows, width), dtype) for dtype in dtypes]

@@ -30,9 +30,9 @@ def chain(stream, x, weights):
 def test_a_graph_reads_its_addresses_at_replay_and_runs_only_the_rows_in_use(stream):
     x, weights = torch.zeros(8, 48), [torch.zeros(96, 48) for _ in range(5)]
     graph = stream.record(lambda: chain(stream, x, weights))
-    assert graph.addresses == {each.data_ptr() for each in (x, *weights)}
-    for each in (x, *weights):
-        each.normal_(0, 0.2)
+    assert graph.addresses == {tensor.data_ptr() for tensor in (x, *weights)}
+    for tensor in (x, *weights):
+        tensor.normal_(0, 0.2)
     before = graph.replay(8).clone()
     assert torch.equal(before, chain(stream, x, weights))
     x.normal_()
@@ -66,14 +66,17 @@ def test_host_work_runs_in_its_place_at_each_replay(stream):
 
 def test_idle_threads_sleep_and_end_with_their_stream():
     def threads():
-        return {each.id: each.user_time + each.system_time for each in psutil.Process().threads()}
+        return {
+            thread.id: thread.user_time + thread.system_time
+            for thread in psutil.Process().threads()
+        }
 
     others, stream = threads().keys(), Stream(load_library(), 4)
     chain(stream, torch.randn(4, 48), [torch.randn(960, 48)])
     ours = threads().keys() - others
     assert len(ours) == 3
     time.sleep(0.2)
-    assert sum(threads()[each] for each in ours) < 0.05
+    assert sum(threads()[thread] for thread in ours) < 0.05
     del stream
     wait_for(lambda: not ours & threads().keys(), 10)
 
@@ -82,9 +85,9 @@ def test_idle_threads_sleep_and_end_with_their_stream():
 def test_omp_num_threads_sizes_the_pool_whatever_torch_makes_of_it(monkeypatch, asked):
     expected = int(asked) if asked not in ("", "0", "4,2") else torch.get_num_threads()
     monkeypatch.setenv("OMP_NUM_THREADS", asked)
-    others = {each.id for each in psutil.Process().threads()}
+    others = {thread.id for thread in psutil.Process().threads()}
     device = engine.cpu()
-    assert len({each.id for each in psutil.Process().threads()} - others) == expected - 1
+    assert len({thread.id for thread in psutil.Process().threads()} - others) == expected - 1
     assert device.notes[0].endswith(f"threads: {expected}")
 
 

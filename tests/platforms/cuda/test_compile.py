@@ -1,4 +1,4 @@
-"""The kernels go through Triton's own launch path as far as the binary, which needs no GPU."""
+"""Compiles the kernels through Triton's own launch path, which needs no GPU."""
 
 import pkgutil
 import re
@@ -11,25 +11,25 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import jit
 
 from server.core.config import DeltaNetConfig
-from server.core.kernels import LoraWeights
-from server.layers.delta_net import DeltaWeights, state_sizes
+from server.core.kernels import DeltaWeights, LoraWeights
+from server.layers.delta_net import state_sizes
 from server.platforms.cuda import kernels
 from server.platforms.cuda.kernels.attention import decode_attention, prefill_attention
 from server.platforms.cuda.kernels.delta_net import delta_rule
-from server.platforms.cuda.kernels.experts import routed_experts
 from server.platforms.cuda.kernels.fused import add_rms_norm, rope_and_store, silu_mul
 from server.platforms.cuda.kernels.lora import add_lora
 from server.platforms.cuda.kernels.packed import packed_expert_matmul, packed_matmul
 from server.platforms.cuda.kernels.quantize import quantize_fp8
 from tests.support.packed import random_matrix
+from tests.support.triton_experts import routed_experts
 
-# The most that one block may have, by compute capability. sm_80 is between the two.
+# The shared memory per block, by compute capability. sm_80 is between the two.
 SHARED_MEMORY = {89: 99 << 10, 90: 227 << 10}
 
 
 @pytest.fixture
 def compile_for(monkeypatch, tmp_path_factory):
-    """Makes each launch compile instead, and returns the list that collects the binaries."""
+    """Make each launch compile instead, and return the list that collects the binaries."""
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "triton"))
     run = jit.JITFunction.run
 
@@ -54,7 +54,7 @@ def compile_for(monkeypatch, tmp_path_factory):
 def launch_layer(
     capability=90, dtype=torch.bfloat16, head_dim=128, batch=1, tokens=1, width=1, window=0
 ):
-    """A layer of Qwen3-8B. The index tensors are slices of one buffer, at any alignment."""
+    """Launch a Qwen3-8B layer. Index tensors are slices of one buffer, at any alignment."""
     sizes = [batch, batch + 1, tokens, batch * width]
     lengths, starts, slots, table = torch.empty(batch + sum(sizes)).int()[batch:].split(sizes)
     table = table.view(batch, width)
@@ -75,14 +75,14 @@ def launch_layer(
 
 
 def launch_experts(tokens=1):
-    """Those of Qwen3-30B-A3B, and a shared one."""
+    """Launch the experts of Qwen3-30B-A3B, plus a shared expert."""
     x = torch.empty(tokens, 2048, dtype=torch.bfloat16)
     gate_up, down = x.new_empty(128, 1536, 2048), x.new_empty(128, 2048, 768)
     routed_experts(x, x.new_empty(tokens, 129), x, gate_up, down, 8, True)
 
 
 def launch_lora(tokens=1, width=4096, edges=(0, 4096, 5120, 6144)):
-    """The index tensors are slices of one buffer, at any alignment."""
+    """Launch LoRA with index tensors that are slices of one buffer, at any alignment."""
     x, parts = torch.empty(tokens, width, dtype=torch.bfloat16), len(edges) - 1
     slots, ranks, on_device = torch.empty(2 * tokens + 28).int()[tokens:].split([tokens, 24, 4])
     a, b = x.new_empty(8, parts, 64, width), x.new_empty(8, 64, edges[-1])
@@ -121,15 +121,15 @@ def test_each_packed_layout_compiles_for_prefill_and_for_experts(compile_for, ca
 
 
 def launch_delta_net(decodes=1, chunks=0):
-    """Qwen3.5-9B's. The index tensors are slices of one buffer, at any alignment."""
+    """Launch Qwen3.5-9B's delta net. Index tensors are slices of one buffer, at any alignment."""
     net = DeltaNetConfig(key_heads=16, value_heads=32, key_dim=128, value_dim=128, taps=4)
     tokens, sequences = decodes + 5 * chunks, decodes + chunks
     qkvz, vector = torch.empty(tokens, 12288, dtype=torch.bfloat16), torch.empty(128)
-    weights = DeltaWeights(qkvz.new_empty(8192, 1, 4), vector, vector, vector, 1e-6)
+    weights = DeltaWeights(net, qkvz.new_empty(8192, 1, 4), vector, vector, vector, 1e-6)
     sizes = [tokens, sequences, tokens, chunks + 1]
     _, reads, writes, starts = torch.zeros(sum(sizes), dtype=torch.int32).split(sizes)
     states, ba = torch.empty(1, sum(state_sizes(net))), qkvz.new_empty(tokens, 64)
-    delta_rule(net, weights, qkvz, ba, states, reads, writes, starts if chunks else None)
+    delta_rule(weights, qkvz, ba, states, reads, writes, starts if chunks else None)
 
 
 @pytest.mark.parametrize("capability", [pytest.param(89, marks=pytest.mark.slow), 90])

@@ -7,7 +7,8 @@ import torch
 from torch.nn.functional import silu, softplus
 
 from server.core.config import DeltaNetConfig
-from server.layers.delta_net import DeltaWeights, state_sizes
+from server.core.kernels import DeltaWeights
+from server.layers.delta_net import state_sizes
 from server.platforms.cuda.kernels.delta_net import delta_rule
 from server.platforms.torch_ops.hybrid import _unpack
 
@@ -19,22 +20,23 @@ class Net:
         self.target, self.config = target, DeltaNetConfig(**SIZES | changes)
         net, randn = self.config, target.randn
         vectors = (randn(n).float() for n in (net.value_heads, net.value_heads, net.value_dim))
-        self.weights = DeltaWeights(randn(net.channels, 1, net.taps), *vectors, 1e-6)
+        self.weights = DeltaWeights(net, randn(net.channels, 1, net.taps), *vectors, 1e-6)
         self.weights.a_log.sub_(2)
         self.qkvz = randn(tokens, net.channels + net.value_heads * net.value_dim)
         self.ba = randn(tokens, 2 * net.value_heads)
         self.states = torch.zeros(5, sum(state_sizes(net)), device=target.device)
 
     def run(self, tokens, reads, writes, starts=None):
-        indices = [each and self.target.int32(each) for each in (reads, writes, starts)]
+        indices = [values and self.target.int32(values) for values in (reads, writes, starts)]
         inputs = self.qkvz[tokens], self.ba[tokens], self.states
-        return self.target.run(delta_rule, self.config, self.weights, *inputs, *indices)
+        return self.target.run(delta_rule, self.weights, *inputs, *indices)
 
     def expected(self, tokens):
-        """For one sequence of those tokens."""
+        """Return transformers' outputs for one sequence made of these tokens."""
         from transformers.models.qwen3_5 import modeling_qwen3_5 as theirs
 
-        net, (conv, a_log, dt_bias, norm) = self.config, (w.cpu().float() for w in self.weights[:4])
+        net = self.config
+        conv, a_log, dt_bias, norm = (weight.cpu().float() for weight in self.weights[1:5])
         qkv, z, b, a = _unpack(net, self.qkvz[tokens].cpu().float(), self.ba[tokens].cpu().float())
         mixed = theirs.causal_conv1d_fn(qkv.t()[None], conv[:, 0], activation="silu").mT
         q, k, v = mixed.tensor_split([net.key_heads * net.key_dim * n for n in (1, 2)], 2)
@@ -61,7 +63,7 @@ def test_chunks_and_decodes_go_on_from_any_slot(target, changes):
     target.assert_close(first, torch.cat((net.expected([0, 1, 2]), net.expected([5, 6]))))
     second = net.run([7, 8, 3, 4], [2, 3, 1], [2, 0, 0, 1], [0, 2])
     histories = [5, 6, 7], [0, 1, 8], [0, 1, 2, 3], [0, 1, 2, 3, 4]
-    target.assert_close(second, torch.stack([net.expected(each)[-1] for each in histories]))
+    target.assert_close(second, torch.stack([net.expected(history)[-1] for history in histories]))
     target.assert_close(net.run([9], [1], [1])[0], net.expected([0, 1, 2, 3, 4, 9])[-1])
     assert not net.states[[0, 4]].any()
 
@@ -71,7 +73,7 @@ def test_a_drafts_tokens_go_on_from_each_other(target):
     net.run([0], [0], [1])
     out = net.run([1, 2, 3, 5, 6, 7, 8], [1, -1, -1, 0, -1, 0], [1, 2, 3, 0, 0, 0, 0], [0, 2])
     histories = [0, 1, 2, 3], [5, 6], [7, 8]
-    target.assert_close(out, torch.cat([net.expected(each) for each in histories])[1:])
+    target.assert_close(out, torch.cat([net.expected(history) for history in histories])[1:])
     target.assert_close(net.run([4], [2], [0])[0], net.expected([0, 1, 2, 4])[-1])
 
 

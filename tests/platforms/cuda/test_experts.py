@@ -2,8 +2,8 @@ import math
 
 import pytest
 
-from server.platforms.cuda.kernels.experts import routed_experts
 from tests.support.experts import mixture
+from tests.support.triton_experts import routed_experts
 
 
 def arguments(target, tokens, count, top_k, hidden=24, width=10, shared=False):

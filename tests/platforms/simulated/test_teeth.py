@@ -1,4 +1,4 @@
-"""Each mistake is planted in the real code, and must not go unnoticed on the simulated GPU."""
+"""Plants mistakes in the real code, and checks that the simulated GPU detects each one."""
 
 import ast
 import inspect
@@ -38,8 +38,8 @@ def plan(tmp_path_factory):
     return engine.plan_for(save_model(model, tmp_path_factory.mktemp("model")))
 
 
-def live_a_life(plan):
-    """A bare upload, a serial start, a request, one dropped within its prompt, and an update."""
+def run_every_path(plan):
+    """Run an upload, a serial start, a request, an abort during prefill, and an update."""
     device = open_device("cuda", DeviceOptions("triton"))
     weight = device.placeholder((4,), torch.float32, on_host=False)
     uploader = device.uploader(1)
@@ -64,11 +64,11 @@ def live_a_life(plan):
     engine.verify(loaded)
 
 
-def take_out(place, monkeypatch):
+def remove_wait(location, monkeypatch):
     def unless_called_from_there(wait):
         def call(*args):
             frames = traceback.walk_stack(inspect.currentframe())
-            if not any(f"{f.f_code.co_filename}:{line}".endswith(place) for f, line in frames):
+            if not any(f"{f.f_code.co_filename}:{line}".endswith(location) for f, line in frames):
                 wait(*args)
 
         return call
@@ -80,20 +80,20 @@ def take_out(place, monkeypatch):
 
 def test_with_every_wait_there_is_no_race(plan, simulator):
     with simulator.counting() as counts:
-        live_a_life(plan)
+        run_every_path(plan)
     assert "a replay" in counts.launches
 
 
-@pytest.mark.parametrize("place", list(every_wait()))
-def test_without_any_one_wait_there_is_a_race(plan, simulator, place):
-    """For a new wait, extend `live_a_life` until it needs it."""
+@pytest.mark.parametrize("location", list(every_wait()))
+def test_without_any_one_wait_there_is_a_race(plan, simulator, location):
+    """For a new wait, extend `run_every_path` until it needs it."""
     with pytest.MonkeyPatch.context() as monkeypatch, pytest.raises(Fault, match="race"):
-        take_out(place, monkeypatch)
-        live_a_life(plan)
+        remove_wait(location, monkeypatch)
+        run_every_path(plan)
 
 
 def tensors_of(loaded):
-    """One name for each allocation."""
+    """Return the runner's tensors by name, with one name for each allocation."""
     tensors = reversed(list(manifest._tensors(loaded.runner)))
     return dict({block_of(tensor): (name, tensor) for name, tensor in tensors}.values())
 

@@ -1,4 +1,4 @@
-"""Put on a server's PYTHONPATH, this gives each rank a simulated GPU."""
+"""Gives each rank a simulated GPU, when this folder is on a server's PYTHONPATH."""
 
 import os
 import runpy

@@ -1,9 +1,9 @@
 """Causal attention over the paged KV cache, with FlashAttention's online softmax.
 
-`page_table` is int32 [B, W], and `lengths` is int32 [B]: the tokens in the cache, this step's
-included, at least 1. Slots and pages past a length are never read, so they may hold anything.
-The query heads of one KV head are rows of one tile, and share each read of its keys and values.
-With a `window`, a query sees no more tokens than that, and no earlier tile is read.
+`page_table` is int32 [B, W]. `seq_lens` is int32 [B], counts this step's tokens too, and is at
+least 1. KV slots and pages past a sequence's length are never read, so they may hold anything. The
+query heads of one KV head are rows of one tile, so they share each read of its keys and values. A
+`window` limits how many tokens a query sees, and tiles before the window are not read.
 """
 
 import math
@@ -16,12 +16,12 @@ from torch import Tensor
 
 _MIN_DOT = 16  # the smallest side of a tile that tl.dot takes
 _DECODE_PROGRAMS = 512  # about four for each of an H100's 132 multiprocessors
-_MIN_SPLITS = 4  # so that one long context does not hold up a large batch
+_MIN_SPLITS = 4  # so that one long context does not delay a large batch
 _MAX_SPLITS = 64
-# Triton shares the stages between the page lookup and the loads that depend on it. With fewer than
-# five, the loop waits for all of its copies at its top.
+# Triton divides the stages between the page lookup and the loads that depend on it. With fewer than
+# five, each iteration waits for all of its copies.
 _STAGES = 5
-_LARGE_SHARED_MEMORY = {(8, 0), (9, 0), (10, 0), (10, 3)}  # the others give a block 99 KiB
+_LARGE_SHARED_MEMORY = {(8, 0), (9, 0), (10, 0), (10, 3)}  # other GPUs allow 99 KiB per block
 
 
 class _Tiles(NamedTuple):
@@ -31,9 +31,9 @@ class _Tiles(NamedTuple):
 
 
 def decode_attention(
-    q: Tensor, cache: Tensor, page_table: Tensor, lengths: Tensor, page_size: int, window: int = 0
+    q: Tensor, cache: Tensor, page_table: Tensor, seq_lens: Tensor, page_size: int, window: int = 0
 ) -> Tensor:
-    """One query for each sequence, [B, H, D], by Flash-Decoding: split the contexts, then merge."""
+    """Attend with one query per sequence, [B, H, D]. Flash-Decoding: split the KV, then merge."""
     batch, heads, head_dim = q.shape
     kv_heads = cache.shape[1] // 2
     tiles = _tiles(q)
@@ -46,13 +46,13 @@ def decode_attention(
     lse = q.new_empty((batch, heads, splits), dtype=torch.float32)
     out = q.new_empty(q.shape)
     _decode_kernel[splits, kv_heads * head_tiles, batch](
-        q, cache, page_table, lengths, partial, lse, q.stride(0), page_table.stride(0),
+        q, cache, page_table, seq_lens, partial, lse, q.stride(0), page_table.stride(0),
         SCALE=_scale(head_dim), GROUP=heads // kv_heads, KV_HEADS=kv_heads, HEAD_DIM=head_dim,
         PAGE_SIZE=page_size, BLOCK_M=_MIN_DOT, BLOCK_N=tiles.keys, BLOCK_D=tiles.dims,
         WINDOW=window, num_warps=4, num_stages=_STAGES, enable_fp_fusion=True,
     )  # fmt: skip
     _merge_kernel[heads, batch](
-        partial, lse, lengths, out, splits,
+        partial, lse, seq_lens, out, splits,
         HEAD_DIM=head_dim, BLOCK_S=_MAX_SPLITS, BLOCK_N=tiles.keys, BLOCK_D=tiles.dims,
         WINDOW=window, num_warps=4, enable_fp_fusion=True,
     )  # fmt: skip
@@ -63,16 +63,16 @@ def prefill_attention(
     q: Tensor,
     cache: Tensor,
     page_table: Tensor,
-    lengths: Tensor,
+    seq_lens: Tensor,
     query_starts: Tensor,
     max_query_len: int,
     page_size: int,
     capability: tuple[int, int],
     window: int = 0,
 ) -> Tensor:
-    """Rows `query_starts[b]:query_starts[b + 1]` of q, [T, H, D], are the last of sequence b.
+    """Attend with the last tokens of each sequence, whose keys and values are already cached.
 
-    Their keys and values are in the cache already.
+    `q` is [T, H, D], and sequence b has its rows `query_starts[b]:query_starts[b + 1]`.
     """
     _, heads, head_dim = q.shape
     kv_heads = cache.shape[1] // 2
@@ -81,8 +81,8 @@ def prefill_attention(
     warps = 8 if tiles.rows * tiles.dims >= 128 * 128 else 4
     stages = _STAGES if tiles.dims <= 128 or capability in _LARGE_SHARED_MEMORY else 3
     out = q.new_empty(q.shape)
-    _prefill_kernel[triton.cdiv(max_query_len * group, tiles.rows), kv_heads, len(lengths)](
-        q, cache, page_table, lengths, query_starts, out, q.stride(0), page_table.stride(0),
+    _prefill_kernel[triton.cdiv(max_query_len * group, tiles.rows), kv_heads, len(seq_lens)](
+        q, cache, page_table, seq_lens, query_starts, out, q.stride(0), page_table.stride(0),
         SCALE=_scale(head_dim), GROUP=group, KV_HEADS=kv_heads, HEAD_DIM=head_dim,
         PAGE_SIZE=page_size, BLOCK_M=tiles.rows, BLOCK_N=tiles.keys, BLOCK_D=tiles.dims,
         WINDOW=window, num_warps=warps, num_stages=stages, enable_fp_fusion=True,
@@ -91,7 +91,7 @@ def prefill_attention(
 
 
 def _tiles(q: Tensor) -> _Tiles:
-    """Sized for the 99 KiB of shared memory that a block gets on sm_86 and sm_89."""
+    """Choose tiles that fit the 99 KiB of shared memory per block of sm_86 and sm_89."""
     dims = max(triton.next_power_of_2(q.shape[-1]), _MIN_DOT)
     if q.dtype == torch.float32:  # no tensor cores: large tiles would only spill registers
         return _Tiles(16, 32 if dims <= 64 else 16, dims)
@@ -99,7 +99,7 @@ def _tiles(q: Tensor) -> _Tiles:
 
 
 def _scale(head_dim: int) -> float:
-    """Scores are kept in base 2, which is the exponential that the hardware has."""
+    """Return the softmax scale in base 2, because the hardware's exponential is exp2."""
     return math.log2(math.e) / math.sqrt(head_dim)
 
 
@@ -109,95 +109,95 @@ def _attend(
     SCALE: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, WINDOW: tl.constexpr,
 ):  # fmt: skip
-    """Each row of q over tokens [start, end) up to its position: the output and log2-sum-exp."""
+    """Attend causally to tokens [start, end). Return each row's output and its log2-sum-exp."""
     dims = tl.arange(0, BLOCK_D)
-    # A row's window may miss the first tiles, and then an infinite peak would give NaN.
-    peak = tl.full([BLOCK_M], -1e30 if WINDOW else float("-inf"), tl.float32)
-    total = tl.zeros([BLOCK_M], tl.float32)
+    # A row's window may exclude the first tiles, and then a maximum of -inf would give NaN.
+    row_max = tl.full([BLOCK_M], -1e30 if WINDOW else float("-inf"), tl.float32)
+    row_sum = tl.zeros([BLOCK_M], tl.float32)
     acc = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
     for first in range(start, end, BLOCK_N):
         tokens = first + tl.arange(0, BLOCK_N)
         pages = tl.load(pages_ptr + tokens // PAGE_SIZE, mask=tokens < end, other=0)
         slots = pages.to(tl.int64) * PAGE_SIZE + tokens % PAGE_SIZE
         k_ptrs = keys_ptr + slots[:, None] * (2 * KV_HEADS * HEAD_DIM) + dims[None, :]
-        # Masked at the load: a NaN in an unused slot would survive a weight of zero.
-        used = (tokens < end)[:, None] & (dims < HEAD_DIM)[None, :]
-        k = tl.load(k_ptrs, mask=used, other=0.0)
-        v = tl.load(k_ptrs + KV_HEADS * HEAD_DIM, mask=used, other=0.0)
+        # Mask the load itself: a NaN in an unused KV slot would survive a weight of zero.
+        valid = (tokens < end)[:, None] & (dims < HEAD_DIM)[None, :]
+        k = tl.load(k_ptrs, mask=valid, other=0.0)
+        v = tl.load(k_ptrs + KV_HEADS * HEAD_DIM, mask=valid, other=0.0)
 
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * SCALE
-        # An infinite key can score -inf and pass for a masked one. This makes it NaN.
+        # An infinite key can score -inf and look masked, so turn that score into NaN.
         scores += scores * 0.0
         scores = tl.where(tokens[None, :] <= positions[:, None], scores, float("-inf"))
         if WINDOW:
             scores = tl.where(tokens[None, :] > positions[:, None] - WINDOW, scores, float("-inf"))
 
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights = tl.exp2(scores - new_peak[:, None])
-        decay = tl.exp2(peak - new_peak)
-        total = total * decay + tl.sum(weights, 1)
-        acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None], input_precision="ieee")
-        peak = new_peak
-    return acc / total[:, None], peak + tl.log2(total)
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_max[:, None])
+        rescale = tl.exp2(row_max - new_max)
+        row_sum = row_sum * rescale + tl.sum(weights, 1)
+        acc = tl.dot(weights.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
+        row_max = new_max
+    return acc / row_sum[:, None], row_max + tl.log2(row_sum)
 
 
 @triton.jit
-def _seen(length, WINDOW: tl.constexpr):
-    """How many of its last tokens a sequence's newest query sees."""
+def _visible_length(seq_len, WINDOW: tl.constexpr):
+    """Return how many tokens a sequence's newest query sees."""
     if WINDOW:
-        length = tl.minimum(length, WINDOW)
-    return length
+        seq_len = tl.minimum(seq_len, WINDOW)
+    return seq_len
 
 
 @triton.jit
-def _split_length(length, splits, BLOCK_N: tl.constexpr):
-    """Whole tiles, so a short context leaves its last splits empty."""
-    return tl.cdiv(length, splits * BLOCK_N) * BLOCK_N
+def _split_length(seq_len, splits, BLOCK_N: tl.constexpr):
+    """Round up to whole tiles, which leaves a short context's last splits empty."""
+    return tl.cdiv(seq_len, splits * BLOCK_N) * BLOCK_N
 
 
-@triton.jit(do_not_specialize=["table_ptr", "lengths_ptr", "table_stride"])
+@triton.jit(do_not_specialize=["table_ptr", "seq_lens_ptr", "table_stride"])
 def _decode_kernel(
-    q_ptr, cache_ptr, table_ptr, lengths_ptr, partial_ptr, lse_ptr, q_stride, table_stride,
+    q_ptr, cache_ptr, table_ptr, seq_lens_ptr, partial_ptr, lse_ptr, q_stride, table_stride,
     SCALE: tl.constexpr, GROUP: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
     WINDOW: tl.constexpr,
 ):  # fmt: skip
     split, splits = tl.program_id(0), tl.num_programs(0)
     kv_head, head_tile = tl.program_id(1) % KV_HEADS, tl.program_id(1) // KV_HEADS
-    sequence = tl.program_id(2).to(tl.int64)
-    length = tl.load(lengths_ptr + sequence)
-    seen = _seen(length, WINDOW)
-    split_length = _split_length(seen, splits, BLOCK_N)
-    start = length - seen + split * split_length
-    if start >= length:
+    seq = tl.program_id(2).to(tl.int64)
+    seq_len = tl.load(seq_lens_ptr + seq)
+    visible = _visible_length(seq_len, WINDOW)
+    split_length = _split_length(visible, splits, BLOCK_N)
+    start = seq_len - visible + split * split_length
+    if start >= seq_len:
         return
-    end = tl.minimum(start + split_length, length)
+    end = tl.minimum(start + split_length, seq_len)
 
-    members = head_tile * BLOCK_M + tl.arange(0, BLOCK_M)
-    heads = kv_head * GROUP + members
+    group_heads = head_tile * BLOCK_M + tl.arange(0, BLOCK_M)
+    heads = kv_head * GROUP + group_heads
     dims = tl.arange(0, BLOCK_D)
-    mask = (members < GROUP)[:, None] & (dims < HEAD_DIM)[None, :]
-    q_ptrs = q_ptr + sequence * q_stride + heads[:, None] * HEAD_DIM + dims[None, :]
+    mask = (group_heads < GROUP)[:, None] & (dims < HEAD_DIM)[None, :]
+    q_ptrs = q_ptr + seq * q_stride + heads[:, None] * HEAD_DIM + dims[None, :]
     out, lse = _attend(
-        tl.load(q_ptrs, mask=mask, other=0.0), tl.full([BLOCK_M], length - 1, tl.int32),
-        cache_ptr + kv_head * HEAD_DIM, table_ptr + sequence * table_stride, start, end,
+        tl.load(q_ptrs, mask=mask, other=0.0), tl.full([BLOCK_M], seq_len - 1, tl.int32),
+        cache_ptr + kv_head * HEAD_DIM, table_ptr + seq * table_stride, start, end,
         SCALE, KV_HEADS, HEAD_DIM, PAGE_SIZE, BLOCK_M, BLOCK_N, BLOCK_D, 0,
     )  # fmt: skip
-    rows = (sequence * (KV_HEADS * GROUP) + heads) * splits + split
+    rows = (seq * (KV_HEADS * GROUP) + heads) * splits + split
     tl.store(partial_ptr + rows[:, None] * HEAD_DIM + dims[None, :], out, mask=mask)
-    tl.store(lse_ptr + rows, lse, mask=members < GROUP)
+    tl.store(lse_ptr + rows, lse, mask=group_heads < GROUP)
 
 
-@triton.jit(do_not_specialize=["lengths_ptr", "splits"])
+@triton.jit(do_not_specialize=["seq_lens_ptr", "splits"])
 def _merge_kernel(
-    partial_ptr, lse_ptr, lengths_ptr, out_ptr, splits,
+    partial_ptr, lse_ptr, seq_lens_ptr, out_ptr, splits,
     HEAD_DIM: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
     WINDOW: tl.constexpr,
 ):  # fmt: skip
-    sequence = tl.program_id(1).to(tl.int64)
-    row = sequence * tl.num_programs(0) + tl.program_id(0)
-    length = _seen(tl.load(lengths_ptr + sequence), WINDOW)
-    written = tl.arange(0, BLOCK_S) * _split_length(length, splits, BLOCK_N) < length
+    seq = tl.program_id(1).to(tl.int64)
+    row = seq * tl.num_programs(0) + tl.program_id(0)
+    seq_len = _visible_length(tl.load(seq_lens_ptr + seq), WINDOW)
+    written = tl.arange(0, BLOCK_S) * _split_length(seq_len, splits, BLOCK_N) < seq_len
     parts = row * splits + tl.arange(0, BLOCK_S)
     dims = tl.arange(0, BLOCK_D)
 
@@ -212,9 +212,9 @@ def _merge_kernel(
     tl.store(out_ptr + row * HEAD_DIM + dims, out, mask=dims < HEAD_DIM)
 
 
-@triton.jit(do_not_specialize=["table_ptr", "lengths_ptr", "starts_ptr", "table_stride"])
+@triton.jit(do_not_specialize=["table_ptr", "seq_lens_ptr", "starts_ptr", "table_stride"])
 def _prefill_kernel(
-    q_ptr, cache_ptr, table_ptr, lengths_ptr, starts_ptr, out_ptr, q_stride, table_stride,
+    q_ptr, cache_ptr, table_ptr, seq_lens_ptr, starts_ptr, out_ptr, q_stride, table_stride,
     SCALE: tl.constexpr, GROUP: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -222,17 +222,17 @@ def _prefill_kernel(
     # The last tiles see the most keys, so they go first.
     first_row = (tl.num_programs(0) - 1 - tl.program_id(0)) * BLOCK_M
     kv_head = tl.program_id(1)
-    sequence = tl.program_id(2).to(tl.int64)
-    query_start = tl.load(starts_ptr + sequence)
-    query_len = tl.load(starts_ptr + sequence + 1) - query_start
+    seq = tl.program_id(2).to(tl.int64)
+    query_start = tl.load(starts_ptr + seq)
+    query_len = tl.load(starts_ptr + seq + 1) - query_start
     if first_row >= query_len * GROUP:
         return
-    length = tl.load(lengths_ptr + sequence)
-    cached = length - query_len
+    seq_len = tl.load(seq_lens_ptr + seq)
+    prefix_len = seq_len - query_len
     start = 0
     if WINDOW:
-        start = tl.maximum(cached + first_row // GROUP + 1 - WINDOW, 0)
-    end = tl.minimum(cached + tl.cdiv(first_row + BLOCK_M, GROUP), length)
+        start = tl.maximum(prefix_len + first_row // GROUP + 1 - WINDOW, 0)
+    end = tl.minimum(prefix_len + tl.cdiv(first_row + BLOCK_M, GROUP), seq_len)
 
     rows = first_row + tl.arange(0, BLOCK_M)
     queries = rows // GROUP
@@ -242,8 +242,8 @@ def _prefill_kernel(
     mask = (queries < query_len)[:, None] & (dims < HEAD_DIM)[None, :]
     q = tl.load(q_ptr + tokens[:, None] * q_stride + columns, mask=mask, other=0.0)
     out, _ = _attend(
-        q, cached + queries,
-        cache_ptr + kv_head * HEAD_DIM, table_ptr + sequence * table_stride, start, end,
+        q, prefix_len + queries,
+        cache_ptr + kv_head * HEAD_DIM, table_ptr + seq * table_stride, start, end,
         SCALE, KV_HEADS, HEAD_DIM, PAGE_SIZE, BLOCK_M, BLOCK_N, BLOCK_D, WINDOW,
     )  # fmt: skip
     tl.store(out_ptr + tokens[:, None] * (KV_HEADS * GROUP * HEAD_DIM) + columns, out, mask=mask)

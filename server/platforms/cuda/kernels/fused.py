@@ -1,4 +1,4 @@
-"""The steps between a layer's matmuls, each in one pass and computed in float32."""
+"""The operations between a layer's matmuls. Each is one fused kernel that computes in float32."""
 
 import triton
 import triton.language as tl
@@ -11,7 +11,7 @@ _HEADS_PER_PROGRAM = 8
 def add_rms_norm(
     x: Tensor, residual: Tensor, weight: Tensor, eps: float, offset: float = 0.0
 ) -> Tensor:
-    """Adds x to `residual` in place, and returns the norm of the sum."""
+    """Add x to `residual` in place, and return the RMS norm of the sum."""
     assert residual.is_contiguous()
     size = x.shape[-1]
     block = triton.next_power_of_2(size)
@@ -24,7 +24,7 @@ def add_rms_norm(
 
 
 def silu_mul(gate_up: Tensor) -> Tensor:
-    """[T, 2 I], gates before ups, to [T, I]."""
+    """Return silu(gate) * up as [T, I], given [T, 2 I] with the gates first."""
     tokens, size = gate_up.shape[0], gate_up.shape[1] // 2
     out = gate_up.new_empty((tokens, size))
     _silu_mul_kernel[tokens, triton.cdiv(size, _ACTIVATION_BLOCK)](
@@ -39,14 +39,14 @@ def rope_and_store(
     cos: Tensor,
     sin: Tensor,
     cache: Tensor,
-    slots: Tensor,
+    slot_mapping: Tensor,
     num_heads: int,
     q_norm: Tensor | None,
     k_norm: Tensor | None,
     eps: float,
     offset: float = 0.0,
 ) -> None:
-    """Norms and rotates queries and keys. Queries stay in `qkv`; the rest go to `cache[slots]`.
+    """Normalize and rotate queries and keys. Queries stay in `qkv`; keys and values are cached.
 
     `cos` and `sin` are float32 [T, P], for rotate-half RoPE on the first 2 P dimensions of a head.
     The norm weights are [D], and `offset` is added to them.
@@ -54,8 +54,8 @@ def rope_and_store(
     assert qkv.is_contiguous()
     tokens, all_heads, head_dim = qkv.shape
     _rope_and_store_kernel[tokens, triton.cdiv(all_heads, _HEADS_PER_PROGRAM)](
-        qkv, cos, sin, cache, slots, q_norm, k_norm, cos.stride(0), sin.stride(0), float(eps),
-        HEADS=num_heads, KV_HEADS=cache.shape[1] // 2, HALF=head_dim // 2,
+        qkv, cos, sin, cache, slot_mapping, q_norm, k_norm, cos.stride(0), sin.stride(0),
+        float(eps), HEADS=num_heads, KV_HEADS=cache.shape[1] // 2, HALF=head_dim // 2,
         PAIRS=cos.shape[1], OFFSET=offset,
         BLOCK_H=_HEADS_PER_PROGRAM, BLOCK_HALF=triton.next_power_of_2(head_dim // 2),
         num_warps=2, enable_fp_fusion=True,
@@ -72,7 +72,7 @@ def _rms_norm_kernel(
     mask = columns < SIZE
     x = tl.load(x_ptr + offsets, mask=mask, other=0.0).to(tl.float32)
     x += tl.load(residual_ptr + offsets, mask=mask, other=0.0).to(tl.float32)
-    # The norm sees the sum as it is stored, as it does when the two steps are apart.
+    # Normalize the rounded sum, to match an unfused add and norm.
     rounded = x.to(residual_ptr.dtype.element_ty)
     tl.store(residual_ptr + offsets, rounded, mask=mask)
     x = rounded.to(tl.float32)
@@ -92,8 +92,8 @@ def _silu_mul_kernel(gate_up_ptr, out_ptr, SIZE: tl.constexpr, BLOCK: tl.constex
 
 
 @triton.jit
-def _halves(dims, HALF: tl.constexpr, PAIRS: tl.constexpr):
-    """A head's dimensions in two halves, such that those that turn together are side by side."""
+def _rotary_halves(dims, HALF: tl.constexpr, PAIRS: tl.constexpr):
+    """Split a head's dimensions into two halves, so that low[i] rotates with high[i]."""
     low, high = dims, dims + HALF
     if PAIRS < HALF:
         low = tl.where(dims < PAIRS, dims, dims + PAIRS)
@@ -106,10 +106,10 @@ def _norm_heads(
     low, high, weight_ptr, selected, eps,
     HALF: tl.constexpr, PAIRS: tl.constexpr, OFFSET: tl.constexpr, BLOCK_HALF: tl.constexpr,
 ):  # fmt: skip
-    """The RMS norm of the selected heads, which are given and returned in two halves."""
+    """Apply the RMS norm to the selected heads, which are passed and returned in two halves."""
     dims = tl.arange(0, BLOCK_HALF)[None, :]
     scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + eps)[:, None]
-    lows, highs = _halves(dims, HALF, PAIRS)
+    lows, highs = _rotary_halves(dims, HALF, PAIRS)
     low_weight = tl.load(weight_ptr + lows, mask=dims < HALF, other=0.0).to(tl.float32) + OFFSET
     high_weight = tl.load(weight_ptr + highs, mask=dims < HALF, other=0.0).to(tl.float32) + OFFSET
     return (
@@ -118,9 +118,9 @@ def _norm_heads(
     )
 
 
-@triton.jit(do_not_specialize=["slots_ptr"])
+@triton.jit(do_not_specialize=["slot_mapping_ptr"])
 def _rope_and_store_kernel(
-    qkv_ptr, cos_ptr, sin_ptr, cache_ptr, slots_ptr, q_norm_ptr, k_norm_ptr,
+    qkv_ptr, cos_ptr, sin_ptr, cache_ptr, slot_mapping_ptr, q_norm_ptr, k_norm_ptr,
     cos_stride, sin_stride, eps,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, PAIRS: tl.constexpr,
     OFFSET: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_HALF: tl.constexpr,
@@ -131,7 +131,7 @@ def _rope_and_store_kernel(
     is_query, is_value = heads < HEADS, heads >= HEADS + KV_HEADS
     mask = (heads < HEADS + 2 * KV_HEADS) & (dims < HALF)
     sources = qkv_ptr + (token * (HEADS + 2 * KV_HEADS) + heads) * (2 * HALF)
-    lows, highs = _halves(dims, HALF, PAIRS)
+    lows, highs = _rotary_halves(dims, HALF, PAIRS)
     low = tl.load(sources + lows, mask=mask, other=0.0).to(tl.float32)
     high = tl.load(sources + highs, mask=mask, other=0.0).to(tl.float32)
 
@@ -149,7 +149,7 @@ def _rope_and_store_kernel(
 
     tl.store(sources + lows, new_low, mask=mask & is_query)
     tl.store(sources + highs, new_high, mask=mask & is_query)
-    slot = tl.load(slots_ptr + token).to(tl.int64)
+    slot = tl.load(slot_mapping_ptr + token).to(tl.int64)
     targets = cache_ptr + (slot * (2 * KV_HEADS) + heads - HEADS) * (2 * HALF)
     tl.store(targets + lows, new_low, mask=mask & ~is_query)
     tl.store(targets + highs, new_high, mask=mask & ~is_query)

@@ -1,4 +1,4 @@
-"""Activations to FP8, in one kernel."""
+"""Dynamic quantization of activations to FP8, in one kernel."""
 
 import torch
 import triton
@@ -9,14 +9,14 @@ _TILE = 2048
 
 
 def quantize_fp8(x: Tensor, groups: int, rows: int) -> tuple[Tensor, Tensor]:
-    """Gives each row's `groups` equal parts a scale each, and pads with zeros to `rows` rows.
+    """Quantize x with one scale for each of `groups` equal parts of a row, and pad it to `rows`.
 
-    The scales are float32 [rows, groups], rows fastest. A part that is not finite gets NaN.
+    The scales are float32 [rows, groups], column-major. A part that is not finite gets a NaN scale.
     """
     size = x.shape[1] // groups
     out = x.new_empty((rows, x.shape[1]), dtype=torch.float8_e4m3fn)
     scales = x.new_empty((groups, rows), dtype=torch.float32)
-    # Whole rows take the full tile whatever their size, so that all widths share one variant.
+    # Per-row scaling always uses the full tile, so that all widths share one variant.
     block = _TILE if groups == 1 else min(triton.next_power_of_2(size), _TILE)
     _quantize_kernel[(triton.cdiv(rows * groups, _TILE // block),)](
         x.contiguous(), out, scales, size, groups, len(x), rows,
@@ -36,12 +36,12 @@ def _quantize_kernel(
     offsets = parts[:, None].to(tl.int64) * size + columns
     is_used, is_stored = (row < used_rows)[:, None], (row < rows)[:, None]
 
-    peaks = tl.zeros([BLOCK_G, BLOCK], tl.float32)
+    max_abs = tl.zeros([BLOCK_G, BLOCK], tl.float32)
     for first in range(0, size, BLOCK):
         x = tl.load(x_ptr + offsets + first, mask=is_used & (first + columns < size), other=0.0)
-        peaks = tl.maximum(peaks, tl.abs(x.to(tl.float32)), propagate_nan=tl.PropagateNan.ALL)
-    # `tl.max` drops a NaN, and the sum brings it back.
-    scale = tl.maximum(tl.max(peaks, 1), 1e-12) / 448.0 + tl.sum(peaks * 0.0, 1)
+        max_abs = tl.maximum(max_abs, tl.abs(x.to(tl.float32)), propagate_nan=tl.PropagateNan.ALL)
+    # `tl.max` ignores NaN, so the sum restores it.
+    scale = tl.maximum(tl.max(max_abs, 1), 1e-12) / 448.0 + tl.sum(max_abs * 0.0, 1)
     tl.store(scales_ptr + parts % groups * rows + row, scale, mask=row < rows)
 
     for first in range(0, size, BLOCK):

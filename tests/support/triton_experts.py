@@ -1,0 +1,11 @@
+"""The Triton experts as one function, which the interpreter's process can import by name."""
+
+from server.core.config import ExpertsConfig
+from server.platforms.cuda.kernels.experts import ExpertWeight, TritonExperts
+
+
+def routed_experts(x, logits, shared, gate_up, down, top_k, normalizes):
+    """Take the same arguments as `tests.support.experts.mixture`."""
+    count, _, width = down.shape
+    config = ExpertsConfig(count=count, top_k=top_k, width=width, normalizes=normalizes)
+    return TritonExperts(config, ExpertWeight(gate_up), ExpertWeight(down))(x, logits, shared)
