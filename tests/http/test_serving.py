@@ -8,6 +8,7 @@ import httpx
 import pytest
 
 from server.frontend.lifecycle import Admission
+from server.http.routes import ROUTES, Access
 from tests.support.process import wait_for
 from tests.support.scripted import error_of, events, metrics, send_raw
 
@@ -225,6 +226,11 @@ def test_keys(start):
     assert not server.lifecycle.operations
     for path in ADMIN_PATHS:
         assert server.http.post(path, headers=bearer("admin")).json()["success"]
+
+
+def test_a_route_with_a_path_parameter_takes_the_api_key():
+    """The key check looks a path up exactly, and asks for the API key if it finds no route."""
+    assert {route.access for path, route in ROUTES.items() if "{" in path} == {Access.API}
 
 
 def test_x_api_key_works_as_the_key(start):

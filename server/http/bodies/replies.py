@@ -102,7 +102,8 @@ async def to_json(reply: object) -> bytearray:
 
 async def send_reply(reply: object, record: RequestRecord, send: Send) -> None:
     if isinstance(reply, TextReply):
-        headers = [(b"content-type", reply.content_type.encode())]
+        length = (b"content-length", b"%d" % len(reply.body))
+        headers = [(b"content-type", reply.content_type.encode()), length]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         await send({"type": "http.response.body", "body": reply.body})
     elif not isinstance(reply, PendingReply):
