@@ -1,4 +1,4 @@
-"""The form of a model path that is in a bucket."""
+"""Validates bucket URLs, for the settings and for paths that arrive in admin requests."""
 
 import re
 
@@ -6,7 +6,7 @@ from server.errors import UsageError
 
 
 def check_url(path: str) -> None:
-    """A path is shown in logs and replies, so one that may hold a secret is refused unquoted."""
+    """Refuse a malformed URL. Do not quote one that may hold a secret, since errors are logged."""
     if re.search(r"\?|://[^/]*@", path):
         raise UsageError(
             "A model's URL takes no credentials and no query. Give them in the environment, as "

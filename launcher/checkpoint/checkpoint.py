@@ -116,7 +116,8 @@ class Checkpoint:
         self.locate_files()
         # The next load downloads the uncached files again, so the store must still have them.
         named = zip(self.selection.names, self.files, strict=True)
-        self.repository.check_unchanged([n for n, file in named if isinstance(file, RemoteFile)])
+        remote = [name for name, file in named if isinstance(file, RemoteFile)]
+        self.repository.check_unchanged(remote)
         for file in self.local_files:
             try:
                 if stat_file(file.path) == file:
@@ -162,7 +163,7 @@ class Checkpoint:
     ) -> LoadPlan:
         inventory = Inventory(self.stored, self._tensor_names, files, tensors)
         self.skipped_tensors = inventory.skipped
-        return make_plan(self.stored, self.options, format, files, inventory)
+        return make_plan(self.options, format, files, inventory)
 
     def _apply_index(self, tensors: list[list[StoredTensor]]) -> list[list[StoredTensor]]:
         """Keep only the tensors that the shard index lists, each from the file that it names."""

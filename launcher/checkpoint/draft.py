@@ -1,18 +1,21 @@
 """A separate draft model: its options, its fit with the served model, and their joint plan."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
-from msgspec.structs import replace
+from msgspec import Struct
+from msgspec.structs import astuple, replace
 
 from launcher.checkpoint.options import CheckpointOptions
 from launcher.checkpoint.plan import DRAFT_MODEL, Draft, LoadPlan
 from server.errors import LaunchError
 from server.files import read_bytes, vocabulary_file
-from server.layers.parameters import Parameter, Piece, Source
+from server.layers.parameters import Parameter, Source
 
 if TYPE_CHECKING:
     from launcher.checkpoint.snapshot import Snapshot
+
+T = TypeVar("T")
 
 # The sizes of one family pad their embeddings differently, and add a few special tokens.
 _MAX_EXTRA_TOKENS = 128
@@ -87,20 +90,14 @@ def join_plans(served: LoadPlan, draft: LoadPlan) -> LoadPlan:
 
 
 def _as_draft(parameter: Parameter, offset: int) -> Parameter:
-    pieces = tuple(_shift_piece(piece, offset) for piece in parameter.pieces)
+    pieces = tuple(_shift_files(piece, offset) for piece in parameter.pieces)
     return replace(parameter, name=DRAFT_MODEL + parameter.name, pieces=pieces)
 
 
-def _shift_piece(piece: Piece, offset: int) -> Piece:
-    """Add `offset` to the file index of every tensor that a piece reads."""
-    scale, int4 = piece.scale, piece.int4
-    if scale:
-        scale = replace(scale, source=_shift(scale.source, offset))
-    if int4:
-        zeros, indices = (part and _shift(part, offset) for part in (int4.zeros, int4.indices))
-        int4 = replace(int4, zeros=zeros, indices=indices)
-    return replace(piece, source=_shift(piece.source, offset), scale=scale, int4=int4)
-
-
-def _shift(source: Source, offset: int) -> Source:
-    return replace(source, file=source.file + offset) if source.file >= 0 else source
+def _shift_files(value: T, offset: int) -> T:
+    """Add `offset` to the file index of every `Source` in a piece, including its scales."""
+    if isinstance(value, Source):
+        return replace(value, file=value.file + offset) if value.file >= 0 else value
+    if isinstance(value, Struct):
+        return type(value)(*(_shift_files(field, offset) for field in astuple(value)))
+    return value

@@ -95,8 +95,8 @@ class LoadPlan(Struct, frozen=True, kw_only=True):
     config: ModelConfig
     dtype: DType  # of the unquantized parameters in memory, whatever the files hold
     format: Format
-    quantization: QuantConfig | None
-    files: tuple[WeightFile, ...]
+    quantization: QuantConfig | None = None
+    files: tuple[WeightFile, ...] = ()
     ranks: tuple[tuple[Parameter, ...], ...]  # each rank's parameters, in order of use
     stream: StreamPlan | None = None
     draft: Draft | None = None

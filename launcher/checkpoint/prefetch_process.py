@@ -1,10 +1,9 @@
 """python -I -S prefetch_process.py THREADS: reads byte ranges into the page cache.
 
-The front's own threads would leave the disk idle while they wait for the GIL, which loading a
-tokenizer holds for almost half a second.
-
-Each marshalled list of (path, start, stop) on stdin gets one line on stdout: empty, or the error.
-It ends when stdin closes. To start in milliseconds, it imports only modules written in C.
+`prefetch` runs this as a child, because threads in the front would leave the disk idle while the
+tokenizer's load holds the GIL, for almost half a second. It imports only modules written in C, so
+it starts in milliseconds. It answers each marshalled list of (path, start, stop) on stdin with one
+line on stdout, which is empty or an error. It exits when stdin closes.
 """
 
 import _thread
@@ -15,7 +14,7 @@ from _queue import SimpleQueue
 
 
 def read_through(path: str, position: int, stop: int, null: int) -> None:
-    """`sendfile` to the null device fills the page cache without copying a byte."""
+    """Fill the page cache without copying a byte, by sending the range to the null device."""
     with open(path, "rb", buffering=0) as file:
         while position < stop:
             if not (sent := posix.sendfile(null, file.fileno(), position, stop - position)):
@@ -23,12 +22,12 @@ def read_through(path: str, position: int, stop: int, null: int) -> None:
             position += sent
 
 
-def work(orders: "SimpleQueue[list[tuple[str, int, int]]]") -> None:
+def read_batches(batches: "SimpleQueue[list[tuple[str, int, int]]]") -> None:
     null = posix.open("/dev/null", posix.O_WRONLY)
     while True:
         failure = ""
         try:
-            for path, start, stop in orders.get():
+            for path, start, stop in batches.get():
                 read_through(path, start, stop, null)
         except OSError as error:
             failure = str(error)
@@ -36,12 +35,12 @@ def work(orders: "SimpleQueue[list[tuple[str, int, int]]]") -> None:
 
 
 def main() -> None:
-    orders: SimpleQueue[list[tuple[str, int, int]]] = SimpleQueue()
+    batches: SimpleQueue[list[tuple[str, int, int]]] = SimpleQueue()
     for _ in range(int(sys.argv[1])):
-        _thread.start_new_thread(work, (orders,))
+        _thread.start_new_thread(read_batches, (batches,))
     try:
         while True:
-            orders.put(marshal.load(sys.stdin.buffer))
+            batches.put(marshal.load(sys.stdin.buffer))
     finally:
         posix._exit(0)  # even if every thread is stuck in a read
 

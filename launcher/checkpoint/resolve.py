@@ -9,19 +9,14 @@ from pathlib import Path
 
 from launcher.checkpoint.checkpoint import Checkpoint, as_launch_error
 from launcher.checkpoint.configs.compatibility import check_options
-from launcher.checkpoint.configs.config import StoredConfig, read_config
+from launcher.checkpoint.configs.config import read_config
 from launcher.checkpoint.draft import check_can_draft, draft_options
 from launcher.checkpoint.formats.selection import Selection, select_files
 from launcher.checkpoint.options import CheckpointOptions
 from launcher.checkpoint.snapshot import Snapshot, digest_of
 from launcher.checkpoint.sources.folder import Repository
 from launcher.checkpoint.sources.locate import open_repository
-from launcher.checkpoint.sources.small_files import (
-    GENERATION_FILES,
-    MODEL_FILES,
-    TOKENIZER_FILES,
-    SmallFiles,
-)
+from launcher.checkpoint.sources.small_files import MODEL_FILES, TOKENIZER_FILES, SmallFiles
 from launcher.checkpoint.weights import WeightSet
 from server.errors import LaunchError
 from server.files import vocabulary_file
@@ -84,13 +79,13 @@ def _resolve_model(options: CheckpointOptions) -> Snapshot:
     tokenizer = _open_tokenizer(tokenizer_path, options) if has_tokenizer_path else repository
     tokenizer_files = [
         SmallFiles(tokenizer, TOKENIZER_FILES),
-        SmallFiles(repository, GENERATION_FILES),
+        SmallFiles(repository, names=["config.json", "generation_config.json"]),
     ]
     if options.chat_template:  # a file, unless it names one of the tokenizer's templates
         template = os.path.abspath(options.chat_template)
         tokenizer_files.append(SmallFiles(Repository(Path("/")), names=[template]))
 
-    checkpoint = _open_checkpoint(options, repository, selection, stored)
+    checkpoint = _checkpoint_class(selection)(options, repository, selection, stored)
     return Snapshot(
         options=options,
         config=checkpoint.plan.config if checkpoint.plan else stored.model,
@@ -109,14 +104,12 @@ def _resolve_model(options: CheckpointOptions) -> Snapshot:
     )
 
 
-def _open_checkpoint(
-    options: CheckpointOptions, repository: Repository, selection: Selection, stored: StoredConfig
-) -> Checkpoint:
+def _checkpoint_class(selection: Selection) -> type[Checkpoint]:
     if selection.format in ("pt", "npcache"):
         from launcher.checkpoint.pickled import PickledCheckpoint
 
-        return PickledCheckpoint(options, repository, selection, stored)
-    return Checkpoint(options, repository, selection, stored)
+        return PickledCheckpoint
+    return Checkpoint
 
 
 def _open_tokenizer(path: str, options: CheckpointOptions) -> Repository:

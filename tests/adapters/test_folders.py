@@ -81,7 +81,7 @@ def test_a_base_of_the_same_shape_and_another_name_gets_a_warning(folder, read, 
         ({"peft_type": "IA3"}, "peft_type IA3"),
         ({"r": 4}, "different saves"),
         ({"r": "eight"}, "adapter_config.json"),
-        ({"rank_pattern": {"(": 2}}, "no regular expression"),
+        ({"rank_pattern": {"(": 2}}, "not a regular expression"),
     ],
 )
 def test_a_faulty_config(folder, read, keys, cause):
@@ -96,7 +96,7 @@ def test_a_faulty_config(folder, read, keys, cause):
         ({f"{Q}.lora_B.weight": None}, "lacks lora_B"),
         ({f"{Q}.lora_A.weight": torch.empty(0)}, "ZeRO-3"),
         ({f"{Q}.lora_A.weight": torch.ones(8, 64).byte()}, "not as floats"),
-        ({f"{Q}.base_layer.bias": torch.ones(64)}, "bias, which is no LoRA matrix"),
+        ({f"{Q}.base_layer.bias": torch.ones(64)}, "bias, which is not a LoRA matrix"),
     ],
 )
 def test_faulty_tensors(folder, read, changes, cause):

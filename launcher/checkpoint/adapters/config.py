@@ -1,4 +1,4 @@
-"""An adapter's `adapter_config.json`: each module's rank and scale, and what we must refuse."""
+"""Reads `adapter_config.json`: each module's rank and scale, and the features to refuse."""
 
 import math
 import re
@@ -14,12 +14,12 @@ from server.files import parse, read_json
 T = TypeVar("T")
 
 MERGE = "Merge the adapter into its base model (PEFT's merge_and_unload), and serve the result."
-# Keys that make an adapter more than x Aᵀ B, and what each asks for.
+# Keys that make an adapter more than a low-rank product, and the feature that each turns on.
 _UNSUPPORTED = {
     "use_dora": "DoRA",
     "modules_to_save": "whole modules in place of the base model's",
     "trainable_token_indices": "new rows of the embedding",
-    "target_parameters": "changes to parameters that are no linear layer, such as routed experts",
+    "target_parameters": "changes to parameters outside linear layers, such as routed experts",
     "lora_bias": "a bias in B",
     "layer_replication": "more layers than the base model has",
     "alora_invocation_tokens": "activated LoRA",
@@ -28,7 +28,7 @@ _UNSUPPORTED = {
     "arrow_config": "routing among adapters",
     "kasa_config": "KaSA",
 }
-# These take the adapter's first value out of the base weights, so it fits only what is left.
+# These methods subtract the initial adapter from the base weights, so it fits only the remainder.
 _CHANGES_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 
 
@@ -46,7 +46,7 @@ class AdapterConfig(Struct, frozen=True):
     layers_to_transform: list[int] | int | None = None
 
     def rank(self, module: str) -> int:
-        """`module` is the name in the model that PEFT wrapped."""
+        """Return the rank of a module, given its name in the model that PEFT wrapped."""
         return _first_match(self.rank_pattern, module, self.r)
 
     def scale(self, module: str) -> float:
@@ -77,7 +77,7 @@ def read_adapter_config(path: Path) -> AdapterConfig:
             _compile(pattern)
         except re.error as error:
             raise LaunchError(
-                f"{path} has the pattern {pattern!r}, which is no regular expression: {error}."
+                f"{path} has the pattern {pattern!r}, which is not a regular expression: {error}."
             ) from error
     return config
 
@@ -87,5 +87,5 @@ def _first_match(patterns: Mapping[str, T], module: str, default: T) -> T:
 
 
 def _compile(pattern: str) -> re.Pattern[str]:
-    """As in PEFT, it has to match the end of a name, from the start or a dot on."""
+    """As in PEFT, match the end of a module's name, starting at a dot or at the beginning."""
     return re.compile(rf"(.*\.)?({pattern})$")

@@ -1,4 +1,4 @@
-"""Finds an adapter, and checks it against the model from its config and header alone."""
+"""Finds an adapter, and checks its config and header against the base model."""
 
 import logging
 import re
@@ -24,18 +24,18 @@ logger = logging.getLogger(__name__)
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _PEFT_PREFIX = "base_model.model."
-_MATRIX = re.compile(r"(.+)\.lora_([AB])(?:\.\w+)?\.weight")  # a raw state dict names the adapter
+_MATRIX = re.compile(r"(.+)\.lora_([AB])(?:\.\w+)?\.weight")  # a raw state dict adds a name
 _FLOATS = ("float64", "float32", "bfloat16", "float16")
-_USUAL_RANK = 16
-_HIGHEST_RANK = 1024  # as for --max-lora-rank
+_DEFAULT_MAX_RANK = 16
+_RANK_LIMIT = 1024  # the limit of --max-lora-rank
 
 
 class AdapterFolder:
-    """Making one blocks, and reads no weight."""
+    """An adapter that fits its base model. Creating one blocks, and reads no weight."""
 
     def __init__(self, name: str, path: str, base: Snapshot) -> None:
         self.name, self._base = name, base
-        self.modules: dict[str, AdaptedModule] = {}  # by the model's name for each
+        self.modules: dict[str, AdaptedModule] = {}  # keyed by the module's name in the model
         try:
             with as_launch_error():
                 self._open(path)
@@ -69,9 +69,9 @@ class AdapterFolder:
             )
 
     def fetch(self, progress: Progress) -> AdapterPlan:
-        """Blocks while it downloads the weights, if they are not here."""
+        """Download the weights if they are remote, and return the plan for the ranks."""
         with as_launch_error():
-            # Not `is_here`: the file may have reached a cache since it was planned.
+            # Stat it again even if nothing is downloaded: it may have been cached meanwhile.
             if self._repository.is_remote:
                 self._repository.fetch([_WEIGHTS], progress)
                 self._file = self._repository.stat(_WEIGHTS)
@@ -79,7 +79,7 @@ class AdapterFolder:
         return AdapterPlan(self.name, self._file, self.modules)
 
     def release(self) -> None:
-        """Frees the file, if it was fetched into memory."""
+        """Free the file, if it was downloaded into memory."""
         self._repository.release()
 
     def _open(self, path: str) -> None:
@@ -102,8 +102,7 @@ class AdapterFolder:
         self._file = repository.stat(_WEIGHTS)
 
     def _plan(self, tensors: list[StoredTensor]) -> None:
-        targets = find_targets(ModelSpec(self._base.config))
-        ours = {module.name: module for modules in targets.values() for module in modules}
+        targets = _target_modules(self._base)
         names, pairs = TensorNames(), defaultdict[str, dict[str, StoredTensor]](dict)
         for tensor in tensors:
             if names.why_unused(tensor.name):
@@ -111,16 +110,16 @@ class AdapterFolder:
             if matrix := _MATRIX.fullmatch(tensor.name.removeprefix(_PEFT_PREFIX)):
                 pairs[matrix[1]][matrix[2]] = tensor
             else:
-                self._check_other(tensor, ours.get("lm_head"))
+                self._check_other_tensor(tensor, targets.get("lm_head"))
         if not pairs:
             raise LaunchError(f"{self._file.path} has no LoRA matrices. Save the adapter again.")
         for stored, pair in pairs.items():
-            if (module := ours.get(name := names.canonical(stored))) is None:
+            if (module := targets.get(name := names.canonical(stored))) is None:
                 if ".experts." in name:
                     raise LaunchError(f"It changes a routed expert, {stored}. {MERGE}")
-                raise self._wrong_base(f"It changes {stored}, which the model lacks")
+                raise self._wrong_base_error(f"It changes {stored}, which the model lacks")
             self.modules[name] = self._plan_module(stored, pair, module)
-        self._check_base(ours)
+        self._check_base(targets)
 
     def _plan_module(
         self, stored: str, pair: dict[str, StoredTensor], module: Module
@@ -135,10 +134,10 @@ class AdapterFolder:
                 f"{stored} is empty, as in ZeRO-3 or FSDP shards that were never gathered. "
                 "Gather the weights, and save the adapter again."
             )
-        if rank > _HIGHEST_RANK:
-            raise LaunchError(f"{stored} has the rank {rank}, past {_HIGHEST_RANK}. {MERGE}")
+        if rank > _RANK_LIMIT:
+            raise LaunchError(f"{stored} has the rank {rank}, past {_RANK_LIMIT}. {MERGE}")
         if (shape := b.shape[:1] + a.shape[1:]) != module.shape:
-            raise self._wrong_base(f"Its {stored} is {list(shape)}, not {list(module.shape)}")
+            raise self._wrong_base_error(f"Its {stored} is {list(shape)}, not {list(module.shape)}")
         if a.shape[:1] + b.shape[1:] != (rank, rank):
             raise LaunchError(
                 f"{_CONFIG} gives {stored} the rank {rank}, but its matrices are {list(a.shape)} "
@@ -146,11 +145,13 @@ class AdapterFolder:
             )
         return AdaptedModule(a.name, b.name, rank, self._config.scale(stored))
 
-    def _check_other(self, tensor: StoredTensor, head: Module | None) -> None:
-        """Beside an adapter of the head, PEFT saves the frozen head itself."""
+    def _check_other_tensor(self, tensor: StoredTensor, head: Module | None) -> None:
+        """Refuse a tensor that is not a LoRA matrix, except the frozen head that PEFT saves."""
         if head and tensor.name.endswith("lm_head.base_layer.weight"):
             if tensor.shape != head.shape:
-                raise self._wrong_base(f"Its head is {list(tensor.shape)}, not {list(head.shape)}")
+                raise self._wrong_base_error(
+                    f"Its head is {list(tensor.shape)}, not {list(head.shape)}"
+                )
             logger.warning(
                 "The adapter %s has a copy of its base model's head. The served model's is used.",
                 self.name,
@@ -158,22 +159,22 @@ class AdapterFolder:
         elif "embed" in tensor.name:
             raise LaunchError(f"It changes the embedding ({tensor.name}). {MERGE}")
         else:
-            raise LaunchError(f"It has {tensor.name}, which is no LoRA matrix. {MERGE}")
+            raise LaunchError(f"It has {tensor.name}, which is not a LoRA matrix. {MERGE}")
 
-    def _check_base(self, ours: dict[str, Module]) -> None:
-        """Shapes do not show a base with fewer layers. One of our very shape has only a name."""
+    def _check_base(self, targets: dict[str, Module]) -> None:
+        """Detect a base that shapes cannot show: one with fewer layers, or with another name."""
         kinds = self._kinds.intersection(self._config.targets_in_every_layer())
-        last = [name for name, module in ours.items() if module.kind in kinds - {"lm_head"}][-1:]
+        last = [name for name, module in targets.items() if module.kind in kinds - {"lm_head"}][-1:]
         if last and last[0] not in self.modules:
-            raise self._wrong_base(f"Its layers end before {last[0]}")
+            raise self._wrong_base_error(f"Its layers end before {last[0]}")
         named, served = self._config.base_model_name_or_path, self._base.options.model_path
         if PurePath(named).name.lower() not in served.lower():
             logger.warning("The adapter %s was made for %s, not %s", self.name, named, served)
 
-    def _wrong_base(self, sign: str) -> LaunchError:
+    def _wrong_base_error(self, symptom: str) -> LaunchError:
         named = self._config.base_model_name_or_path
         return LaunchError(
-            f"{sign}, so it is for another base model than {self._base.options.model_path}. "
+            f"{symptom}, so it is for another base model than {self._base.options.model_path}. "
             f"Serve it on {named or 'the model that it was trained on'}."
         )
 
@@ -181,18 +182,22 @@ class AdapterFolder:
 def open_listed(
     base: Snapshot, paths: Mapping[str, str], capacity: LoraCapacity | None = None
 ) -> tuple[list[AdapterFolder], LoraCapacity]:
-    """Those adapters of --lora-paths, and slots that hold any of them, if there are none yet."""
+    """Open the adapters, and size the adapter slots for them unless `capacity` is given."""
     options = base.options.lora
     assert options is not None
-    targets = find_targets(ModelSpec(base.config))
-    kinds = tuple(dict.fromkeys(module.kind for own in targets.values() for module in own))
+    kinds = tuple(dict.fromkeys(module.kind for module in _target_modules(base).values()))
     if unknown := [kind for kind in options.kinds if kind not in kinds]:
         raise LaunchError(
             f"--lora-target-modules names {unknown[0]}, but the model has only {', '.join(kinds)}."
         )
     folders = [AdapterFolder(name, path, base) for name, path in paths.items()]
-    max_rank = options.max_rank or max([_USUAL_RANK, *(folder.rank for folder in folders)])
+    max_rank = options.max_rank or max([_DEFAULT_MAX_RANK, *(folder.rank for folder in folders)])
     capacity = capacity or LoraCapacity(options.slots, max_rank, options.kinds or kinds)
     for folder in folders:
         folder.check_fits(capacity)
     return folders, capacity
+
+
+def _target_modules(base: Snapshot) -> dict[str, Module]:
+    groups = find_targets(ModelSpec(base.config)).values()
+    return {module.name: module for group in groups for module in group}

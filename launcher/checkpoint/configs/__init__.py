@@ -1,1 +1,1 @@
-"""What a checkpoint's config files say, and whether the options agree with them."""
+"""Reads a model's config files, and checks the options against them."""

@@ -1,4 +1,4 @@
-"""Checks the options against the model's config."""
+"""Refuses options that the model's config rules out. `resolve` calls this before planning."""
 
 from launcher.checkpoint.configs.config import StoredConfig
 from launcher.checkpoint.options import CheckpointOptions
@@ -9,8 +9,12 @@ from server.layers.quantization import MODULES
 
 def check_options(options: CheckpointOptions, stored: StoredConfig) -> None:
     _check_quantization(options.quantization, stored)
-    _check_context(options.context_length, stored)
     model = stored.model
+    if options.context_length and options.context_length > model.max_positions:
+        raise LaunchError(
+            f"--context-length {options.context_length} is past the {model.max_positions} "
+            f"positions of {stored.path}. Lower it, or add RoPE scaling with --rope-scaling."
+        )
     if not _can_split(model, options.tp_size):
         sizes = [str(size) for size in range(1, 65) if _can_split(model, size)]
         linear = f"{net.key_heads} delta-net key heads, " if (net := model.delta_net) else ""
@@ -33,27 +37,18 @@ def _can_split(model: ModelConfig, size: int) -> bool:
     )
 
 
-def _check_quantization(asked: str | None, stored: StoredConfig) -> None:
+def _check_quantization(flag: str | None, stored: StoredConfig) -> None:
     method = stored.quantization.method if stored.quantization else None
-    # vLLM's names for its own kernels mean the same files.
-    named = asked and asked.removesuffix("_marlin").replace("modelopt_fp8", "modelopt")
+    # vLLM's names for its kernels, such as awq_marlin, describe the same files.
+    named = flag and flag.removesuffix("_marlin").replace("modelopt_fp8", "modelopt")
     if named is None or named == method:
         return
     if named not in MODULES:
         raise LaunchError(
-            f"--quantization {asked} is not supported. Leave it out, or use one of "
+            f"--quantization {flag} is not supported. Leave it out, or use one of "
             f"{', '.join(MODULES)}."
         )
     raise LaunchError(
-        f"--quantization {asked} does not match the weights of {stored.path.parent}, which are "
+        f"--quantization {flag} does not match the weights of {stored.path.parent}, which are "
         f"{f'in {method}' if method else 'not quantized'}. Leave the flag out."
     )
-
-
-def _check_context(asked: int | None, stored: StoredConfig) -> None:
-    positions = stored.model.max_positions
-    if asked and asked > positions:
-        raise LaunchError(
-            f"--context-length {asked} is past the {positions} positions of {stored.path}. "
-            "Lower it, or add RoPE scaling with --rope-scaling."
-        )

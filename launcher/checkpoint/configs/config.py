@@ -1,4 +1,4 @@
-"""`config.json`, or Mistral's `params.json`, read into a `ModelConfig`."""
+"""Reads `config.json`, or Mistral's `params.json`, into a `ModelConfig`."""
 
 import logging
 import re
@@ -21,9 +21,9 @@ from server.models.family import Family, all_families, find_family
 logger = logging.getLogger(__name__)
 
 MAX_LAYERS = 4096
-MODELOPT = "hf_quant_config.json"  # its older exports say nothing in config.json
+_MODELOPT_FILE = "hf_quant_config.json"  # ModelOpt's older exports leave config.json unchanged
 
-# Classes that a trainer puts around a model, and whose name it may save instead of the model's.
+# A trainer may save the name of one of these wrapper classes instead of the model's class.
 _WRAPPERS = (
     "AutoModelForCausalLM(WithValueHead)?|PeftModel(ForCausalLM)?|OptimizedModule|DeepSpeedEngine"
     "|(Distributed|FullySharded)?DataParallel"
@@ -39,10 +39,10 @@ class StoredConfig(Struct, frozen=True):
     model: ModelConfig
     dtype: str | None
     quantization: QuantConfig | None
-    task: PoolingTask | None = None  # of an embedding model or a reranker
+    task: PoolingTask | None = None  # None for a model that generates text
 
 
-class _Config(Struct):
+class _CommonKeys(Struct):
     """The keys that all families share."""
 
     vocab_size: _Size
@@ -66,21 +66,21 @@ class _Config(Struct):
     compression_config: dict[str, Any] | None = None
 
 
-class _ModelOpt(Struct):
+class _ModelOptKeys(Struct):
     quantization: dict[str, Any] = {}
 
 
-class _Identity(Struct):
+class _ArchitectureKeys(Struct):
     model_type: str | None = None
     architectures: list[str] = []
 
 
 def read_config(path: Path, overrides: Mapping[str, Any], *, dummy: bool = False) -> StoredConfig:
-    """With `dummy`, the quantization method is ignored: dummy weights are never quantized."""
+    """Read and validate a config. With `dummy`, ignore its quantization method."""
     content, overrides = text_model_keys(read_json(path)), text_model_keys(overrides)
     if path.name == "params.json":
         content = params_as_config(content, path)
-    if not content.get("quantization_config") and (side := path.with_name(MODELOPT)).exists():
+    if not content.get("quantization_config") and (side := path.with_name(_MODELOPT_FILE)).exists():
         content["quantization_config"] = _modelopt_config(side)
     changed = _override(content, overrides)
     try:
@@ -91,7 +91,7 @@ def read_config(path: Path, overrides: Mapping[str, Any], *, dummy: bool = False
         raise LaunchError(f"With {', '.join(overrides)} overridden by flag, {error}") from error
     for warning in ignored_keys(changed, stored.model):
         logger.warning("%s %s", path, warning)
-    for key in overrides.keys() - {"eos_token_id"}:  # which the tokenizer reads
+    for key in overrides.keys() - {"eos_token_id"}:  # only the tokenizer reads that key
         others = {name: value for name, value in overrides.items() if name != key}
         with suppress(LaunchError):
             if _interpret(_override(content, others), path, dummy) == stored:
@@ -100,20 +100,20 @@ def read_config(path: Path, overrides: Mapping[str, Any], *, dummy: bool = False
 
 
 def _modelopt_config(path: Path) -> dict[str, Any] | None:
-    """None if only the KV cache is quantized."""
-    keys = parse(read_json(path), _ModelOpt, path).quantization
+    """Return ModelOpt's quantization config, or None if only the KV cache is quantized."""
+    keys = parse(read_json(path), _ModelOptKeys, path).quantization
     return keys | {"quant_method": "modelopt"} if keys.get("quant_algo") else None
 
 
 def _override(content: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """As in vLLM, a value replaces the file's whole."""
+    """Apply the overrides. As in vLLM, a nested value is replaced and not merged."""
     return override_rope(content, overrides) | dict(overrides)
 
 
 def _interpret(content: dict[str, Any], path: Path, dummy: bool) -> StoredConfig:
     model_type, family = _find_family(content, path)
     content = {**family.defaults, **content}
-    config = parse(content, _Config, path)
+    config = parse(content, _CommonKeys, path)
     if config.hidden_act not in ("silu", "swish"):
         raise LaunchError(
             f"{path} has the activation {config.hidden_act!r}. Use a model with silu."
@@ -121,7 +121,7 @@ def _interpret(content: dict[str, Any], path: Path, dummy: bool) -> StoredConfig
     is_classifier = any(name.endswith(_CLASSIFIER) for name in config.architectures)
     content["original_max_position_embeddings"] = config.original_max_position_embeddings
     rope, positions = read_rope(content, config.max_position_embeddings, path)
-    # A window that holds the whole context changes nothing.
+    # A window that covers the whole context is the same as no window.
     windows = tuple(size * (size < positions) for size in family.windows(content, path))
     model = ModelConfig(
         model_type=model_type,
@@ -142,13 +142,13 @@ def _interpret(content: dict[str, Any], path: Path, dummy: bool) -> StoredConfig
     if model.num_heads % model.num_kv_heads or model.head_dim % 2 or not model.head_dim:
         raise LaunchError(
             f"{path} has {model.num_heads} query and {model.num_kv_heads} KV heads of size "
-            f"{model.head_dim}. The KV heads must divide the query heads, and the size be even."
+            f"{model.head_dim}. The KV heads must divide the query heads. The size must be even."
         )
     if rope.fraction != 1 and not family.partial_rotary:
         raise LaunchError(f"{path} sets partial_rotary_factor; only 1 is supported.")
     if model.rotary_dim % 2 or not model.rotary_dim:
         raise LaunchError(
-            f"{path} has a partial_rotary_factor that turns {model.rotary_dim} of a head's "
+            f"{path} has a partial_rotary_factor that rotates {model.rotary_dim} of a head's "
             f"{model.head_dim} dimensions. That number must be even, and not 0."
         )
     quantized = None if dummy else config.quantization_config or config.compression_config
@@ -161,14 +161,14 @@ def _interpret(content: dict[str, Any], path: Path, dummy: bool) -> StoredConfig
 
 
 def _find_family(content: dict[str, Any], path: Path) -> tuple[str, Family]:
-    identity = parse(content, _Identity, path)
+    identity = parse(content, _ArchitectureKeys, path)
     classes, model_type = identity.architectures, identity.model_type
     candidates = all_families() if model_type is None else [(model_type, find_family(model_type))]
     for name, family in candidates:
         if family is not None:
-            # FSDP puts its name before the model's. The earliest Llama conversions say LLaMA.
-            own = rf"\w*{family.class_prefix}({_HEADS})"
-            pattern = re.compile(f"{own}|{_WRAPPERS}" if model_type else own, re.IGNORECASE)
+            # FSDP adds a prefix to the class name, and early Llama conversions spell it LLaMA.
+            model_class = rf"\w*{family.class_prefix}({_HEADS})"
+            pattern = re.compile(f"{model_class}|{_WRAPPERS}" if model_type else model_class, re.I)
             if any(map(pattern.fullmatch, classes)) or (model_type and not classes):
                 return name, family
     found = ", ".join(filter(None, [*identity.architectures, model_type])) or "none"

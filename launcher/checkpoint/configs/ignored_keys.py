@@ -1,11 +1,11 @@
-"""Keys of `config.json` that would change a model's results elsewhere, and do not here."""
+"""Finds the keys of `config.json` that change a model's results elsewhere but not here."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from server.core.config import ModelConfig
 
-# With the value at which each changes nothing. Most come with a derived model's own code.
+# The value at which each key has no effect. Most belong to a derived model's custom code.
 _NEUTRAL = {
     "is_causal": True,
     "use_bidirectional_attention": False,
@@ -18,11 +18,11 @@ _NEUTRAL = {
 
 
 def ignored_keys(content: dict[str, Any], model: ModelConfig) -> Iterator[str]:
-    """Each is a sentence that lacks only its subject, the file."""
+    """Yield a warning for each such key. The caller puts the file's name before it."""
     if keys := [key for key, value in _NEUTRAL.items() if content.get(key) not in (None, value)]:
         yield f"sets {', '.join(keys)}, which is not applied: results may differ from the authors'"
     if "AutoModelForCausalLM" in _block(content, "auto_map"):
-        yield f"names code of its own in auto_map, which is never run: this is a {model.model_type}"
+        yield f"names custom code in auto_map, which is never run. It runs as {model.model_type}"
 
     dual_chunks = _block(content, "dual_chunk_attention_config")
     lengths = {
@@ -37,8 +37,8 @@ def ignored_keys(content: dict[str, Any], model: ModelConfig) -> Iterator[str]:
     scaling, parameters = _block(content, "rope_scaling"), _block(content, "rope_parameters")
     if scaling and parameters and scaling != parameters:
         yield (
-            "has both rope_scaling and rope_parameters. The scaling is rope_scaling's, with a "
-            f"theta of {model.rope.theta:g}. Keep one of them: transformers ignores the second"
+            "has both rope_scaling and rope_parameters. rope_scaling is used, with a "
+            f"theta of {model.rope.theta:g}. Keep one of them: transformers ignores rope_parameters"
         )
     used = scaling or parameters
     if (used.get("rope_type") or used.get("type")) == "dynamic":

@@ -1,4 +1,4 @@
-"""RoPE settings in any of their spellings, with transformers' defaults."""
+"""Reads the RoPE settings in any of their spellings, with transformers' defaults."""
 
 import math
 from collections.abc import Mapping
@@ -13,11 +13,11 @@ from server.errors import LaunchError
 from server.files import parse
 
 _Positive = Annotated[float, Meta(gt=0, le=1e30)]
-_SHARED_KEYS = ("rope_theta", "partial_rotary_factor")  # inside the block, or beside it
+_SHARED_KEYS = ("rope_theta", "partial_rotary_factor")  # valid in a block or at the top level
 _BLOCKS = ("rope_parameters", "rope_scaling")
 
 
-class _Rope(Struct):
+class _RopeKeys(Struct):
     rope_type: str | None = None
     type: str = "default"
     rope_theta: Annotated[float, Meta(gt=1, le=1e30)] = 10000.0
@@ -35,20 +35,20 @@ class _Rope(Struct):
 
 
 def read_rope(content: dict[str, Any], positions: int, path: Path) -> tuple[RopeConfig, int]:
-    """The settings, and how many positions the model has once they are applied."""
+    """Return the RoPE config, and the number of positions that the model has with it."""
     parameters = content.get("rope_parameters") or {}
     block = content.get("rope_scaling") or parameters
     if any(isinstance(value, dict) for value in block.values()):
         raise LaunchError(f"{path} sets RoPE by layer type, which is not supported.")
-    # transformers drops all of rope_parameters for a rope_scaling, and so loses the model's theta.
+    # Keep the model's theta, which transformers loses when rope_scaling hides rope_parameters.
     merged = {key: parameters.get(key) for key in _SHARED_KEYS}
     merged |= {key: content[key] for key in _SHARED_KEYS if content.get(key) is not None}
     merged |= {key: value for key, value in block.items() if value is not None}
-    rope = parse(merged, _Rope, path)
+    rope = parse(merged, _RopeKeys, path)
 
     kind = rope.rope_type or rope.type
     base = RopeConfig(theta=rope.rope_theta, fraction=rope.partial_rotary_factor)
-    if kind in ("default", "dynamic"):  # which begins to scale only past `positions`
+    if kind in ("default", "dynamic"):  # dynamic RoPE starts to scale only past `positions`
         return base, positions
     if kind not in ("linear", "llama3", "yarn"):
         raise LaunchError(
@@ -80,9 +80,9 @@ def read_rope(content: dict[str, Any], positions: int, path: Path) -> tuple[Rope
 
 
 def override_rope(content: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """`content`, less what would outrank or contradict the overrides' RoPE keys.
+    """Return `content` without the RoPE keys that would outrank or contradict the overrides.
 
-    A new block replaces the scaling under either name, and keeps the model's theta.
+    An overriding block replaces the scaling under either name, and keeps the model's theta.
     """
     result = dict(content)
     has_block = any(name in overrides for name in _BLOCKS)
@@ -94,10 +94,8 @@ def override_rope(content: dict[str, Any], overrides: Mapping[str, Any]) -> dict
     return result
 
 
-def _yarn_attention_factor(rope: _Rope, factor: float) -> float:
-    def magnitude(mscale: float) -> float:
-        return 1.0 if factor <= 1 else 0.1 * mscale * math.log(factor) + 1.0
-
+def _yarn_attention_factor(rope: _RopeKeys, factor: float) -> float:
+    log = math.log(max(factor, 1))
     if rope.mscale > 0 and rope.mscale_all_dim > 0:
-        return magnitude(rope.mscale) / magnitude(rope.mscale_all_dim)
-    return magnitude(1)
+        return (0.1 * rope.mscale * log + 1.0) / (0.1 * rope.mscale_all_dim * log + 1.0)
+    return 0.1 * log + 1.0

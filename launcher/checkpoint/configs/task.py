@@ -1,4 +1,4 @@
-"""Reads how an embedding model or a reranker is used, from sentence-transformers' files."""
+"""Reads the pooling and prompts of an embedder or reranker from sentence-transformers' files."""
 
 import posixpath
 from collections.abc import Mapping
@@ -19,44 +19,44 @@ _Keys = TypeVar("_Keys", bound=Struct)
 _Positive = Annotated[int, Meta(gt=0)]
 _TokenId = Annotated[int, Meta(ge=0)]
 
-_OWN_MODULES = "sentence_transformers."
-# What may follow the Transformer module.
+_LIBRARY_PREFIX = "sentence_transformers."
+# The supported sequences of modules after the Transformer module.
 _PIPELINES: tuple[list[str], ...] = ([], ["Pooling"], ["Pooling", "Normalize"], ["LogitScore"])
-# Older versions have a switch for each mode, and take the mean if none is set.
+# Older versions have a boolean for each mode, and use the mean if none is set.
 _OLD_MODES = {"mean_tokens": "mean", "max_tokens": "max", "cls_token": "cls"}
-# The tokenizer's and template's arguments that leave a whole text's tokens as they are.
+# These tokenizer and template arguments do not change the tokens of a text that fits.
 _HARMLESS_ARGUMENTS = {
     *("max_length", "model_max_length", "truncation", "restore_suffix"),
     *("padding", "padding_side", "pad_to_multiple_of", "logits_to_keep", "trust_remote_code"),
 }
 
 
-class _Module(Struct):
+class _ModuleKeys(Struct):
     type: str
     path: str = ""
 
 
-class _Usage(Struct):
-    """Of config_sentence_transformers.json."""
+class _PromptKeys(Struct):
+    """The keys of config_sentence_transformers.json."""
 
     prompts: dict[str, str | None] = {}
     default_prompt_name: str | None = None
     truncate_dim: _Positive | None = None
 
 
-class _Inputs(Struct):
-    """Of sentence_bert_config.json."""
+class _InputKeys(Struct):
+    """The keys of sentence_bert_config.json."""
 
     do_lower_case: bool = False
     modality_config: dict[str, Any] = {}
     processing_kwargs: dict[str, dict[str, Any]] = {}
-    # For loading the tokenizer and the config, under their new names and their old.
+    # Arguments for loading the tokenizer and the config. Each has a new and an old name.
     processor_kwargs: dict[str, Any] = {}
     tokenizer_args: dict[str, Any] = {}
     config_kwargs: dict[str, Any] = {}
     config_args: dict[str, Any] = {}
 
-    def unapplied(self) -> set[str]:
+    def unsupported_keys(self) -> set[str]:
         keys = {*self.processor_kwargs, *self.tokenizer_args}
         keys.update(self.config_kwargs, self.config_args, ["do_lower_case"] * self.do_lower_case)
         for part in ("common", "text", "chat_template"):
@@ -64,13 +64,13 @@ class _Inputs(Struct):
         return keys - {"add_generation_prompt", *_HARMLESS_ARGUMENTS}
 
 
-class _Answers(Struct):
+class _LogitScoreKeys(Struct):
     true_token_id: _TokenId
     false_token_id: _TokenId | None = None
 
 
-class _ModelKeys(Struct):
-    """Of config.json."""
+class _PoolingModelKeys(Struct):
+    """The keys of config.json that matter only for pooling."""
 
     is_causal: bool = True
     use_bidirectional_attention: bool = False
@@ -80,30 +80,32 @@ class _ModelKeys(Struct):
     pad_token_id: int | None = None
 
 
-class Modules(NamedTuple):
+class ModuleList(NamedTuple):
     """The modules that modules.json lists after the decoder."""
 
     kinds: list[str]
     config_names: list[str]  # the config file of Pooling or LogitScore, if either is listed
 
 
-def with_task(stored: StoredConfig, options: CheckpointOptions, modules: Modules) -> StoredConfig:
-    """For --is-embedding, a classifier, or a folder with a modules.json."""
+def with_task(
+    stored: StoredConfig, options: CheckpointOptions, modules: ModuleList
+) -> StoredConfig:
+    """Add the pooling task to a config, unless the model turns out to generate text."""
     folder, is_classifier = stored.path.parent, stored.model.head == "score"
-    task = _read_usage(folder)
+    task = _read_prompts(folder)
     if "LogitScore" in modules.kinds:
         if options.is_embedding:
             raise LaunchError(
                 f"{folder} is a reranker that answers yes or no. Leave out --is-embedding."
             )
-        keys = parse(read_json(path := folder / modules.config_names[0]), _Answers, path)
+        keys = parse(read_json(path := folder / modules.config_names[0]), _LogitScoreKeys, path)
         answers = keys.true_token_id, keys.false_token_id
         return replace(stored, task=replace(task, kind="rerank", answers=answers))
     if not (is_classifier or options.is_embedding or "Pooling" in modules.kinds):
         return stored
 
     content = text_model_keys(read_json(stored.path)) | text_model_keys(options.config_overrides)
-    model = parse(content, _ModelKeys, stored.path)
+    model = parse(content, _PoolingModelKeys, stored.path)
     _check_attention(model, stored.path)
     if is_classifier:
         _check_one_label(model, stored.path)
@@ -115,18 +117,18 @@ def with_task(stored: StoredConfig, options: CheckpointOptions, modules: Modules
     return replace(stored, model=config, task=task)
 
 
-def read_modules(folder: Path) -> Modules:
+def read_modules(folder: Path) -> ModuleList:
     if not (path := folder / "modules.json").exists():
-        return Modules([], [])
+        return ModuleList([], [])
     try:
-        modules = msgspec.json.decode(read_bytes(path), type=list[_Module])
+        modules = msgspec.json.decode(read_bytes(path), type=list[_ModuleKeys])
     except msgspec.DecodeError as error:
         raise LaunchError(
             f"{path} is not as expected: {error}. Correct it, or download it again."
         ) from error
     names = [
-        each.type.rpartition(".")[2] if each.type.startswith(_OWN_MODULES) else each.type
-        for each in modules
+        module.type.rpartition(".")[2] if module.type.startswith(_LIBRARY_PREFIX) else module.type
+        for module in modules
     ]
     if names[:1] != ["Transformer"] or names[1:] not in _PIPELINES:
         raise LaunchError(
@@ -135,18 +137,18 @@ def read_modules(folder: Path) -> Modules:
             "LogitScore."
         )
     configs = [posixpath.join(module.path, "config.json") for module in modules[1:2]]
-    return Modules(names[1:], list(map(posixpath.normpath, configs)))
+    return ModuleList(names[1:], list(map(posixpath.normpath, configs)))
 
 
-def _read_usage(folder: Path) -> PoolingTask:
-    inputs = _read_optional(path := folder / "sentence_bert_config.json", _Inputs)
+def _read_prompts(folder: Path) -> PoolingTask:
+    inputs = _read_optional(path := folder / "sentence_bert_config.json", _InputKeys)
     rendering = inputs.processing_kwargs.get("chat_template", {})
-    if refused := inputs.unapplied():
+    if refused := inputs.unsupported_keys():
         raise LaunchError(
             f"{path} sets {', '.join(sorted(refused))}, which cannot be applied. Remove it, and "
             "prepare the texts in the client, or set it in the tokenizer's or model's own config."
         )
-    usage = _read_optional(path := folder / "config_sentence_transformers.json", _Usage)
+    usage = _read_optional(path := folder / "config_sentence_transformers.json", _PromptKeys)
     prompts = {name: prompt or "" for name, prompt in usage.prompts.items()}
     if (default := usage.default_prompt_name) is not None and default not in prompts:
         raise LaunchError(f"{path} has no prompt {default!r}, which is its default. Correct it.")
@@ -181,8 +183,8 @@ def _read_pooling(path: Path, prompts: Mapping[str, str]) -> Pooling:
     return "mean"
 
 
-def _check_attention(model: _ModelKeys, path: Path) -> None:
-    """A chat model gets a warning for these. Wrong vectors would look like right ones."""
+def _check_attention(model: _PoolingModelKeys, path: Path) -> None:
+    """Refuse keys for which a chat model only warns, because wrong vectors look plausible."""
     if not model.is_causal or model.use_bidirectional_attention:
         key = "use_bidirectional_attention" if model.is_causal else "is_causal"
         raise LaunchError(
@@ -191,17 +193,17 @@ def _check_attention(model: _ModelKeys, path: Path) -> None:
         )
     if model.auto_map.keys() & {"AutoModel", "AutoModelForSequenceClassification"}:
         raise LaunchError(
-            f"{path} names code of its own in auto_map, which is never run, and such code often "
+            f"{path} names custom code in auto_map, which is never run, and such code often "
             "has bidirectional attention. If it is a plain causal decoder, give "
             """--hf-overrides '{"auto_map": null}'."""
         )
 
 
-def _check_one_label(model: _ModelKeys, path: Path) -> None:
+def _check_one_label(model: _PoolingModelKeys, path: Path) -> None:
     labels = model.num_labels or len(model.id2label or ()) or 2  # transformers' default
     if labels != 1:
         raise LaunchError(
-            f"{path} is of a SequenceClassification model with {labels} labels. "
+            f"{path} describes a SequenceClassification model with {labels} labels. "
             "Only one with a single label can be served, as a reranker."
         )
 

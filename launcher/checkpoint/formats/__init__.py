@@ -1,1 +1,1 @@
-"""How weights are stored: which files hold them, and where each tensor lies."""
+"""The file formats of weights: which files hold them, and where each tensor is in its file."""

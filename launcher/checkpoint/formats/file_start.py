@@ -1,4 +1,4 @@
-"""Checks on the first bytes of a weight file that every format shares."""
+"""Checks of a weight file's first bytes, shared by the safetensors and pickle readers."""
 
 from collections.abc import Callable
 
@@ -7,7 +7,7 @@ from server.errors import LaunchError
 
 FETCH_AGAIN = "Download or copy it again."
 
-Head = Callable[[int], bytes]  # gives that many bytes from the start of the file
+Head = Callable[[int], bytes]  # reads that many bytes from the start of the file
 
 
 def check_is_weight_file(file: WeightFile, content: bytes) -> None:
@@ -16,10 +16,10 @@ def check_is_weight_file(file: WeightFile, content: bytes) -> None:
             f"{file.path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder."
         )
     if len(content) < 8:
-        raise truncated(file, 8)
+        raise truncated_error(file, 8)
 
 
-def truncated(file: WeightFile, needed: int) -> LaunchError:
+def truncated_error(file: WeightFile, needed: int) -> LaunchError:
     return LaunchError(
         f"{file.path} is truncated: it has {file.size} bytes and needs at least {needed}. "
         f"{FETCH_AGAIN}"

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 from server.models.spec import MTP
 
-# Left by DistributedDataParallel, torch.compile, FSDP, activation checkpointing, Lightning,
-# PEFT and TRL. A multimodal model has its decoder under `language_model`.
+# DistributedDataParallel, torch.compile, FSDP, activation checkpointing, Lightning, PEFT and TRL
+# add these to the names. A multimodal model keeps its decoder under `language_model`.
 _WRAPPERS = re.compile(r"(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _PREFIXES = re.compile(r"^((module|(base_|pretrained_|language_)?model|_forward_module)\.)+")
 _MTP = re.compile(r"mtp(?:[._]layers\.(\d+))?\.(.+)")
 _ROPE_TABLES = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
 
-_MISTRAL = {
+_FROM_MISTRAL = {
     "tok_embeddings": "embed_tokens",
     "output": "lm_head",
     "attention": "self_attn",
@@ -41,17 +41,16 @@ class TensorNames(NamedTuple):
         if mtp := _MTP.fullmatch(name):
             return MTP + ("layers.0." if mtp[1] else "") + mtp[2]
         if self.mistral:
-            return ".".join(_MISTRAL.get(part, part) for part in name.split("."))
+            return ".".join(_FROM_MISTRAL.get(part, part) for part in name.split("."))
         return name
 
     def stored(self, canonical: str) -> str:
-        """How a clean checkpoint spells it."""
+        """Return the name that a checkpoint without wrappers would use, for error messages."""
         if self.mistral:
-            theirs = {ours: theirs for theirs, ours in _MISTRAL.items()}
-            return ".".join(theirs.get(part, part) for part in canonical.split("."))
-        return (
-            canonical if canonical.startswith(("lm_head.", "score.", MTP)) else f"model.{canonical}"
-        )
+            to_mistral = {standard: mistral for mistral, standard in _FROM_MISTRAL.items()}
+            return ".".join(to_mistral.get(part, part) for part in canonical.split("."))
+        is_top_level = canonical.startswith(("lm_head.", "score.", MTP))
+        return canonical if is_top_level else f"model.{canonical}"
 
     def why_unused(self, stored: str) -> str | None:
         if stored.endswith(_ROPE_TABLES):

@@ -1,6 +1,6 @@
-"""Files of `torch.save`: a first check in the front, then each tensor's offset, found in a rank.
+"""Reads files that `torch.save` wrote.
 
-The front never imports torch, so only the functions behind `describe` do.
+The front calls `check_archive`, which must not import torch. A rank then calls `describe`.
 """
 
 import os
@@ -9,6 +9,7 @@ import re
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -20,17 +21,17 @@ if TYPE_CHECKING:
     import torch
 
 _STATE_DICT_KEYS = ("state_dict", "model_state_dict", "model", "module")
-_RESAVE = "Save the model's state dict alone, or convert it to safetensors."
+_RESAVE_REMEDY = "Save the model's state dict alone, or convert it to safetensors."
 
 
-class _Mapping(NamedTuple):
+class _MappedArea(NamedTuple):
     start: int
     stop: int
     offset: int  # in the file
 
 
 def check_archive(file: WeightFile, head: Head) -> None:
-    """The checks that need no torch, so that a bad file is refused before a rank has started."""
+    """Run the checks that need no torch, to refuse a bad file before a rank has started."""
     content = head(64)
     check_is_weight_file(file, content)
     if content.startswith(b"\x80"):
@@ -45,7 +46,7 @@ def check_archive(file: WeightFile, head: Head) -> None:
 
 
 def describe(path: str, *, use_mmap: bool = True) -> list[StoredTensor]:
-    """torch maps the file, or a hollow copy of it. A tensor's address then gives its offset."""
+    """List a file's tensors. torch maps the file, so a tensor's address gives its offset."""
     import torch
 
     state = _state_dict(_load(path, use_mmap), path)
@@ -57,18 +58,14 @@ def describe(path: str, *, use_mmap: bool = True) -> list[StoredTensor]:
             described.append(StoredTensor(name, dtype, tuple(tensor.shape), offset=0))
             continue
         address = tensor.data_ptr() if tensor.layout == torch.strided else 0
-        mapping = next((m for m in mappings if m.start <= address < m.stop), None)
+        mapping = next((area for area in mappings if area.start <= address < area.stop), None)
         if mapping is None:
-            raise LaunchError(f"{name} in {path} is not a dense tensor with values. {_RESAVE}")
-        described.append(
-            StoredTensor(
-                name=name,
-                dtype=dtype,
-                shape=tuple(tensor.shape),
-                offset=mapping.offset + address - mapping.start,
-                stride=None if tensor.is_contiguous() else tensor.stride(),
+            raise LaunchError(
+                f"{name} in {path} is not a dense tensor with values. {_RESAVE_REMEDY}"
             )
-        )
+        offset = mapping.offset + address - mapping.start
+        stride = None if tensor.is_contiguous() else tensor.stride()
+        described.append(StoredTensor(name, dtype, tuple(tensor.shape), offset, stride))
     return described
 
 
@@ -84,7 +81,7 @@ def _load(path: str, use_mmap: bool) -> object:
     except pickle.UnpicklingError as error:
         name = re.search(r"GLOBAL (\S+)", str(error))
         what = f"pickled code ({name[1]})" if name else "more than weights"
-        raise LaunchError(f"{path} holds {what}, which is never run. {_RESAVE}") from error
+        raise LaunchError(f"{path} holds {what}, which is never run. {_RESAVE_REMEDY}") from error
     except zipfile.BadZipFile as error:
         raise LaunchError(
             f"{path} is truncated, or in the format that torch wrote before 1.6. "
@@ -97,15 +94,15 @@ def _load(path: str, use_mmap: bool) -> object:
 
 @contextmanager
 def _hollow_copy(path: str) -> Iterator[str]:
-    """The archive in memory, with a hole in place of each tensor's bytes. Holes take no room."""
+    """Copy the archive into a sparse file in memory, leaving out the tensors' bytes."""
     with open(path, "rb") as source, open(os.memfd_create("archive"), "wb") as copy:
-        records = sorted(zipfile.ZipFile(source).infolist(), key=lambda each: each.header_offset)
+        records = sorted(zipfile.ZipFile(source).infolist(), key=attrgetter("header_offset"))
         ends = [*(record.header_offset for record in records[1:]), os.path.getsize(path)]
         for record, end in zip(records, ends, strict=True):
             start, size = record.header_offset, record.file_size
             spans = [(start, end)]
             if re.fullmatch(r"[^/]*/data/[^/]+", record.filename):
-                # The values lie somewhere between the two ends, so this keeps what is around them.
+                # Headers and padding surround the values, and these two spans cover them.
                 spans = [(start, end - size), (start + size, end)]
             for first, last in spans:
                 copy.seek(source.seek(first))
@@ -115,17 +112,17 @@ def _hollow_copy(path: str) -> Iterator[str]:
 
 
 def _check_readable_in_place(path: str) -> None:
-    """torch maps a compressed archive without complaint, and its tensors are then noise."""
+    """Refuse a compressed archive: torch would map it without an error, and read noise."""
     with zipfile.ZipFile(path) as archive:
         for record in archive.infolist():
             if record.compress_type != zipfile.ZIP_STORED:
-                raise LaunchError(f"{path} is compressed, or is TorchScript. {_RESAVE}")
+                raise LaunchError(f"{path} is compressed, or is TorchScript. {_RESAVE_REMEDY}")
             if record.filename.endswith("/byteorder") and archive.read(record) != b"little":
-                raise LaunchError(f"{path} is big-endian. {_RESAVE}")
+                raise LaunchError(f"{path} is big-endian. {_RESAVE_REMEDY}")
 
 
 def _state_dict(content: object, path: str) -> dict[str, "torch.Tensor"]:
-    """Trainers nest the state dict under a key, beside the optimizer's state and a step count."""
+    """Find the state dict, which trainers nest under a key beside the optimizer's state."""
     import torch
 
     while isinstance(content, Mapping):
@@ -135,24 +132,26 @@ def _state_dict(content: object, path: str) -> dict[str, "torch.Tensor"]:
         elif tensors := {
             str(name): value
             for name, value in content.items()
-            # An empty weight is kept for the planner, which explains it.
+            # Keep an empty weight, so that the planner can explain the error.
             if isinstance(value, torch.Tensor) and (value.numel() or str(name).endswith(".weight"))
         }:
             return tensors
         elif len(nested) > 1:
             keys = ", ".join(map(str, nested))
-            raise LaunchError(f"{path} could have its weights under any of {keys}. {_RESAVE}")
+            raise LaunchError(
+                f"{path} could have its weights under any of {keys}. {_RESAVE_REMEDY}"
+            )
         else:
             content = content[nested[0]] if nested else None
-    raise LaunchError(f"{path} holds no state dict. {_RESAVE}")
+    raise LaunchError(f"{path} holds no state dict. {_RESAVE_REMEDY}")
 
 
-def _file_mappings() -> list[_Mapping]:
-    """torch does not tell where it mapped the file; the kernel does."""
+def _file_mappings() -> list[_MappedArea]:
+    """List the mapped files from /proc, because torch does not say where it mapped one."""
     mappings = []
     for line in Path("/proc/self/maps").read_bytes().splitlines():
         addresses, _, offset, _, inode, *_ = line.split()
         if int(inode):
             start, stop = addresses.split(b"-")
-            mappings.append(_Mapping(int(start, 16), int(stop, 16), int(offset, 16)))
+            mappings.append(_MappedArea(int(start, 16), int(stop, 16), int(offset, 16)))
     return mappings

@@ -1,19 +1,11 @@
-"""Reads a safetensors header.
-
-The safetensors library does not give byte offsets, which the plan needs before torch is imported.
-"""
+"""Parses a safetensors header. The library does not give byte offsets, which the plan needs."""
 
 import math
 from typing import Annotated
 
 import msgspec
 
-from launcher.checkpoint.formats.file_start import (
-    FETCH_AGAIN,
-    Head,
-    check_is_weight_file,
-    truncated,
-)
+from launcher.checkpoint.formats import file_start
 from launcher.checkpoint.plan import StoredTensor, WeightFile
 from server.errors import LaunchError
 
@@ -21,16 +13,10 @@ MAX_HEADER_BYTES = 32 << 20
 MAX_TENSORS = 100_000
 FIRST_READ = 64 << 10  # most headers fit, so one range request is enough
 
-_DTYPES = {  # torch's name, bits
+_DTYPES = {  # each type's name in torch, and its size in bits
     "BOOL": ("bool", 8),
-    "U8": ("uint8", 8),
-    "I8": ("int8", 8),
-    "U16": ("uint16", 16),
-    "I16": ("int16", 16),
-    "U32": ("uint32", 32),
-    "I32": ("int32", 32),
-    "U64": ("uint64", 64),
-    "I64": ("int64", 64),
+    **{f"U{bits}": (f"uint{bits}", bits) for bits in (8, 16, 32, 64)},
+    **{f"I{bits}": (f"int{bits}", bits) for bits in (8, 16, 32, 64)},
     "F4": ("float4_e2m1fn", 4),
     "F6_E2M3": ("float6_e2m3fn", 6),
     "F6_E3M2": ("float6_e3m2fn", 6),
@@ -49,56 +35,56 @@ _DTYPES = {  # torch's name, bits
 _Size = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 
-class _Entry(msgspec.Struct):
+class _HeaderEntry(msgspec.Struct):
     dtype: str
     shape: Annotated[tuple[_Size, ...], msgspec.Meta(max_length=64)]
     data_offsets: tuple[_Size, _Size]
 
 
-def read_header(file: WeightFile, head: Head) -> list[StoredTensor]:
-    """The tensors in file order. They must cover the rest of the file, with no gap or overlap."""
+def read_header(file: WeightFile, head: file_start.Head) -> list[StoredTensor]:
+    """Return the tensors in file order. They must fill the file, with no gap or overlap."""
     content = head(FIRST_READ)
-    check_is_weight_file(file, content)
+    file_start.check_is_weight_file(file, content)
     start = 8 + int.from_bytes(content[:8], "little")
     if start - 8 > MAX_HEADER_BYTES:
-        raise _invalid(file, f"its header claims {start - 8} bytes, past {MAX_HEADER_BYTES}")
+        raise _invalid_error(file, f"its header claims {start - 8} bytes, past {MAX_HEADER_BYTES}")
     if start > file.size:
-        raise truncated(file, start)
+        raise file_start.truncated_error(file, start)
     if start > len(content):
         content = head(start)
 
     tensors, end = [], 0
-    for name, entry in _entries(file, content[8:start]):
+    for name, entry in _parse_entries(file, content[8:start]):
         if entry.dtype not in _DTYPES:
-            raise _invalid(file, f"{name} has the unknown type {entry.dtype}")
+            raise _invalid_error(file, f"{name} has the unknown type {entry.dtype}")
         dtype, bits = _DTYPES[entry.dtype]
         if entry.data_offsets[0] != end:
-            raise _invalid(file, f"{name} does not start where the tensor before it ends")
+            raise _invalid_error(file, f"{name} does not start where the tensor before it ends")
         tensors.append(StoredTensor(name, dtype, entry.shape, start + end))
         if (entry.data_offsets[1] - end) * 8 != math.prod(entry.shape) * bits:
-            raise _invalid(file, f"the bytes of {name} do not fit its shape and type")
+            raise _invalid_error(file, f"the bytes of {name} do not fit its shape and type")
         end = entry.data_offsets[1]
     if start + end > file.size:
-        raise truncated(file, start + end)
+        raise file_start.truncated_error(file, start + end)
     if start + end < file.size:
-        raise _invalid(file, f"{file.size - start - end} bytes follow its last tensor")
+        raise _invalid_error(file, f"{file.size - start - end} bytes follow its last tensor")
     return tensors
 
 
-def _entries(file: WeightFile, header: bytes) -> list[tuple[str, _Entry]]:
-    decode_entry = msgspec.json.Decoder(_Entry).decode
+def _parse_entries(file: WeightFile, header: bytes) -> list[tuple[str, _HeaderEntry]]:
+    decode_entry = msgspec.json.Decoder(_HeaderEntry).decode
     try:
         raw = msgspec.json.decode(header, type=dict[str, msgspec.Raw])
         msgspec.json.decode(raw.pop("__metadata__", b"null"), type=dict[str, str] | None)
         if len(raw) > MAX_TENSORS:
-            raise _invalid(file, f"it lists {len(raw)} tensors, past {MAX_TENSORS}")
+            raise _invalid_error(file, f"it lists {len(raw)} tensors, past {MAX_TENSORS}")
         entries = [(name, decode_entry(entry)) for name, entry in raw.items()]
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise _invalid(file, f"its header is malformed ({error})") from error
+        raise _invalid_error(file, f"its header is malformed ({error})") from error
     return sorted(entries, key=lambda item: item[1].data_offsets)
 
 
-def _invalid(file: WeightFile, why: str) -> LaunchError:
+def _invalid_error(file: WeightFile, why: str) -> LaunchError:
     return LaunchError(
-        f"{file.path} is not a safetensors file that can be loaded: {why}. {FETCH_AGAIN}"
+        f"{file.path} is not a valid safetensors file: {why}. {file_start.FETCH_AGAIN}"
     )

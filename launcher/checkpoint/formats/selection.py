@@ -1,9 +1,9 @@
-"""Which of a repository's files hold the weights, and why the others do not."""
+"""Chooses the files that hold the weights, and says why each other file was skipped."""
 
 import os
 import re
 from collections import defaultdict
-from typing import NamedTuple
+from typing import cast
 
 from msgspec import Struct
 
@@ -17,12 +17,12 @@ from server.files import parse, read_json
 _SHARD = re.compile(r"(.+)-(\d+)-of-(\d{1,5})(\.\w+)")
 _STANDARD = re.compile(r"(model|pytorch_model)(-\d+-of-\d+)?\.\w+(\.index\.json)?")
 _WEIGHT_LIKE = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".ckpt", ".h5", ".onnx", "/")
-# What DeepSpeed, torch.distributed.checkpoint, Accelerate and verl save for each rank.
+# The files that DeepSpeed, torch.distributed.checkpoint, Accelerate and verl save for each rank.
 _RANK_SHARD = re.compile(
     r".*zero_pp_rank_.*|global_step\d+/|.*\.distcp|pytorch_model_fsdp_\d+/"
     r"|\w+_world_size_\d+_rank_\d+\.pt|pytorch_model_fsdp(_\d+)?_rank\d+\.bin"
 )
-GATHER = (
+GATHER_REMEDY = (
     "Gather them into one model, with DeepSpeed's zero_to_fp32.py, `accelerate merge-weights` or "
     "the trainer's own merger."
 )
@@ -35,34 +35,18 @@ _NEVER_WEIGHTS = (
 )
 
 
-class _Layout(NamedTuple):
-    format: Format
-    suffix: str
-
-
-_LAYOUTS = {
-    "auto": (
-        _Layout("safetensors", ".safetensors"),
-        _Layout("pt", ".bin"),
-        _Layout("pt", ".pt"),
-        _Layout("mistral", ".safetensors"),
-    ),
-    "safetensors": (_Layout("safetensors", ".safetensors"),),
-    "fastsafetensors": (_Layout("fastsafetensors", ".safetensors"),),
-    "pt": (_Layout("pt", ".bin"), _Layout("pt", ".pt")),
-    "npcache": (_Layout("npcache", ".bin"), _Layout("npcache", ".pt")),
-    "mistral": (_Layout("mistral", ".safetensors"),),
-}
+_SUFFIXES: dict[Format, tuple[str, ...]] = {"pt": (".bin", ".pt"), "npcache": (".bin", ".pt")}
+_AUTO_FORMATS: tuple[Format, ...] = ("safetensors", "pt", "mistral")  # in order of preference
 
 
 class Selection(Struct, frozen=True):
     format: Format
     names: tuple[str, ...]
-    weight_map: dict[str, str]  # the index: each tensor's file; empty without one
-    skipped: dict[str, str]  # file: why
+    weight_map: dict[str, str]  # each tensor's file, from the shard index; empty without one
+    skipped: dict[str, str]  # the reason for each skipped file
 
 
-class _Index(Struct):
+class _ShardIndex(Struct):
     weight_map: dict[str, str]
 
 
@@ -70,30 +54,40 @@ def select_files(repository: Repository, load_format: str, draft: int | None) ->
     names = repository.names()
     if load_format == "dummy":
         return Selection("dummy", (), {}, _skipped(names, (), "the weights are random"))
-    candidates = [name for name in names if not _never_weights(name)]
-    for layout in _LAYOUTS[load_format]:
-        files = [name for name in candidates if _belongs(name, layout, "params.json" in names)]
-        shards = [name for name in files if name.endswith(layout.suffix)]
-        indexes = _prefer_standard([name for name in files if name not in shards])
-        if len(indexes) > 1:
-            raise _ambiguous(repository, indexes)
-        if indexes and (selection := _by_index(repository, layout, indexes[0], shards, draft)):
-            return selection
-        if shards:
-            taken = _only_complete_set(repository, shards)
-            skipped = _skipped(names, taken, f"not part of the set of {taken[0]}")
-            return Selection(layout.format, taken, {}, skipped)
+    candidates = [name for name in names if not _why_not_weights(name)]
+    has_params = "params.json" in names
+    formats = _AUTO_FORMATS if load_format == "auto" else (cast(Format, load_format),)
+    for format in formats:
+        for suffix in _SUFFIXES.get(format, (".safetensors",)):
+            files = [
+                name
+                for name in candidates
+                if name.removesuffix(".index.json").endswith(suffix)
+                and (has_params and name.startswith("consolidated")) == (format == "mistral")
+            ]
+            if selection := _select_from(repository, format, files, draft):
+                return selection
     raise LaunchError(_why_no_weights(repository, names, load_format))
 
 
-def _never_weights(name: str) -> str | None:
+def _select_from(
+    repository: Repository, format: Format, files: list[str], draft: int | None
+) -> Selection | None:
+    shards = [name for name in files if not name.endswith(".index.json")]
+    indexes = _prefer_standard([name for name in files if name.endswith(".index.json")])
+    if len(indexes) > 1:
+        raise _ambiguous_error(repository, indexes)
+    if indexes and (selection := _select_by_index(repository, format, indexes[0], shards, draft)):
+        return selection
+    if not shards:
+        return None
+    taken = _only_complete_set(repository, shards)
+    skipped = _skipped(repository.names(), taken, f"not part of the set of {taken[0]}")
+    return Selection(format, taken, {}, skipped)
+
+
+def _why_not_weights(name: str) -> str | None:
     return next((why for pattern, why in _NEVER_WEIGHTS if pattern.fullmatch(name)), None)
-
-
-def _belongs(name: str, layout: _Layout, has_params: bool) -> bool:
-    is_mistral = has_params and name.startswith("consolidated")
-    has_suffix = name.removesuffix(".index.json").endswith(layout.suffix)
-    return has_suffix and is_mistral == (layout.format == "mistral")
 
 
 def _prefer_standard(names: list[str]) -> list[str]:
@@ -102,17 +96,17 @@ def _prefer_standard(names: list[str]) -> list[str]:
 
 def _skipped(names: list[str], taken: tuple[str, ...], why: str) -> dict[str, str]:
     return {
-        name: _never_weights(name) or why
+        name: _why_not_weights(name) or why
         for name in names
         if name.endswith(_WEIGHT_LIKE) and name not in taken
     }
 
 
-def _by_index(
-    repository: Repository, layout: _Layout, index: str, shards: list[str], draft: int | None
+def _select_by_index(
+    repository: Repository, format: Format, index: str, shards: list[str], draft: int | None
 ) -> Selection | None:
     path = repository.folder / index
-    weight_map = parse(read_json(path), _Index, path).weight_map
+    weight_map = parse(read_json(path), _ShardIndex, path).weight_map
     listed = set(weight_map.values())
     for name in listed:
         if os.path.isabs(name) or ".." in name.split("/"):
@@ -121,9 +115,9 @@ def _by_index(
                 "Move that file into the folder, and correct the index."
             )
     if shards and not any(map(repository.has, listed)):
-        return None  # the model was saved again in other files, and the old index stayed
+        return None  # the index is left over from an earlier save
 
-    tensors = TensorNames(mistral=layout.format == "mistral", draft=draft)
+    tensors = TensorNames(mistral=format == "mistral", draft=draft)
     taken = tuple(
         sorted({file for name, file in weight_map.items() if not tensors.why_unused(name)})
     )
@@ -135,7 +129,7 @@ def _by_index(
             )
     skipped = _skipped(repository.names(), taken, f"not listed in {index}")
     skipped |= dict.fromkeys(sorted(listed.difference(taken)), "none of its tensors is used")
-    return Selection(layout.format, taken, weight_map, skipped)
+    return Selection(format, taken, weight_map, skipped)
 
 
 def _only_complete_set(repository: Repository, shards: list[str]) -> tuple[str, ...]:
@@ -145,13 +139,13 @@ def _only_complete_set(repository: Repository, shards: list[str]) -> tuple[str, 
         sets[(shard[1], int(shard[3])) if shard else (name, 1)].append(name)
     complete = [names for (_, count), names in sets.items() if len(names) >= count]
     if len(complete) > 1:
-        raise _ambiguous(repository, [names[0] for names in complete])
+        raise _ambiguous_error(repository, [names[0] for names in complete])
     if complete:
         return tuple(complete[0])
 
     found = max(sets.values(), key=len)
     shard = _SHARD.fullmatch(found[0])
-    assert shard, "a file that is no shard is a complete set"
+    assert shard, "an unsharded file is a complete set"
     stem, number, count, suffix = shard.groups()
     expected = (f"{stem}-{n:0{len(number)}}-of-{count}{suffix}" for n in range(1, int(count) + 1))
     missing = next(name for name in expected if name not in found)
@@ -161,7 +155,7 @@ def _only_complete_set(repository: Repository, shards: list[str]) -> tuple[str, 
     )
 
 
-def _ambiguous(repository: Repository, names: list[str]) -> LaunchError:
+def _ambiguous_error(repository: Repository, names: list[str]) -> LaunchError:
     return LaunchError(
         f"{repository.folder} holds more than one set of weights ({', '.join(names)}), and "
         "nothing says which is the model. Move the others out of the folder."
@@ -178,17 +172,17 @@ def _why_no_weights(repository: Repository, names: list[str], load_format: str) 
         )
     if gguf := [name for name in names if name.endswith(".gguf")]:
         return f"{folder / gguf[0]}: {GGUF_REMEDY}"
-    others = [n for n in names if n.endswith((".safetensors", ".bin", ".pt"))]
-    if load_format != "auto" and (others := [n for n in others if not _never_weights(n)]):
+    others = [name for name in names if name.endswith((".safetensors", ".bin", ".pt"))]
+    others = [name for name in others if not _why_not_weights(name)]
+    if load_format != "auto" and others:
         needs = " (consolidated*.safetensors with params.json)" * (load_format == "mistral")
         return (
             f"{folder} has no weights for --load-format {load_format}{needs}, but it has "
             f"{others[0]}. Use --load-format auto."
         )
     if shards := [name for name in names if _RANK_SHARD.fullmatch(name)]:
-        return (
-            f"{folder} holds ZeRO or FSDP shards that were never gathered ({shards[0]}). {GATHER}"
-        )
+        cause = f"{folder} holds ZeRO or FSDP shards that were never gathered ({shards[0]})."
+        return f"{cause} {GATHER_REMEDY}"
     if "snapshots/" in names:
         return f"{folder} is a hub cache. Give the model's name, or a folder under snapshots/."
     if saves := [name for name in names if name.startswith("checkpoint-") and name[-1] == "/"]:

@@ -1,11 +1,11 @@
-"""Writing to a cache that other processes, and other users, share."""
+"""Locks and atomic writes for caches that are shared with other processes and other users."""
 
 import fcntl
 import logging
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from launcher.checkpoint.threads import POLL_SECONDS
@@ -15,24 +15,19 @@ logger = logging.getLogger(__name__)
 
 
 @contextmanager
-def file_lock(path: Path, poll: Callable[[], None]) -> Iterator[None]:
-    """The kernel releases the lock when its holder dies, so a leftover lock file is harmless.
+def file_lock(path: Path, on_poll: Callable[[], None]) -> Iterator[None]:
+    """Hold an exclusive lock. The kernel releases it if we die, so a stale lock file is harmless.
 
-    `poll` is called before each try, and may raise to end the wait.
+    `on_poll` runs before each attempt, and may raise to end the wait.
     """
     from filelock import FileLock, Timeout
 
     path.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(path, mode=0o666)
-    announced = False
-    while not lock.is_locked:
-        poll()
-        try:
-            lock.acquire(timeout=POLL_SECONDS)
-        except Timeout:
-            if not announced:
-                logger.info("Waiting for another process, which holds %s", path)
-            announced = True
+    for _ in _attempts(path, on_poll):
+        with suppress(Timeout):
+            lock.acquire(blocking=False)
+            break
     try:
         yield
     finally:
@@ -40,10 +35,10 @@ def file_lock(path: Path, poll: Callable[[], None]) -> Iterator[None]:
 
 
 @contextmanager
-def shared_lock(path: Path, poll: Callable[[], None]) -> Iterator[bool]:
-    """Waits for the holder of another program's lock, which we need only be able to read.
+def shared_lock(path: Path, on_poll: Callable[[], None]) -> Iterator[bool]:
+    """Wait for another program's lock, which this user needs only to be able to read.
 
-    Yields whether the lock is held: some file systems have none.
+    Yield whether the lock is held, because some file systems have no locks.
     """
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_CREAT, 0o666)
@@ -53,30 +48,31 @@ def shared_lock(path: Path, poll: Callable[[], None]) -> Iterator[bool]:
             "has ended, or choose another --download-dir."
         ) from error
     try:
-        if (held := _try_shared(descriptor)) is None:
-            logger.info("Waiting for another process, which holds %s", path)
-        while held is None:
-            poll()
-            time.sleep(POLL_SECONDS)
-            held = _try_shared(descriptor)
-        yield held
+        is_locked = False
+        with suppress(OSError):
+            for _ in _attempts(path, on_poll):
+                with suppress(BlockingIOError):
+                    fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                    is_locked = True
+                    break
+        yield is_locked
     finally:
         os.close(descriptor)
 
 
-def _try_shared(descriptor: int) -> bool | None:
-    """None while another process has the lock."""
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return None
-    except OSError:
-        return False
-    return True
+def _attempts(path: Path, on_poll: Callable[[], None]) -> Iterator[None]:
+    on_poll()
+    yield
+    logger.info("Waiting for another process, which holds %s", path)
+    while True:
+        time.sleep(POLL_SECONDS)
+        on_poll()
+        yield
 
 
 def write_atomically(path: Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
+    # `tempfile` would create it with mode 0600, which other users of the cache could not read.
     partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
         with partial.open("wb") as file:

@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
 
 from launcher.checkpoint.plan import LocalFile, WeightFile
 from launcher.checkpoint.sources.folder import Repository
@@ -29,23 +28,23 @@ def verify_checksums(
 ) -> None:
     """Check a repository's files, given by name, and converted files, given with their SHA-256."""
     listed = _read_sums(repository)
-    expected: list[tuple[WeightFile, str, str]] = []  # the file, its SHA-256 and its origin
+    expected: list[tuple[WeightFile, str, str | None]] = []  # the file, its SHA-256 and its name
     for name, file in files.items():
         if (sha256 := repository.sha256(name) or listed.get(os.path.normpath(name))) is None:
             raise LaunchError(
                 f"--verify-checksums has no record of {repository.folder / name}. In a copy "
                 f"that you trust, run `sha256sum {name} >> SHA256SUMS`, and put that beside it."
             )
-        expected.append((file, sha256, str(repository.folder / name)))
-    expected += [(file, sha256, file.path) for file, sha256 in converted.items()]
+        expected.append((file, sha256, name))
+    expected += [(file, sha256, None) for file, sha256 in converted.items()]
     progress.total = progress.done + sum(file.size for file, _, _ in expected)
     map_threads(partial(_check_file, repository, progress), expected, THREADS, progress)
 
 
 def _check_file(
-    repository: Repository, progress: Progress, expected: tuple[WeightFile, str, str]
+    repository: Repository, progress: Progress, expected: tuple[WeightFile, str, str | None]
 ) -> None:
-    file, sha256, origin = expected
+    file, sha256, name = expected
     digest, buffer = hashlib.sha256(), memoryview(bytearray(_READ_BYTES))
     with open(file.path, "rb", buffering=0) as opened:
         while length := opened.readinto(buffer):
@@ -53,8 +52,9 @@ def _check_file(
             progress.advance(length)
     if digest.hexdigest() == sha256:
         return
+    origin = str(repository.folder / name) if name else file.path
     remedy = f"Delete {os.path.realpath(file.path)} and get it again."
-    if repository.discard(Path(file.path)):
+    if name and repository.discard(name):
         remedy = "It has been deleted, so the next try will download it again."
     elif "://" in origin:
         remedy = "Upload it again."

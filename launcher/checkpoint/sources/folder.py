@@ -79,8 +79,8 @@ class Repository:
     def check_unchanged(self, names: Sequence[str]) -> None:
         """Raise `LaunchError` if the store has replaced any of these files since listing them."""
 
-    def discard(self, path: Path) -> bool:
-        """Delete a damaged file if it can be downloaded again. Return whether it is gone."""
+    def discard(self, name: str) -> bool:
+        """Delete the cached copy of a damaged file. Return whether it is gone."""
         return False
 
     def make_current(self, *, replace: bool) -> None:

@@ -11,8 +11,8 @@ import errno
 import logging
 import os
 import shutil
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,12 +22,12 @@ from huggingface_hub.utils import tqdm  # type: ignore[attr-defined]
 
 from launcher.checkpoint.options import CheckpointOptions
 from launcher.checkpoint.sources.cache_files import file_lock, shared_lock
-from launcher.checkpoint.sources.hub_cache import HubCache, HubFile
+from launcher.checkpoint.sources.hub_cache import HubCache
 from launcher.checkpoint.sources.hub_client import HubClient, root_cause, status_of
 from launcher.checkpoint.sources.remote import RemoteRepository
 from launcher.checkpoint.sources.retry import redact
 from launcher.checkpoint.sources.small_files import select_small_files
-from launcher.checkpoint.streaming.staging import CacheStagingFile, StagingFile, bytes_written
+from launcher.checkpoint.streaming.staging import CacheStagingFile, FileProgress, bytes_written
 from launcher.checkpoint.threads import IO_THREADS, map_threads
 from launcher.tasks.progress import CancelledWorkError, Progress
 from server.errors import LaunchError
@@ -58,7 +58,7 @@ class HubRepository(RemoteRepository):
     commit: str
 
     def __init__(self, cache: HubCache, revision: str, *, must_cache: bool) -> None:
-        super().__init__(cache.model, must_cache=must_cache)
+        super().__init__(cache.model, cache.root, must_cache=must_cache)
         self._cache, self._revision, self._client = cache, revision, HubClient(cache.model)
         with self._explain_errors():
             self.commit = self._client.commit(revision)
@@ -112,12 +112,12 @@ class HubRepository(RemoteRepository):
         progress.total = progress.done + sum(map(self.size, missing))
         map_threads(partial(self._download_whole, progress), missing, IO_THREADS, progress)
 
-    def reserve(self, name: str, progress: Progress, stack: ExitStack) -> StagingFile | None:
+    def reserve(self, name: str, progress: Progress, stack: ExitStack) -> CacheStagingFile | None:
         if not self.has_cache:
             return None
         file, blobs = self.files[name], self._cache.blobs
         with ExitStack() as cleanup:
-            cleanup.enter_context(self._lock(name, _FileProgress(progress, 0)))
+            cleanup.enter_context(self._lock(name, progress))
             if (blobs / file.blob).exists() and not self.is_local(name):  # from another commit
                 self._link(name)
             if self.is_local(name):
@@ -133,19 +133,6 @@ class HubRepository(RemoteRepository):
             stack.enter_context(cleanup.pop_all())
             return staging
 
-    def explain_cache_error(self, error: OSError) -> str:
-        return (
-            f"{self._cache.model} cannot be saved in {self._cache.root}: {error.strerror}. "
-            "Give --download-dir a writable folder with room for it."
-        )
-
-    def discard(self, path: Path) -> bool:
-        if path.is_relative_to(self._commit_folder):
-            with suppress(OSError):
-                path.resolve().unlink()  # the blob too, or the library would link it again
-                path.unlink(missing_ok=True)
-        return not path.exists()
-
     def make_current(self, *, replace: bool) -> None:
         if not self.has_cache:
             return
@@ -159,20 +146,19 @@ class HubRepository(RemoteRepository):
             logger.warning("The next start will ask the hub again: %s", error)
 
     def _download_whole(self, progress: Progress, name: str) -> None:
-        counter = _FileProgress(progress, self.size(name))
-        download = partial(
-            hf_hub_download,
-            self._cache.model,
-            name,
-            revision=self.commit,
-            cache_dir=self._cache.root,
-            endpoint=self._client.endpoint,
-            tqdm_class=_silent_bar(counter.advance),
-        )
-        with self._explain_errors(name), self._lock(name, counter):
+        with self._explain_errors(name), self._lock(name, progress, self.size(name)) as counter:
+            download = partial(
+                hf_hub_download,
+                self._cache.model,
+                name,
+                revision=self.commit,
+                cache_dir=self._cache.root,
+                endpoint=self._client.endpoint,
+                tqdm_class=_silent_bar(counter),
+            )
             if not self.is_local(name):
                 self._client.retry(download)
-        counter.advance(self.size(name))
+            counter.advance(self.size(name))
 
     def _publish(self, name: str, path: Path) -> None:
         path.replace(self._cache.blobs / self.files[name].blob)
@@ -185,41 +171,27 @@ class HubRepository(RemoteRepository):
         link.symlink_to(os.path.relpath(self._cache.blobs / self.files[name].blob, link.parent))
 
     @contextmanager
-    def _lock(self, name: str, counter: "_FileProgress") -> Iterator[None]:
-        """Lock a file's download. While another process has it, count that one's bytes as ours."""
-        file, seen = self.files[name], 0
+    def _lock(self, name: str, progress: Progress, limit: int = 0) -> Iterator[FileProgress]:
+        """Lock a file's download, and delete what a killed download has left behind.
 
-        def follow_other_download() -> None:
-            nonlocal seen
-            before, seen = seen, sum(map(bytes_written, self._partial_files(file)))
-            counter.advance(max(0, seen - before))
-
-        lock = self._cache.locks / f"{file.blob}.launch-server.lock"
-        with file_lock(lock, follow_other_download):
-            if not self.is_local(name):
-                self._remove_leftovers(name, follow_other_download)
-            yield
-
-    def _remove_leftovers(self, name: str, on_poll: Callable[[], None]) -> None:
-        """Delete a killed download's partial file, and its lock if this user cannot write that.
-
-        A running download looks the same, so this first waits for the library's own lock.
+        A running `hf_hub_download` leaves the same files, so first wait for the library's lock.
         """
-        file = self.files[name]
-        blob, lock = self._cache.blobs / file.blob, self._cache.locks / f"{file.blob}.lock"
-        with shared_lock(lock, on_poll) as is_locked:
+        file, cache = self.files[name], self._cache
+        blob, partials = cache.blobs / file.blob, f"{file.blob}.*.incomplete"
+        counter = FileProgress(progress, cache.blobs, partials, limit)
+        library_lock, on_poll = cache.locks / f"{file.blob}.lock", counter.follow_other_download
+        with file_lock(library_lock.with_suffix(".launch-server.lock"), on_poll):
             if not self.is_local(name):
-                (self._commit_folder / name).unlink(missing_ok=True)
-            if file.lfs_sha256 and blob.exists() and blob.stat().st_size != file.size:
-                blob.unlink()
-            if is_locked:
-                for path in self._partial_files(file):
-                    path.unlink(missing_ok=True)
-                if not os.access(lock, os.W_OK):
-                    lock.unlink(missing_ok=True)
-
-    def _partial_files(self, file: HubFile) -> Iterator[Path]:
-        return self._cache.blobs.glob(f"{file.blob}.*.incomplete")
+                with shared_lock(library_lock, on_poll) as is_locked:
+                    if not self.is_local(name):
+                        (self._commit_folder / name).unlink(missing_ok=True)
+                    if file.lfs_sha256 and blob.exists() and blob.stat().st_size != file.size:
+                        blob.unlink()
+                    for path in cache.blobs.glob(partials) if is_locked else ():
+                        path.unlink(missing_ok=True)
+                    if is_locked and not os.access(library_lock, os.W_OK):  # another user's
+                        library_lock.unlink(missing_ok=True)
+            yield counter
 
     @contextmanager
     def _explain_errors(self, name: str | None = None) -> Iterator[None]:
@@ -265,21 +237,7 @@ class HubRepository(RemoteRepository):
         )
 
 
-class _FileProgress:
-    """Counts at most `limit` bytes. More bytes, as after a retry, only show that it is alive."""
-
-    def __init__(self, progress: Progress, limit: int) -> None:
-        self._progress, self._remaining = progress, limit
-
-    def advance(self, nbytes: int) -> None:
-        if nbytes:
-            self._progress.note_movement()
-        counted = min(nbytes, self._remaining)
-        self._remaining -= counted
-        self._progress.advance(counted)
-
-
-def _silent_bar(advance: Callable[[int], None]) -> type[tqdm]:
+def _silent_bar(counter: FileProgress) -> type[tqdm]:
     """Return a progress bar class that only counts. The library reports bytes in no other way."""
 
     class SilentBar(tqdm):
@@ -287,7 +245,7 @@ def _silent_bar(advance: Callable[[int], None]) -> type[tqdm]:
             super().__init__(disable=True)  # type: ignore[no-untyped-call]
 
         def update(self, n: float = 1) -> None:
-            advance(int(n))
+            counter.advance(int(n))
 
         def update_transfer(self, *args: Any, **options: Any) -> None:
             """Ignore received bytes. Xet also reports them to `update` once they are written."""

@@ -1,4 +1,4 @@
-"""Requests to the hub. Each has a timeout, and is tried again while its failure may pass."""
+"""HTTP requests to the hub for `HubRepository`. Each has a timeout and is retried."""
 
 import logging
 import os
@@ -21,7 +21,7 @@ from server.errors import LaunchError
 
 T = TypeVar("T")
 
-# These log the URL of a request, and a redirect's is signed.
+# These loggers print request URLs, and a redirect's URL contains a signature.
 _LOGGERS = ("httpx", "httpx2", "huggingface_hub.file_download", "huggingface_hub.utils._http")
 
 
@@ -34,11 +34,11 @@ class HubClient:
         self._model = model
         self._api = HfApi(endpoint=os.environ.get("HF_ENDPOINT", "").rstrip("/") or None)
         self.endpoint = self._api.endpoint
-        self.supports_ranges = True  # until a mirror ignores one
+        self.supports_ranges = True  # until a mirror ignores a range
         self._has_answered = False
-        self._locations: dict[str, str] = {}  # where each file was redirected to
+        self._locations: dict[str, str] = {}  # each file's URL after redirects
         for name in _LOGGERS:
-            logging.getLogger(name).addFilter(_redact)
+            logging.getLogger(name).addFilter(_redact_record)
 
     def commit(self, revision: str) -> str:
         return str(self.retry(lambda: self._model_info(revision)).sha)
@@ -48,7 +48,7 @@ class HubClient:
         files: dict[str, HubFile] = {}
         while url:
             try:
-                entries, url = self.retry(partial(self._page, url))
+                entries, url = self.retry(partial(self._get_page, url))
             except errors.HfHubHTTPError as error:
                 if files or status_of(error) not in (404, 405, 501):
                     raise
@@ -60,20 +60,20 @@ class HubClient:
         return files
 
     def read(self, commit: str, name: str, size: int, start: int, stop: int) -> Iterator[bytes]:
-        """After a failure it goes on from the last byte that it gave."""
+        """Yield a span of a file. After a failure, resume from the last byte that was yielded."""
         url = hf_hub_url(self._model, name, revision=commit, endpoint=self.endpoint)
         backoff = Backoff()
         while start < stop:
             location = self._locations.get(name, url)
             try:
-                for content in self._read(name, location, size, start, stop):
+                for content in self._read_once(name, location, size, start, stop):
                     start += len(content)
-                    backoff.reset()
+                    backoff = Backoff()
                     yield content
             except Exception as error:
                 self._locations.pop(name, None)
                 has_expired = location != url and status_of(error) in range(400, 429)
-                if not (has_expired or self._wait(backoff, error)):
+                if not (has_expired or self._should_retry(backoff, error)):
                     raise
 
     def retry(self, request: Callable[[], T]) -> T:
@@ -82,19 +82,19 @@ class HubClient:
             try:
                 result = request()
             except Exception as error:
-                if not self._wait(backoff, error):
+                if not self._should_retry(backoff, error):
                     raise
             else:
                 self._has_answered = True
                 return result
 
-    def _wait(self, backoff: Backoff, error: BaseException) -> bool:
+    def _should_retry(self, backoff: Backoff, error: BaseException) -> bool:
         error = root_cause(error)
         if (response := getattr(error, "response", None)) is not None:
             cause = f"the hub answered HTTP {response.status_code}"
             retry_after = response.headers.get("retry-after") or _rate_limit_reset(response.headers)
             return is_transient(response.status_code) and backoff.wait(cause, retry_after)
-        # By name, since the library's HTTP client varies by version.
+        # Compare class names, because the library's HTTP client varies by version.
         kinds = {kind.__name__ for kind in type(error).__mro__}
         if kinds & {"ConnectError", "ConnectTimeout"} and not self._has_answered:
             return False  # there is no network, and a cached model must not wait for one
@@ -109,28 +109,28 @@ class HubClient:
             self._model, revision=revision, timeout=timeout, files_metadata=sizes
         )
 
-    def _page(self, url: str) -> tuple[list[dict[str, Any]], str | None]:
+    def _get_page(self, url: str) -> tuple[list[dict[str, Any]], str | None]:
         with self._get(url, {}) as response:
             response.read()
             return response.json(), response.links.get("next", {}).get("url")
 
     def _files_without_tree(self, commit: str) -> dict[str, HubFile]:
         siblings = self.retry(lambda: self._model_info(commit, sizes=True)).siblings
-        if not siblings or any(each.size is None or not each.blob_id for each in siblings):
+        if not siblings or any(file.size is None or not file.blob_id for file in siblings):
             raise LaunchError(
                 f"{redact(self.endpoint)} has {self._model}, but does not list its files: it "
                 "lacks the route /api/models/…/tree. Set HF_ENDPOINT to a mirror that has it, or "
                 "download the model and give its folder."
             )
         return {
-            each.rfilename: HubFile(each.size, each.blob_id, each.lfs.sha256 if each.lfs else None)
-            for each in siblings
+            file.rfilename: HubFile(file.size, file.blob_id, file.lfs.sha256 if file.lfs else None)
+            for file in siblings
         }
 
-    def _read(self, name: str, url: str, size: int, start: int, stop: int) -> Iterator[bytes]:
+    def _read_once(self, name: str, url: str, size: int, start: int, stop: int) -> Iterator[bytes]:
         headers = {"range": f"bytes={start}-{stop - 1}", "accept-encoding": "identity"}
         with self._get(url, headers) as response:
-            if response.history:  # the hub limits the rate of redirects, and not of what follows
+            if response.history:  # the hub rate-limits redirects, but not their targets
                 self._locations[name] = str(response.url)
             offset, total = 0, response.headers.get("content-length", size)
             if part := re.match(
@@ -157,7 +157,7 @@ class HubClient:
     def _get(self, url: str, headers: dict[str, str]) -> Iterator[Any]:
         headers = build_hf_headers() | headers
         if urlsplit(url)[:2] != urlsplit(self.endpoint)[:2]:
-            headers.pop("authorization", None)  # the token is the hub's alone
+            headers.pop("authorization", None)  # never send the hub's token to another host
         timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
         with get_session().stream(
             "GET", url, headers=headers, follow_redirects=True, timeout=timeout
@@ -176,11 +176,11 @@ def status_of(error: BaseException) -> int | None:
 
 
 def _rate_limit_reset(headers: Any) -> str | None:
-    """The hub's own way to say Retry-After: no requests remain for `t` seconds."""
+    """Read the hub's form of Retry-After, which says that no requests remain for `t` seconds."""
     match = re.search(r"\br=0;\s*t=(\d+)", headers.get("ratelimit", ""))
     return match[1] if match else None
 
 
-def _redact(record: logging.LogRecord) -> bool:
+def _redact_record(record: logging.LogRecord) -> bool:
     record.msg, record.args = redact(record.getMessage()), ()
     return True

@@ -3,7 +3,7 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
@@ -38,8 +38,8 @@ class RemoteRepository(Repository, ABC):
 
     is_remote = True
 
-    def __init__(self, label: str, *, must_cache: bool) -> None:
-        self._label, self._must_cache = label, must_cache
+    def __init__(self, label: str, cache_root: Path | None, *, must_cache: bool) -> None:
+        self._label, self._cache_root, self._must_cache = label, cache_root, must_cache
         self._wanted_spans: dict[str, list[Span]] = {}
         self._small_files: dict[str, bytes] = {}
         self._in_memory: dict[str, StagingFile] = {}  # whole files that no cache could take
@@ -61,9 +61,6 @@ class RemoteRepository(Repository, ABC):
         Wait for any other process that is downloading the file. Return None if the file is cached
         by then, or if there is no cache. Raise `OSError` if the cache cannot take the file.
         """
-
-    @abstractmethod
-    def explain_cache_error(self, error: OSError) -> str: ...
 
     @property
     def folder(self) -> Path:
@@ -137,6 +134,19 @@ class RemoteRepository(Repository, ABC):
 
     def release(self) -> None:
         self._in_memory = {}
+
+    def discard(self, name: str) -> bool:
+        if path := self.cached_path(name):
+            with suppress(OSError):
+                path.resolve().unlink()  # the hub cache's blob too, or it would be linked again
+                path.unlink(missing_ok=True)
+        return not self.is_local(name)
+
+    def explain_cache_error(self, error: OSError) -> str:
+        return (
+            f"{self._label} cannot be saved in {self._cache_root or 'memory'}: "
+            f"{error.strerror or error}. Give --download-dir a writable folder with room for it."
+        )
 
     @contextmanager
     def open_download(

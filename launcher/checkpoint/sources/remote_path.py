@@ -1,4 +1,4 @@
-"""Lets the readers of configs and tokenizers work with no disk, and name the remote file."""
+"""Lets the config and tokenizer readers read remote files from memory, with no disk."""
 
 import errno
 import os
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class RemotePath:
-    """As much of `Path` as they use. It is none, so that nothing can take it for a local file."""
+    """The part of `Path` that they use. Not a subclass, so no caller can open it as a file."""
 
     repository: "RemoteRepository"
     root: str  # for messages

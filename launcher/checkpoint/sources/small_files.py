@@ -17,12 +17,11 @@ TOKENIZER_FILES = (
     r"|vocab\.json|merges\.txt|tokenizer\.model"
     rf"|chat_template\.(jinja|json)|{_TEMPLATE_FOLDER}/[^/]+\.jinja"
 )
-GENERATION_FILES = r"(generation_)?config\.json"
 FORMAT_FILES = r"(params|adapter_config|hf_quant_config)\.json|[^/]+\.index\.json"
 _TASK_FILES = (  # written by sentence-transformers
     r"(modules|config_sentence_transformers|sentence_bert_config)\.json|\d+_\w+/config\.json"
 )
-MODEL_FILES = f"{GENERATION_FILES}|{FORMAT_FILES}|{_TASK_FILES}"
+MODEL_FILES = rf"(generation_)?config\.json|{FORMAT_FILES}|{_TASK_FILES}"
 
 
 def select_small_files(names: Iterable[str], pattern: str) -> list[str]:

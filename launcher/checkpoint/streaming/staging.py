@@ -6,6 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from launcher.tasks.progress import Progress
+
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
 
@@ -61,6 +63,26 @@ class CacheStagingFile(StagingFile):
     def publish(self) -> None:
         self.sync()  # otherwise a crash could leave holes, which read as weights of zero
         self._move_into_place()
+
+
+class FileProgress:
+    """Reports the download of one file into a cache, whichever process is downloading it."""
+
+    def __init__(self, progress: Progress, folder: Path, pattern: str, limit: int = 0) -> None:
+        """`pattern` matches the partial files. Bytes past `limit` only show that it is alive."""
+        self._progress, self._folder, self._pattern = progress, folder, pattern
+        self._remaining, self._seen = limit, 0
+
+    def advance(self, nbytes: int) -> None:
+        if nbytes:
+            self._progress.note_movement()
+        counted = min(nbytes, self._remaining)
+        self._remaining -= counted
+        self._progress.advance(counted)
+
+    def follow_other_download(self) -> None:
+        before, self._seen = self._seen, sum(map(bytes_written, self._folder.glob(self._pattern)))
+        self.advance(max(0, self._seen - before))
 
 
 def bytes_written(path: Path) -> int:

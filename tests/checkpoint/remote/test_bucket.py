@@ -173,7 +173,7 @@ def test_each_mistake_is_named_with_its_remedy_and_no_secret(
     assert "Set AWS_REGION to eu-west-1" in failure(url, wrong_region)
     wrong_key = s3_error(403, "InvalidAccessKeyId", f"<AWSAccessKeyId>{KEY_ID}</AWSAccessKeyId>")
     assert "InvalidAccessKeyId). Check AWS_ACCESS_KEY_ID" in failure(url, wrong_key)
-    assert "makes no sense" in failure(url, Answer(200, "a login page"))
+    assert "response is malformed" in failure(url, Answer(200, "a login page"))
     odd = "<R><CommonPrefixes><Prefix>model//</Prefix></CommonPrefixes></R>"
     assert "a doubled slash" in failure(url, Answer(200, odd))
     bucket.proxy.close()

@@ -1,1 +1,1 @@
-"""S3, GCS and Azure, through obstore. Only a path with one of their schemes imports this."""
+"""Models in S3, GCS and Azure, read through obstore."""

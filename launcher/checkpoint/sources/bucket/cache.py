@@ -1,10 +1,10 @@
-"""Objects on the local disk, within a size limit, for launchers that may start together.
+"""A size-limited disk cache of bucket objects, which concurrent launchers can share.
 
     objects-v1/<hash of the prefix's URL>/listing.json
     objects-v1/<hash of the prefix's URL>/<hash of the name, ETag, size and spans>.object
 
-An entry holds those spans at their own offsets. It is renamed into place whole, and never written
-again. Its access time says when it was last used.
+An entry holds its spans at their original offsets. It is renamed into place when complete, and is
+never written again. Its access time records its last use.
 """
 
 import errno
@@ -21,13 +21,13 @@ import msgspec
 
 from launcher.checkpoint.sources.bucket.store import Listing, StoredObject
 from launcher.checkpoint.sources.cache_files import file_lock, write_atomically
-from launcher.checkpoint.streaming.staging import CacheStagingFile, bytes_written
+from launcher.checkpoint.streaming.staging import CacheStagingFile, FileProgress, bytes_written
 from launcher.host import format_bytes
 from launcher.tasks.progress import Progress
 from server.layers.parameters import Span
 
 FOLDER = "objects-v1"
-# A start opens its entries some time after it finds them. Once they are open, deleting is harmless.
+# A start opens its entries some time after it finds them, so recently used ones are not evicted.
 GRACE_SECONDS = 300.0
 
 
@@ -37,23 +37,23 @@ class ObjectCache:
     def __init__(self, download_dir: str, url: str, limit: int) -> None:
         self.root = Path(os.path.abspath(os.path.expanduser(download_dir)), FOLDER)
         self._folder, self._limit = self.root / _digest(url), limit
-        self._saving = threading.Lock()  # our own threads would poll the file's lock
+        self._saving = threading.Lock()  # so that our threads do not poll the file lock
 
     def entry(self, name: str, listed: StoredObject, spans: Sequence[Span]) -> Path:
         return self._folder / f"{_digest(name, listed, spans)}.object"
 
     def lookup(self, entry: Path, size: int) -> bool:
-        """Whether it is there."""
+        """Return whether an entry is cached, and record the use."""
         try:
             status = entry.stat()
         except OSError:
             return False
-        with suppress(OSError):  # it is read-only, or another user's
+        with suppress(OSError):  # the entry may be read-only, or another user's
             os.utime(entry, ns=(time.time_ns(), status.st_mtime_ns))
         return status.st_size == size
 
     def listings(self) -> dict[str, Listing]:
-        """As they were at the last start that went well."""
+        """Return the listings that the last successful start saved."""
         with suppress(OSError, msgspec.DecodeError):
             content = (self._folder / "listing.json").read_bytes()
             return msgspec.json.decode(content, type=dict[str, Listing])
@@ -71,33 +71,26 @@ class ObjectCache:
     def reserve(
         self, entry: Path, size: int, progress: Progress, stack: ExitStack
     ) -> CacheStagingFile | None:
-        """None if another launcher has fetched it meanwhile."""
-        partial, seen = entry.with_suffix(".partial"), 0
-
-        def follow_other_download() -> None:
-            nonlocal seen
-            before, seen = seen, bytes_written(partial)
-            if seen > before:
-                progress.note_movement()
-            progress.advance()
-
-        with ExitStack() as own:
-            own.enter_context(file_lock(entry.with_suffix(".lock"), follow_other_download))
+        """Create an entry's partial file. Return None if another launcher has cached it first."""
+        partial = entry.with_suffix(".partial")
+        on_poll = FileProgress(progress, self._folder, partial.name).follow_other_download
+        with ExitStack() as cleanup:
+            cleanup.enter_context(file_lock(entry.with_suffix(".lock"), on_poll))
             if self.lookup(entry, size):
                 return None
-            partial.unlink(missing_ok=True)  # a killed launcher's
-            own.callback(partial.unlink, missing_ok=True)
+            partial.unlink(missing_ok=True)  # left by a killed launcher
+            cleanup.callback(partial.unlink, missing_ok=True)
             with file_lock(self.root / "room.lock", progress.advance):
                 self._make_room(size)
                 staging = CacheStagingFile(size, partial, lambda: partial.replace(entry))
-            stack.enter_context(own.pop_all())
+            stack.enter_context(cleanup.pop_all())
             return staging
 
     def _make_room(self, needed: int) -> None:
-        """The least recently used go first, and none goes unless that makes enough room."""
+        """Evict the least recently used entries, but only if that frees enough space."""
         from filelock import FileLock, Timeout
 
-        promised = 0
+        promised = 0  # the final size of the downloads in progress
         for partial in self.root.glob("*/*.partial"):
             try:
                 with FileLock(partial.with_suffix(".lock"), timeout=0, mode=0o666):
@@ -112,16 +105,16 @@ class ObjectCache:
         written = sum(map(bytes_written, self.root.glob("*/*.partial")))
         over_limit = sum(size for _, size, _ in entries) + promised + needed - self._limit
         over_disk = promised - written + needed - shutil.disk_usage(self.root).free
-        excess, leaving = max(over_limit, over_disk), []
+        excess, victims = max(over_limit, over_disk), []
         for used_at, size, path in entries:
             if excess > 0 and used_at <= time.time() - GRACE_SECONDS:
                 excess -= size
-                leaving.append(path)
+                victims.append(path)
         if excess > 0:
             limit = f"--object-cache-gb ({format_bytes(self._limit)})"
-            what = limit if over_limit > over_disk else "the disk"
-            raise OSError(errno.ENOSPC, f"{what} leaves no room for {format_bytes(needed)}")
-        for path in leaving:
+            constraint = limit if over_limit > over_disk else "the disk"
+            raise OSError(errno.ENOSPC, f"{constraint} leaves no room for {format_bytes(needed)}")
+        for path in victims:
             path.unlink(missing_ok=True)
 
 

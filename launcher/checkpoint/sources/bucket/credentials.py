@@ -1,4 +1,4 @@
-"""The settings that each cloud's own tools read, and obstore does not."""
+"""Reads the settings that each cloud's own tools use but obstore ignores."""
 
 import configparser
 import os
@@ -30,9 +30,9 @@ def store_config(scheme: str) -> dict[str, str]:
 
 
 def client_config(scheme: str, config: dict[str, str]) -> dict[str, Any]:
-    own = [value for name, value in os.environ.items() if name.startswith(_PREFIXES[scheme])]
+    variables = [value for name, value in os.environ.items() if name.startswith(_PREFIXES[scheme])]
     client: dict[str, Any] = {}
-    if any(value.startswith("http://") for value in (*own, *config.values())):
+    if any(value.startswith("http://") for value in (*variables, *config.values())):
         client["allow_http"] = True
     if scheme == "s3" and (bundle := os.environ.get("AWS_CA_BUNDLE")):
         client["root_certificate"] = read_bytes(Path(bundle))
@@ -40,7 +40,7 @@ def client_config(scheme: str, config: dict[str, str]) -> dict[str, Any]:
 
 
 def _aws() -> dict[str, str]:
-    """A profile fills in what the environment leaves out."""
+    """Read the AWS profile, for the settings that the environment does not give."""
     env, name = os.environ, os.environ.get("AWS_PROFILE") or "default"
     title = name if name == "default" else f"profile {name}"
     profile = _section(env.get("AWS_CONFIG_FILE") or "~/.aws/config", title)
@@ -53,10 +53,11 @@ def _aws() -> dict[str, str]:
     if any(map(env.get, _AWS_IDENTITIES)):
         return config
     keys = {key: profile[f"aws_{key}"] for key in _AWS_KEYS if f"aws_{key}" in profile}
-    asks_for_more = profile.keys() & {"role_arn", "sso_role_name", "credential_process"}
-    if asks_for_more or (name != "default" and not keys):  # the machine's role is someone else
+    needs_login = profile.keys() & {"role_arn", "sso_role_name", "credential_process"}
+    # Without keys, obstore would fall back to the machine's role, which is another identity.
+    if needs_login or (name != "default" and not keys):
         raise LaunchError(
-            f"The AWS profile {name} has no keys that can be used as they are. Run "
+            f"The AWS profile {name} has no static access keys. Run "
             '`eval "$(aws configure export-credentials --format env)"` first.'
         )
     return config | keys
@@ -74,11 +75,11 @@ def _section(file: str, name: str) -> dict[str, str]:
 
 
 def _azure() -> dict[str, str]:
-    """The variables of the `az` command."""
-    env = os.environ
-    parts = (p.partition("=") for p in env.get("AZURE_STORAGE_CONNECTION_STRING", "").split(";"))
+    """Read the environment variables that the `az` command uses."""
+    connection = os.environ.get("AZURE_STORAGE_CONNECTION_STRING", "")
+    parts = (part.partition("=") for part in connection.split(";"))
     config = {_CONNECTION_KEYS[key]: value for key, _, value in parts if key in _CONNECTION_KEYS}
     for name, key in (("ACCOUNT", "account_name"), ("KEY", "account_key")):
-        if value := env.get(f"AZURE_STORAGE_{name}"):
+        if value := os.environ.get(f"AZURE_STORAGE_{name}"):
             config.setdefault(key, value)
     return config

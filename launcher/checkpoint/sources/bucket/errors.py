@@ -1,7 +1,7 @@
-"""What a failed request to a store means, and its remedy.
+"""Turns obstore's errors into messages that name the cause and the remedy.
 
-obstore gives the facts only as text. That is never passed on, since it holds the request's URL and
-the reply's body, and those can hold a signature or a key.
+obstore reports the details only as text. That text is parsed but never shown, because the request
+URL and the response body in it can contain a signature or a key.
 """
 
 import os
@@ -28,7 +28,7 @@ _ONE_WORD_VARIABLES = {
     "gs": r"GOOGLE_BASE_URL",
     "az": r"AZURE_STORAGE_(ENDPOINT|ACCOUNT\w*|KEY|SAS_TOKEN)",
 }
-# The store itself gets nothing but GET.
+# The store only gets GET requests, so any other method was a request for credentials.
 _TOKEN_REQUEST = re.compile(
     r"performing (POST|PUT|token request)|/latest/meta-data/|/computeMetadata/|/oauth2/token"
     r"|/v[12]/credentials|token file"
@@ -55,24 +55,24 @@ def replaced_error(url: str) -> StoreError:
 
 
 @contextmanager
-def explained(url: str, *, is_listing: bool) -> Iterator[None]:
+def explain_errors(url: str, *, is_listing: bool) -> Iterator[None]:
     try:
         yield
     except LIBRARY_ERRORS as error:
         raise _explain(error, url, is_listing=is_listing) from None
     except BaseException as error:
-        # obstore panics at a malformed URL or header. That is no Exception, and has no import.
+        # obstore panics on a malformed URL or header, with a class that cannot be imported.
         if type(error).__name__ != "PanicException":
             raise
         scheme = urlsplit(url).scheme
-        usual = f"Check the bucket's name, {_ENDPOINTS[scheme]}, and {CREDENTIALS[scheme]}."
+        fallback = f"Check the bucket's name, {_ENDPOINTS[scheme]}, and {CREDENTIALS[scheme]}."
         raise StoreError(
-            f"No request for {url} can be made. {_malformed_variable(scheme) or usual}"
+            f"No request for {url} can be made. {_malformed_variable(scheme) or fallback}"
         ) from None
 
 
 def _malformed_variable(scheme: str) -> str:
-    """A Kubernetes secret that was made with `echo` ends in a line break."""
+    """Name a malformed variable, such as a secret made with `echo`, which ends in a newline."""
     for name, value in os.environ.items():
         if re.fullmatch(_ONE_WORD_VARIABLES[scheme], name):
             if re.search(r"\s", value):
@@ -94,7 +94,7 @@ def _explain(error: Exception, url: str, *, is_listing: bool) -> StoreError:
     answer = f"HTTP {status} {code}".strip()
     if _TOKEN_REQUEST.search(text):
         return StoreError(
-            f"No credentials for {url} could be had{f' ({answer})' * bool(status)}. "
+            f"No credentials for {url} could be obtained{f' ({answer})' * bool(status)}. "
             f"Check {CREDENTIALS[scheme]}.",
             is_transient=not status or is_transient(status),
         )
@@ -108,10 +108,10 @@ def _explain(error: Exception, url: str, *, is_listing: bool) -> StoreError:
     if status in (404, 412, 416):
         return replaced_error(url)
     if status in (401, 403) or code in ("ExpiredToken", "InvalidToken"):
-        usual = f"Check {CREDENTIALS[scheme]}, and that it may list the bucket and read objects."
+        fallback = f"Check {CREDENTIALS[scheme]}, and that it may list the bucket and read objects."
         return StoreError(
             f"The store refuses to {'list' if is_listing else 'read'} {url} ({answer}). "
-            f"{_malformed_variable(scheme) or usual}"
+            f"{_malformed_variable(scheme) or fallback}"
         )
     if status:
         remedy = "Try again later" if is_transient(status) else "Check the path and the endpoint"
@@ -119,8 +119,8 @@ def _explain(error: Exception, url: str, *, is_listing: bool) -> StoreError:
         return StoreError(message, is_transient=is_transient(status))
     host = _find(r"https?://(?:[^/\s]*@)?([\w.:\[\]-]+)", text) or "the store"
     broke = isinstance(error, GenericError) and "HTTP error" in text
-    usual = "the connection broke" if broke else "its answer makes no sense"
-    cause = next((cause for sign, cause in _NETWORK_CAUSES.items() if sign in text), usual)
+    fallback = "the connection broke" if broke else "its response is malformed"
+    cause = next((cause for mark, cause in _NETWORK_CAUSES.items() if mark in text), fallback)
     return StoreError(
         f"{url} cannot be fetched from {host}: {cause}. "
         f"Check the network, and {_ENDPOINTS[scheme]}.",

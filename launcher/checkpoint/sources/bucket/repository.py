@@ -43,7 +43,7 @@ def open_remote(
 class BucketRepository(RemoteRepository):
     def __init__(self, url: str, cache: ObjectCache | None, *, must_cache: bool) -> None:
         """List the prefix. Fall back to the cached listing only if the store is unreachable."""
-        super().__init__(url, must_cache=must_cache)
+        super().__init__(url, cache.root if cache else None, must_cache=must_cache)
         self._store, self._cache = Store(url), cache
         try:
             self._listings = {"": self._store.list()}  # by subfolder
@@ -90,25 +90,11 @@ class BucketRepository(RemoteRepository):
         entry = self._cache.entry(name, listed, self.wanted_spans(name))
         return self._cache.reserve(entry, listed.size, progress, stack)
 
-    def explain_cache_error(self, error: OSError) -> str:
-        place = self._cache.root if self._cache else "memory"
-        return (
-            f"{self.folder} cannot be saved in {place}: {error.strerror or error}. "
-            "Give --download-dir a writable folder with room for it."
-        )
-
     def check_unchanged(self, names: Sequence[str]) -> None:
         now = {folder: self._store.list(folder) for folder in set(map(os.path.dirname, names))}
         for name in names:
             if now[os.path.dirname(name)].objects.get(name) != self._object(name):
                 raise replaced_error(str(self.folder / name))
-
-    def discard(self, path: Path) -> bool:
-        if not (self._cache and path.is_relative_to(self._cache.root)):
-            return False
-        with suppress(OSError):
-            path.unlink()
-        return not path.exists()
 
     def make_current(self, *, replace: bool) -> None:
         if self._cache and replace:
