@@ -1,4 +1,4 @@
-"""Writes the plain manifests in configs/kubernetes from the chart."""
+"""Renders the chart into the plain manifests in configs/kubernetes. `make manifests` runs it."""
 
 import os
 import re
@@ -12,7 +12,7 @@ MANIFESTS = ROOT / "configs" / "kubernetes"
 HELM = shutil.which("helm", path=f"{ROOT}/.tools/helm/bin{os.pathsep}{os.environ['PATH']}")
 
 VOLUME = "launch-server --values examples/volume.yaml"
-# Each file: helm's arguments, and the templates that it holds.
+# For each manifest file, helm's arguments and the templates that go into the file.
 FILES = {
     "volumes.yaml": (VOLUME, ["volumes"]),
     "download-job.yaml": (VOLUME, ["download-job"]),

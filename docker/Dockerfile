@@ -1,7 +1,7 @@
-# Both images, built from the repository's root. See docs/guides/kubernetes.md.
+# Builds the CUDA image or the CPU image, from the repository's root. See docs/guides/kubernetes.md.
 
-# Any Debian or Ubuntu whose python3 is 3.11 or 3.12. It needs no CUDA toolkit: torch's wheels
-# bring the libraries, Triton brings ptxas, and the container runtime mounts the driver.
+# The base may be any Debian or Ubuntu whose python3 is 3.11 or 3.12. It needs no CUDA toolkit:
+# torch's wheels have the libraries, Triton has ptxas, and the container runtime mounts the driver.
 ARG BASE_IMAGE=debian:bookworm-slim
 # cuda or cpu
 ARG DEVICE=cuda
@@ -9,7 +9,7 @@ ARG DEVICE=cuda
 # hadolint ignore=DL3006
 FROM ${BASE_IMAGE} AS common
 ARG DEBIAN_FRONTEND=noninteractive
-# The base is a choice, so its packages' versions cannot be pinned.
+# The user chooses the base image, so the versions of its packages cannot be pinned.
 # hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install -y --no-install-recommends ca-certificates python3 python3-venv \
@@ -18,19 +18,19 @@ RUN apt-get update \
 ENV PATH=/opt/launch-server/bin:$PATH
 
 FROM common AS cpu
-# Named in full, so that a build without this wheel fails instead of taking gigabytes of CUDA.
+# Ask for the CPU build by name, so that pip fails rather than install gigabytes of CUDA libraries.
 ENV TORCH_BUILD=+cpu
 
 FROM common AS cuda
 ARG DEBIAN_FRONTEND=noninteractive
-# The label of a build for another CUDA, such as +cu126. PyPI's own has none.
+# Selects a torch build for another CUDA version, such as +cu126. PyPI's build has no such suffix.
 ARG CUDA_TORCH_BUILD=""
 # Triton compiles a C extension to launch its kernels.
 # hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install -y --no-install-recommends gcc libc6-dev python3-dev \
     && rm -rf /var/lib/apt/lists/*
-# Some clusters mount the driver at this path and leave the linker's cache alone.
+# Some clusters mount the driver at this path without updating the linker's cache.
 ENV TORCH_BUILD=${CUDA_TORCH_BUILD} \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64
@@ -47,22 +47,22 @@ COPY launcher /source/launcher
 COPY server /source/server
 RUN pip wheel --no-cache-dir --no-deps --wheel-dir /wheel /source
 
-# Only this is mounted below: Docker would rerun that step for a change to any mounted file.
+# The pip step below mounts only this stage, because Docker reruns a step if any mounted file changes.
 FROM scratch AS dependencies
-# A pattern, so that the folder may be absent.
+# `wheel[s]` is a pattern, so that the copy succeeds if there is no such folder.
 COPY requirements.txt wheel[s] /
 
 # hadolint ignore=DL3006
 FROM ${DEVICE}
 ARG TORCH_VERSION=2.13.0
-# Where pip also looks for torch, besides the folder wheels/.
+# pip looks for torch in this index as well as in the wheels/ folder.
 ARG PIP_EXTRA_INDEX_URL=""
-# Copied, not mounted: buildah's layer cache does not notice a change in a mount.
+# Copy this file as well, because buildah's layer cache does not notice a change in a mount.
 COPY requirements.txt /source/
-# A layer of its own, so that a change to the server does not make nodes pull torch again.
-# The root is read-only at run time, so bytecode that is not made here is compiled at every start.
-# Unchecked hashes keep it valid in a build that rewrites timestamps.
-# Three equals signs, because two would let a +cpu wheel in wheels/ into the CUDA image.
+# The dependencies get their own layer, so that nodes do not pull torch again for a new server.
+# Compile the bytecode here: the root filesystem is read-only at run time, so every start would
+# otherwise compile it again. Unchecked hashes keep it valid if the builder rewrites timestamps.
+# The torch pin uses `===`, because `==` would let a +cpu wheel from wheels/ into the CUDA image.
 RUN --mount=type=bind,from=dependencies,target=/wheels \
     pip install --no-cache-dir --no-compile --find-links /wheels \
         --requirement /source/requirements.txt "torch===${TORCH_VERSION}${TORCH_BUILD}" \
@@ -72,7 +72,7 @@ RUN --mount=type=bind,from=dependencies,target=/wheels \
         -x /torch/testing/_internal/py312 /opt/launch-server/lib
 
 COPY --from=wheel /wheel /source/wheel
-# pip lets a failed build of the kernels pass, so the import checks that they are there.
+# pip succeeds even if the C kernels failed to build, so check that they load.
 # hadolint ignore=DL3013
 RUN pip install --no-cache-dir --no-compile --no-deps /source/wheel/*.whl \
     && rm -r /source \
@@ -83,7 +83,7 @@ RUN pip install --no-cache-dir --no-compile --no-deps /source/wheel/*.whl \
     && install -d -m 1777 /models /cache
 COPY configs/*.yaml /etc/launch-server/
 
-# Nothing depends on this UID, a home or a passwd entry: any other user works too.
+# Any other user works too: the server needs no particular UID, home folder or passwd entry.
 USER 10001:10001
 ENV LAUNCH_SERVER_HOST=0.0.0.0 \
     LAUNCH_SERVER_DOWNLOAD_DIR=/models \

@@ -1,10 +1,10 @@
-# As they stand, these serve Qwen3-8B from the hub on one GPU. See docs/guides/kubernetes.md and examples/.
+# The defaults serve Qwen3-8B from the hub on one GPU. See docs/guides/kubernetes.md and examples/.
 
 image:
   repository: launch-server
   tag: cuda
-  pullPolicy: "" # Kubernetes' own default
-  pullSecrets: [] # names
+  pullPolicy: "" # if empty, Kubernetes chooses
+  pullSecrets: [] # names of Secrets
 
 model:
   # hub: each pod downloads the model while it starts.
@@ -12,7 +12,7 @@ model:
   # bucket: each pod streams it from S3, GCS or Azure.
   source: hub
   preset: qwen3-8b # one of configs/*.yaml, or "" for none
-  path: "" # in place of the preset's: a name on the hub, a folder under /models, or a bucket's URL
+  path: "" # overrides the preset's model: a name on the hub, a folder under /models, or a bucket's URL
   revision: "" # a commit on the hub. Set it in production.
 
 args: [] # more flags, as strings: [--context-length, "8192"]. See docs/reference/settings.md.
@@ -21,28 +21,28 @@ envFrom: [] # such as a Secret with a bucket's keys
 
 # A Secret that you create, and the keys to read from it. "" leaves a key out.
 secret:
-  name: "" # by default, the same as the Service's
-  apiKey: api-key # without it, anyone who reaches the Service is served
+  name: "" # defaults to the Service's name
+  apiKey: api-key # without an API key, anyone who can reach the Service may use it
   adminApiKey: ""
-  hfToken: hf-token # for a gated model; the Secret need not have it
+  hfToken: hf-token # for a gated model; this key may be missing from the Secret
 
 gpus: 1 # in each pod; 0 serves on the CPU
-nodes: 1 # pods that hold one copy of the model between them. Above 1, this needs LeaderWorkerSet.
-replicas: null # copies of the model. Unset, there is one at first, and upgrades leave the count alone.
+nodes: 1 # pods that share one copy of the model. More than 1 needs LeaderWorkerSet.
+replicas: null # copies of the model. If null, an install makes one and upgrades keep the count.
 
-# The page cache counts against the limit, so leave prefetch room for the checkpoint.
+# The page cache counts against the limit, so leave room to prefetch the checkpoint.
 resources:
   requests: {cpu: "4", memory: 24Gi}
   limits: {memory: 24Gi}
 
-# Seconds. The startup probe and the grace period follow them.
-startupTimeout: null # the server's own, 1800
+# These are in seconds. The startup probe and the grace period are computed from them.
+startupTimeout: null # if null, the server's default of 1800
 shutdownDelay: 5 # proxies still send requests for a moment after a pod is deleted
 shutdownTimeout: 30
 
-# For model.source: volume. Its read speed sets the cold start.
+# The volume for `model.source: volume`. Its read speed determines the cold start.
 volume:
-  download: true # a Job fills it from the hub. Turn this off if the model is already there.
+  download: true # a Job downloads the model from the hub. Turn this off if the volume has it.
   downloadResources:
     requests: {cpu: "2", memory: 4Gi}
     limits: {memory: 8Gi}
@@ -54,8 +54,8 @@ volume:
 # Where compiled kernels are kept.
 cache:
   # emptyDir: each pod compiles its own.
-  # volume: the first pod fills it for the later ones.
-  # image: the image's /cache, which --warm-cache may have filled. The root is then writable.
+  # volume: the first pod compiles them, and later pods reuse them.
+  # image: the image's /cache, which --warm-cache may have filled. The root filesystem is then writable.
   type: emptyDir
   existingClaim: ""
   storageClass: ""
@@ -69,7 +69,7 @@ service:
 
 serviceAccount:
   create: false
-  name: "" # of one that exists, or of the one to create
+  name: "" # an existing account, or the name for the one to create
   annotations: {} # such as a cloud's role
 
 autoscaling:
@@ -82,21 +82,21 @@ autoscaling:
   toZero:
     idleSeconds: 300
     kedaNamespace: keda
-    hosts: [] # names that clients use, besides the proxy Service's
+    hosts: [] # names that clients use, besides the proxy Service's name
 
 disruptionBudget:
   enabled: true
 
-# With several nodes, closes every port but HTTP to pods of other releases.
+# With several nodes, only this release's pods may reach any port other than HTTP.
 networkPolicy:
   enabled: true
 
 serviceMonitor:
   enabled: false
   interval: 15s
-  labels: {} # those that your Prometheus selects
+  labels: {} # the labels that your Prometheus selects monitors by
 
-# For the Gateway API Inference Extension. Its endpoint picker is installed apart from this chart.
+# For the Gateway API Inference Extension. Install its endpoint picker separately.
 inferencePool:
   enabled: false
   endpointPicker: {name: "", port: 9002, failureMode: FailOpen}
@@ -105,13 +105,13 @@ podLabels: {}
 podAnnotations:
   prometheus.io/scrape: "true"
   prometheus.io/port: "30000"
-# On OpenShift, which assigns them, set the three ids to null.
+# OpenShift assigns the user and group ids itself, so set all three to null there.
 podSecurityContext:
   runAsNonRoot: true
   runAsUser: 10001
   runAsGroup: 10001
   fsGroup: 10001
-  fsGroupChangePolicy: OnRootMismatch # or every start would walk the volumes first
+  fsGroupChangePolicy: OnRootMismatch # otherwise every start first walks through the volumes
   seccompProfile: {type: RuntimeDefault}
 nodeSelector: {}
 tolerations: []

@@ -6,7 +6,7 @@ metadata:
   labels:
     app.kubernetes.io/name: launch-server
 spec:
-  # No `replicas`: applying this again would undo the autoscaler's choice.
+  # No `replicas`: applying a fixed count would override the autoscaler.
   selector:
     matchLabels:
       app.kubernetes.io/name: launch-server
@@ -33,8 +33,8 @@ spec:
         seccompProfile:
           type: RuntimeDefault
       affinity:
-        # It needs Ampere or later. NVIDIA's feature discovery sets this label, and a node without
-        # the label is not ruled out.
+        # The kernels need an Ampere GPU or a later one. NVIDIA's feature discovery sets this label.
+        # A node that does not have the label is still eligible.
         nodeAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
             nodeSelectorTerms:
@@ -62,11 +62,11 @@ spec:
                 secretKeyRef: {name: "launch-server", key: "api-key"}
           ports:
             - {name: http, containerPort: 30000}
-          # Every second: a pod that is ready waits for the next probe before it gets a request.
+          # Probe every second, because a ready pod gets no request until a probe has succeeded.
           startupProbe:
             httpGet: {path: /readyz, port: http}
             periodSeconds: 1
-            failureThreshold: 1830 # past --startup-timeout, whose error names the phase
+            failureThreshold: 1830 # longer than --startup-timeout, so that the server can log which phase was stuck
           readinessProbe:
             httpGet: {path: /readyz, port: http}
             periodSeconds: 1

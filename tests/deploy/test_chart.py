@@ -1,6 +1,4 @@
-import functools
 import json
-import os
 import subprocess
 
 import kubernetes_validate
@@ -9,6 +7,8 @@ import yaml
 
 from charts.render import CHART, FILES, HELM, MANIFESTS, render
 from launcher.settings.parse import parse
+from launcher.version import __version__
+from tests.support.helm import NEEDS_HELM, helm_template, rendered
 from tests.support.manifests import (
     NEWEST,
     arguments,
@@ -20,23 +20,8 @@ from tests.support.manifests import (
     variables,
 )
 
-pytestmark = pytest.mark.skipif(
-    not HELM and "CI" not in os.environ, reason="needs helm: make .tools/helm"
-)
+pytestmark = NEEDS_HELM
 EXAMPLES = sorted(path.stem for path in (CHART / "examples").glob("*.yaml"))
-
-
-@functools.cache
-def helm_template(values, *options):
-    command = [HELM, "template", "qwen", CHART, "--values", "-", *options]
-    return subprocess.run(command, input=values, capture_output=True, text=True, check=False)
-
-
-def rendered(values, *options):
-    """The resources by kind. Of two that share one, the last."""
-    result = helm_template(json.dumps(values), *options)
-    assert result.returncode == 0, result.stderr
-    return {resource["kind"]: resource for resource in yaml.safe_load_all(result.stdout)}
 
 
 def example(name):
@@ -46,6 +31,10 @@ def example(name):
 def test_the_plain_manifests_are_current():
     files = {str(p.relative_to(MANIFESTS)): p.read_text() for p in MANIFESTS.rglob("*.yaml")}
     assert files == {name: render(*source) for name, source in FILES.items()}, "make manifests"
+
+
+def test_the_chart_has_the_servers_version():
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["version"] == __version__
 
 
 def test_the_schema_lists_the_images_presets():

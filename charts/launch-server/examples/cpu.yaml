@@ -1,4 +1,4 @@
-# SmolLM2-135M with no GPU.
+# Serves SmolLM2-135M without a GPU.
 image:
   tag: cpu
 model:

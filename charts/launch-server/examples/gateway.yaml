@@ -1,4 +1,5 @@
-# Behind an inference gateway, scraped by the Prometheus Operator, and scaled on its queue.
+# Runs behind an inference gateway. The Prometheus Operator scrapes the pods, and an autoscaler
+# follows the length of their queues.
 inferencePool:
   enabled: true
   endpointPicker: {name: launch-server-epp}

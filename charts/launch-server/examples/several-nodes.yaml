@@ -1,4 +1,4 @@
-# Qwen3-32B over two pods with one GPU of 80 GB each. Needs the LeaderWorkerSet controller.
+# Serves Qwen3-32B from two pods with one 80 GB GPU each. This needs the LeaderWorkerSet controller.
 model:
   preset: qwen3-32b-tp2
 nodes: 2

@@ -1,4 +1,4 @@
-# The fastest start: the weights and the compiled kernels wait on ReadWriteMany volumes.
+# Gives the fastest start, by keeping the weights and the compiled kernels on ReadWriteMany volumes.
 model:
   source: volume
 cache:

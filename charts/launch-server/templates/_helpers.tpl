@@ -6,12 +6,12 @@
 {{- end -}}
 {{- end -}}
 
-{{/* The one label that selects a release's pods. A Deployment's selector can never change. */}}
+{{/* This label selects a release's pods. Do not change it: a Deployment's selector is immutable. */}}
 {{- define "launch-server.labels" -}}
 app.kubernetes.io/name: {{ include "launch-server.name" . }}
 {{- end -}}
 
-{{/* The pods that take requests: of a group, only node 0. */}}
+{{/* These labels select the pods that take requests. In a group of nodes, only node 0 does. */}}
 {{- define "launch-server.servingLabels" -}}
 {{ include "launch-server.labels" . }}
 {{- if gt (int .Values.nodes) 1 }}
@@ -33,7 +33,7 @@ name: {{ include "launch-server.name" . }}
 
 {{- define "launch-server.replicas" -}}
 {{- if kindIs "invalid" .Values.replicas -}}
-# No `replicas`: applying this again would undo the autoscaler's choice.
+# No `replicas`: applying a fixed count would override the autoscaler.
 {{- else -}}
 replicas: {{ int .Values.replicas }}
 {{- end -}}

@@ -1,4 +1,4 @@
-{{/* The server's flags, as a JSON list. The user's come last, and so win. */}}
+{{/* Renders the server's flags as a JSON list. The user's flags come last, so they take precedence. */}}
 {{- define "launch-server.serverArgs" -}}
 {{- $args := include "launch-server.modelArgs" . | fromJsonArray -}}
 {{- $nodes := int .Values.nodes -}}
@@ -14,7 +14,7 @@
 {{ concat $args (list "--shutdown-timeout" (int .Values.shutdownTimeout)) .Values.args | toStrings | toJson }}
 {{- end -}}
 
-{{/* The pod's volumes, as a YAML list in which each also has its mount. */}}
+{{/* Renders the pod's volumes as a YAML list. Each entry also has a `mount` for the container. */}}
 {{- define "launch-server.volumes" -}}
 {{- if eq .Values.model.source "volume" }}
 - name: models
@@ -31,7 +31,7 @@
 - {name: cache, mount: {mountPath: /cache}, emptyDir: {}}
 {{- end }}
 {{- if ne .Values.cache.type "image" }}
-- {name: tmp, mount: {mountPath: /tmp}, emptyDir: {}} # Triton and its C compiler work here
+- {name: tmp, mount: {mountPath: /tmp}, emptyDir: {}} # scratch space for Triton and its C compiler
 {{- end }}
 {{- if gt (mul .Values.nodes .Values.gpus) 1 }}
 - {name: shm, mount: {mountPath: /dev/shm}, emptyDir: {medium: Memory}} # for NCCL
@@ -50,7 +50,7 @@ metadata:
   labels:
     {{- include "launch-server.labels" . | nindent 4 }}
     {{- if .Values.inferencePool.enabled }}
-    inference.networking.k8s.io/engine-type: sglang # whose names for the metrics the picker reads
+    inference.networking.k8s.io/engine-type: sglang # the endpoint picker then reads SGLang's metric names
     {{- end }}
     {{- with .Values.podLabels }}
     {{- toYaml . | nindent 4 }}
@@ -70,8 +70,8 @@ spec:
   {{- if or $gpus $affinity }}
   affinity:
     {{- if and $gpus (not (hasKey $affinity "nodeAffinity")) }}
-    # It needs Ampere or later. NVIDIA's feature discovery sets this label, and a node without
-    # the label is not ruled out.
+    # The kernels need an Ampere GPU or a later one. NVIDIA's feature discovery sets this label.
+    # A node that does not have the label is still eligible.
     nodeAffinity:
       requiredDuringSchedulingIgnoredDuringExecution:
         nodeSelectorTerms:
@@ -113,11 +113,11 @@ spec:
         {{- include "launch-server.moreEnv" (dict "root" . "hub" (eq .Values.model.source "hub")) | replace "\n" "\n      " }}
       ports:
         - {name: http, containerPort: 30000}
-      # Every second: a pod that is ready waits for the next probe before it gets a request.
+      # Probe every second, because a ready pod gets no request until a probe has succeeded.
       startupProbe:
         httpGet: {path: /readyz, port: http}
         periodSeconds: 1
-        failureThreshold: {{ add (include "launch-server.startupTimeout" .) 30 }} # past --startup-timeout, whose error names the phase
+        failureThreshold: {{ add (include "launch-server.startupTimeout" .) 30 }} # longer than --startup-timeout, so that the server can log which phase was stuck
       readinessProbe:
         httpGet: {path: /readyz, port: http}
         periodSeconds: 1

@@ -1,4 +1,4 @@
-{{/* What the server and the download Job have in common. */}}
+{{/* The server and the download Job share these templates. */}}
 
 {{- define "launch-server.podSettings" -}}
 automountServiceAccountToken: false
@@ -29,7 +29,7 @@ imagePullPolicy: {{ . }}
 command: [launch-server]
 {{- end -}}
 
-{{/* The flags that say what to load, as a JSON list. */}}
+{{/* Renders the flags that select the model as a JSON list. */}}
 {{- define "launch-server.modelArgs" -}}
 {{- $args := list -}}
 {{- with .Values.model.preset }}{{ $args = concat $args (list "--config" (printf "/etc/launch-server/%s.yaml" .)) }}{{ end -}}
@@ -39,7 +39,7 @@ command: [launch-server]
 {{ toJson $args }}
 {{- end -}}
 
-{{/* The end of a container's `env`. Takes the root, and whether the container calls the hub. */}}
+{{/* Renders the end of a container's `env`. `root` is the chart's context, and `hub` is true if the container calls the hub. */}}
 {{- define "launch-server.moreEnv" -}}
 {{- $values := .root.Values }}
 {{- if and .hub $values.secret.hfToken }}

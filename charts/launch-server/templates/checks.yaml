@@ -1,4 +1,4 @@
-{{- /* Values that fit the schema, but not each other. */ -}}
+{{- /* Refuses combinations of values that the schema cannot rule out. */ -}}
 {{- $model := .Values.model -}}
 {{- $isUrl := regexMatch "^(s3|gs|az)://" $model.path -}}
 {{- if not (or $model.preset $model.path) -}}
@@ -23,7 +23,7 @@
 {{ fail (printf "%s needs two GPUs: set gpus or nodes." $model.preset) }}
 {{- end -}}
 {{- if or (hasKey (.Values.resources.limits | default dict) "nvidia.com/gpu") (hasKey (.Values.resources.requests | default dict) "nvidia.com/gpu") -}}
-{{ fail "Leave nvidia.com/gpu out of resources: set gpus, which also gives each a rank." }}
+{{ fail "Leave nvidia.com/gpu out of resources: set gpus, which also starts a rank for each GPU." }}
 {{- end -}}
 {{- $scaling := .Values.autoscaling -}}
 {{- if and (eq $scaling.mode "queue-length") (lt (int $scaling.maxReplicas) (int $scaling.queueLength.minReplicas)) -}}
@@ -33,10 +33,10 @@
 {{ fail "Leave app.kubernetes.io/name out of podLabels: it selects the release's pods." }}
 {{- end -}}
 {{- if not (regexMatch "^[a-z][a-z0-9-]*$" .Release.Name) -}}
-{{ fail "The release's name goes into a Service's, so it must begin with a letter and have no dot." }}
+{{ fail "The release's name is part of a Service's name, so it must begin with a letter and contain no dot." }}
 {{- end -}}
 {{- if gt (len (include "launch-server.name" .)) 40 -}}
-{{ fail "The release's name is too long: with launch-server in it, it may have 40 characters." }}
+{{ fail "The release's name is too long: together with launch-server, it may have at most 40 characters." }}
 {{- end -}}
 
 {{- $owned := dict

@@ -6,10 +6,10 @@ metadata:
   name: {{ include "launch-server.name" . }}-download
   labels:
     {{- include "launch-server.labels" . | nindent 4 }}
-  {{- /* At the install it cannot be a hook, which would run before its volume exists. */}}
+  {{- /* The Job is a hook only in an upgrade. In an install, a hook would run before its volume exists. */}}
   {{- if .Release.IsUpgrade }}
   annotations:
-    helm.sh/hook: pre-upgrade # the rollout begins once the new weights are there
+    helm.sh/hook: pre-upgrade # the rollout waits until the new weights are downloaded
     helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
   {{- end }}
 spec:

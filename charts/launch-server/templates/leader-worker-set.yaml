@@ -2,7 +2,7 @@
 apiVersion: leaderworkerset.x-k8s.io/v1
 kind: LeaderWorkerSet
 metadata:
-  # Its controller makes a headless Service of this name, so it must differ from ours.
+  # The controller creates a headless Service with this name, so it must differ from our Service's.
   name: {{ include "launch-server.name" . }}-group
   labels:
     {{- include "launch-server.labels" . | nindent 4 }}
@@ -11,10 +11,10 @@ spec:
   startupPolicy: LeaderCreated # node 0 is not ready until the others have joined it
   rolloutStrategy:
     type: RollingUpdate
-    rollingUpdateConfiguration: {maxSurge: 1, maxUnavailable: 0} # needs room for one more group
+    rollingUpdateConfiguration: {maxSurge: 1, maxUnavailable: 0} # a rollout needs room for one more group
   leaderWorkerTemplate:
     size: {{ int .Values.nodes }}
     restartPolicy: RecreateGroupOnPodRestart # a node cannot join a group that has started
-    workerTemplate: # the leader's too
+    workerTemplate: # the leader uses this template too
       {{- include "launch-server.podTemplate" . | nindent 6 }}
 {{- end }}

@@ -1,5 +1,5 @@
 {{- if and (gt (int .Values.nodes) 1) .Values.networkPolicy.enabled -}}
-# The nodes talk with no key and no encryption, on ports that Gloo and NCCL pick at random.
+# Traffic between nodes has no authentication or encryption, and Gloo and NCCL pick its ports at random.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

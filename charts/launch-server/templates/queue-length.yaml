@@ -1,5 +1,5 @@
 {{- if eq .Values.autoscaling.mode "queue-length" -}}
-# Needs Prometheus, and an adapter that serves these gauges on the custom metrics API.
+# This needs Prometheus, and an adapter that serves these gauges on the custom metrics API.
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:
@@ -16,7 +16,7 @@ spec:
       pods:
         metric: {name: launch_server_requests_queued}
         target: {type: AverageValue, averageValue: "{{ int .Values.autoscaling.queueLength.queued }}"}
-    # Pods that just keep up have an empty queue. This keeps them from being taken away.
+    # A busy pod that keeps up has an empty queue. This metric stops the autoscaler from removing it.
     - type: Pods
       pods:
         metric: {name: launch_server_requests_running}

@@ -1,7 +1,7 @@
 {{- if eq .Values.autoscaling.mode "to-zero" -}}
 {{- $settings := .Values.autoscaling.toZero -}}
-# Needs KEDA, and its HTTP add-on from 0.14. A Service sends nothing to an unready pod, so
-# clients call this proxy, which holds their requests until one is ready.
+# This needs KEDA and its HTTP add-on, 0.14 or later. A Service sends nothing to an unready pod,
+# so clients call this proxy, which holds their requests until a pod is ready.
 apiVersion: v1
 kind: Service
 metadata:
@@ -29,7 +29,7 @@ spec:
   scalingMetric:
     concurrency: {targetValue: {{ int .Values.autoscaling.running }}}
   timeouts:
-    readiness: 10m # a new node and the image's pull included
+    readiness: 10m # long enough to add a node and pull the image
     responseHeader: 10m # without streaming, the header follows the last token
 ---
 apiVersion: keda.sh/v1alpha1

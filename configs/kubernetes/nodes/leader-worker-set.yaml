@@ -1,5 +1,5 @@
 # From charts/launch-server, by `make manifests`: launch-server-nodes --values examples/several-nodes.yaml
-# The nodes talk with no key and no encryption, on ports that Gloo and NCCL pick at random.
+# Traffic between nodes has no authentication or encryption, and Gloo and NCCL pick its ports at random.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -22,20 +22,20 @@ spec:
 apiVersion: leaderworkerset.x-k8s.io/v1
 kind: LeaderWorkerSet
 metadata:
-  # Its controller makes a headless Service of this name, so it must differ from ours.
+  # The controller creates a headless Service with this name, so it must differ from our Service's.
   name: launch-server-nodes-group
   labels:
     app.kubernetes.io/name: launch-server-nodes
 spec:
-  # No `replicas`: applying this again would undo the autoscaler's choice.
+  # No `replicas`: applying a fixed count would override the autoscaler.
   startupPolicy: LeaderCreated # node 0 is not ready until the others have joined it
   rolloutStrategy:
     type: RollingUpdate
-    rollingUpdateConfiguration: {maxSurge: 1, maxUnavailable: 0} # needs room for one more group
+    rollingUpdateConfiguration: {maxSurge: 1, maxUnavailable: 0} # a rollout needs room for one more group
   leaderWorkerTemplate:
     size: 2
     restartPolicy: RecreateGroupOnPodRestart # a node cannot join a group that has started
-    workerTemplate: # the leader's too
+    workerTemplate: # the leader uses this template too
       metadata:
         labels:
           app.kubernetes.io/name: launch-server-nodes
@@ -55,8 +55,8 @@ spec:
           seccompProfile:
             type: RuntimeDefault
         affinity:
-          # It needs Ampere or later. NVIDIA's feature discovery sets this label, and a node without
-          # the label is not ruled out.
+          # The kernels need an Ampere GPU or a later one. NVIDIA's feature discovery sets this label.
+          # A node that does not have the label is still eligible.
           nodeAffinity:
             requiredDuringSchedulingIgnoredDuringExecution:
               nodeSelectorTerms:
@@ -98,11 +98,11 @@ spec:
                   secretKeyRef: {name: "launch-server", key: "hf-token", optional: true}
             ports:
               - {name: http, containerPort: 30000}
-            # Every second: a pod that is ready waits for the next probe before it gets a request.
+            # Probe every second, because a ready pod gets no request until a probe has succeeded.
             startupProbe:
               httpGet: {path: /readyz, port: http}
               periodSeconds: 1
-              failureThreshold: 1830 # past --startup-timeout, whose error names the phase
+              failureThreshold: 1830 # longer than --startup-timeout, so that the server can log which phase was stuck
             readinessProbe:
               httpGet: {path: /readyz, port: http}
               periodSeconds: 1

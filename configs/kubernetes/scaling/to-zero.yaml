@@ -1,6 +1,6 @@
 # From charts/launch-server, by `make manifests`: launch-server --values examples/volume.yaml --set autoscaling.mode=to-zero
-# Needs KEDA, and its HTTP add-on from 0.14. A Service sends nothing to an unready pod, so
-# clients call this proxy, which holds their requests until one is ready.
+# This needs KEDA and its HTTP add-on, 0.14 or later. A Service sends nothing to an unready pod,
+# so clients call this proxy, which holds their requests until a pod is ready.
 apiVersion: v1
 kind: Service
 metadata:
@@ -25,7 +25,7 @@ spec:
   scalingMetric:
     concurrency: {targetValue: 96}
   timeouts:
-    readiness: 10m # a new node and the image's pull included
+    readiness: 10m # long enough to add a node and pull the image
     responseHeader: 10m # without streaming, the header follows the last token
 ---
 apiVersion: keda.sh/v1alpha1
