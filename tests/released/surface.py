@@ -1,142 +1,99 @@
-"""What a program can see of a server, as flat lines that two releases can be compared by.
+"""Lists what a program can see of a checkout, as lines by which two releases can be compared.
 
-`python -m tests.released.surface` prints a release's record, for a file beside this one.
+To record a release, clone it, build its kernels, and run this from the current checkout:
+
+    python -m tests.released.surface CLONE > tests/released/COMMIT/surface.txt
 """
 
-import inspect
 import json
+import re
+import subprocess
+import sys
 import tempfile
+from itertools import chain
+from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
-import launcher
+from tests.released import traffic
+from tests.released.json_keys import keys
+from tests.support.adapters import RECIPES, tune
 from tests.support.models import save_model, tiny_model
-from tests.support.process import ServerProcess
+from tests.support.pooling import save_classifier, save_embedder
+from tests.support.process import COMMAND, ServerProcess
+from tests.support.speller import save_speller
 
-SAMPLING = {
-    "temperature": 0.5,
-    "top_p": 0.9,
-    "top_k": 5,
-    "min_p": 0.01,
-    "frequency_penalty": 0.1,
-    "presence_penalty": 0.1,
-    "repetition_penalty": 1.1,
-    "logit_bias": {"40": 100},
-    "stop": ["never"],
-    "stop_token_ids": [0],
-    "no_stop_trim": False,
-    "ignore_eos": True,
-    "skip_special_tokens": True,
-    "n": 1,
-}
-GENERATE = {
-    "text": "Hello",
-    "sampling_params": SAMPLING | {"max_new_tokens": 2, "min_new_tokens": 1, "sampling_seed": 1},
-    "rid": "mine",
-    "return_logprob": True,
-    "logprob_start_len": 0,
-    "top_logprobs_num": 1,
-    "return_text_in_logprobs": True,
-}
-OPENAI = SAMPLING | {"model": "any", "seed": 1, "min_tokens": 1, "rid": "mine", "user": "me"}
-COMPLETION = OPENAI | {"prompt": "Hello", "max_tokens": 2, "logprobs": 1, "echo": True}
-CHAT = OPENAI | {
-    "messages": [{"role": "developer", "content": [{"type": "text", "text": "Hello"}]}],
-    "max_completion_tokens": 2,
-    "logprobs": True,
-    "top_logprobs": 1,
-    "add_generation_prompt": True,
-    "chat_template_kwargs": {"enable_thinking": False},
-}
-STREAM = {"stream": True, "stream_options": {"include_usage": True}}
-STOPPED = {"input_ids": [[1]], "sampling_params": SAMPLING | {"stop_token_ids": [40]}}
-PROBES = ("/livez", "/readyz", "/ready", "/health", "/health_generate", "/startup")
-INFORMATION = ("/model_info", "/get_model_info", "/server_info", "/get_server_info")
+ROOT = Path(__file__).parents[2]
+FLAGS = ("--admin-api-key", "admin", "--device", "cpu")
 
 
-def requests(folder):
-    """Each as a label and a body. The label's second word is the path."""
-    for path in (*PROBES, *INFORMATION, "/v1/models", "/v1/models/tiny", "/flush_cache"):
-        yield f"GET {path}", None
-    yield "POST /generate", GENERATE
-    yield "POST /generate stream", GENERATE | {"stream": True}
-    yield "POST /generate batch", STOPPED
-    yield "POST /generate refused", {"text": ""}
-    yield "POST /v1/completions", COMPLETION
-    yield "POST /v1/completions stream", COMPLETION | STREAM
-    yield "POST /v1/chat/completions", CHAT
-    yield "POST /v1/chat/completions stream", CHAT | STREAM
-    yield "POST /tokenize", {"prompt": "Hello", "add_special_tokens": False}
-    yield "POST /detokenize", {"tokens": [40], "skip_special_tokens": True}
-    yield "POST /abort_request", {"rid": "mine", "abort_all": True}
-    yield "POST /flush_cache", {}
-    yield "POST /update_weights_from_disk", {"model_path": str(folder)}
-    yield "POST /update_weights_from_disk refused", {"model_path": str(folder / "nothing")}
-    yield "POST /release_memory_occupation", {}
-    yield "GET /readyz asleep", None
-    yield "POST /resume_memory_occupation", {}
-
-
-def keys(value, path=""):
-    """The path of each value in a reply, with its JSON type."""
-    if isinstance(value, dict):
-        if not path.endswith("logprobs.top_logprobs[]"):  # whose keys are tokens
-            for key, child in value.items():
-                yield from keys(child, f"{path}.{key}")
-    elif isinstance(value, list):
-        for child in value:
-            yield from keys(child, f"{path}[]")
-    else:
-        kinds = {bool: "boolean", int: "number", float: "number", str: "string"}
-        yield path
-        if value is not None:
-            yield f"{path}: {kinds[type(value)]}"
-
-
-def replies(server, folder):
-    for label, body in requests(folder):
+def replies(server, labelled_requests):
+    for label, body in labelled_requests:
         method, path, *_ = label.split()
         headers = {"Authorization": "Bearer admin"}
         response = server.http.request(method, path, json=body, headers=headers)
+        yield f"{label} {response.status_code}"
         documents = [response.text]
         if label.endswith("stream"):
-            documents = [event.removeprefix("data: ") for event in response.text.split("\n\n")[:-2]]
-        yield f"{label} {response.status_code}"
+            documents = re.findall(r"^data: ({.*)", response.text, re.MULTILINE)
+            events = re.findall(r"^event: (.*)", response.text, re.MULTILINE)
+            yield from (f"{label} event {name}" for name in events)
         for document in documents:
             yield from (f"{label} {key}" for key in keys(json.loads(document)))
-    for path in ("/docs", "/openapi.json"):
-        yield f"GET {path} {server.http.get(path).status_code}"
 
 
-def metrics(server):
+def metrics(server, label):
     for family in text_string_to_metric_families(server.http.get("/metrics").text):
         for sample in family.samples:
-            yield f"metric {family.type} {sample.name} {{{','.join(sorted(sample.labels))}}}"
+            yield f"{label} {family.type} {sample.name} {{{','.join(sorted(sample.labels))}}}"
 
 
-def python_api():
-    for name in launcher.__all__:
-        item = getattr(launcher, name)
-        if isinstance(item, type) and issubclass(item, Exception):
-            yield f"python {name} exception"
-            continue
-        for place, parameter in enumerate(inspect.signature(item).parameters.values()):
-            where = "" if parameter.kind is parameter.KEYWORD_ONLY else f" at {place}"
-            default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"
-            yield f"python {name}({parameter.name}{default}){where}"
+def one_model(in_checkout, folder):
+    flags = (folder, *FLAGS, "--served-model-name", "tiny")
+    with ServerProcess(*flags, command=[*in_checkout, *COMMAND]) as server:
+        yield from replies(server.wait_settled(), traffic.one_model_requests(folder))
+        for path in ("/docs", "/openapi.json"):
+            yield f"GET {path} {server.http.get(path).status_code}"
+        yield from metrics(server, "metric")
 
 
-def observe(folder):
-    flags = ("--admin-api-key", "admin", "--served-model-name", "tiny", "--device", "cpu")
-    with ServerProcess(folder, *flags) as server:
-        return {*replies(server.wait_settled(), folder), *metrics(server), *python_api()}
+def several_models(in_checkout, folder, adapter, scratch):
+    (scratch / "speller").mkdir()
+    save_speller(scratch / "speller")
+    save_embedder(scratch / "embedder")
+    save_classifier(scratch / "reranker")
+    others = (f"{name}={scratch / name}" for name in ("speller", "embedder", "reranker"))
+    flags = ("--models", f"tiny={folder}", *others, "--enable-lora", "--reasoning-parser", "qwen3")
+    flags += (*FLAGS, "--max-total-tokens", 4096)
+    labelled_requests = chain(
+        traffic.conversation_requests(),
+        traffic.pooling_requests(),
+        traffic.several_models_requests(folder, adapter),
+    )
+    with ServerProcess(*flags, command=[*in_checkout, *COMMAND]) as server:
+        yield from replies(server.wait_ready(), labelled_requests)
+        yield from metrics(server, "several-models-metric")
+
+
+def observe(checkout, scratch):
+    """Run the code in `checkout` on models that are saved in `scratch`, and return the lines."""
+    in_checkout = ["env", f"--chdir={checkout}", f"PYTHONPATH={checkout}"]
+    model = tiny_model()
+    folder = save_model(model, scratch / "tiny")
+    adapter = tune(model, scratch / "adapter", **RECIPES["all"]).folder
+    script = [sys.executable, Path(__file__).with_name("python_api.py"), folder, adapter]
+    return {
+        *one_model(in_checkout, folder),
+        *several_models(in_checkout, folder, adapter, scratch),
+        *subprocess.check_output([*in_checkout, *script], text=True).splitlines(),
+    }
 
 
 def essential(lines):
-    """Without the bare path of a value whose type is on record."""
+    """Sort the lines, and drop the bare path of each value whose type is also among them."""
     return sorted(lines - {line.partition(": ")[0] for line in lines if ": " in line})
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        print(*essential(observe(save_model(tiny_model(), scratch))), sep="\n")
+        print(*essential(observe(Path(sys.argv[1]).resolve(), Path(scratch))), sep="\n")
