@@ -2,29 +2,49 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 CONDA_CREATE := micromamba create --quiet --yes --override-channels --channel conda-forge --prefix
-# The tests start hundreds of processes, and without bytecode each would compile the project anew.
+# The tests start hundreds of processes. Without cached bytecode, each would compile its imports.
 unexport PYTHONDONTWRITEBYTECODE
 C_SOURCES := $(wildcard server/platforms/cpu/csrc/*)
-# The kernels' folder, and each test file elsewhere that matches a pattern.
+# Many tests wait for a server, so one more worker than cores keeps every core busy.
+PYTEST := $(BIN)/pytest --numprocesses $$(($$(nproc) + 1)) --maxprocesses 5
+# Each worker takes whole files, so that a file's servers and models are set up only once.
+BY_FILE := --dist loadfile --no-loadscope-reorder
+CUDA_HITS := $(CURDIR)/.tools/cuda-coverage.txt
+# Lists the CUDA kernels' tests, and every other test file that matches a pattern.
 cuda_tests = tests/platforms/cuda $(shell grep -rlE '$(1)' tests --include='test_*.py' --exclude-dir=cuda)
 
-.PHONY: serve test test-slow test-clients test-quantizers test-nodes lint format bench sim-check gpu-wheels gpu-check gpu-bench
+.PHONY: serve test test-ci test-slow sim-check bytecode test-clients test-quantizers test-nodes
+.PHONY: lint format bench gpu-wheels gpu-check gpu-bench
 .PHONY: manifests test-cluster bench-cluster cluster-parts
 
 serve: .venv/.built
 	exec $(BIN)/launch-server $(ARGS)
 
 test: .venv/.dev .venv/.built
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(PYTEST) $(BY_FILE) $(ARGS)
 
+# Runs the tests that `make test` leaves out.
 test-slow: .venv/.dev .venv/.built
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 -m slow $(ARGS)
+	$(PYTEST) -m "slow or exhaustive" $(ARGS)
 
-# Two nodes in network namespaces. It needs iproute2, and root or unprivileged user namespaces.
+# Both targets fail unless every line of server/platforms/cuda has run. sim-check runs the tests
+# that use the simulated GPU. test-ci runs those, the fault tests and `make test` in one session.
+sim-check: TESTS = -m "not gpu" $(call cuda_tests,[sS]imulator)
+test-ci: TESTS = -m "not exhaustive"
+sim-check test-ci: .venv/.dev .venv/.built
+	mkdir -p .tools && rm -f $(CUDA_HITS)
+	CUDA_COVERAGE=$(CUDA_HITS) $(PYTEST) $(BY_FILE) $(TESTS) $(ARGS)
+	$(BIN)/python -m tests.cuda_coverage $(CUDA_HITS)
+
+# Compiles what the tests import. In a new environment, every worker would otherwise do that at once.
+bytecode: .venv/.dev .venv/.built
+	$(BIN)/pytest --collect-only -qqq
+
+# Runs two nodes in network namespaces. This needs iproute2, and either root or user namespaces.
 test-nodes: .venv/.dev .venv/.built
 	unshare --map-root-user --net $(BIN)/pytest tests/nodes/check_namespaces.py $(ARGS)
 
-# Agent frameworks against a real server. They pin much, so they get an environment of their own.
+# Runs agent frameworks against a real server. Their many pins need a separate environment.
 test-clients: .venv/.dev .venv/.built .tools/clients/.installed
 	CLIENTS_PYTHON=.tools/clients/bin/python $(BIN)/pytest tests/clients/frameworks/check.py $(ARGS)
 
@@ -33,7 +53,8 @@ test-clients: .venv/.dev .venv/.built .tools/clients/.installed
 	.tools/clients/bin/python -m pip install --quiet --no-compile --no-deps --requirement $<
 	touch $@
 
-# Files from AutoAWQ, AutoGPTQ and ModelOpt. Each would bring its own torch, so it comes bare.
+# Loads files that AutoAWQ, AutoGPTQ and ModelOpt write. These are installed without their
+# dependencies, because each would install a different torch.
 test-quantizers: .venv/.dev .venv/.built .tools/quantizers
 	PYTHONPATH=.tools/quantizers $(BIN)/pytest tests/layers/check_quantizers.py $(ARGS)
 
@@ -52,13 +73,6 @@ format: .venv/.dev
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(C_SOURCES) benchmarks/*.c
 
-# The CUDA path on the simulated GPU, slow tests included. It fails unless every line has run.
-sim-check: .venv/.dev .venv/.built
-	$(BIN)/coverage erase
-	$(BIN)/coverage run -m pytest -m "not gpu" $(call cuda_tests,[sS]imulator)
-	$(BIN)/coverage combine --quiet
-	$(BIN)/coverage report
-
 bench: .venv/.dev .venv/.built
 	$(BIN)/python -m benchmarks.startup --json .tools/startup.json
 	$(BIN)/python -m benchmarks.chart .tools/startup.json docs/startup.svg
@@ -70,7 +84,8 @@ manifests: .tools/helm
 .tools/helm:
 	$(CONDA_CREATE) $(CURDIR)/$@ kubernetes-helm=4.2.0
 
-# A one-node cluster in namespaces of its own. These need root: see docs/guides/kubernetes.md.
+# The cluster targets run a one-node Kubernetes in new namespaces, and need root.
+# See docs/guides/kubernetes.md.
 CLUSTER_PACKAGES := buildah catatonit containerd containernetworking-plugins debootstrap iproute2 \
 	iptables nftables openssl runc
 IN_CLUSTER := PATH="$(CURDIR)/.tools/helm/bin:$(CURDIR)/.tools/cluster/programs/bin:$$PATH" \
@@ -82,7 +97,7 @@ test-cluster: cluster-parts
 bench-cluster: cluster-parts
 	$(IN_CLUSTER) $(BIN)/python -m benchmarks.pod_start $(ARGS)
 
-# The cluster has no way out, so all that it needs is fetched first.
+# The cluster has no network access, so download everything that it needs first.
 cluster-parts: .venv/.dev .venv/.built .tools/helm .tools/cluster/programs
 	@dpkg --status $(CLUSTER_PACKAGES) >/dev/null || { echo "Install $(CLUSTER_PACKAGES)"; exit 1; }
 	$(BIN)/python -c "from benchmarks.checkpoints import model_folder; model_folder('smollm2')"
@@ -99,21 +114,21 @@ cluster-parts: .venv/.dev .venv/.built .tools/helm .tools/cluster/programs
 	$(PIP) --requirement requirements.txt
 	touch $@
 
-# The CPU's kernels are built beside their sources. A failed build must not leave old ones there.
+# Builds the CPU kernels in place. Remove the old ones first, so that a failed build leaves none.
 .venv/.built: .venv/.serve pyproject.toml setup.py $(C_SOURCES)
 	rm -f server/platforms/cpu/*.so
 	$(PIP) --no-deps --no-build-isolation --editable .
 	touch $@
 
-# A CUDA build of torch brings its own Triton. A CPU build needs one for the kernels' tests:
-# the version that the CUDA build of the pinned torch requires.
+# A CUDA build of torch includes Triton. With a CPU build, the kernels' tests need it installed
+# separately, in the version that the CUDA build of the pinned torch requires.
 .venv/.dev: .venv/.serve requirements-dev.txt
 	$(PIP) --no-compile --requirement requirements-dev.txt
 	$(BIN)/python -c "import triton" 2>/dev/null || $(PIP) --no-compile triton==3.7.1
 	touch $@
 
-# The GPU targets run offline, on the machine's own Python, torch and Triton. What a machine
-# learning image tends to lack comes from wheels/gpu, which gpu-wheels fills beforehand.
+# The GPU targets run offline, with the machine's own Python, torch and Triton. Run gpu-wheels
+# first: it downloads into wheels/gpu the packages that machine learning images tend to lack.
 GPU_PYTHON_VERSION ?= 3.12
 GPU_PACKAGES := fastapi uvicorn pydantic httptools msgspec prometheus-client pytest pytest-timeout
 GPU_RUN := PYTHONPATH=$(CURDIR):$(CURDIR)/.tools/gpu$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON)

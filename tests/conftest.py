@@ -1,9 +1,11 @@
+import gc
 import os
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
-# Tests run side by side on few cores, where teams of spinning threads starve each other.
+# Tests run in parallel on few cores, where OpenMP's spinning threads would starve each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 pytest.register_assert_rewrite("tests.support")
@@ -11,9 +13,27 @@ pytest.register_assert_rewrite("tests.support")
 pytest_plugins = [f"tests.support.{name}" for name in ("container", "fake_hub", "resolving", "s3")]
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector from scanning the many objects that the tests' imports create."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Run the files with the most slow tests first, so that the workers finish together."""
+    slow_tests = Counter(item.path for item in items if item.get_closest_marker("slow"))
+    items.sort(key=lambda item: -slow_tests[item.path])
+
+
 @pytest.fixture(scope="session")
 def tiny():
-    """transformers' model behind `tiny_folder`. Do not change it."""
+    """Return the transformers model that `tiny_folder` holds. Tests must not change it."""
     from tests.support.models import tiny_model
 
     return tiny_model()
@@ -21,7 +41,7 @@ def tiny():
 
 @pytest.fixture(scope="session")
 def tiny_folder(tiny, tmp_path_factory):
-    """A two-layer float32 Llama with a byte tokenizer. Copy it to change it."""
+    """Save a two-layer float32 Llama with a byte tokenizer. Copy the folder to change it."""
     from tests.support.models import save_model
 
     return save_model(tiny, tmp_path_factory.mktemp("tiny"))
@@ -38,7 +58,7 @@ def smollm2_folder():
 
 @pytest.fixture
 def inference_mode():
-    """As in a rank, whose tensors can be changed only there."""
+    """Run the test in inference mode, which is the only mode that can write a rank's tensors."""
     import torch
 
     with torch.inference_mode():
@@ -47,7 +67,7 @@ def inference_mode():
 
 @pytest.fixture
 def simulator(inference_mode):
-    """A simulated GPU for the length of the test."""
+    """Run the test with a simulated GPU."""
     from tests.simulator import Simulator
 
     with Simulator() as gpu:
