@@ -130,7 +130,8 @@ cluster-parts: .venv/.dev .venv/.built .tools/helm .tools/cluster/programs
 # The GPU targets run offline, with the machine's own Python, torch and Triton. Run gpu-wheels
 # first: it downloads into wheels/gpu the packages that machine learning images tend to lack.
 GPU_PYTHON_VERSION ?= 3.12
-GPU_PACKAGES := fastapi uvicorn pydantic httptools msgspec prometheus-client pytest pytest-timeout
+GPU_PACKAGES := fastapi uvicorn pydantic httptools msgspec prometheus-client \
+	httpx psutil pytest pytest-timeout
 GPU_RUN := PYTHONPATH=$(CURDIR):$(CURDIR)/.tools/gpu$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON)
 
 gpu-wheels:

@@ -139,7 +139,7 @@ def test_only_a_groups_own_pods_reach_more_than_its_http_port():
 
 
 def test_the_released_selectors_stand():
-    """Kubernetes refuses to change them on a Deployment that runs."""
+    """Kubernetes refuses to change the selector of an existing Deployment."""
     for name in "launch-server", "launch-server-bucket":
         selector = find("Deployment", name)["spec"]["selector"]
         assert selector == {"matchLabels": {"app.kubernetes.io/name": name}}

@@ -1,4 +1,4 @@
-"""A rolling update on loopback, with this file in the parts of the kubelet and the Service."""
+"""A rolling update on loopback, in which this file stands in for the kubelet and the Service."""
 
 import itertools
 import json
@@ -21,7 +21,7 @@ CLIENTS = 3
 
 
 class Pod(ServerProcess):
-    """The manifest's container, on loopback and the CPU, with folders for its volumes."""
+    """Run the manifest's container on loopback and the CPU, with folders for its volumes."""
 
     def __init__(self, model, volumes):
         mounts = {m["mountPath"]: str(volumes / m["name"]) for m in CONTAINER["volumeMounts"]}
@@ -49,7 +49,7 @@ class Pod(ServerProcess):
 
 
 def terminate(pod, endpoints):
-    """Deletes the pod with a stream still open, and returns that stream's last event."""
+    """Delete the pod while a stream is open, and return that stream's last event."""
     delay = settings_of(DEPLOYMENT).shutdown_delay
     sampling = {"max_new_tokens": 300, "ignore_eos": True}
     request = {"text": "Hello", "sampling_params": sampling, "stream": True}
@@ -57,7 +57,7 @@ def terminate(pod, endpoints):
         events = (line.removeprefix("data: ") for line in response.iter_lines() if line)
         first = next(events)
         pod.process.send_signal(signal.SIGTERM)
-        time.sleep(delay / 2)  # the news takes a while to reach the proxies
+        time.sleep(delay / 2)  # proxies learn of a deletion only after a delay
         endpoints.remove(pod)
         assert pod.passes("livenessProbe")
         *_, last, end = first, *events

@@ -22,7 +22,12 @@ BREAKING_CHANGES = {
     "cache_salt": "A value that is not a string is refused.",
     "extra_key": "A value that is not a string is refused.",
     "`model`": "A value that is not a string is refused.",
-    "--dry-run": "It does not list MTP layers for a family that cannot serve them.",
+    "lora_path": "A value that is neither a string nor null is refused.",
+    "token_ids_logprob": "A value that is not a list is refused.",
+    "parallel_tool_calls": "This and the other boolean keys refuse 0 and 1.",
+    "/flush_cache": "A body that is not a JSON object is refused.",
+    "--draft-model-idx": "A dry run refuses this flag for a family that cannot serve MTP layers.",
+    "qwen3-reranker": "This template is selected by name, and is not a file in configs/.",
 }
 PER_MODEL_METRIC = re.compile(
     r"metric \w+ launch_server_(?!build_info|ready|startup_seconds|http_responses_total)"

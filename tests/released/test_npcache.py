@@ -1,4 +1,4 @@
-"""An npcache folder of format 1 opens unchanged. It is written here, and not by the product."""
+"""An npcache folder of format 1 opens unchanged. This test writes it, not the product."""
 
 import hashlib
 import json
@@ -36,7 +36,7 @@ def write_format_1(cache, source, tensors):
 
 def test_format_1_is_served_and_left_as_it_was(tiny_folder, tmp_path):
     source = to_pickle(copy_checkpoint(tiny_folder, tmp_path / "model"))
-    # Other weights than the pickle's, so that the answer shows which were read.
+    # The cache has different weights from the pickle, so the answer shows which one was read.
     cached = tiny_model(seed=5)
     tensors = {name: tensor.bfloat16() for name, tensor in cached.state_dict().items()}
     cached.load_state_dict(tensors)

@@ -30,7 +30,7 @@ def run(*command, stdin=None):
 
 
 class Release:
-    """Its values go over examples/cpu.yaml. Pod Security admits only restricted pods."""
+    """A release whose values override examples/cpu.yaml. Only restricted pods are admitted."""
 
     def __init__(self):
         # Anywhere else, kubectl would be talking to someone's real cluster.
@@ -71,7 +71,7 @@ class Release:
         return run("helm", *command, NAME, CHART, *options, stdin=json.dumps(values))
 
     def deploy(self, values):
-        """Installs or upgrades, and waits until the rollout is over."""
+        """Install or upgrade the release, and wait until the rollout is over."""
         self.helm("upgrade", "--install", f"--timeout={PATIENCE}s", values=values)
         self.wait_rolled_out()
 
@@ -90,7 +90,7 @@ class Release:
         self.apply({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": keys})
 
     def add_volume(self, claim):
-        """A folder on the node, kept for the claim of that name."""
+        """Create a folder on the node, and reserve it for the named claim."""
         folder = Path("/var/lib/volumes", f"{self.namespace}-{claim}")
         folder.mkdir(parents=True)
         folder.chmod(0o777)  # as on most shared storage, fsGroup cannot be relied on
@@ -109,7 +109,7 @@ class Release:
         return folder
 
     def add_model(self, source):
-        """Copies it to a volume. Returns the copy, and the values that serve it."""
+        """Copy a model to a volume. Return the copy, and the values that serve it."""
         folder = shutil.copytree(source, self.add_volume(f"{NAME}-models") / "model")
         for path in folder, *folder.iterdir():
             path.chmod(0o755)
@@ -117,12 +117,12 @@ class Release:
         return folder, {"model": model, "volume": {"download": False}}
 
     def address(self):
-        """The Service's, which kube-proxy leads to a ready pod."""
+        """Return the Service's address, which kube-proxy routes to a ready pod."""
         return self.get("service", NAME)["spec"]["clusterIP"]
 
 
 def hold(address):
-    """Waits until the Service has a ready pod, as KEDA's proxy does before it sends a request."""
+    """Wait until the Service has a ready pod, as KEDA's proxy does before it sends a request."""
     deadline = time.monotonic() + PATIENCE
     while True:
         try:
@@ -133,7 +133,7 @@ def hold(address):
 
 
 def client(address):
-    """It retries nothing, and keeps its connections for as long as the server does."""
+    """Return a client that never retries, and keeps its connections until the server closes."""
     headers = {"Authorization": f"Bearer {KEY}"}
     url = f"http://{address}"
     return httpx.Client(base_url=url, headers=headers, timeout=120, trust_env=False)

@@ -19,7 +19,7 @@ UNSHARE = ["unshare", "--mount", "--pid", "--fork"]
 
 @pytest.fixture(scope="module")
 def public_folder(tiny_folder, tmp_path_factory):
-    """A copy that any user may read."""
+    """Copy the tiny model to a folder that any user may read."""
     folder = shutil.copytree(tiny_folder, tmp_path_factory.mktemp("container") / "model")
     for path in folder, *folder.iterdir():
         path.chmod(0o755)
@@ -28,13 +28,13 @@ def public_folder(tiny_folder, tmp_path_factory):
 
 @pytest.fixture
 def container(public_folder, tmp_path):
-    """The start of a command line that runs the rest in isolation."""
+    """Return a command prefix that runs the command after it in isolation."""
     if os.geteuid() != 0 or not shutil.which("unshare"):
         pytest.skip("needs root and unshare, to become another user in new namespaces")
     trial = subprocess.run([*UNSHARE, "--mount-proc", "true"], capture_output=True, check=False)
     if trial.returncode:
         pytest.skip(f"namespaces are not permitted here: {trial.stderr.decode().strip()}")
-    # Each is mounted by itself, since its parent may be a home that the user cannot enter.
+    # Mount each folder separately: its parent may be a home that the user cannot enter.
     folders = [sys.base_prefix, ROOT, sys.prefix, public_folder]
     script = Path(__file__).with_name("container.sh")
     environment = ["env", "-i", f"PYTHONPATH={ROOT}", "OMP_NUM_THREADS=1"]
@@ -43,7 +43,7 @@ def container(public_folder, tmp_path):
 
 @contextmanager
 def serving(container, *args):
-    """The server, and its front as the host sees it."""
+    """Start a server in the container. Yield it, and its front process as the host sees it."""
     with ServerProcess(*args, command=[*container, *COMMAND]) as server:
         (front,) = wait_for(psutil.Process(server.process.pid).children)
         try:

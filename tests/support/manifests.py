@@ -1,4 +1,4 @@
-"""The files under configs/, and what a container would be started with."""
+"""Reads the manifests under configs/, and the settings that their containers would get."""
 
 import copy
 import functools
@@ -25,7 +25,7 @@ def resources():
 
 
 def built_in(resource):
-    """Kubernetes publishes no schemas for the others."""
+    """Return False for a custom resource, for which Kubernetes publishes no schema."""
     group = resource["apiVersion"].rpartition("/")[0]
     return "." not in group or group == "networking.k8s.io"
 
@@ -55,7 +55,7 @@ def arguments(container):
 
 
 def variables(container):
-    """Without those from the Secret."""
+    """Return a container's environment variables, except those that come from the Secret."""
     return {entry["name"]: entry["value"] for entry in container["env"] if "value" in entry}
 
 

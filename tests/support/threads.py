@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def repeating(*actions):
-    """Runs each action over and over on a thread of its own. Their errors are raised at the end."""
+    """Repeat each action on its own thread, and raise the actions' errors on exit."""
     done = threading.Event()
 
     def repeat(action):

@@ -50,7 +50,7 @@ def endpoint(variable, url):
 
 
 def complete(http, stream):
-    """One try, which must bring every token. Returns the name that the pod serves."""
+    """Send one request, check that every token arrives, and return the served model's name."""
     body = {"prompt": "Once", "max_tokens": TOKENS, "ignore_eos": True, "stream": stream}
     if stream:
         body["stream_options"] = {"include_usage": True}
@@ -88,12 +88,12 @@ def expected(model):
     return model.generate(prompt, do_sample=False, max_new_tokens=8)[0, prompt.shape[1] :].tolist()
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the SDK's, of /v1/completions
-@pytest.mark.parametrize("model", ["smollm2", "tiny"])  # long requests, and many
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # from the SDK's /v1/completions
+@pytest.mark.parametrize("model", ["smollm2", "tiny"])  # long requests, then many short ones
 def test_a_rolling_update_loses_no_request(release, request, model):
     values = release.add_model(request.getfixturevalue(f"{model}_folder"))[1] | {"replicas": 2}
     if model == "tiny":
-        values["model"]["preset"] = ""  # whose context is longer than this model's
+        values["model"]["preset"] = ""  # the preset's context is too long for this model
     release.deploy(values | {"args": ["--served-model-name", "old"]})
     hold(address := release.address())
     answers = []
@@ -142,8 +142,9 @@ def test_a_scale_from_zero_loses_no_request(release, smollm2_folder):
             held = len(replies)
             wait_for(lambda: len(replies) > held + 8)
         assert {reply.result() for reply in replies} == {"/models/model"}
-        # A pod that got a request twice, or dropped one, would count otherwise.
-        counted = f'launch_server_requests_finished_total{{reason="length"}} {len(replies)}.0'
+        # A pod that got a request twice, or dropped one, would have a different count.
+        labels = 'model_name="/models/model",reason="length"'
+        counted = f"launch_server_requests_finished_total{{{labels}}} {len(replies)}.0"
         assert counted in http.get("/metrics").text.splitlines()
     print(f"Answered: {len(replies)}, of which {held} came before the first answer.")
 
@@ -216,7 +217,7 @@ def test_a_groups_pods_serve_as_one(release, hub, tiny):
 
 @pytest.fixture(scope="module")
 def known_kinds():
-    """With those of the CRDs in the folder that $CRDS names."""
+    """Also check the custom resources whose CRDs are in the folder that $CRDS names."""
     if folder := os.environ.get("CRDS"):
         run("kubectl", "create", "--filename", folder)
         run("kubectl", "wait", "crd", "--all", "--for=condition=Established")
@@ -224,7 +225,7 @@ def known_kinds():
 
 
 def shipped():
-    """Every resource of the plain manifests and of the chart's examples, by kind."""
+    """Collect every resource of the plain manifests and of the chart's examples, by kind."""
     texts = [path.read_text() for path in MANIFESTS.rglob("*.yaml")]
     for path in (CHART / "examples").glob("*.yaml"):
         texts.append(run("helm", "template", NAME, CHART, "--values", path))
