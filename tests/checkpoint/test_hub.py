@@ -49,10 +49,10 @@ def launch(model=NAME, before=""):
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
-def downloaded(checkpoint):
-    checkpoint.weights.download(Progress())
-    checkpoint.make_current()
-    return checkpoint
+def downloaded(snapshot):
+    snapshot.weights.download(Progress())
+    snapshot.make_current()
+    return snapshot
 
 
 def partial_files(hub):
@@ -67,21 +67,21 @@ def test_plans_from_headers_and_downloads_only_what_it_needs(hub, folder, resolv
         (folder / name).write_bytes(b"unwanted")
     commit, hub.honours_ranges = hub.publish(folder), honours_ranges
 
-    checkpoint = resolve(NAME)
+    snapshot = resolve(NAME)
     size = sum((folder / name).stat().st_size for name in shards)
-    assert checkpoint.weights.plan.ranks == resolve(folder).weights.plan.ranks
-    assert (checkpoint.commit, checkpoint.weights.missing_bytes, hub.downloads()) == (
+    assert snapshot.weights.plan.ranks == resolve(folder).weights.plan.ranks
+    assert (snapshot.commit, snapshot.weights.missing_bytes, hub.downloads()) == (
         commit,
         size,
         [],
     )
-    assert (checkpoint.tokenizer_folder / "chat_template.jinja").exists()
+    assert (snapshot.tokenizer_folder / "chat_template.jinja").exists()
 
-    checkpoint.weights.download(progress := Progress())
+    snapshot.weights.download(progress := Progress())
     assert hub.downloads() == shards
-    assert (progress.done, progress.total, checkpoint.weights.missing_bytes) == (size, size, 0)
-    assert checkpoint.weights.plan.files == checkpoint.weights.files
-    checkpoint.check_unchanged()
+    assert (progress.done, progress.total, snapshot.weights.missing_bytes) == (size, size, 0)
+    assert snapshot.weights.plan.files == snapshot.weights.files
+    snapshot.check_unchanged()
 
 
 @pytest.mark.parametrize("has_json", [True, False])
@@ -130,8 +130,8 @@ def test_modelopts_own_config_is_read_before_any_download(hub, folder, resolve):
 def test_a_pickle_is_described_after_its_download(hub, folder, resolve):
     to_pickle(folder)
     hub.publish(folder)
-    checkpoint = described(downloaded(resolve(NAME)))
-    assert checkpoint.weights.plan.ranks == described(resolve(folder)).weights.plan.ranks
+    snapshot = described(downloaded(resolve(NAME)))
+    assert snapshot.weights.plan.ranks == described(resolve(folder)).weights.plan.ranks
 
 
 def test_a_cached_model_costs_no_request_and_no_write(hub, folder, resolve, caplog):
@@ -170,8 +170,8 @@ def test_revision_and_download_dir(hub, folder, resolve, tmp_path):
     edit_config(folder, max_position_embeddings=99)
     hub.publish(folder)
     options = {"download_dir": tmp_path / "elsewhere"}
-    checkpoint = downloaded(resolve(NAME, revision="v1", **options))
-    assert checkpoint.folder.is_relative_to(tmp_path / "elsewhere")
+    snapshot = downloaded(resolve(NAME, revision="v1", **options))
+    assert snapshot.folder.is_relative_to(tmp_path / "elsewhere")
     hub.close()
     for revision in ("v1", tagged):
         assert resolve(NAME, revision=revision, **options).config.max_positions == 4096
@@ -179,9 +179,9 @@ def test_revision_and_download_dir(hub, folder, resolve, tmp_path):
 
 def test_the_library_reads_what_we_download(hub, folder, resolve):
     hub.publish(folder)
-    checkpoint = downloaded(resolve(NAME))
+    snapshot = downloaded(resolve(NAME))
     path = hf_hub_download(NAME, "model.safetensors", cache_dir=hub.cache, local_files_only=True)
-    assert path == checkpoint.weights.files[0].path
+    assert path == snapshot.weights.files[0].path
     assert scan_cache_dir(hub.cache).warnings == []
 
 
@@ -240,9 +240,9 @@ def test_a_killed_holder_strands_nobody(hub, folder, resolve):
         wait_for(hub.downloads)
         locks = hub.cache.rglob("*.launch-server.lock")
         assert {lock.stat().st_mode & 0o777 for lock in locks} == {0o666}
-        checkpoint = resolve(NAME)
-        assert checkpoint.weights.missing_bytes
-        waiter = pool.submit(downloaded, checkpoint)
+        snapshot = resolve(NAME)
+        assert snapshot.weights.missing_bytes
+        waiter = pool.submit(downloaded, snapshot)
         holder.kill()
         hub.flowing.set()
         waiter.result().weights.verify_checksums(Progress())
@@ -270,11 +270,11 @@ def test_another_users_lock_is_waited_for_and_removed_only_once_free(
     hub, resolve, foreign_lock, caplog
 ):
     fcntl.flock(foreign_lock, fcntl.LOCK_EX)
-    checkpoint, progress = resolve(NAME), Progress()
+    snapshot, progress = resolve(NAME), Progress()
     theirs = hub.cache / "models--someone--tiny/blobs" / Path(foreign_lock.name).name
     (theirs := theirs.with_suffix(".abcd.incomplete")).write_bytes(bytes(100))
     with ThreadPoolExecutor() as pool, caplog.at_level(logging.INFO):
-        download = pool.submit(checkpoint.weights.download, progress)
+        download = pool.submit(snapshot.weights.download, progress)
         try:
             wait_for(lambda: "Waiting for another" in caplog.text or download.done())
             assert os.fstat(foreign_lock.fileno()).st_nlink == 1
@@ -284,7 +284,7 @@ def test_another_users_lock_is_waited_for_and_removed_only_once_free(
             fcntl.flock(foreign_lock, fcntl.LOCK_UN)
         download.result()
     assert os.fstat(foreign_lock.fileno()).st_nlink == 0
-    assert (progress.done, checkpoint.weights.missing_bytes) == (progress.total, 0)
+    assert (progress.done, snapshot.weights.missing_bytes) == (progress.total, 0)
 
 
 def test_a_download_that_cannot_be_recorded_fails_only_as_a_job(hub, folder, resolve, caplog):
@@ -314,17 +314,17 @@ def test_a_full_disk_leaves_nothing_that_passes_as_complete(hub, folder, resolve
         before="import resource; resource.setrlimit(resource.RLIMIT_FSIZE, [99999]*2)"
     )
     assert "cannot be saved in" in launcher.communicate()[1]
-    checkpoint = resolve(NAME)
-    assert checkpoint.weights.missing_bytes
-    downloaded(checkpoint).weights.verify_checksums(Progress())
+    snapshot = resolve(NAME)
+    assert snapshot.weights.missing_bytes
+    downloaded(snapshot).weights.verify_checksums(Progress())
 
 
 def test_a_file_that_lands_unlike_its_header_is_refused(hub, folder, resolve):
     files = hub.commits[hub.publish(folder)]
-    checkpoint = resolve(NAME)
+    snapshot = resolve(NAME)
     files["model.safetensors"] = files["model.safetensors"].replace(b"lm_head", b"lm_HEAD")
     with pytest.raises(LaunchError, match="not the file that the hub described"):
-        downloaded(checkpoint)
+        downloaded(snapshot)
 
 
 def test_a_gated_model_needs_a_token(hub, folder, resolve, monkeypatch):

@@ -64,8 +64,8 @@ def test_null_turns_the_scaling_off(with_yarn, tmp_path, resolve):
 
 
 def test_an_end_token_reaches_the_tokenizer(folder, resolve):
-    checkpoint = resolve(folder, json_model_override_args={"eos_token_id": [5]})
-    assert checkpoint.load_tokenizer().end_token_ids == {5, 257}
+    snapshot = resolve(folder, json_model_override_args={"eos_token_id": [5]})
+    assert snapshot.load_tokenizer().end_token_ids == {5, 257}
 
 
 def test_an_override_that_changes_nothing_is_named(folder, resolve, caplog):

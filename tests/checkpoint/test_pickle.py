@@ -113,9 +113,9 @@ class TestNpcache:
             "truncated": lambda: os.truncate(array, 10),
             "version": lambda: manifest.write_text(json.dumps(other_version)),
         }[damage]()
-        checkpoint = resolve(folder, load_format="npcache")
-        assert checkpoint.weights.plan is None
-        assert described(checkpoint).weights.plan.ranks == converted.weights.plan.ranks
+        snapshot = resolve(folder, load_format="npcache")
+        assert snapshot.weights.plan is None
+        assert described(snapshot).weights.plan.ranks == converted.weights.plan.ranks
 
     def test_checksums_cover_the_converted_files(self, converted, source):
         write_sums(source.parent, source.name)

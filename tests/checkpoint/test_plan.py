@@ -61,9 +61,9 @@ def test_the_headers_settle_whether_the_head_is_tied(folder, resolve, dropped, t
     edit_config(folder, tie_word_embeddings=True)
     with edit_tensors(folder) as tensors:
         tensors.pop(dropped, None)
-    checkpoint = resolve(folder)
-    assert checkpoint.config.tied_head == tied
-    assert ("head.weight" not in parameters(checkpoint.weights.plan)) == tied
+    snapshot = resolve(folder)
+    assert snapshot.config.tied_head == tied
+    assert ("head.weight" not in parameters(snapshot.weights.plan)) == tied
 
 
 @pytest.mark.parametrize("load_format", ["pt", "npcache"])
@@ -145,14 +145,14 @@ def test_files_dated_to_the_epoch_are_not_taken_for_missing(folder, resolve):
 
 def test_a_file_that_changes_or_vanishes_is_named(folder, resolve):
     path = folder / shard(folder)[1]
-    checkpoint = resolve(folder)
-    checkpoint.check_unchanged()
+    snapshot = resolve(folder)
+    snapshot.check_unchanged()
     os.utime(path, (1, 1))
     with pytest.raises(LaunchError, match=f"{path.name} has changed"):
-        checkpoint.check_unchanged()
+        snapshot.check_unchanged()
     path.unlink()
     with pytest.raises(LaunchError, match=f"{path.name} has vanished"):
-        checkpoint.check_unchanged()
+        snapshot.check_unchanged()
 
 
 def report(resolve, folder):

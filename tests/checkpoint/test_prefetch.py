@@ -38,9 +38,9 @@ def reads(monkeypatch):
     return reads
 
 
-def run(checkpoint, progress=None, *, threads=4, window=1 << 40, consumed=lambda: 0):
+def run(snapshot, progress=None, *, threads=4, window=1 << 40, consumed=lambda: 0):
     progress = progress or Progress()
-    checkpoint.weights.prefetch(progress, threads=threads, window=window, consumed=consumed)
+    snapshot.weights.prefetch(progress, threads=threads, window=window, consumed=consumed)
     return progress
 
 
@@ -83,9 +83,9 @@ def test_a_pickle_is_read_whole_until_it_is_described(folder, resolve, reads):
 
 def test_reads_follow_the_order_of_use(tiny_folder, resolve, reads, monkeypatch):
     monkeypatch.setattr(prefetching, "BATCH_BYTES", 256)
-    checkpoint = resolve(tiny_folder)
-    run(checkpoint, threads=1)
-    wanted = [range(start, stop, 256) for _, start, stop in planned_ranges(checkpoint.weights.plan)]
+    snapshot = resolve(tiny_folder)
+    run(snapshot, threads=1)
+    wanted = [range(start, stop, 256) for _, start, stop in planned_ranges(snapshot.weights.plan)]
     assert [start for start, _ in reads] == [start for starts in wanted for start in starts]
 
 
@@ -98,13 +98,13 @@ def test_a_checkpoint_twice_the_window_is_read_once_and_never_too_early(folder, 
     edit_config(folder, vocab_size=1 << 17)
     with edit_tensors(folder) as tensors:
         tensors[EMBED], tensors[HEAD] = torch.zeros(1 << 17, 64), torch.zeros(1 << 17, 64)
-    checkpoint, window, consumed = resolve(folder), 32 * MIB, 0
-    with open(checkpoint.weights.files[0].path, "rb") as file:
+    snapshot, window, consumed = resolve(folder), 32 * MIB, 0
+    with open(snapshot.weights.files[0].path, "rb") as file:
         os.fsync(file.fileno())
-    checkpoint.weights.drop_cache()
+    snapshot.weights.drop_cache()
     before, progress = read_by_children(), Progress()
     with ThreadPoolExecutor() as pool:
-        done = pool.submit(run, checkpoint, progress, window=window, consumed=lambda: consumed)
+        done = pool.submit(run, snapshot, progress, window=window, consumed=lambda: consumed)
         while not done.done():
             limit = consumed + window
             wait_for(lambda limit=limit: done.done() or progress.done >= limit)
@@ -113,7 +113,7 @@ def test_a_checkpoint_twice_the_window_is_read_once_and_never_too_early(folder, 
         done.result()
     assert progress.total <= nbytes(reads) < progress.total * 1.01
     assert read_by_children() - before < progress.total * 1.1
-    assert resident_fraction(checkpoint.weights.files[0].path) > 0.99
+    assert resident_fraction(snapshot.weights.files[0].path) > 0.99
 
 
 def test_waiting_at_the_window_can_be_cancelled(tiny_folder, resolve, reads):
@@ -146,7 +146,7 @@ def test_a_stalled_reader_ends_when_its_front_has_gone(tmp_path):
 
 
 def test_a_file_that_shrank_is_an_error(folder, resolve):
-    checkpoint = resolve(folder)
+    snapshot = resolve(folder)
     os.truncate(folder / "model.safetensors", 9999)
     with pytest.raises(LaunchError, match="has shrunk"):
-        run(checkpoint)
+        run(snapshot)

@@ -9,23 +9,23 @@ HEADER = 64 << 10
 WEIGHTS = "model.safetensors"
 
 
-def stream(checkpoint):
+def stream(snapshot):
     """Fetches it as a start does, but keeps every byte."""
-    (opened := checkpoint.weights.open_stream(readers=0, window=0)).download(Progress())
-    checkpoint.make_current()
+    (opened := snapshot.weights.open_stream(readers=0, window=0)).download(Progress())
+    snapshot.make_current()
     return opened.downloader.result()
 
 
-def has_the_weights_of(checkpoint, downloader, folder):
+def has_the_weights_of(snapshot, downloader, folder):
     paths = [
         downloader.plan.staging_paths.get(n, file.path)
-        for n, file in enumerate(checkpoint.weights.files)
+        for n, file in enumerate(snapshot.weights.files)
     ]
     ours = [Path(path).read_bytes() for path in paths]
     theirs = [
-        (folder / name).read_bytes() for name in checkpoint.weights.checkpoints[0].selection.names
+        (folder / name).read_bytes() for name in snapshot.weights.checkpoints[0].selection.names
     ]
-    spans = checkpoint.weights.plan.used_spans()
+    spans = snapshot.weights.plan.used_spans()
     return all(ours[file][slice(*span)] == theirs[file][slice(*span)] for file, span in spans)
 
 

@@ -33,11 +33,11 @@ def test_the_plan_and_the_tokenizer_need_only_headers_and_no_disk(bucket, folder
     (folder / "additional_chat_templates").mkdir()
     (folder / "additional_chat_templates/terse.jinja").write_text("{{ messages[0].content }}")
     url = bucket.upload(folder, "a model/v1.0")
-    checkpoint = resolve(url + "/", chat_template="terse")
-    assert checkpoint.weights.plan.ranks == resolve(folder).weights.plan.ranks
-    assert [file.path for file in checkpoint.weights.files] == [f"{url}/{name}" for name in shards]
+    snapshot = resolve(url + "/", chat_template="terse")
+    assert snapshot.weights.plan.ranks == resolve(folder).weights.plan.ranks
+    assert [file.path for file in snapshot.weights.files] == [f"{url}/{name}" for name in shards]
     assert sorted(bucket.proxy.weight_spans()) == [(name, (0, 64 << 10)) for name in shards]
-    assert len(checkpoint.load_tokenizer().encode("abc")) == 3
+    assert len(snapshot.load_tokenizer().encode("abc")) == 3
     assert len(resolve(folder, tokenizer_path=url).load_tokenizer().encode("abc")) == 3
 
 
@@ -54,11 +54,11 @@ def test_a_faulty_model_is_refused_by_its_url(bucket, folder, resolve):
 def test_each_planned_byte_is_fetched_once_and_no_other(bucket, folder, resolve, small_chunks):
     with edit_tensors(folder) as tensors:
         tensors["model.mtp.fc.weight"] = skipped = torch.ones(64, 128)
-    checkpoint = resolve(bucket.upload(folder), tp_size=2)
+    snapshot = resolve(bucket.upload(folder), tp_size=2)
     bucket.proxy.requests.clear()
-    assert has_the_weights_of(checkpoint, downloader := stream(checkpoint), folder)
+    assert has_the_weights_of(snapshot, downloader := stream(snapshot), folder)
     assert fetched_bytes(bucket.proxy) == (folder / WEIGHTS).stat().st_size - skipped.nbytes
-    first = checkpoint.weights.plan.ranks[0][0].pieces[0].source.offset  # lm_head lies before it
+    first = snapshot.weights.plan.ranks[0][0].pieces[0].source.offset  # lm_head lies before it
     assert 0 < downloader.plan.ranges[0].start <= first < downloader.plan.ranges[0].stop
 
 
@@ -68,8 +68,8 @@ def test_gs_reads_by_the_same_protocol(bucket, folder, resolve, monkeypatch):
         monkeypatch.setenv(name, bucket.proxy.url.removeprefix("http://"))
     monkeypatch.setenv("GOOGLE_BASE_URL", bucket.proxy.url)
     monkeypatch.setenv("GOOGLE_BEARER_TOKEN", "anything")
-    checkpoint = resolve(bucket.upload(folder).replace("s3:", "gs:"))
-    assert has_the_weights_of(checkpoint, stream(checkpoint), folder)
+    snapshot = resolve(bucket.upload(folder).replace("s3:", "gs:"))
+    assert has_the_weights_of(snapshot, stream(snapshot), folder)
 
 
 def test_a_long_listing_is_paged(bucket, folder, resolve, monkeypatch):
@@ -83,19 +83,19 @@ def test_a_failed_request_is_tried_again(bucket, folder, resolve, monkeypatch, f
     monkeypatch.setattr(store, "STALL_SECONDS", 0.5)
     url = bucket.upload(folder)
     bucket.proxy.fail("list-type", fault)
-    checkpoint = resolve(url)
+    snapshot = resolve(url)
     bucket.proxy.fail(WEIGHTS, fault)
-    assert has_the_weights_of(checkpoint, stream(checkpoint), folder)
+    assert has_the_weights_of(snapshot, stream(snapshot), folder)
     assert bucket.proxy.faults == []
 
 
 @pytest.mark.parametrize("fault", ["cut", "stall"])
 def test_a_broken_body_goes_on_from_where_it_stopped(bucket, folder, resolve, monkeypatch, fault):
     monkeypatch.setattr(store, "STALL_SECONDS", 1)
-    checkpoint, size = resolve(bucket.upload(folder)), (folder / WEIGHTS).stat().st_size
+    snapshot, size = resolve(bucket.upload(folder)), (folder / WEIGHTS).stat().st_size
     bucket.proxy.requests.clear()
     bucket.proxy.fail(WEIGHTS, fault)
-    assert has_the_weights_of(checkpoint, stream(checkpoint), folder)
+    assert has_the_weights_of(snapshot, stream(snapshot), folder)
     assert bucket.proxy.weight_spans() == [(WEIGHTS, (0, size)), (WEIGHTS, (size // 2, size))]
 
 
@@ -103,27 +103,27 @@ def test_a_read_outlasts_the_librarys_retries_but_not_for_ever(
     bucket, folder, resolve, monkeypatch
 ):
     monkeypatch.setattr(store, "LIBRARY_RETRIES", 0)
-    checkpoint = resolve(bucket.upload(folder))
+    snapshot = resolve(bucket.upload(folder))
     bucket.proxy.fail(WEIGHTS, Answer(500), "cut", "drop")
-    assert has_the_weights_of(checkpoint, stream(checkpoint), folder)
+    assert has_the_weights_of(snapshot, stream(snapshot), folder)
     monkeypatch.setattr(retry, "PATIENCE", 0.05)
     bucket.proxy.fail(WEIGHTS, *[s3_error(503, "SlowDown")] * 50)
     with pytest.raises(LaunchError, match=r"HTTP 503 SlowDown .* Try again later"):
-        stream(checkpoint)
+        stream(snapshot)
 
 
 def test_a_replaced_object_is_never_mixed_in(bucket, folder, resolve):
-    checkpoint = resolve(bucket.upload(folder))
-    checkpoint.check_unchanged()
+    snapshot = resolve(bucket.upload(folder))
+    snapshot.check_unchanged()
     flip_last_byte(folder / WEIGHTS)
     bucket.upload(folder)
-    for use in (checkpoint.check_unchanged, lambda: stream(checkpoint)):
+    for use in (snapshot.check_unchanged, lambda: stream(snapshot)):
         with pytest.raises(LaunchError, match=f"model/{WEIGHTS} has been replaced"):
             use()
 
 
 def test_a_store_that_ignores_the_condition_is_caught_too(bucket, folder, resolve):
-    checkpoint, size = resolve(bucket.upload(folder)), (folder / WEIGHTS).stat().st_size
+    snapshot, size = resolve(bucket.upload(folder)), (folder / WEIGHTS).stat().st_size
     headers = {
         "content-range": f"bytes 0-{size - 1}/{size}",
         "etag": '"another"',
@@ -131,22 +131,22 @@ def test_a_store_that_ignores_the_condition_is_caught_too(bucket, folder, resolv
     }
     bucket.proxy.fail(WEIGHTS, Answer(206, "x" * size, tuple(headers.items())))
     with pytest.raises(LaunchError, match="has been replaced"):
-        stream(checkpoint)
+        stream(snapshot)
 
 
 def test_a_pickle_and_checksums_work_from_memory(bucket, folder, resolve):
     to_pickle(folder)
     write_sums(folder, "pytorch_model.bin")
-    checkpoint = resolve(url := bucket.upload(folder))
-    checkpoint.weights.download(Progress())
-    checkpoint.weights.verify_checksums(Progress())
-    assert described(checkpoint).weights.plan.ranks == described(resolve(folder)).weights.plan.ranks
-    checkpoint.weights.release()
-    assert checkpoint.weights.missing_bytes
+    snapshot = resolve(url := bucket.upload(folder))
+    snapshot.weights.download(Progress())
+    snapshot.weights.verify_checksums(Progress())
+    assert described(snapshot).weights.plan.ranks == described(resolve(folder)).weights.plan.ranks
+    snapshot.weights.release()
+    assert snapshot.weights.missing_bytes
     flip_last_byte(folder / "pytorch_model.bin")
-    (checkpoint := resolve(bucket.upload(folder))).weights.download(Progress())
+    (snapshot := resolve(bucket.upload(folder))).weights.download(Progress())
     with pytest.raises(LaunchError, match=f"^{url}/pytorch_model.bin is corrupt.*Upload it again"):
-        checkpoint.weights.verify_checksums(Progress())
+        snapshot.weights.verify_checksums(Progress())
 
 
 def test_each_mistake_is_named_with_its_remedy_and_no_secret(

@@ -60,8 +60,8 @@ def test_only_a_replaced_shard_is_fetched_again(bucket, folder, cached):
     stream(cached(bucket.upload(folder)))
     flip_last_byte(folder / changed)
     bucket.proxy.requests.clear()
-    checkpoint = cached(bucket.upload(folder))
-    assert has_the_weights_of(checkpoint, stream(checkpoint), folder)
+    snapshot = cached(bucket.upload(folder))
+    assert has_the_weights_of(snapshot, stream(snapshot), folder)
     assert kept not in dict(bucket.proxy.weight_spans())
 
 
@@ -78,10 +78,10 @@ def test_launchers_that_start_together_fetch_once(bucket, folder, cached):
 
 
 def test_a_broken_download_leaves_nothing_and_a_killed_one_is_cleared(bucket, folder, cached, root):
-    checkpoint = cached(bucket.upload(folder))
+    snapshot = cached(bucket.upload(folder))
     bucket.proxy.holds = lambda request: True
     with ThreadPoolExecutor() as pool:
-        download = pool.submit(checkpoint.weights.download, progress := Progress())
+        download = pool.submit(snapshot.weights.download, progress := Progress())
         (leftover,) = wait_for(lambda: list(root.rglob("*.partial")))
         progress.cancelled.set()
         assert download.exception()
@@ -89,7 +89,7 @@ def test_a_broken_download_leaves_nothing_and_a_killed_one_is_cleared(bucket, fo
     leftover.write_bytes(b"a killed launcher's")
     leftover.with_stem("another").write_bytes(b"a killed launcher's")
     bucket.proxy.holds = lambda request: False
-    assert has_the_weights_of(checkpoint, stream(checkpoint), folder)
+    assert has_the_weights_of(snapshot, stream(snapshot), folder)
     assert list(root.rglob("*.partial")) == []
 
 
@@ -118,8 +118,8 @@ def test_the_least_recently_used_make_room(bucket, folder, cached, root, monkeyp
 
 def test_a_cache_that_cannot_be_written_fails_only_a_job(bucket, folder, resolve, caplog):
     url, unwritable = bucket.upload(folder), folder / "config.json" / "cache"
-    checkpoint = resolve(url, download_dir=unwritable)
-    assert has_the_weights_of(checkpoint, stream(checkpoint), folder)
+    snapshot = resolve(url, download_dir=unwritable)
+    assert has_the_weights_of(snapshot, stream(snapshot), folder)
     assert "The next start will fetch again" in caplog.text
     with pytest.raises(LaunchError, match="cannot be saved in"):
         resolve(url, download_dir=unwritable, refresh=True)

@@ -29,13 +29,13 @@ def test_ranges_fill_the_librarys_cache(hub, proxy, folder, resolve, small_chunk
     add_mtp_layers(folder)
     shards, hub.honours_ranges = shard(folder), honours_ranges
     hub.publish(folder)
-    checkpoint = resolve(NAME)
+    snapshot = resolve(NAME)
     proxy.requests.clear()
-    stream(checkpoint)
+    stream(snapshot)
     assert fetched_bytes(proxy) == sum((folder / name).stat().st_size for name in shards)
     assert (len(proxy.requests) > 2) == honours_ranges
     path = hf_hub_download(NAME, shards[0], cache_dir=hub.cache, local_files_only=True)
-    assert (path, scan_cache_dir(hub.cache).warnings) == (checkpoint.weights.files[0].path, [])
+    assert (path, scan_cache_dir(hub.cache).warnings) == (snapshot.weights.files[0].path, [])
     proxy.close()
     resolve(NAME).weights.verify_checksums(Progress())
 
@@ -43,10 +43,10 @@ def test_ranges_fill_the_librarys_cache(hub, proxy, folder, resolve, small_chunk
 def test_it_needs_no_writable_disk_and_then_skips_tensors(hub, proxy, folder, resolve):
     add_mtp_layers(folder)
     hub.publish(folder)
-    checkpoint = resolve(NAME, download_dir=folder / "config.json" / "cache")
-    assert len(checkpoint.load_tokenizer().encode("abc")) == 3
+    snapshot = resolve(NAME, download_dir=folder / "config.json" / "cache")
+    assert len(snapshot.load_tokenizer().encode("abc")) == 3
     proxy.requests.clear()
-    assert has_the_weights_of(checkpoint, stream(checkpoint), folder)
+    assert has_the_weights_of(snapshot, stream(snapshot), folder)
     assert fetched_bytes(proxy) < (folder / WEIGHTS).stat().st_size
 
 
@@ -57,8 +57,8 @@ def test_every_kind_of_request_is_tried_again(hub, proxy, folder, resolve, monke
     hub.publish(folder)
     for pattern in ("/revision/", "/tree/", WEIGHTS, *["/config.json"] * (fault != "hang")):
         proxy.fail(pattern, fault)
-    checkpoint = resolve(NAME)
-    assert has_the_weights_of(checkpoint, stream(checkpoint), folder)
+    snapshot = resolve(NAME)
+    assert has_the_weights_of(snapshot, stream(snapshot), folder)
     assert proxy.faults == []
 
 
@@ -83,10 +83,10 @@ def test_a_read_goes_on_where_it_stopped_and_waits_as_it_is_told(
 ):
     monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 0.5)
     hub.publish(folder)
-    checkpoint, size = resolve(NAME), (folder / WEIGHTS).stat().st_size
+    snapshot, size = resolve(NAME), (folder / WEIGHTS).stat().st_size
     proxy.requests.clear()
     proxy.fail(WEIGHTS, "cut", Answer(429, headers=(("retry-after", "1"),)), "stall")
-    assert has_the_weights_of(checkpoint, stream(checkpoint), folder)
+    assert has_the_weights_of(snapshot, stream(snapshot), folder)
     half = size // 2
     assert [each.span[0] for each in proxy.requests] == [0, half, half, half + (size - half) // 2]
     assert [b.time - a.time for a, b in pairwise(proxy.requests)][1] >= 1
@@ -119,14 +119,14 @@ def test_a_signed_redirect_is_reused_renewed_and_never_shown(
     with Proxy(hub.url) as cdn, caplog.at_level(logging.INFO):
         location = f"{cdn.url}/{NAME}/resolve/{commit}/{WEIGHTS}?Signature=HIDDEN"
         proxy.fail(WEIGHTS, *[Answer(302, headers=(("location", location),))] * 99)
-        checkpoint = resolve(NAME)
+        snapshot = resolve(NAME)
         monkeypatch.setattr(retry, "PATIENCE", 0.02)
         cdn.fail("", Answer(403), *[Answer(500)] * 99)
         with pytest.raises(LaunchError, match="HTTP 500") as caught:
-            stream(checkpoint)
+            stream(snapshot)
         assert cdn.requests[1].time < proxy.requests[-1].time
         cdn.faults.clear()
-        assert has_the_weights_of(checkpoint, stream(checkpoint), folder)
+        assert has_the_weights_of(snapshot, stream(snapshot), folder)
     assert len(cdn.requests) == len(proxy.weight_spans()) + 1  # the one that had expired
     assert not any("authorization" in each.headers for each in cdn.requests)
     assert "HIDDEN" not in caplog.text + "".join(traceback.format_exception(caught.value))

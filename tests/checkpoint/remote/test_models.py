@@ -22,13 +22,13 @@ EXPERTS = partial(tiny_moe, "qwen3_moe", moe_intermediate_size=32)
 SLOW = partial(pytest.param, marks=pytest.mark.slow)
 
 
-def load_as_it_arrives(checkpoint, **options):
-    opened, progress = checkpoint.weights.open_stream(readers=1, window=1), Progress()
+def load_as_it_arrives(snapshot, **options):
+    opened, progress = snapshot.weights.open_stream(readers=1, window=1), Progress()
     with ThreadPoolExecutor() as pool:
         pool.submit(opened.download, progress)
         try:
             stream = opened.downloader.result().plan
-            return engine.load(replace(checkpoint.weights.plan, stream=stream), **options)
+            return engine.load(replace(snapshot.weights.plan, stream=stream), **options)
         finally:
             progress.cancelled.set()
 

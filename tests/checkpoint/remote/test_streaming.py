@@ -35,7 +35,7 @@ def test_ranges_tile_the_wanted_bytes_and_begin_with_the_first_used(seed):
 
 @dataclass
 class Run:
-    checkpoint: object
+    snapshot: object
     downloader: object
     progress: Progress
     download: Future
@@ -47,17 +47,17 @@ class Run:
 @pytest.fixture
 def run(bucket, folder, resolve, small_chunks):
     """A download for two ranks, with a window smaller than any range."""
-    checkpoint, progress = resolve(bucket.upload(folder), tp_size=2), Progress()
-    stream = checkpoint.weights.open_stream(readers=2, window=1)
+    snapshot, progress = resolve(bucket.upload(folder), tp_size=2), Progress()
+    stream = snapshot.weights.open_stream(readers=2, window=1)
     bucket.proxy.requests.clear()
     with ThreadPoolExecutor() as pool:
         download = pool.submit(stream.download, progress)
-        yield Run(checkpoint, stream.downloader.result(), progress, download)
+        yield Run(snapshot, stream.downloader.result(), progress, download)
         progress.cancelled.set()
 
 
 def test_two_ranks_read_through_a_window_smaller_than_a_range(run, bucket, folder, resolve):
-    plan, local = run.checkpoint.weights.plan, Reader(OpenFiles(resolve(folder).weights.files))
+    plan, local = run.snapshot.weights.plan, Reader(OpenFiles(resolve(folder).weights.files))
     held = []
 
     def read(layout):
@@ -86,7 +86,7 @@ def test_a_rank_that_waits_can_be_cancelled(run):
     def cancel():
         raise CancelledWorkError
 
-    plan = run.checkpoint.weights.plan
+    plan = run.snapshot.weights.plan
     reader = ArrivingReader(plan.files, run.downloader.plan, plan.ranks[0])
     with pytest.raises(CancelledWorkError):
         list(reader.for_each(print, list(transfers(plan.ranks[0])), 2, cancel))
