@@ -1,4 +1,4 @@
-"""A checkpoint's small files, read as text or into typed values."""
+"""Reads a checkpoint's small files, and raises errors that name the file and a remedy."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -11,13 +11,13 @@ from server.errors import LaunchError
 
 T = TypeVar("T")
 
-# Each set of files that makes a tokenizer, the best first.
+# The sets of files that can define a tokenizer, in order of preference.
 VOCABULARY_FILES = (("tokenizer.json",), ("vocab.json", "merges.txt"), ("tokenizer.model",))
 
 
-def vocabulary_file(has: Callable[[str], bool]) -> str | None:
-    """Which of a folder's files holds the tokenizer's vocabulary."""
-    return next((names[0] for names in VOCABULARY_FILES if all(map(has, names))), None)
+def vocabulary_file(exists: Callable[[str], bool]) -> str | None:
+    """Return the name of the best vocabulary file in a folder. `exists` tests a file name."""
+    return next((names[0] for names in VOCABULARY_FILES if all(map(exists, names))), None)
 
 
 def read_text(path: Path) -> str:
@@ -28,7 +28,7 @@ def read_text(path: Path) -> str:
 
 
 def text_model_keys(config: Mapping[str, Any]) -> dict[str, Any]:
-    """A multimodal model's config, with its `text_config` filling what the top leaves unset."""
+    """Flatten a multimodal config: `text_config` fills the keys that the top level leaves unset."""
     if not isinstance(text := config.get("text_config"), dict):
         return dict(config)
     top = {key: value for key, value in config.items() if key != "text_config"}
@@ -37,7 +37,7 @@ def text_model_keys(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        # Python's own writer emits Infinity and NaN, which only its own reader takes.
+        # Not msgspec: configs that Python wrote can contain Infinity and NaN, which it rejects.
         content = json.loads(read_bytes(path))
     except (ValueError, RecursionError) as error:
         raise LaunchError(
@@ -49,10 +49,10 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def parse(content: dict[str, Any], kind: type[T], path: Path) -> T:
-    """Unknown keys are ignored, and a null is the same as an absent key."""
-    given = {key: value for key, value in content.items() if value is not None}
+    """Convert JSON from `path` to `kind`, ignoring unknown keys and treating null as absent."""
+    present = {key: value for key, value in content.items() if value is not None}
     try:
-        return msgspec.convert(given, kind, strict=False)
+        return msgspec.convert(present, kind, strict=False)
     except msgspec.ValidationError as error:
         raise LaunchError(
             f"{path} is not as expected: {error}. Correct it, or download it again."

@@ -1,4 +1,4 @@
-"""Messages on a stream socket: each is its length, and then that many bytes of MessagePack."""
+"""Frames messages on a stream socket: a length prefix, then that many bytes of MessagePack."""
 
 import struct
 from typing import BinaryIO
@@ -14,12 +14,12 @@ def frame(message: object) -> bytes:
 
 
 def read_frame(stream: BinaryIO) -> bytes:
-    """The next message's bytes, from a buffered stream."""
-    (size,) = LENGTH.unpack(_read(stream, LENGTH.size))
-    return _read(stream, size)
+    """Read the next message's body from a buffered stream."""
+    (size,) = LENGTH.unpack(_read_exactly(stream, LENGTH.size))
+    return _read_exactly(stream, size)
 
 
-def _read(stream: BinaryIO, size: int) -> bytes:
+def _read_exactly(stream: BinaryIO, size: int) -> bytes:
     if len(data := stream.read(size)) < size:
-        raise ConnectionError("the other end has gone")
+        raise ConnectionError("the peer closed the connection")
     return data

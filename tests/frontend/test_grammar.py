@@ -12,7 +12,7 @@ from server.frontend.grammar import limits
 from server.frontend.grammar.compiler import Compiler, GrammarError
 from server.frontend.grammar.constraint import Constraint, json_object, json_schema, lark_json
 from server.frontend.grammar.messages import Vocabulary
-from server.frontend.grammar.process import _Match
+from server.frontend.grammar.process import _SequenceMatcher
 from server.frontend.text.tokenizer import load_tokenizer
 from tests.support.grammars import ebnf
 
@@ -114,7 +114,7 @@ def test_a_slow_grammar_is_cut_off(compiler, monkeypatch):
 
 
 def test_only_a_run_of_slow_masks_ends_a_reply(compiler, monkeypatch):
-    match = _Match(compiler.compile(Constraint("regex", "a+", "regex")))
+    match = _SequenceMatcher(compiler.compile(Constraint("regex", "a+", "regex")))
 
     def mask_in(seconds):
         clock = SimpleNamespace(thread_time=iter([0, seconds]).__next__)

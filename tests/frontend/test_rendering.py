@@ -150,7 +150,7 @@ def test_a_template_named_tool_use_serves_chats_with_tools(tmp_path, load):
     ],
 )
 def test_the_syntax_is_told_from_the_template(source, kind):
-    assert type(choose_syntax(None, source)).__name__ == kind
+    assert type(choose_syntax(None, source)).__name__ == f"{kind}Syntax"
 
 
 def test_a_spelled_token_gets_the_ids_of_plain_text(smol, reference):

@@ -1,1 +1,1 @@
-"""Structured output: from a request's constraint to the tokens that it allows at each step."""
+"""Structured output: compiles a constraint, and computes the tokens that it allows at each step."""

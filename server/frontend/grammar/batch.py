@@ -1,4 +1,4 @@
-"""The grammars of a batch of requests."""
+"""Compiles the constraints of a batch of requests, for `inputs.tokenize_requests`."""
 
 from collections.abc import Sequence
 
@@ -13,12 +13,12 @@ from server.frontend.limits import check
 async def compile_grammars(
     constraints: Sequence[Constraint | None], model: ServedModel
 ) -> list[Grammar | None]:
-    """One at a time, so that a batch takes only one of the compiling threads."""
-    distinct = [each for each in dict.fromkeys(constraints) if each is not None]
+    """Compile the distinct constraints in turn, so that a batch occupies only one thread."""
+    distinct = [constraint for constraint in dict.fromkeys(constraints) if constraint is not None]
     grammars: dict[Constraint | None, Grammar] = {}
     if distinct:
         param, tokenizer = distinct[0].param, model.tokenizer
-        size = sum(len(each.source) for each in distinct)
+        size = sum(len(constraint.source) for constraint in distinct)
         check(size, limits.CHARS, "characters of grammars", param, "Shorten them")
         has_end = any(0 <= end < model.vocab_size for end in tokenizer.end_token_ids)
         if not (tokenizer.has_vocabulary and has_end):
@@ -27,4 +27,4 @@ async def compile_grammars(
             grammars[constraint] = await model.engine.compile(
                 constraint, tokenizer, model.vocab_size
             )
-    return [grammars.get(each) for each in constraints]
+    return [grammars.get(constraint) for constraint in constraints]

@@ -1,6 +1,7 @@
-"""Compiles constraints, each after a trial in a fork that has limits on its time and memory.
+"""Compiles constraints in the grammar process, each after a trial in a resource-limited fork.
 
-Nothing can interrupt llguidance, and a stack overflow in it ends the process.
+The trial is needed because llguidance cannot be interrupted, and a stack overflow in it kills the
+process.
 """
 
 import os
@@ -8,13 +9,14 @@ import resource
 import signal
 import threading
 from collections import OrderedDict
+from functools import partial
 from pathlib import Path
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from server.frontend.grammar import limits
 from server.frontend.grammar.constraint import Constraint
-from server.frontend.grammar.fork import in_fork
+from server.frontend.grammar.fork import run_in_fork
 from server.frontend.grammar.messages import Vocabulary
 from server.frontend.grammar.translate import translate
 
@@ -23,11 +25,11 @@ _REFUSAL_CHARS = 1000
 
 
 class GrammarError(Exception):
-    """Its message says why the grammar cannot be used."""
+    """The grammar cannot be used. The message tells the client why."""
 
 
 class Compiler:
-    """Any thread may call it. A matcher that it gives is shared: use a copy."""
+    """A thread-safe compiler with an LRU cache. Its matchers are shared, so copy one to use it."""
 
     def __init__(self, vocabulary: Vocabulary, seconds: float = limits.COMPILE_SECONDS) -> None:
         source, ends = vocabulary.tokenizer_json, vocabulary.end_token_ids
@@ -55,23 +57,23 @@ class Compiler:
         return matcher
 
     def forget(self, matcher: LLMatcher) -> None:
-        """Call it when a copy has failed. Copies share a lexer, which may have failed for good."""
+        """Evict a matcher whose copy has failed: copies share a lexer, which may stay broken."""
         with self._lock:
-            for constraint in [key for key, each in self._cache.items() if each is matcher]:
+            for constraint in [key for key, value in self._cache.items() if value is matcher]:
                 del self._cache[constraint]
 
     def _build(self, grammar: str) -> LLMatcher:
         quiet = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self.tokenizer, grammar, log_level=0, limits=quiet)
         first = matcher.deep_copy()
-        first.compute_bitmask()  # some faults show only now, and the first step finds it ready
+        first.compute_bitmask()  # This reveals late errors, and warms up the first step.
         if first.is_error():
-            raise GrammarError(describe(first))
+            raise GrammarError(error_message(first))
         return matcher
 
     def _try_in_fork(self, constraint: Constraint) -> str:
-        """The grammar, if it compiles within the limits."""
-        status, answer = in_fork(lambda: self._trial(constraint))
+        """Return the translated grammar if it compiles within the limits."""
+        status, output = run_in_fork(partial(self._trial, constraint))
         if status == -signal.SIGALRM:
             raise GrammarError(f"it takes more than the limit of {self._seconds} s to compile")
         if status < 0:
@@ -80,8 +82,8 @@ class Compiler:
                 f"{limits.COMPILE_MEMORY_BYTES:,} bytes to compile"
             )
         if status:
-            raise GrammarError(answer.decode()[:_REFUSAL_CHARS])
-        return answer.decode()
+            raise GrammarError(output.decode()[:_REFUSAL_CHARS])
+        return output.decode()
 
     def _trial(self, constraint: Constraint) -> bytes:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
@@ -90,17 +92,20 @@ class Compiler:
         try:
             self._build(grammar := translate(constraint, self.tokenizer))
         except (RecursionError, MemoryError):
-            os.abort()  # as the library does
+            os.abort()  # Fail as llguidance does, so that the client gets the same message.
         return grammar.encode()
 
 
-def describe(failed: LLMatcher) -> str:
+def error_message(failed: LLMatcher) -> str:
     return failed.get_error().partition("<non-verbose/>")[0].strip()[:_REFUSAL_CHARS]
 
 
 def _limit_memory() -> None:
     in_use = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
-    most, (_, hard) = in_use + limits.COMPILE_MEMORY_BYTES, resource.getrlimit(resource.RLIMIT_DATA)
-    most = most if hard == resource.RLIM_INFINITY else min(most, hard)
-    resource.setrlimit(resource.RLIMIT_DATA, (most, most))
+    limit, (_, hard) = (
+        in_use + limits.COMPILE_MEMORY_BYTES,
+        resource.getrlimit(resource.RLIMIT_DATA),
+    )
+    limit = limit if hard == resource.RLIM_INFINITY else min(limit, hard)
+    resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

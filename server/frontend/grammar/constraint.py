@@ -1,4 +1,4 @@
-"""What a reply must look like, in terms that belong to no protocol."""
+"""Describes the format that a reply must follow, independently of any protocol."""
 
 import json
 from collections.abc import Mapping
@@ -8,28 +8,28 @@ from msgspec import Struct
 
 from server.frontend.errors import InvalidRequestError
 
-# Between two JSON tokens: a space, or a new line and its indent. With no bound, a small model that
-# is denied the token it wants writes whitespace until it runs out of tokens.
+# The whitespace allowed between JSON tokens: one space, or a newline and an indent. Without a
+# bound, a small model that is denied its preferred token writes whitespace until its limit.
 JSON_WHITESPACE = r" |\n[ \t]{0,20}"
 
 
 class Constraint(Struct, frozen=True):
-    """The frontend compiles it, and refuses one that is invalid or past the limits."""
+    """A grammar's source. The frontend refuses one that is invalid or exceeds the limits."""
 
     kind: Literal["json_schema", "regex", "ebnf", "lark"]
     source: str
     param: str  # the key to name in an error
-    # For Lark: rules to add, as (name, text). Each matches the added token that is spelled so, or
-    # the plain text in a vocabulary that has no such token.
+    # Extra Lark rules, as (name, text). Each matches the special token with that text, or the
+    # plain text if the vocabulary has no such token.
     markers: tuple[tuple[str, str], ...] = ()
-    # The reply is free until it has made this marker. Whitespace may follow it.
+    # If set, the reply is unconstrained up to this marker, which whitespace may follow.
     reasoning_end: str | None = None
-    # With this, a reply reasons only if it begins with this marker. Without, the prompt began to.
+    # If set, reasoning is optional and opens with this marker. If not, the prompt has opened it.
     reasoning_start: str | None = None
 
 
 def json_schema(schema: str | Mapping[str, object], param: str) -> Constraint:
-    """`schema` is an object, or its JSON text."""
+    """Make a constraint from a schema, given as an object or as JSON text."""
     source = schema if isinstance(schema, str) else _encode(schema, param)
     return Constraint("json_schema", source, param)
 
@@ -39,7 +39,7 @@ def json_object(param: str) -> Constraint:
 
 
 def lark_json(schema: Mapping[str, object], param: str, *, lenient: bool = False) -> str:
-    """A Lark expression for JSON that fits `schema`. `lenient` skips the keywords that we lack."""
+    """Convert `schema` to a Lark expression. `lenient` skips keywords that we cannot enforce."""
     options = {"whitespace_pattern": JSON_WHITESPACE, "lenient": lenient, "coerce_one_of": lenient}
     return "%json " + _encode({**schema, "x-guidance": options}, param)
 

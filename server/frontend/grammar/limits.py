@@ -1,8 +1,8 @@
-"""Limits on grammars. docs/reference/structured-output.md states each, in this order."""
+"""The limits on grammars. The manual lists each of them, in this order."""
 
-CHARS = 2**20  # of all the distinct ones in a request
+CHARS = 2**20  # the total for a request's distinct grammars
 SCHEMA_DEPTH = 100  # of JSON objects and arrays
 COMPILE_SECONDS = 5
 COMPILE_MEMORY_BYTES = 384 * 2**20
 MASK_MILLISECONDS = 50  # of CPU time, for each token of a reply
-MASK_OVERRUN_SECONDS = 1  # what a run of slower masks may take beyond that
+MASK_OVERRUN_SECONDS = 1  # the excess that a run of slower masks may accumulate

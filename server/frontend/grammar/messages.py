@@ -1,4 +1,4 @@
-"""What the front and the grammar process say to each other. `Vocabulary` comes first, once."""
+"""The messages between the frontend and the grammar process. `Vocabulary` is sent once, first."""
 
 from typing import TYPE_CHECKING
 
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 class Vocabulary(Struct, frozen=True):
     tokenizer_json: str
-    size: int  # the model's, which may be padded past the tokenizer's
+    size: int  # the model's vocab_size, which padding can make larger than the tokenizer's
     end_token_ids: list[int]
 
     @classmethod
@@ -21,12 +21,12 @@ class Vocabulary(Struct, frozen=True):
         return cls(tokenizer.backend.to_str(), size, ends)
 
 
-class Compile(Struct, frozen=True):
+class CompileRequest(Struct, frozen=True):
     handle: int
     constraint: Constraint
     released: list[int]  # earlier handles that no request needs any more
 
 
-class Compiled(Struct, frozen=True):
+class CompileReply(Struct, frozen=True):
     handle: int
     refusal: str | None = None

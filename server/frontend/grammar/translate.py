@@ -1,4 +1,4 @@
-"""From a constraint to a grammar in llguidance's own terms."""
+"""Translates a constraint into llguidance's grammar format."""
 
 import json
 import re
@@ -15,13 +15,13 @@ _GBNF_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|(.))")
 
 
 def translate(constraint: Constraint, tokenizer: LLTokenizer) -> str:
-    """Raises an error that says what is wrong with the source, if that shows already."""
-    reply = _reply(constraint, tokenizer)
+    """Return the grammar as JSON text. Raise an error for a fault that is visible in the source."""
+    reply = _reply_grammar(constraint, tokenizer)
     if (end := constraint.reasoning_end) is None:
         return json.dumps({"grammars": [reply]})
-    # The parser of the reply's text takes the marker however it is spelled, so this does too.
+    # Accept the marker as one token or as plain text, because the reply parser accepts both.
     lark = f"spelled[lazy]: ANY {_literal(end)}\nANY: /(?s:.*)/\nGAP: /[ \\n]{{1,4}}/\n"
-    token = _token(end, tokenizer)
+    token = _special_token(end, tokenizer)
     lark += f"reasoning: spelled | ANY? {token}\n" if token else "reasoning: spelled\n"
     if (start := constraint.reasoning_start) is None:
         lark += "start: reasoning GAP? @reply"
@@ -30,11 +30,11 @@ def translate(constraint: Constraint, tokenizer: LLTokenizer) -> str:
     return json.dumps({"grammars": [{"lark_grammar": lark}, {"name": "reply", **reply}]})
 
 
-def _reply(constraint: Constraint, tokenizer: LLTokenizer) -> dict[str, object]:
+def _reply_grammar(constraint: Constraint, tokenizer: LLTokenizer) -> dict[str, object]:
     source = constraint.source
     match constraint.kind:
         case "json_schema":
-            return {"json_schema": _schema(source)}
+            return {"json_schema": _parse_schema(source)}
         case "regex":
             lark = f"start: /{regex_to_lark(source, 'dw')}/"
         case "ebnf":
@@ -45,7 +45,7 @@ def _reply(constraint: Constraint, tokenizer: LLTokenizer) -> dict[str, object]:
     return {"lark_grammar": lark}
 
 
-def _schema(source: str) -> dict[str, Any]:
+def _parse_schema(source: str) -> dict[str, Any]:
     too_deep = ValueError(f"it is nested past the limit of {limits.SCHEMA_DEPTH} levels")
     try:
         schema = json.loads(source)
@@ -57,46 +57,48 @@ def _schema(source: str) -> dict[str, Any]:
         raise ValueError("a schema must be a JSON object")
     level: list[Any] = [schema]
     for _ in range(limits.SCHEMA_DEPTH):
-        values = (v for each in level for v in (each.values() if isinstance(each, dict) else each))
-        level = [value for value in values if isinstance(value, dict | list)]
+        groups = (node.values() if isinstance(node, dict) else node for node in level)
+        level = [child for group in groups for child in group if isinstance(child, dict | list)]
     if level:
         raise too_deep
     return schema | {"x-guidance": {"whitespace_pattern": JSON_WHITESPACE}}
 
 
 def _normalize_gbnf(source: str) -> str:
-    """Rewrites what SGLang accepts and llguidance's converter misreads.
+    """Rewrite the GBNF that SGLang accepts and llguidance's converter misreads.
 
-    The converter makes a greedy lexeme of each rule that does not recur, other than `root`. A new
-    root above the old one makes a whole such grammar one lexeme, where greed can lose no reply.
+    The converter turns each non-recursive rule except `root` into a greedy lexeme, which can reject
+    valid replies. A new root above the old one makes a non-recursive grammar a single lexeme, where
+    greedy matching loses nothing.
     """
-
-    def piece(match: re.Match[str]) -> str:
-        text = match[0]
-        if text[0] in '"[':
-            return _GBNF_ESCAPE.sub(escape, text)
-        if text[0] == "#" or text[0].isspace():  # an alternative may begin a line
-            return " |" if re.sub("#.*", "", text).endswith("|") else "\n" if "\n" in text else " "
-        return {"root": "the-root", "start": "the-start", ".": r"(. | [\n])"}.get(text, text)
-
-    def escape(match: re.Match[str]) -> str:
-        if match[3] is not None and (match[3].isalnum() or match[3] in '"\\[]'):
-            return match[0]
-        code = ord(match[3]) if match[3] else int(match[1] or match[2], 16)
-        return f"\\x{code:02x}" if code < 0x80 else chr(code)
-
-    rules = _GBNF_PIECE.sub(piece, source)
+    rules = _GBNF_PIECE.sub(_normalize_gbnf_piece, source)
     if not re.search(r"(?m)^ ?the-root ?::=", rules):
         raise ValueError("it has no rule named root")
     return rules + "\nroot ::= the-root\n"
 
 
+def _normalize_gbnf_piece(match: re.Match[str]) -> str:
+    text = match[0]
+    if text[0] in '"[':
+        return _GBNF_ESCAPE.sub(_normalize_gbnf_escape, text)
+    if text[0] == "#" or text[0].isspace():  # An alternative may begin a line.
+        return " |" if re.sub("#.*", "", text).endswith("|") else "\n" if "\n" in text else " "
+    return {"root": "the-root", "start": "the-start", ".": r"(. | [\n])"}.get(text, text)
+
+
+def _normalize_gbnf_escape(match: re.Match[str]) -> str:
+    if match[3] is not None and (match[3].isalnum() or match[3] in '"\\[]'):
+        return match[0]
+    code = ord(match[3]) if match[3] else int(match[1] or match[2], 16)
+    return f"\\x{code:02x}" if code < 0x80 else chr(code)
+
+
 def _marker(text: str, tokenizer: LLTokenizer) -> str:
-    return _token(text, tokenizer) or _literal(text)
+    return _special_token(text, tokenizer) or _literal(text)
 
 
-def _token(text: str, tokenizer: LLTokenizer) -> str | None:
-    """The special token that is spelled so. Text in a grammar never matches one."""
+def _special_token(text: str, tokenizer: LLTokenizer) -> str | None:
+    """Return the Lark name of the special token `text`, which a plain literal would not match."""
     tokens = tokenizer.tokenize_str(text, parse_special=True)
     return (
         f"<[{tokens[0]}]>" if len(tokens) == 1 and tokenizer.is_special_token(tokens[0]) else None

@@ -1,1 +1,1 @@
-"""Reasoning and tool calls, in each family's syntax. Imported by the first chat that has either."""
+"""Parses reasoning and tool calls in each family's syntax. Imported only when a chat needs it."""

@@ -4,19 +4,21 @@ import json
 from collections.abc import Sequence
 
 from server.frontend.parsers.json_calls import call_rule, read_call
-from server.frontend.parsers.lark import Function, LarkBuilder
-from server.frontend.parsers.scanner import SPACE, Markers, Reader, Scanner
-from server.frontend.parsers.syntax import Functions, ToolSyntax
+from server.frontend.parsers.lark import LarkBuilder, ToolFunction
+from server.frontend.parsers.scanner import SPACE, Markers, Parsing, Scanner
+from server.frontend.parsers.syntax import ParametersByName, ToolSyntax
 from server.frontend.parsers.transcript import Transcript
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 
 
-class Hermes(ToolSyntax):
+class HermesSyntax(ToolSyntax):
     markers = (_OPEN, _CLOSE)
     openers = Markers(_OPEN)
 
-    def read(self, scanner: Scanner, transcript: Transcript, functions: Functions) -> Reader[None]:
+    def read(
+        self, scanner: Scanner, transcript: Transcript, functions: ParametersByName
+    ) -> Parsing[None]:
         yield from scanner.expect(_OPEN)
         yield from scanner.span(SPACE)
         while True:
@@ -32,7 +34,7 @@ class Hermes(ToolSyntax):
         return f"{_OPEN}\n{call}\n{_CLOSE}"
 
     def opened_calls_rule(
-        self, lark: LarkBuilder, functions: Sequence[Function], *, parallel: bool
+        self, lark: LarkBuilder, functions: Sequence[ToolFunction], *, parallel: bool
     ) -> str:
         call = lark.rule(rf'"\n" {call_rule(lark, functions)} "\n" {lark.marker(_CLOSE)}')
         return rf'{call} ("\n" {lark.marker(_OPEN)} {call})*' if parallel else call

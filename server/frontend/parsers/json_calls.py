@@ -1,4 +1,4 @@
-"""Reads the JSON in a call, for the families that write it as JSON."""
+"""Parses tool calls that are written as JSON, for the Hermes, Llama and Mistral syntaxes."""
 
 import re
 from collections.abc import Container, Sequence
@@ -7,8 +7,15 @@ from io import StringIO
 import msgspec
 
 from server.frontend import limits
-from server.frontend.parsers.lark import Function, LarkBuilder, literal
-from server.frontend.parsers.scanner import SPACE, MismatchError, Reader, Scanner, Sink, discard
+from server.frontend.parsers.lark import LarkBuilder, ToolFunction, literal
+from server.frontend.parsers.scanner import (
+    SPACE,
+    MismatchError,
+    Parsing,
+    Scanner,
+    TextSink,
+    discard,
+)
 from server.frontend.parsers.transcript import Transcript
 
 ARGUMENT_KEYS = ("arguments", "parameters")  # Models of every family use both.
@@ -20,19 +27,20 @@ _BETWEEN_STRINGS = re.compile(r"[-+.0-9Ea-z,: \t\r\n]*")
 
 
 def read_call(
-    scanner: Scanner, transcript: Transcript, known: Container[str] | None = None
-) -> Reader[None]:
-    """Reads `{"name": ..., "arguments": {...}}`, with its keys in any order.
+    scanner: Scanner, transcript: Transcript, known_names: Container[str] | None = None
+) -> Parsing[None]:
+    """Parse `{"name": ..., "arguments": {...}}`, with its keys in any order.
 
-    Where no marker says that it is a call, it needs arguments and a name that is `known`.
+    Pass `known_names` if no marker introduced the call. The object then counts as a call only if it
+    has arguments and one of those names.
     """
     name = arguments = None
     is_reported = False
     yield from scanner.expect("{")
     while True:
         yield from scanner.span(SPACE)
-        key = _text((yield from _read_value(scanner)))
-        if known is not None and key not in CALL_KEYS and not is_reported:
+        key = _decode_string((yield from _read_value(scanner)))
+        if known_names is not None and key not in CALL_KEYS and not is_reported:
             raise MismatchError
         yield from scanner.span(SPACE)
         yield from scanner.expect(":")
@@ -40,8 +48,8 @@ def read_call(
         if is_reported or key not in ("name", *ARGUMENT_KEYS):
             yield from _read_value(scanner)
         elif key == "name":
-            name = _text((yield from _read_value(scanner)))
-            if not name or (known is not None and name not in known):
+            name = _decode_string((yield from _read_value(scanner)))
+            if not name or (known_names is not None and name not in known_names):
                 raise MismatchError
         elif name is not None and (yield from scanner.sees("{")):
             yield from read_arguments(scanner, transcript, name)
@@ -49,20 +57,20 @@ def read_call(
         else:
             arguments = _as_object((yield from _read_value(scanner)))
         if name is not None and arguments is not None and not is_reported:
-            _report(transcript, name, arguments)
+            _report_call(transcript, name, arguments)
             is_reported = True
         yield from scanner.span(SPACE)
         if not (yield from scanner.accept(",")):
             break
-    is_closed = yield from scanner.accept("}")  # Small models forget this one.
+    is_closed = yield from scanner.accept("}")  # Small models often omit this brace.
     if not is_reported:
-        if name is None or known is not None or not is_closed:
+        if name is None or known_names is not None or not is_closed:
             raise MismatchError
-        _report(transcript, name, "{}")
+        _report_call(transcript, name, "{}")
 
 
-def read_arguments(scanner: Scanner, transcript: Transcript, name: str) -> Reader[None]:
-    """Reports a call of `name` with the object that comes next, as that is written."""
+def read_arguments(scanner: Scanner, transcript: Transcript, name: str) -> Parsing[None]:
+    """Stream the JSON object that comes next as the arguments of a call to `name`."""
     if not (yield from scanner.sees("{")):
         raise MismatchError
     transcript.start_call(name)
@@ -70,24 +78,28 @@ def read_arguments(scanner: Scanner, transcript: Transcript, name: str) -> Reade
     transcript.end_call()
 
 
-def call_rule(lark: LarkBuilder, functions: Sequence[Function]) -> str:
-    """What `read_call` reads, spaced as the templates write it."""
+def call_rule(lark: LarkBuilder, functions: Sequence[ToolFunction]) -> str:
+    """Return the rule for what `read_call` parses, spaced as the chat templates write it."""
     bodies = [
-        literal(f'{{"name": "{each.name}", "arguments": ')
-        + f' {lark.json(each.parameters, is_strict=each.is_strict)} "}}"'
-        for each in functions
+        literal(f'{{"name": "{function.name}", "arguments": ')
+        + f' {lark.json(function.parameters, is_strict=function.is_strict)} "}}"'
+        for function in functions
     ]
     return lark.rule(*bodies)
 
 
-def _report(transcript: Transcript, name: str, arguments: str) -> None:
+def _report_call(transcript: Transcript, name: str, arguments: str) -> None:
     transcript.start_call(name)
     transcript.arguments(arguments)
     transcript.end_call()
 
 
-def _read_value(scanner: Scanner, sink: Sink = discard) -> Reader[str]:
-    """The last bracket reaches `sink` only if all is valid, so that a broken value looks broken."""
+def _read_value(scanner: Scanner, sink: TextSink = discard) -> Parsing[str]:
+    """Parse one JSON value and return its source.
+
+    The closing bracket reaches `sink` only if the value is valid, so that a client cannot mistake a
+    broken value for a complete one.
+    """
     value, depth = StringIO(), 0
 
     def keep(text: str) -> None:
@@ -98,7 +110,7 @@ def _read_value(scanner: Scanner, sink: Sink = discard) -> Reader[str]:
         yield from scanner.span(_BETWEEN_STRINGS if depth else _SCALAR, keep)
         char = yield from scanner.peek()
         if not depth and value.tell():
-            return _checked(value.getvalue())
+            return _validated(value.getvalue())
         if char == '"':
             yield from _read_string(scanner, keep)
         elif char in ("{", "[") and depth < limits.JSON_DEPTH:
@@ -108,16 +120,16 @@ def _read_value(scanner: Scanner, sink: Sink = discard) -> Reader[str]:
             keep((yield from scanner.take()))
             depth -= 1
         elif char in ("}", "]") and depth:
-            text = _checked(value.getvalue() + (yield from scanner.take()))
+            text = _validated(value.getvalue() + (yield from scanner.take()))
             sink(char)
             return text
         else:
             raise MismatchError
         if not depth:
-            return _checked(value.getvalue())
+            return _validated(value.getvalue())
 
 
-def _read_string(scanner: Scanner, sink: Sink) -> Reader[None]:
+def _read_string(scanner: Scanner, sink: TextSink) -> Parsing[None]:
     sink((yield from scanner.take()))
     while True:
         yield from scanner.span(_IN_STRING, sink)
@@ -128,15 +140,15 @@ def _read_string(scanner: Scanner, sink: Sink) -> Reader[None]:
         sink("\\" + (yield from scanner.take()))
 
 
-def _checked(source: str) -> str:
+def _validated(source: str) -> str:
     try:
-        msgspec.json.decode(source, type=msgspec.Raw)  # checks it, and builds nothing
+        msgspec.json.decode(source, type=msgspec.Raw)  # Raw validates without building objects.
     except (msgspec.DecodeError, RecursionError):
         raise MismatchError from None
     return source
 
 
-def _text(source: str) -> str:
+def _decode_string(source: str) -> str:
     try:
         return msgspec.json.decode(source, type=str)
     except msgspec.DecodeError:
@@ -144,9 +156,9 @@ def _text(source: str) -> str:
 
 
 def _as_object(source: str) -> str:
-    """Models that learned from OpenAI's replies write the object inside a string."""
+    """Unwrap arguments that are quoted as a string, as models trained on OpenAI's replies do."""
     if source.startswith('"'):
-        source = _checked(_text(source).strip() or "{}")
+        source = _validated(_decode_string(source).strip() or "{}")
     if source == "null":
         return "{}"
     if not source.startswith("{"):

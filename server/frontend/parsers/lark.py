@@ -1,4 +1,4 @@
-"""Builds the grammar that holds a reply to its tools' schemas."""
+"""Builds the Lark grammar that constrains a reply to its tools' schemas."""
 
 import json
 import re
@@ -11,14 +11,14 @@ from server.frontend.limits import check
 from server.frontend.parsers.schemas import Schema
 
 
-class Function(Struct):
+class ToolFunction(Struct):
     name: str
     parameters: Schema
-    is_strict: bool  # Otherwise the keywords that no grammar can hold to are skipped.
+    is_strict: bool  # If false, keywords that no grammar can enforce are skipped.
 
 
 class LarkBuilder:
-    """The methods return expressions, for use in further rules."""
+    """Each method adds a definition, and returns an expression that later rules can use."""
 
     def __init__(self) -> None:
         self._lines: list[str] = []
@@ -32,14 +32,14 @@ class LarkBuilder:
         return self._define(f"TERMINAL{len(self._lines)}", "", expression)
 
     def text_without(self, *strings: str) -> str:
-        """At least one character."""
+        """Match non-empty text that contains none of `strings`."""
         if not strings:
             return self.terminal("/(?s:.+)/")
-        barred = "|".join(re.escape(each).replace("/", r"\/") for each in strings)
-        return self.terminal(f"/(?s:.+)/ & ~/(?s:.*)({barred})(?s:.*)/")
+        excluded = "|".join(re.escape(string).replace("/", r"\/") for string in strings)
+        return self.terminal(f"/(?s:.+)/ & ~/(?s:.*)({excluded})(?s:.*)/")
 
     def up_to(self, text: str, end: str) -> str:
-        """Any amount of the terminal `text`, and the first `end`."""
+        """Match the terminal `text`, or nothing, and then the first occurrence of `end`."""
         return self._define(f"rule{len(self._lines)}", "[lazy]", f"{text}? {literal(end)}")
 
     def marker(self, text: str) -> str:

@@ -5,23 +5,25 @@ from collections.abc import Sequence
 
 from server.frontend.parsers import schemas
 from server.frontend.parsers.json_calls import read_call
-from server.frontend.parsers.lark import Function, LarkBuilder
-from server.frontend.parsers.scanner import SPACE, Markers, Reader, Scanner
-from server.frontend.parsers.syntax import Functions, ToolSyntax
+from server.frontend.parsers.lark import LarkBuilder, ToolFunction
+from server.frontend.parsers.scanner import SPACE, Markers, Parsing, Scanner
+from server.frontend.parsers.syntax import ParametersByName, ToolSyntax
 from server.frontend.parsers.transcript import Transcript
 
 _TAG = "<|python_tag|>"
 
 
-class Llama(ToolSyntax):
+class LlamaSyntax(ToolSyntax):
     markers = (_TAG,)
     openers = Markers(_TAG)
 
-    def read(self, scanner: Scanner, transcript: Transcript, functions: Functions) -> Reader[None]:
-        known = None if (yield from scanner.accept(_TAG)) else functions
+    def read(
+        self, scanner: Scanner, transcript: Transcript, functions: ParametersByName
+    ) -> Parsing[None]:
+        known_names = None if (yield from scanner.accept(_TAG)) else functions
         yield from scanner.span(SPACE)
         while True:
-            yield from read_call(scanner, transcript, known)
+            yield from read_call(scanner, transcript, known_names)
             yield from scanner.span(SPACE)
             if (yield from scanner.accept(";")):
                 yield from scanner.span(SPACE)
@@ -33,29 +35,32 @@ class Llama(ToolSyntax):
         return json.dumps({"name": name, "parameters": arguments}, ensure_ascii=False)
 
     def opened_calls_rule(
-        self, lark: LarkBuilder, functions: Sequence[Function], *, parallel: bool
+        self, lark: LarkBuilder, functions: Sequence[ToolFunction], *, parallel: bool
     ) -> str:
-        # A typed answer begins with a brace too. The lexer can tell them apart only as two schemas.
+        # A JSON answer also starts with a brace. The lexer can separate the two only as schemas.
         call = lark.rule(
-            *(lark.json(_schema(each), is_strict=each.is_strict) for each in functions)
+            *(
+                lark.json(_call_schema(function), is_strict=function.is_strict)
+                for function in functions
+            )
         )
         return f'{call} ("; " {call})*' if parallel else call
 
     def calls_rule(
-        self, lark: LarkBuilder, functions: Sequence[Function], *, parallel: bool
+        self, lark: LarkBuilder, functions: Sequence[ToolFunction], *, parallel: bool
     ) -> str:
         calls = self.opened_calls_rule(lark, functions, parallel=parallel)
         return lark.rule(f"{lark.marker(_TAG)}? {calls}")
 
     def text_or_calls_rule(
-        self, lark: LarkBuilder, functions: Sequence[Function], *, parallel: bool
+        self, lark: LarkBuilder, functions: Sequence[ToolFunction], *, parallel: bool
     ) -> str:
         text = lark.terminal(lark.text_without(_TAG) + r" & ~/\s*\{(?s:.*)/")
         return lark.rule(f"{text}?", self.calls_rule(lark, functions, parallel=parallel))
 
 
-def _schema(function: Function) -> schemas.Schema:
-    parameters = schemas.moved(function.parameters, "#/properties/parameters")
+def _call_schema(function: ToolFunction) -> schemas.Schema:
+    parameters = schemas.relocate(function.parameters, "#/properties/parameters")
     properties = {"name": {"const": function.name}, "parameters": parameters}
     call = {"type": "object", "properties": properties, "required": list(properties)}
     return call | {"additionalProperties": False}

@@ -5,17 +5,17 @@ import json
 from collections.abc import Sequence
 
 from server.frontend.parsers.json_calls import call_rule, read_arguments, read_call
-from server.frontend.parsers.lark import Function, LarkBuilder, literal
-from server.frontend.parsers.scanner import SPACE, Markers, Reader, Scanner
-from server.frontend.parsers.syntax import NAME, Functions, ToolSyntax
+from server.frontend.parsers.lark import LarkBuilder, ToolFunction, literal
+from server.frontend.parsers.scanner import SPACE, Markers, Parsing, Scanner
+from server.frontend.parsers.syntax import NAME, ParametersByName, ToolSyntax
 from server.frontend.parsers.transcript import Transcript
 
 _OPEN, _ID, _ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 _ID_CHARS = 9
 
 
-class Mistral(ToolSyntax):
-    """Reads both forms, and writes the one that the template has."""
+class MistralSyntax(ToolSyntax):
+    """Parses both forms, and writes the one that the chat template uses."""
 
     markers = (_OPEN, _ID, _ARGUMENTS)
     openers = Markers(_OPEN)
@@ -23,7 +23,9 @@ class Mistral(ToolSyntax):
     def __init__(self, template_source: str) -> None:
         self._writes_list = _ARGUMENTS not in template_source
 
-    def read(self, scanner: Scanner, transcript: Transcript, functions: Functions) -> Reader[None]:
+    def read(
+        self, scanner: Scanner, transcript: Transcript, functions: ParametersByName
+    ) -> Parsing[None]:
         yield from scanner.expect(_OPEN)
         yield from scanner.span(SPACE)
         if (yield from scanner.accept("[")):
@@ -42,26 +44,26 @@ class Mistral(ToolSyntax):
         return f"{_OPEN}{name}{_ARGUMENTS}{json.dumps(arguments, ensure_ascii=False)}"
 
     def opened_calls_rule(
-        self, lark: LarkBuilder, functions: Sequence[Function], *, parallel: bool
+        self, lark: LarkBuilder, functions: Sequence[ToolFunction], *, parallel: bool
     ) -> str:
         if self._writes_list:
             call = call_rule(lark, functions)
             return f'" "? "[" {call} ' + f'(", " {call})* ' * parallel + '"]"'
         calls = [
-            f"{literal(each.name)} {lark.marker(_ARGUMENTS)} "
-            + lark.json(each.parameters, is_strict=each.is_strict)
-            for each in functions
+            f"{literal(function.name)} {lark.marker(_ARGUMENTS)} "
+            + lark.json(function.parameters, is_strict=function.is_strict)
+            for function in functions
         ]
         call = lark.rule(*calls)
         return f"{call} ({lark.marker(_OPEN)} {call})*" if parallel else call
 
-    def call_id(self, given: str) -> str:
-        if len(given) == _ID_CHARS and given.isascii() and given.isalnum():
-            return given
-        return hashlib.sha256(given.encode()).hexdigest()[:_ID_CHARS]
+    def call_id(self, original: str) -> str:
+        if len(original) == _ID_CHARS and original.isascii() and original.isalnum():
+            return original
+        return hashlib.sha256(original.encode()).hexdigest()[:_ID_CHARS]
 
 
-def _read_list(scanner: Scanner, transcript: Transcript) -> Reader[None]:
+def _read_list(scanner: Scanner, transcript: Transcript) -> Parsing[None]:
     while True:
         yield from scanner.span(SPACE)
         yield from read_call(scanner, transcript)

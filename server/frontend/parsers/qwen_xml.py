@@ -1,6 +1,6 @@
 """Qwen3-Coder and Qwen3.5: `<tool_call><function=f><parameter=key>value</parameter>...`.
 
-A string is written bare, so only the function's schema can tell `1` from `"1"`.
+Strings are written without quotes, so only the function's schema can tell `1` from `"1"`.
 """
 
 import json
@@ -12,9 +12,16 @@ import msgspec
 
 from server.frontend.errors import InvalidRequestError
 from server.frontend.parsers import schemas
-from server.frontend.parsers.lark import Function, LarkBuilder, literal
-from server.frontend.parsers.scanner import SPACE, Markers, MismatchError, Reader, Scanner, Sink
-from server.frontend.parsers.syntax import NAME, Functions, ToolSyntax
+from server.frontend.parsers.lark import LarkBuilder, ToolFunction, literal
+from server.frontend.parsers.scanner import (
+    SPACE,
+    Markers,
+    MismatchError,
+    Parsing,
+    Scanner,
+    TextSink,
+)
+from server.frontend.parsers.syntax import NAME, ParametersByName, ToolSyntax
 from server.frontend.parsers.transcript import Transcript
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
@@ -24,17 +31,22 @@ _PARAMETER, _END_PARAMETER = "<parameter=", "</parameter>"
 _KEY = re.compile(r"[^>\n]*")
 # The models sometimes leave out a value's closing tag.
 _VALUE_ENDS = Markers(
-    _END_PARAMETER, *(f"\n{e}" for e in (_END_PARAMETER, _PARAMETER, _END_FUNCTION))
+    _END_PARAMETER, *(f"\n{tag}" for tag in (_END_PARAMETER, _PARAMETER, _END_FUNCTION))
 )
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as the templates write them
+# The type of a JSON value, by its first character.
+_JSON_TYPES = {"{": "object", "[": "array", '"': "string", "n": "null"}
+_JSON_TYPES |= {"t": "boolean", "f": "boolean"}
 
 
-class QwenXml(ToolSyntax):
+class QwenXmlSyntax(ToolSyntax):
     markers = (_OPEN, _CLOSE)
     openers = Markers(_OPEN, _FUNCTION)
 
-    def read(self, scanner: Scanner, transcript: Transcript, functions: Functions) -> Reader[None]:
-        is_marked = yield from scanner.accept(_OPEN)  # Qwen3-Coder often forgets it.
+    def read(
+        self, scanner: Scanner, transcript: Transcript, functions: ParametersByName
+    ) -> Parsing[None]:
+        is_marked = yield from scanner.accept(_OPEN)  # Qwen3-Coder often omits it.
         yield from scanner.span(SPACE)
         while True:
             yield from scanner.expect(_FUNCTION)
@@ -58,7 +70,7 @@ class QwenXml(ToolSyntax):
         return "\n".join([*lines, _END_FUNCTION, _CLOSE])
 
     def opened_calls_rule(
-        self, lark: LarkBuilder, functions: Sequence[Function], *, parallel: bool
+        self, lark: LarkBuilder, functions: Sequence[ToolFunction], *, parallel: bool
     ) -> str:
         bare = lark.text_without(_END_PARAMETER, _PARAMETER, _END_FUNCTION)
         text = lark.up_to(bare, f"\n{_END_PARAMETER}")
@@ -67,8 +79,8 @@ class QwenXml(ToolSyntax):
         return rf'{call} ("\n" {lark.marker(_OPEN)} {call})*' if parallel else call
 
 
-def _function_rule(lark: LarkBuilder, function: Function, text: str) -> str:
-    """`text` is the rule for a bare string with its closing tag. Any other value is JSON."""
+def _function_rule(lark: LarkBuilder, function: ToolFunction, text: str) -> str:
+    """Return a function's rule. `text` matches an unquoted string and its closing tag."""
     root = function.parameters
     schema, required = schemas.resolve(root, root), schemas.required(root)
     if function.is_strict and any(key in schema for key in schemas.COMBINATORS):
@@ -77,18 +89,18 @@ def _function_rule(lark: LarkBuilder, function: Function, text: str) -> str:
             f"This model's calls cannot be held to anyOf, oneOf or allOf at the top of the "
             f"parameters of {function.name}. List them as properties.",
         )
-    definitions = {"$defs": {"root": schemas.moved(root, "#/$defs/root")}}
+    definitions = {"$defs": {"root": schemas.relocate(root, "#/$defs/root")}}
     end, parts = literal(f"\n{_END_PARAMETER}"), [literal(f"\n{_FUNCTION}{function.name}>")]
     for key, value in schemas.properties(root).items():
         rule = text
-        if isinstance(value, Mapping) and not schemas.describe(value, root).is_free_text:
+        if isinstance(value, Mapping) and not schemas.value_kind(value, root).is_free_text:
             choices = value.get("enum") if value.get("type") == "string" else None
             if isinstance(choices, list) and choices and all(map(_is_word, choices)):
-                rule = lark.rule(*(literal(f"{each}\n{_END_PARAMETER}") for each in choices))
+                rule = lark.rule(*(literal(f"{choice}\n{_END_PARAMETER}") for choice in choices))
             else:
-                alone = schemas.moved(value, "#/$defs/root")
-                whole = {**alone, **definitions} if alone != value else alone
-                rule = f"{lark.json(whole, is_strict=function.is_strict)} {end}"
+                relocated = schemas.relocate(value, "#/$defs/root")
+                standalone = {**relocated, **definitions} if relocated != value else relocated
+                rule = f"{lark.json(standalone, is_strict=function.is_strict)} {end}"
         opening = literal(f"\n{_PARAMETER}{key}>\n")
         parts.append(f"({opening} {rule})" + "?" * (key not in required))
     if "properties" not in schema and schema.get("additionalProperties") is not False:
@@ -97,11 +109,11 @@ def _function_rule(lark: LarkBuilder, function: Function, text: str) -> str:
 
 
 def _is_word(value: object) -> bool:
-    """Whether it reads back as the same string when it is written bare."""
+    """Return whether `value` parses back as the same string when it is written unquoted."""
     return isinstance(value, str) and value.isprintable() and not set(value) & set('<"')
 
 
-def _read_parameters(scanner: Scanner, sink: Sink, parameters: schemas.Schema) -> Reader[None]:
+def _read_parameters(scanner: Scanner, sink: TextSink, parameters: schemas.Schema) -> Parsing[None]:
     properties, comma = schemas.properties(parameters), ""
     sink("{")
     yield from scanner.span(SPACE)
@@ -109,7 +121,7 @@ def _read_parameters(scanner: Scanner, sink: Sink, parameters: schemas.Schema) -
         key = yield from scanner.word(_KEY)
         yield from scanner.expect(">")
         sink(f"{comma}{_json(key)}: ")
-        yield from _read_value(scanner, sink, schemas.describe(properties.get(key), parameters))
+        yield from _read_value(scanner, sink, schemas.value_kind(properties.get(key), parameters))
         yield from scanner.span(SPACE)
         comma = ", "
     if not (yield from scanner.accept(_END_FUNCTION)) and not (yield from scanner.sees(_CLOSE)):
@@ -117,7 +129,7 @@ def _read_parameters(scanner: Scanner, sink: Sink, parameters: schemas.Schema) -
     sink("}")
 
 
-def _read_value(scanner: Scanner, sink: Sink, kind: schemas.ValueKind) -> Reader[None]:
+def _read_value(scanner: Scanner, sink: TextSink, kind: schemas.ValueKind) -> Parsing[None]:
     yield from scanner.accept("\n")
     may_be_null = "null" in kind.types and (
         (yield from scanner.sees("null")) or (yield from scanner.sees("None"))
@@ -129,29 +141,21 @@ def _read_value(scanner: Scanner, sink: Sink, kind: schemas.ValueKind) -> Reader
     else:
         value = StringIO()
         if end := (yield from scanner.until(_VALUE_ENDS, value.write)):
-            sink(_typed(value.getvalue(), kind))
+            sink(_to_json_value(value.getvalue(), kind))
     if end is None:
         raise MismatchError
     if end.endswith(_END_PARAMETER):
         yield from scanner.expect(end)
 
 
-def _typed(text: str, kind: schemas.ValueKind) -> str:
-    """The value's JSON. What does not read as one of its types is a string."""
+def _to_json_value(text: str, kind: schemas.ValueKind) -> str:
+    """Convert a value to JSON: a string, unless it parses as one of its schema's types."""
     source = _PYTHON_WORDS.get(text.strip(), text.strip())
     try:
         msgspec.json.decode(source, type=msgspec.Raw)
     except (msgspec.DecodeError, RecursionError):
         return _json(text)
-    names = {
-        "{": "object",
-        "[": "array",
-        '"': "string",
-        "t": "boolean",
-        "f": "boolean",
-        "n": "null",
-    }
-    fits = "string" not in kind.types or names.get(source[0], "number") in kind.types
+    fits = "string" not in kind.types or _JSON_TYPES.get(source[0], "number") in kind.types
     return source if fits else _json(text)
 
 

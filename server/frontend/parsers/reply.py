@@ -1,4 +1,4 @@
-"""Splits a chat's reply into reasoning, text and tool calls, as it is written."""
+"""Splits a chat's reply into reasoning, text and tool calls while it is being generated."""
 
 import re
 from typing import Literal
@@ -6,8 +6,8 @@ from typing import Literal
 from msgspec import Struct
 
 from server.frontend.events import Delta
-from server.frontend.parsers.scanner import SPACE, Markers, MismatchError, Reader, Scanner
-from server.frontend.parsers.syntax import Functions, ToolSyntax
+from server.frontend.parsers.scanner import SPACE, Markers, MismatchError, Parsing, Scanner
+from server.frontend.parsers.syntax import ParametersByName, ToolSyntax
 from server.frontend.parsers.transcript import ExtraCallError, Transcript
 
 THINK, END_THINK = "<think>", "</think>"
@@ -15,21 +15,21 @@ THINK, END_THINK = "<think>", "</think>"
 _END_THINK = Markers(END_THINK)
 _NEW_LINES = re.compile(r"\n*")
 
-# Whether the reply begins inside its reasoning, may open it, or has none.
-Reasoning = Literal["begun", "possible", "none"]
+# Whether the reply starts inside a reasoning block, may open one, or cannot have one.
+ReasoningState = Literal["begun", "possible", "none"]
 
 
 class ReplyFormat(Struct, frozen=True, kw_only=True):
-    reasoning: Reasoning = "none"
-    reports_reasoning: bool = False  # Otherwise it is text, tags and all, but holds no calls.
-    syntax: ToolSyntax | None = None  # None looks for no calls
-    functions: Functions = {}
+    reasoning: ReasoningState = "none"
+    reports_reasoning: bool = False  # If false, reasoning is text, and is not searched for calls.
+    syntax: ToolSyntax | None = None  # None disables tool-call parsing
+    functions: ParametersByName = {}
     parallel: bool = True
-    text_or_calls: bool = False  # A reply that begins as text, such as a typed answer, stays text.
+    text_or_calls: bool = False  # If true, a reply that starts as text has no calls.
 
     @property
     def markers(self) -> tuple[str, ...]:
-        """What the parser must see, even where it is a special token."""
+        """Return the strings that the parser must see, even if they are special tokens."""
         tags = (THINK, END_THINK) if self.reports_reasoning else ()
         return tags + (self.syntax.markers if self.syntax else ())
 
@@ -39,7 +39,7 @@ class ReplyFormat(Struct, frozen=True, kw_only=True):
 
 class ReplyParser:
     def __init__(self, reply_format: ReplyFormat) -> None:
-        self.is_done = False  # True before the end, if the rest is not wanted
+        self.is_done = False  # set early if the rest of the reply is not wanted
         self.reasoning_tokens = 0
         self._format = reply_format
         self._scanner = Scanner()
@@ -50,10 +50,10 @@ class ReplyParser:
 
     @property
     def has_calls(self) -> bool:
-        return self._transcript.whole_calls > 0
+        return self._transcript.complete_calls > 0
 
     def push(self, text: str) -> None:
-        """The text of one token."""
+        """Parse the text of one token."""
         self._tokens += 1
         self._feed(text, is_last=False)
 
@@ -61,7 +61,7 @@ class ReplyParser:
         self._feed(text, is_last=True)
 
     def take(self) -> list[Delta]:
-        """What has been found since the last call."""
+        """Return the deltas found since the last call."""
         return self._transcript.take()
 
     def _feed(self, text: str, *, is_last: bool) -> None:
@@ -74,7 +74,7 @@ class ReplyParser:
             if self._is_reasoning:
                 self.reasoning_tokens = self._tokens
 
-    def _read(self) -> Reader[None]:
+    def _read(self) -> Parsing[None]:
         scanner, transcript, syntax = self._scanner, self._transcript, self._format.syntax
         if self._format.reasoning != "none":
             yield from self._read_reasoning()
@@ -87,7 +87,7 @@ class ReplyParser:
         yield from scanner.rest(transcript.text)
         transcript.end_text()
 
-    def _read_reasoning(self) -> Reader[None]:
+    def _read_reasoning(self) -> Parsing[None]:
         scanner, transcript = self._scanner, self._transcript
         space: list[str] = []
         yield from scanner.span(SPACE, space.append)
@@ -111,8 +111,8 @@ class ReplyParser:
         self._is_reasoning, self.reasoning_tokens = False, self._tokens
         yield from scanner.span(SPACE)
 
-    def _read_calls(self, syntax: ToolSyntax) -> Reader[None]:
-        # What fails is given back and never read again, which keeps the cost linear.
+    def _read_calls(self, syntax: ToolSyntax) -> Parsing[None]:
+        # A failed call is emitted as text and never rescanned, which keeps the cost linear.
         self._scanner.start_recording()
         try:
             yield from syntax.read(self._scanner, self._transcript, self._format.functions)

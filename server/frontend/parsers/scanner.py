@@ -1,7 +1,7 @@
-"""Reads text that is still being written.
+"""Scans text that is still being generated, for the reply parser and the tool syntaxes.
 
-A reader is a generator that yields when it needs more text. So a parser is plain top-down code,
-looks at each character once, and cannot tell how the text was cut into tokens.
+A parsing function is a generator that yields when it needs more text. It can therefore be plain
+top-down code that reads each character once, and its result cannot depend on token boundaries.
 """
 
 import re
@@ -11,23 +11,23 @@ from typing import TypeVar
 
 _Result = TypeVar("_Result")
 
-Reader = Generator[None, None, _Result]
-Sink = Callable[[str], object]
+Parsing = Generator[None, None, _Result]
+TextSink = Callable[[str], object]
 
 SPACE = re.compile(r"[ \t\r\n]*")
 
 
 class MismatchError(Exception):
-    """The text is not what the reader was reading."""
+    """The text does not have the expected syntax."""
 
 
 class Markers:
-    """Strings to look for. None may lie inside another, except as its end."""
+    """A set of strings to search for. One may contain another only as a suffix."""
 
     def __init__(self, *strings: str) -> None:
         self.strings = strings
-        beginnings = {each[:end] for each in strings for end in range(1, len(each))}
-        whole, partial = ("|".join(map(re.escape, group)) for group in (strings, beginnings))
+        prefixes = {string[:end] for string in strings for end in range(1, len(string))}
+        whole, partial = ("|".join(map(re.escape, group)) for group in (strings, prefixes))
         self.pattern = re.compile(rf"({whole})|(?:{partial}|)\Z")
 
 
@@ -38,35 +38,35 @@ def discard(_: str) -> None:
 class Scanner:
     def __init__(self) -> None:
         self._text = ""
-        self._at = 0
+        self._position = 0
         self._ended = False
         self._record: StringIO | None = None
 
     def feed(self, text: str, *, is_last: bool) -> None:
-        self._text, self._at, self._ended = self._text[self._at :] + text, 0, is_last
+        self._text, self._position, self._ended = self._text[self._position :] + text, 0, is_last
 
     def start_recording(self) -> None:
-        """Keep what is read from here on, in place of anything kept so far."""
+        """Record the text that is consumed from here on, discarding any earlier recording."""
         self._record = StringIO()
 
     def stop_recording(self) -> str:
         record, self._record = self._record, None
         return record.getvalue() if record else ""
 
-    def peek(self) -> Reader[str]:
-        """The next character, which stays unread. Empty at the end."""
-        while self._at == len(self._text) and not self._ended:
+    def peek(self) -> Parsing[str]:
+        """Return the next character without consuming it, or "" at the end."""
+        while self._position == len(self._text) and not self._ended:
             yield
-        return self._text[self._at : self._at + 1]
+        return self._text[self._position : self._position + 1]
 
-    def take(self) -> Reader[str]:
+    def take(self) -> Parsing[str]:
         if not (yield from self.peek()):
             raise MismatchError
-        return self._advance(self._at + 1)
+        return self._advance(self._position + 1)
 
-    def sees(self, literal: str, *, or_cut_short: bool = False) -> Reader[bool]:
-        """Whether `literal` comes next. It stays unread."""
-        while (ahead := self._text[self._at : self._at + len(literal)]) != literal:
+    def sees(self, literal: str, *, or_cut_short: bool = False) -> Parsing[bool]:
+        """Return whether `literal` comes next, without consuming it."""
+        while (ahead := self._text[self._position : self._position + len(literal)]) != literal:
             if not literal.startswith(ahead):
                 return False
             if self._ended:
@@ -74,38 +74,40 @@ class Scanner:
             yield
         return True
 
-    def accept(self, literal: str, *, or_cut_short: bool = False) -> Reader[bool]:
-        """Reads `literal` if it comes next."""
+    def accept(self, literal: str, *, or_cut_short: bool = False) -> Parsing[bool]:
+        """Consume `literal` if it comes next, and return whether it did."""
         if found := (yield from self.sees(literal, or_cut_short=or_cut_short)):
-            self._advance(min(self._at + len(literal), len(self._text)))
+            self._advance(min(self._position + len(literal), len(self._text)))
         return found
 
-    def expect(self, literal: str) -> Reader[None]:
+    def expect(self, literal: str) -> Parsing[None]:
         if not (yield from self.accept(literal)):
             raise MismatchError
 
-    def span(self, run: re.Pattern[str], sink: Sink = discard) -> Reader[None]:
-        """Reads a run of one class of characters, given as `[...]*`."""
+    def span(self, run: re.Pattern[str], sink: TextSink = discard) -> Parsing[None]:
+        """Consume a run of one character class, whose pattern has the form `[...]*`."""
         while True:
-            if (match := run.match(self._text, self._at)) and match[0]:
+            if (match := run.match(self._text, self._position)) and match[0]:
                 sink(self._advance(match.end()))
-            if self._at < len(self._text) or self._ended:
+            if self._position < len(self._text) or self._ended:
                 return
             yield
 
-    def word(self, run: re.Pattern[str]) -> Reader[str]:
-        """Like `span`, for a run that must not be empty."""
+    def word(self, run: re.Pattern[str]) -> Parsing[str]:
+        """Consume and return a run that must not be empty."""
         parts: list[str] = []
         yield from self.span(run, parts.append)
         if not parts:
             raise MismatchError
         return "".join(parts)
 
-    def until(self, markers: Markers, sink: Sink) -> Reader[str | None]:
-        """Reads up to the first marker, which stays unread. None if the text ends first."""
-        while match := markers.pattern.search(self._text, self._at):  # The end always matches.
+    def until(self, markers: Markers, sink: TextSink) -> Parsing[str | None]:
+        """Consume the text before the first marker. Return that marker, or None at the end."""
+        while match := markers.pattern.search(
+            self._text, self._position
+        ):  # The end always matches.
             end = len(self._text) if self._ended and not match[1] else match.start()
-            if end > self._at:
+            if end > self._position:
                 sink(self._advance(end))
             if match[1]:
                 return match[1]
@@ -114,12 +116,12 @@ class Scanner:
             yield
         return None
 
-    def rest(self, sink: Sink) -> Reader[None]:
+    def rest(self, sink: TextSink) -> Parsing[None]:
         while (yield from self.peek()):
             sink(self._advance(len(self._text)))
 
     def _advance(self, end: int) -> str:
-        text, self._at = self._text[self._at : end], end
+        text, self._position = self._text[self._position : end], end
         if self._record:
             self._record.write(text)
         return text

@@ -1,4 +1,4 @@
-"""The little that a syntax needs to know of a JSON schema, which may be malformed in any way."""
+"""Inspects and rewrites tools' JSON schemas, which clients may send malformed in any way."""
 
 import copy
 from collections.abc import Iterator, Mapping
@@ -9,18 +9,18 @@ from msgspec import Struct
 Schema = Mapping[str, Any]
 
 _MAX_BRANCHES = 64  # also ends a cycle of references
-_LIMITS_TEXT = {"enum", "const", "pattern", "format", "minLength", "maxLength", "allOf", "not"}
+_STRING_KEYWORDS = {"enum", "const", "pattern", "format", "minLength", "maxLength", "allOf", "not"}
 COMBINATORS = ("anyOf", "oneOf", "allOf")
 _TYPES = {str: "string", bool: "boolean", int: "number", float: "number", type(None): "null"}
 
 
 class ValueKind(Struct):
     types: set[str]  # Empty if the schema does not say. An integer is a "number".
-    is_free_text: bool  # any string at all, and nothing else but perhaps null
+    is_free_text: bool  # accepts every string, and no other value except perhaps null
 
 
 def resolve(schema: object, root: Schema) -> Schema:
-    """Follows a `$ref` within `root`, by one step."""
+    """Follow a `$ref` within `root`, by one step."""
     if not isinstance(schema, Mapping):
         return {}
     if not isinstance(reference := schema.get("$ref"), str):
@@ -42,10 +42,10 @@ def required(parameters: Schema) -> set[str]:
     return {key for key in keys if isinstance(key, str)} if isinstance(keys, list) else set()
 
 
-def closed(parameters: Schema | None) -> Schema:
-    """Parameters to make arguments for: an object, with no key but those that it lists.
+def close_objects(parameters: Schema | None) -> Schema:
+    """Return `parameters` as an object schema in which no object allows unlisted keys.
 
-    So are the objects within it. A small model that may add keys goes on adding them.
+    A small model that is allowed to add keys never stops adding them.
     """
     schema = {"type": "object", **(parameters or {"properties": {}})}
     inner = copy.deepcopy(schema)
@@ -54,7 +54,7 @@ def closed(parameters: Schema | None) -> Schema:
     if not any(map(_is_composed, parts)):
         schema = inner
         for part in parts:
-            if part.get("properties"):  # With none listed, it is a mapping.
+            if part.get("properties"):  # An object that lists none is a free-form mapping.
                 _close(part)
     _close(schema)
     return schema
@@ -74,8 +74,8 @@ def _is_composed(schema: Schema) -> bool:
 
 def _subschemas(schema: object) -> Iterator[dict[str, Any]]:
     if isinstance(schema, list):
-        for each in schema:
-            yield from _subschemas(each)
+        for item in schema:
+            yield from _subschemas(item)
     elif isinstance(schema, dict):
         yield schema
         for key, value in schema.items():
@@ -85,23 +85,24 @@ def _subschemas(schema: object) -> Iterator[dict[str, Any]]:
                 yield from _subschemas(value)
 
 
-def moved(schema: Schema, pointer: str) -> Schema:
-    """A root schema, with its references mended for a place at `pointer` in another."""
-
-    def walk(value: Any) -> Any:
-        if isinstance(value, list):
-            return [walk(item) for item in value]
-        if not isinstance(value, Mapping):
-            return value
-        result = {key: walk(item) for key, item in value.items()}
-        if isinstance(target := value.get("$ref"), str) and target[:2] in ("#", "#/"):
-            result["$ref"] = pointer + target[1:]
-        return result
-
-    return {key: item for key, item in walk(schema).items() if key not in ("$id", "$schema")}
+def relocate(schema: Schema, pointer: str) -> Schema:
+    """Rewrite a root schema's references, so that it can sit at `pointer` in another schema."""
+    rebased = _rebase_references(schema, pointer)
+    return {key: item for key, item in rebased.items() if key not in ("$id", "$schema")}
 
 
-def describe(schema: object, root: Schema) -> ValueKind:
+def _rebase_references(value: Any, pointer: str) -> Any:
+    if isinstance(value, list):
+        return [_rebase_references(item, pointer) for item in value]
+    if not isinstance(value, Mapping):
+        return value
+    result = {key: _rebase_references(item, pointer) for key, item in value.items()}
+    if isinstance(target := value.get("$ref"), str) and target[:2] in ("#", "#/"):
+        result["$ref"] = pointer + target[1:]
+    return result
+
+
+def value_kind(schema: object, root: Schema) -> ValueKind:
     types: set[str] = set()
     branches, is_limited = [schema], False
     for _ in range(_MAX_BRANCHES):
@@ -109,7 +110,7 @@ def describe(schema: object, root: Schema) -> ValueKind:
             break
         if not isinstance(branch := branches.pop(), Mapping):
             continue
-        is_limited |= any(key in branch for key in _LIMITS_TEXT)
+        is_limited |= any(key in branch for key in _STRING_KEYWORDS)
         if "$ref" in branch:
             branches.append(resolve(branch, root))
         for key in COMBINATORS:

@@ -1,52 +1,54 @@
-"""What a family's way of writing tool calls must provide."""
+"""The interface that each family's tool-call syntax implements: parsing, writing and grammar."""
 
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 
-from server.frontend.parsers.lark import Function, LarkBuilder
-from server.frontend.parsers.scanner import Markers, Reader, Scanner
+from server.frontend.parsers.lark import LarkBuilder, ToolFunction
+from server.frontend.parsers.scanner import Markers, Parsing, Scanner
 from server.frontend.parsers.schemas import Schema
 from server.frontend.parsers.transcript import Transcript
 
-Functions = Mapping[str, Schema]  # each function's parameters, by its name
+ParametersByName = Mapping[str, Schema]  # each function's parameters, by its name
 
-NAME = re.compile(r"[^\s<>\[\]{}\"\\]*")  # what no syntax needs for itself
+NAME = re.compile(r"[^\s<>\[\]{}\"\\]*")  # excludes the delimiters of every syntax
 
 
 class ToolSyntax(ABC):
-    markers: tuple[str, ...]  # all that may be special tokens; the first opens a call
-    openers: Markers  # `read` must get past each of these
+    markers: tuple[str, ...]  # the strings that may be special tokens; the first opens a call
+    openers: Markers  # `read` must consume at least one character of each, or parsing would loop
 
     @abstractmethod
-    def read(self, scanner: Scanner, transcript: Transcript, functions: Functions) -> Reader[None]:
-        """Reads one call or more. Tried at the start of a reply, and at each opener."""
+    def read(
+        self, scanner: Scanner, transcript: Transcript, functions: ParametersByName
+    ) -> Parsing[None]:
+        """Parse one or more calls. Called at the start of a reply, and at each opener."""
 
     @abstractmethod
     def write(self, name: str, arguments: object) -> str:
-        """A call as the model should write it."""
+        """Format a call as the model should write it."""
 
     @abstractmethod
     def opened_calls_rule(
-        self, lark: LarkBuilder, functions: Sequence[Function], *, parallel: bool
+        self, lark: LarkBuilder, functions: Sequence[ToolFunction], *, parallel: bool
     ) -> str:
-        """One call or more, from just after the first opening marker."""
+        """Return the rule for one or more calls, starting just after the first opening marker."""
 
     def calls_rule(
-        self, lark: LarkBuilder, functions: Sequence[Function], *, parallel: bool
+        self, lark: LarkBuilder, functions: Sequence[ToolFunction], *, parallel: bool
     ) -> str:
         calls = self.opened_calls_rule(lark, functions, parallel=parallel)
         return lark.rule(f"{lark.marker(self.markers[0])} {calls}")
 
     def text_or_calls_rule(
-        self, lark: LarkBuilder, functions: Sequence[Function], *, parallel: bool
+        self, lark: LarkBuilder, functions: Sequence[ToolFunction], *, parallel: bool
     ) -> str:
-        """Free text, until the model opens a call: with one token, or by spelling the marker."""
+        """Return the rule for free text until a call opens, as one token or as plain text."""
         opener, text = self.markers[0], lark.text_without(*self.openers.strings)
         opening = lark.rule(f"{text}? {lark.marker(opener)}", lark.up_to(text, opener))
         calls = self.opened_calls_rule(lark, functions, parallel=parallel)
         return lark.rule(f"{text}?", f"{opening} {calls}")
 
-    def call_id(self, given: str) -> str:
-        """An id from the history, in a form that the family's templates accept."""
-        return given
+    def call_id(self, original: str) -> str:
+        """Convert a call id from the history to a form that the family's templates accept."""
+        return original

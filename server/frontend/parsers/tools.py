@@ -1,4 +1,4 @@
-"""Tools on the way in: a chat is checked, and fitted to what its template can show."""
+"""Validates a chat's tools and calls, and rewrites them into a form that its template can show."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,10 +10,10 @@ from msgspec import structs
 
 from server.frontend import limits
 from server.frontend.errors import InvalidRequestError
-from server.frontend.parsers.hermes import Hermes
-from server.frontend.parsers.llama import Llama
-from server.frontend.parsers.mistral import Mistral
-from server.frontend.parsers.qwen_xml import QwenXml
+from server.frontend.parsers.hermes import HermesSyntax
+from server.frontend.parsers.llama import LlamaSyntax
+from server.frontend.parsers.mistral import MistralSyntax
+from server.frontend.parsers.qwen_xml import QwenXmlSyntax
 from server.frontend.parsers.syntax import NAME, ToolSyntax
 from server.frontend.request import Chat, NamedTool
 from server.frontend.text.template_probes import TemplateAbilities
@@ -22,7 +22,7 @@ _Message = Mapping[str, Any]
 
 
 def choose_syntax(name: str | None, template_source: str) -> ToolSyntax:
-    """`name` is a value of --tool-call-parser."""
+    """Return the syntax that --tool-call-parser names, or detect it from the template."""
     if name is None:
         signs = {
             "<function=": "qwen3_coder",
@@ -32,34 +32,36 @@ def choose_syntax(name: str | None, template_source: str) -> ToolSyntax:
         }
         name = next((name for sign, name in signs.items() if sign in template_source), "hermes")
     if name in ("qwen3_coder", "qwen3_xml"):
-        return QwenXml()
+        return QwenXmlSyntax()
     if name in ("llama3", "llama3_json"):
-        return Llama()
-    return Mistral(template_source) if name == "mistral" else Hermes()
+        return LlamaSyntax()
+    return MistralSyntax(template_source) if name == "mistral" else HermesSyntax()
 
 
-def checked(chat: Chat, syntax: ToolSyntax) -> Chat:
-    """The chat, with its calls' arguments as objects and their ids as the family has them."""
+def normalize_chat(chat: Chat, syntax: ToolSyntax) -> Chat:
+    """Validate the chat, parse its calls' arguments, and convert their ids for the family."""
     _check_tools(chat)
     calls = [call for message in chat.messages for call in message.get("tool_calls") or ()]
     texts = [text for call in calls if isinstance(text := call["function"]["arguments"], str)]
     values = sum(text.count(mark) for text in texts for mark in ",[{")
     what = "commas and opening brackets in the arguments of its tool calls"
     limits.check(values, limits.ARGUMENT_VALUES, what, "messages", "Shorten the history")
-    return structs.replace(chat, messages=[_normalized(each, syntax) for each in chat.messages])
+    return structs.replace(
+        chat, messages=[_normalize_message(turn, syntax) for turn in chat.messages]
+    )
 
 
-def fitted(chat: Chat, syntax: ToolSyntax, abilities: TemplateAbilities) -> Chat:
-    """The chat, with whatever its template would drop or refuse put in a form that it shows."""
+def fit_to_template(chat: Chat, syntax: ToolSyntax, abilities: TemplateAbilities) -> Chat:
+    """Rewrite the tools and calls that the template would drop or refuse."""
     messages, tools = chat.messages, chat.tools
     if any(message.get("tool_calls") for message in messages):
         if not abilities.shows_calls:
             messages = _calls_as_text(messages, syntax)
         elif not abilities.shows_parallel_calls:
-            messages = list(_one_call_a_turn(messages))
+            messages = list(_one_call_per_turn(messages))
     if tools and not abilities.shows_tools:
         role = "system" if abilities.shows_system else "user"
-        messages, tools = _with_preface(messages, role, _description(tools, syntax)), ()
+        messages, tools = _with_preface(messages, role, _describe_tools(tools, syntax)), ()
     return structs.replace(chat, messages=messages, tools=tools)
 
 
@@ -89,25 +91,26 @@ def _check_tools(chat: Chat) -> None:
 
 def _check_depth(value: object, param: str) -> None:
     level, depth = [value], 0
-    while level := [each for each in level if isinstance(each, dict | list)]:
+    while level := [node for node in level if isinstance(node, dict | list)]:
         depth += 1
         what = "levels of nesting in a tool's parameters or a call's arguments"
         limits.check(depth, limits.JSON_DEPTH, what, param, "Flatten it")
-        level = [x for each in level for x in (each.values() if isinstance(each, dict) else each)]
+        groups = (node.values() if isinstance(node, dict) else node for node in level)
+        level = [child for group in groups for child in group]
 
 
-def _normalized(message: _Message, syntax: ToolSyntax) -> _Message:
+def _normalize_message(message: _Message, syntax: ToolSyntax) -> _Message:
     result = {key: value for key, value in message.items() if key != "tool_calls"}
     if calls := message.get("tool_calls"):
-        result["tool_calls"] = [_normalized_call(call, syntax) for call in calls]
+        result["tool_calls"] = [_normalize_call(call, syntax) for call in calls]
     if message["role"] == "tool" and (call_id := syntax.call_id(message.get("tool_call_id", ""))):
         result["tool_call_id"] = call_id
     return result
 
 
-def _normalized_call(call: _Message, syntax: ToolSyntax) -> _Message:
+def _normalize_call(call: _Message, syntax: ToolSyntax) -> _Message:
     if isinstance(arguments := call["function"]["arguments"], str):
-        # A call that was cut short stays text, or its conversation could never go on.
+        # Keep a truncated call's arguments as text, or its conversation could never continue.
         with suppress(msgspec.DecodeError, RecursionError):
             arguments = msgspec.json.decode(arguments.strip() or "{}", type=dict | None) or {}
     _check_depth(arguments, "messages")
@@ -126,7 +129,7 @@ def _calls_as_text(messages: Sequence[_Message], syntax: ToolSyntax) -> list[_Me
             parts.append(syntax.write(call["function"]["name"], call["function"]["arguments"]))
         if role == "tool":
             parts = [f"<tool_response>\n{message['content']}\n</tool_response>"]
-        if follows_result and role in ("tool", "user"):  # Some templates want roles to alternate.
+        if follows_result and role in ("tool", "user"):  # Some templates need alternating roles.
             turns[-1][1].extend(parts)
         else:
             rest = {key: value for key, value in message.items() if key != "tool_calls"}
@@ -135,27 +138,27 @@ def _calls_as_text(messages: Sequence[_Message], syntax: ToolSyntax) -> list[_Me
     return [{**turn, "content": "\n".join(filter(None, parts))} for turn, parts in turns]
 
 
-def _one_call_a_turn(messages: Sequence[_Message]) -> Iterator[_Message]:
-    """Each further call becomes a turn of its own, just before its result."""
-    waiting: dict[object, _Message] = {}
+def _one_call_per_turn(messages: Sequence[_Message]) -> Iterator[_Message]:
+    """Split parallel calls into one turn each, placed just before that call's result."""
+    pending_calls: dict[object, _Message] = {}
     for message in messages:
         if message["role"] != "tool":
-            yield from waiting.values()
-            waiting.clear()
+            yield from pending_calls.values()
+            pending_calls.clear()
         if len(calls := message.get("tool_calls", ())) > 1:
             for index, call in enumerate(calls):
-                key = index if call.get("id") in waiting else call.get("id")
+                key = index if call.get("id") in pending_calls else call.get("id")
                 content = "" if index else message["content"]
-                waiting[key] = {**message, "content": content, "tool_calls": [call]}
+                pending_calls[key] = {**message, "content": content, "tool_calls": [call]}
             continue
-        if waiting:
+        if pending_calls:
             key = message.get("tool_call_id")
-            yield waiting.pop(key if key in waiting else next(iter(waiting)))
+            yield pending_calls.pop(key if key in pending_calls else next(iter(pending_calls)))
         yield message
-    yield from waiting.values()
+    yield from pending_calls.values()
 
 
-def _description(tools: Sequence[_Message], syntax: ToolSyntax) -> str:
+def _describe_tools(tools: Sequence[_Message], syntax: ToolSyntax) -> str:
     functions = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     return (
         f"You can call these functions:\n{functions}\n\n"

@@ -1,8 +1,8 @@
-"""Collects what the readers find, as events."""
+"""Collects what the parsing functions find, and merges it into delta events."""
 
-from collections.abc import Callable
-from functools import partial
 from io import StringIO
+
+from msgspec import structs
 
 from server.frontend.events import (
     Delta,
@@ -13,34 +13,42 @@ from server.frontend.events import (
 )
 from server.frontend.parsers.scanner import Scanner
 
-_Kind = Callable[[str], Delta]
+_TEXT, _REASONING = TextDelta(), ReasoningDelta("")
 
 
 class ExtraCallError(Exception):
-    """A second call has begun, where only one is wanted."""
+    """A second call has begun, although the request allows only one."""
 
 
 class Transcript:
-    """The whitespace around a call belongs to its syntax, so trailing whitespace is held back."""
+    """The parts of a reply that have not been taken yet.
+
+    Invariants:
+    - Trailing whitespace waits in `_space`, because whitespace around a call is not text.
+    - Each entry of `_pending` is an event and a buffer for that event's text.
+    """
 
     def __init__(self, scanner: Scanner, *, parallel: bool) -> None:
-        self.whole_calls = 0
+        self.complete_calls = 0
         self._scanner = scanner
         self._parallel = parallel
-        self._pending: list[tuple[_Kind, StringIO]] = []
+        self._pending: list[tuple[Delta, StringIO]] = []
         self._space = StringIO()
         self._has_text = self._follows_call = False
         self._started_calls = 0
-        self._arguments: _Kind | None = None  # set while a call is open
-        self._open_call_at: int | None = None  # in `_pending`, until its start is taken
+        self._arguments: ToolArgumentsDelta | None = None  # set while a call is open
+        self._open_call_at: int | None = None  # its index in `_pending`, until its start is taken
 
     def take(self) -> list[Delta]:
         pending, self._pending, self._open_call_at = self._pending, [], None
-        return [kind(text.getvalue()) for kind, text in pending]
+        return [
+            structs.replace(delta, text=text.getvalue()) if text.tell() else delta
+            for delta, text in pending
+        ]
 
     def reasoning(self, text: str) -> None:
         if body := text.rstrip("\n"):
-            self._add(ReasoningDelta, self._take_space() + body)
+            self._add(_REASONING, self._take_space() + body)
         self._space.write(text[len(body) :])
 
     def end_reasoning(self) -> None:
@@ -50,20 +58,20 @@ class Transcript:
         if body := text.rstrip():
             held = self._take_space() + body
             is_first = self._follows_call and not self._has_text
-            self._add(TextDelta, held.lstrip() if is_first else held)
+            self._add(_TEXT, held.lstrip() if is_first else held)
             self._has_text, self._follows_call = True, False
         self._space.write(text[len(body) :])
 
     def end_text(self) -> None:
         if (space := self._take_space()) and not self._follows_call:
-            self._add(TextDelta, space)
+            self._add(_TEXT, space)
 
     def start_call(self, name: str) -> None:
-        if self.whole_calls and not self._parallel:
+        if self.complete_calls and not self._parallel:
             raise ExtraCallError
         self._open_call_at = len(self._pending)
-        self._add(partial(ToolCallStarted, self._started_calls), name)
-        self._arguments = partial(ToolArgumentsDelta, self._started_calls)
+        self._add(ToolCallStarted(self._started_calls, name), "")
+        self._arguments = ToolArgumentsDelta(self._started_calls, "")
         self._started_calls += 1
 
     def arguments(self, text: str) -> None:
@@ -71,14 +79,14 @@ class Transcript:
         self._add(self._arguments, text)
 
     def end_call(self) -> None:
-        self.whole_calls += 1
+        self.complete_calls += 1
         self._arguments = self._open_call_at = None
         self._follows_call = True
         self._take_space()
-        self._scanner.start_recording()  # Whatever goes wrong later, this call stands.
+        self._scanner.start_recording()  # A later mismatch must not undo this call.
 
     def abandon_call(self) -> None:
-        """Gives back as text what was read since the last whole call."""
+        """Emit as text everything that was read since the last complete call."""
         if self._open_call_at is not None:
             del self._pending[self._open_call_at :]
             self._started_calls -= 1
@@ -90,7 +98,7 @@ class Transcript:
             self._space = StringIO()
         return space
 
-    def _add(self, kind: _Kind, text: str) -> None:
-        if not self._pending or self._pending[-1][0] is not kind:
-            self._pending.append((kind, StringIO()))
+    def _add(self, delta: Delta, text: str) -> None:
+        if not self._pending or self._pending[-1][0] is not delta:
+            self._pending.append((delta, StringIO()))
         self._pending[-1][1].write(text)

@@ -1,1 +1,1 @@
-"""Between text and tokens. Never imports torch."""
+"""The tokenizer, the chat template and the detokenizer."""

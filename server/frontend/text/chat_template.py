@@ -1,7 +1,7 @@
-"""Chat templates, rendered as transformers renders them. A template is untrusted code.
+"""Renders chat templates as transformers does, while treating them as untrusted code.
 
-Ordinary templates and chats render here, under a meter. What the meter will not allow is rendered
-again in a child process, under the stated limits. Both give the same text.
+A template first renders in this process, under a meter. If it exceeds the meter's budget, it
+renders again in a child process, under the documented limits. Both give the same text.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,6 +13,7 @@ from jinja2 import TemplateSyntaxError, UndefinedError
 
 from server.errors import LaunchError
 from server.frontend.errors import TextError
+from server.frontend.text import template_process
 from server.frontend.text.template_meter import MeteredTemplate, OverBudgetError
 
 if TYPE_CHECKING:
@@ -20,7 +21,8 @@ if TYPE_CHECKING:
 
 _Messages = Sequence[Mapping[str, object]]
 
-_REMEDY = "Mend it, or give another with --chat-template."
+_REMEDY = "Fix it, or give another with --chat-template."
+# The meter's budgets, in characters and CPU seconds: on the event loop, and on a thread.
 _QUICK_SIZE, _QUICK_S = 2**18, 0.005
 _METERED_SIZE, _METERED_S = 2**23, 0.1
 _MESSAGE_CHARS = 1000
@@ -36,7 +38,7 @@ class ChatTemplate:
         *,
         for_tools: bool = False,
     ) -> None:
-        """Compiles and tries the template, so that a broken one fails the start, not a request."""
+        """Compile and try the template, so that a broken one fails the start and not a request."""
         self.source = source
         self._defaults: dict[str, object] = {
             **special_tokens,
@@ -47,9 +49,9 @@ class ChatTemplate:
         try:
             with suppress(OverBudgetError):
                 self._metered = MeteredTemplate(source)
-            self._try_out()
+            self._trial_render()
         except TextError:
-            pass  # It works, and wants another shape of conversation.
+            pass  # The template works, but refuses this shape of conversation.
         except TemplateSyntaxError as error:
             raise LaunchError(
                 f"The chat template in {origin} has an error on line {error.lineno}: "
@@ -62,17 +64,17 @@ class ChatTemplate:
 
     @property
     def is_for_reranking(self) -> bool:
-        """Whether it is a reranker's. Those for SGLang take two messages in order, of any role."""
-        return self.names_rerank_roles or self._quotes("yes", "no")
+        """Detect a reranker's template. SGLang's ignore roles, so look for their answers too."""
+        return self.names_rerank_roles or self._has_literals("yes", "no")
 
     @property
     def names_rerank_roles(self) -> bool:
-        """As a reranker's does for sentence-transformers and vLLM."""
-        return self._quotes(*_RERANK_ROLES)
+        """Detect the roles that reranker templates for sentence-transformers and vLLM use."""
+        return self._has_literals(*_RERANK_ROLES)
 
     @cached_property
     def abilities(self) -> "TemplateAbilities":
-        """The first use blocks as `render` does."""
+        """Probe what the template can show. The first access blocks, as `render` does."""
         from server.frontend.text.template_probes import probe_abilities
 
         return probe_abilities(self)
@@ -80,31 +82,40 @@ class ChatTemplate:
     def render(
         self, messages: _Messages, add_generation_prompt: bool, variables: Mapping[str, object]
     ) -> str:
-        """May block for up to the time limit, so call it off the event loop."""
-        with _blaming_the_request():
-            return self._render(self._variables(messages, add_generation_prompt, variables))
+        """Render a chat. This can block for seconds, so call it off the event loop."""
+        with _as_text_errors():
+            return self._render(self._context(messages, add_generation_prompt, variables))
 
     def render_if_quick(
         self, messages: _Messages, add_generation_prompt: bool, variables: Mapping[str, object]
     ) -> str | None:
-        """For a small chat, on the event loop. Gives up after a few milliseconds."""
-        merged = self._variables(messages, add_generation_prompt, variables)
-        with _blaming_the_request():
+        """Render a small chat on the event loop, or return None after a few milliseconds."""
+        merged = self._context(messages, add_generation_prompt, variables)
+        with _as_text_errors():
             return self._render_metered(merged, _QUICK_SIZE, _QUICK_S)
 
-    def _quotes(self, *words: str) -> bool:
+    def probe(
+        self, messages: _Messages, add_generation_prompt: bool = True, **variables: object
+    ) -> str:
+        """Render a sample chat to learn how the template behaves. Return "" if it is refused."""
+        try:
+            return self.render(messages, add_generation_prompt, variables)
+        except TextError:
+            return ""
+
+    def _has_literals(self, *words: str) -> bool:
         return all(f'"{word}"' in self.source or f"'{word}'" in self.source for word in words)
 
-    def _try_out(self) -> None:
+    def _trial_render(self) -> None:
         try:
-            self._render(self._variables([{"role": "user", "content": "Hello"}], True, {}))
+            self._render(self._context([{"role": "user", "content": "Hello"}], True, {}))
         except UndefinedError:
             if not self.is_for_reranking:
                 raise
             pair = [{"role": role, "content": "Hello"} for role in _RERANK_ROLES]
-            self._render(self._variables(pair, False, {}))
+            self._render(self._context(pair, False, {}))
 
-    def _variables(
+    def _context(
         self, messages: _Messages, add_generation_prompt: bool, variables: Mapping[str, object]
     ) -> dict[str, object]:
         chat = {"messages": messages, "add_generation_prompt": add_generation_prompt}
@@ -113,8 +124,6 @@ class ChatTemplate:
     def _render(self, variables: Mapping[str, object]) -> str:
         if (text := self._render_metered(variables, _METERED_SIZE, _METERED_S)) is not None:
             return text
-        from server.frontend.text import template_process  # Most servers never need it.
-
         return template_process.render(self.source, variables)
 
     def _render_metered(
@@ -129,10 +138,10 @@ class ChatTemplate:
 
 
 @contextmanager
-def _blaming_the_request() -> Iterator[None]:
+def _as_text_errors() -> Iterator[None]:
     try:
         yield
-    except OSError:  # No child could be started, which is no fault of the request.
+    except OSError:  # The child process could not start, which is not the request's fault.
         raise
     except Exception as error:  # A template can raise anything on input that it did not expect.
         reason = str(error)[:_MESSAGE_CHARS]

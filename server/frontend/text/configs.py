@@ -1,4 +1,4 @@
-"""The small files that describe a tokenizer, and the parts of them that we use."""
+"""Reads the keys that we use from the tokenizer's, the model's and the generation configs."""
 
 import logging
 from pathlib import Path
@@ -19,7 +19,7 @@ _SAMPLING = {
     "min_p": Annotated[float, Meta(ge=0, le=1)],
     "repetition_penalty": Annotated[float, Meta(gt=0)],
 }
-# What else changes the text of transformers' generate(), with the value that does not.
+# Keys that change the output of transformers' generate() but not ours, with their neutral values.
 _NOT_APPLIED = {
     **dict.fromkeys(("num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"), 1),
     **dict.fromkeys(("penalty_alpha", "epsilon_cutoff", "eta_cutoff", "no_repeat_ngram_size"), 0),
@@ -36,7 +36,7 @@ class EndTokens(Struct):
 
 
 class ModelKeys(Struct):
-    """Of config.json."""
+    """The keys of config.json that select the tokenizer class."""
 
     model_type: str = ""
     tokenizer_class: str | None = None
@@ -62,16 +62,20 @@ def read_optional_json(path: Path) -> dict[str, Any]:
 
 
 def read_optional(path: Path, kind: type[_Config]) -> _Config:
-    """An absent file reads as an empty one."""
+    """Parse a JSON file, treating a missing file as an empty one."""
     return parse(read_optional_json(path), kind, path)
 
 
 def read_sampling_defaults(folder: Path) -> dict[str, float]:
-    """transformers saves values that no sampler can use. One of those is no reason not to start."""
+    """Read the checkpoint's sampling defaults.
+
+    An invalid value only causes a warning, because transformers saves values that no sampler can
+    use.
+    """
     if not (path := folder / "generation_config.json").exists():
-        path = folder / "config.json"  # where older saves have these keys
+        path = folder / "config.json"  # Older checkpoints keep these keys here.
     stored, defaults = read_optional_json(path), {}
-    if stored.get("top_k") == 0:  # transformers' word for no limit
+    if stored.get("top_k") == 0:  # In transformers, 0 means no limit.
         del stored["top_k"]
     for name, kind in _SAMPLING.items():
         if stored.get(name) is not None:
@@ -81,6 +85,7 @@ def read_sampling_defaults(folder: Path) -> dict[str, float]:
                 logger.warning("%s in %s is ignored: %s", name, path, error)
     if stored.get("do_sample") is False:  # transformers then ignores the temperature
         defaults["temperature"] = 0.0
-    if ignored := [k for k, v in _NOT_APPLIED.items() if stored.get(k) and stored[k] != v]:
+    ignored = [key for key in _NOT_APPLIED if stored.get(key) and stored[key] != _NOT_APPLIED[key]]
+    if ignored:
         logger.warning("These keys of %s are not applied: %s", path, ", ".join(ignored))
     return defaults

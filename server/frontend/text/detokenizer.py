@@ -1,21 +1,21 @@
-"""Tokens to text as they arrive, at a constant cost for each."""
+"""Converts tokens to text as they arrive, at a constant cost per token."""
 
 import codecs
 from bisect import bisect_left
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:  # Probes import this module, and must not wait for the tokenizer's libraries.
+if TYPE_CHECKING:  # /health needs this module, and must not wait for the tokenizer's libraries.
     from server.frontend.text.tokenizer import Tokenizer
 
 
 class Detokenizer:
-    """A character waits until all its bytes have come. An invalid byte is replaced at once."""
+    """Holds back a character until all its bytes arrive, but replaces an invalid byte at once."""
 
     def __init__(
         self, tokenizer: "Tokenizer", *, skip_special_tokens: bool, markers: Sequence[str] = ()
     ) -> None:
-        """`markers` are never skipped."""
+        """Keep the special tokens in `markers` even when skipping, since a parser needs them."""
         self._token_bytes = tokenizer.token_bytes
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
         if markers:
@@ -30,7 +30,7 @@ class Detokenizer:
 
 
 class StopStrings:
-    """Passes text through up to the first stop string, holding back what may yet begin one."""
+    """Passes text through until a stop string, holding back any suffix that could begin one."""
 
     def __init__(self, stops: Sequence[str], *, keep_match: bool) -> None:
         self.matched: str | None = None
@@ -40,21 +40,25 @@ class StopStrings:
         self._held = ""
 
     def push(self, text: str) -> str:
-        """The text that is now safe to show. Once `matched` is set, that was the last."""
+        """Return the text that is safe to show. Do not call it again once `matched` is set."""
         text, self._held = self._held + text, ""
         if self._initials.isdisjoint(text):
             return text
-        # The first to be complete wins, so the cut does not depend on how the text was split.
-        found = [(at + len(s), at, s) for s in self._stops if (at := text.find(s)) >= 0]
+        # The match that ends first wins, so the result does not depend on token boundaries.
+        found = [
+            (index + len(stop), index, stop)
+            for stop in self._stops
+            if (index := text.find(stop)) >= 0
+        ]
         if found:
             end, start, self.matched = min(found)
             return text[: end if self._keep_match else start]
         for start, char in enumerate(text):
             if char in self._initials:
                 tail = text[start:]
-                # If any stop string begins with the tail, the next in sorted order does.
-                at = bisect_left(self._stops, tail)
-                if at < len(self._stops) and self._stops[at].startswith(tail):
+                # If any stop string begins with the tail, the next one in sorted order does.
+                index = bisect_left(self._stops, tail)
+                if index < len(self._stops) and self._stops[index].startswith(tail):
                     self._held = tail
                     return text[:start]
         return text

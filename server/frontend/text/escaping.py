@@ -1,14 +1,14 @@
-"""Keeps a special token that someone has spelled in a message from becoming that token.
+"""Keeps the text of a special token in a user's message from becoming that token.
 
-A random string is put inside each such spelling, where it survives any template. The rendered chat
-then goes to a second tokenizer, which looks for special tokens first, and only then takes the
-string out. So the spelling is tokenized as ordinary text, together with the text around it.
+A random string, the gap, is inserted into each such text, and survives any template. A second
+tokenizer then encodes the rendered chat: it matches special tokens first, and only then removes the
+gaps. The escaped text is therefore tokenized as ordinary text, with the text around it.
 """
 
 import re
 import secrets
-from collections.abc import Iterable, Mapping
-from itertools import groupby, pairwise
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import count, groupby, pairwise
 from typing import Any
 
 import tokenizers
@@ -17,78 +17,84 @@ from tokenizers import AddedToken, normalizers
 from server.frontend import limits
 from server.frontend.errors import TextError
 
-_WINDOW_CHARS = 2**16  # A search holds the GIL, so it takes a long text in parts.
+_WINDOW_CHARS = 2**16  # A search holds the GIL, so a long text is searched in windows.
 
 
 class Escaper:
-    def __init__(self, backend: tokenizers.Tokenizer, turns: str) -> None:
-        """`turns` is a rendered chat. Some vocabularies do not call its markers special."""
+    def __init__(self, backend: tokenizers.Tokenizer, sample_chat: str) -> None:
+        """Escape special tokens, and the markers in `sample_chat` that are not flagged as such."""
         added = backend.get_added_tokens_decoder()
         spellings = {
             text
             for token in added.values()
             if len(text := token.content) > 1
-            and (token.special or (text[0] in "<[" and text in turns))
+            and (token.special or (text[0] in "<[" and text in sample_chat))
         }
-        self._pattern = re.compile(f"(?={_any_of(spellings)})" if spellings else "(?!)")
+        self._pattern = re.compile(f"(?={_trie_pattern(spellings)})" if spellings else "(?!)")
         self._longest = max(map(len, spellings), default=0)
-        # Digits, since no filter changes them. The first never recurs, so it cannot overlap itself.
+        # No template filter changes digits. The 9 occurs only once, so two gaps cannot overlap.
         self._gap = "9" + "".join(secrets.choice("012345678") for _ in range(15))
 
         self._backend = tokenizers.Tokenizer(backend.model)  # shares the vocabulary
         steps = [normalizers.Replace(self._gap, ""), backend.normalizer]
-        self._backend.normalizer = normalizers.Sequence([s for s in steps if s is not None])
+        self._backend.normalizer = normalizers.Sequence(list(filter(None, steps)))
         self._backend.pre_tokenizer = backend.pre_tokenizer
-        self._backend.add_tokens([_matched_first(token) for token in added.values()])
-        self._ids = {self._backend.token_to_id(token.content): at for at, token in added.items()}
+        self._backend.add_tokens([_matched_before_normalizing(token) for token in added.values()])
+        self._original_ids = {
+            self._backend.token_to_id(token.content): id for id, token in added.items()
+        }
 
     def escape(self, value: Any) -> Any:
-        """A copy of a JSON value, with every string escaped."""
-        count = 0
-
-        def escape_text(text: str) -> str:
-            nonlocal count
-            cuts = []
-            for start in range(0, len(text), _WINDOW_CHARS):
-                end = start + _WINDOW_CHARS
-                found = self._pattern.finditer(text, start, end + self._longest)
-                cuts += [match.start() + 1 for match in found if match.start() < end]
-                if count + len(cuts) > limits.SPELLED_TOKENS:
-                    raise TextError(
-                        f"The chat spells more than the limit of {limits.SPELLED_TOKENS:,} special "
-                        "tokens."
-                    )
-            count += len(cuts)
-            return self._gap.join(text[start:end] for start, end in pairwise([0, *cuts, None]))
-
-        def walk(value: Any) -> Any:
-            if isinstance(value, str):
-                return escape_text(value)
-            if isinstance(value, Mapping):
-                return {escape_text(key): walk(item) for key, item in value.items()}
-            return [walk(item) for item in value] if isinstance(value, list | tuple) else value
-
-        return walk(value)
+        """Return a copy of a JSON value in which every string is escaped."""
+        return self._escape_value(value, count(1))
 
     def is_escaped(self, text: str) -> bool:
         return self._gap in text
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        assert not add_special_tokens  # A template writes its own.
+        assert not add_special_tokens  # A template writes its own BOS.
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=False)
-        return [self._ids.get(token, token) for token in encoding.ids]
+        return [self._original_ids.get(token, token) for token in encoding.ids]
+
+    def _escape_value(self, value: Any, match_counter: Iterator[int]) -> Any:
+        if isinstance(value, str):
+            return self._escape_text(value, match_counter)
+        if isinstance(value, Mapping):
+            return {
+                self._escape_text(key, match_counter): self._escape_value(item, match_counter)
+                for key, item in value.items()
+            }
+        if isinstance(value, list | tuple):
+            return [self._escape_value(item, match_counter) for item in value]
+        return value
+
+    def _escape_text(self, text: str, match_counter: Iterator[int]) -> str:
+        cuts = []
+        for start in range(0, len(text), _WINDOW_CHARS):
+            end = start + _WINDOW_CHARS
+            for match in self._pattern.finditer(text, start, end + self._longest):
+                if match.start() >= end:
+                    break
+                if next(match_counter) > limits.SPELLED_TOKENS:
+                    limit = f"the limit of {limits.SPELLED_TOKENS:,} special tokens"
+                    raise TextError(f"The chat spells more than {limit}.")
+                cuts.append(match.start() + 1)
+        return self._gap.join(text[start:end] for start, end in pairwise([0, *cuts, None]))
 
 
-def _matched_first(token: AddedToken) -> AddedToken:
+def _matched_before_normalizing(token: AddedToken) -> AddedToken:
     edges = {"single_word": token.single_word, "lstrip": token.lstrip, "rstrip": token.rstrip}
     return AddedToken(token.content, normalized=False, **edges)
 
 
-def _any_of(spellings: Iterable[str]) -> str:
-    """A pattern in the shape of a trie, so that a thousand spellings cost little more than one."""
+def _trie_pattern(spellings: Iterable[str]) -> str:
+    """Build a regex shaped as a trie, so that a thousand spellings cost little more than one."""
     ordered = sorted(spellings)
     if len(ordered) == 1 or not ordered[0]:
         return re.escape(ordered[0])
     groups = groupby(ordered, key=lambda spelling: spelling[0])
-    branches = [re.escape(char) + _any_of(each[1:] for each in group) for char, group in groups]
+    branches = [
+        re.escape(char) + _trie_pattern(spelling[1:] for spelling in group)
+        for char, group in groups
+    ]
     return f"(?:{'|'.join(branches)})"

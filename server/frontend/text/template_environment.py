@@ -1,4 +1,4 @@
-"""Jinja, set up as transformers sets it up for chat templates."""
+"""Configures Jinja as transformers does for chat templates."""
 
 import json
 from datetime import datetime
@@ -13,7 +13,7 @@ from server.frontend.errors import TextError
 
 
 class ChatEnvironment(ImmutableSandboxedEnvironment):
-    """The sandbox keeps a template from Python's internals, but does not bound its cost."""
+    """The sandbox hides Python's internals from a template, but does not bound its cost."""
 
     def __init__(self) -> None:
         super().__init__(
@@ -27,7 +27,7 @@ class ChatEnvironment(ImmutableSandboxedEnvironment):
 
 
 class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's words for training; here it only renders them."""
+    """Renders the body of `{% generation %}`, which marks the assistant's text for training."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -44,7 +44,7 @@ def _tojson(
     separators: Any = None,
     sort_keys: bool = False,
 ) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
+    """Replace Jinja's filter, whose HTML escapes and sorted keys no model was trained on."""
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )

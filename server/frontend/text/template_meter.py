@@ -1,8 +1,8 @@
-"""Renders a chat template in this process, for as long as that is sure to be cheap.
+"""Renders a chat template in this process, for as long as the render is certain to be cheap.
 
 Python cannot interrupt one long operation, such as `9**(9**9)`. So only operations whose cost is
-known beforehand run here, and each is charged to a budget. Any other operation, or a spent budget,
-raises `OverBudgetError`, and the caller renders again in a process that it can kill.
+known in advance run here, and each is charged to a budget. Any other operation, or an exhausted
+budget, raises `OverBudgetError`. `ChatTemplate` then renders in a process that it can kill.
 """
 
 import gc
@@ -18,10 +18,10 @@ from jinja2.visitor import NodeTransformer
 
 from server.frontend.text.template_environment import ChatEnvironment, raise_exception, strftime_now
 
-_METER = " meter"  # No variable in a template can have a space in its name.
+_METER = " meter"  # The space keeps a template from naming this variable.
 _MAX_SOURCE_CHARS = 2**16
 _MAX_DEPTH = 32
-_ITEM_SIZE = 32  # what an item of a list or a dict counts as, in characters
+_ITEM_SIZE = 32  # the charge for one item of a list or a dict, in characters
 _SCALARS = (float, Undefined)
 _COLLECTIONS = (list, tuple, range, ItemsView, KeysView, ValuesView)
 
@@ -117,7 +117,7 @@ def _is_small_int(value: object) -> bool:
 
 class MeteredTemplate:
     def __init__(self, source: str) -> None:
-        """Raises Jinja's error for bad syntax, and `OverBudgetError` for a source too large."""
+        """Compile `source`. Raise `OverBudgetError` if it is too large to compile here."""
         if len(source) > _MAX_SOURCE_CHARS:
             raise OverBudgetError
         environment = _MeteredEnvironment()
@@ -125,51 +125,51 @@ class MeteredTemplate:
         self._template = environment.from_string(tree.set_environment(environment))
 
     def render(self, variables: Mapping[str, object], *, size: int, seconds: float) -> str:
-        """`size` is the budget of characters, both read and built."""
+        """Render within a budget of `size` characters, read or built, and `seconds` of CPU time."""
         return self._template.render({**variables, _METER: _Meter(size, seconds)})
 
 
 class _AddCharges(NodeTransformer):
-    """Wraps in a charge whatever a template can use to repeat, to build or to print."""
+    """Wraps a charge around every node with which a template can repeat, build or print."""
 
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
         if isinstance(node, nodes.For | nodes.Macro | nodes.CallBlock):
             literals = node.find_all((nodes.TemplateData, nodes.Const))
-            size = sum(len(str(getattr(each, each.fields[0]))) for each in literals)
+            size = sum(len(str(getattr(literal, literal.fields[0]))) for literal in literals)
             super().generic_visit(node)
-            node.body.insert(0, nodes.ExprStmt(_apply(" spend", nodes.Const(size))))
+            node.body.insert(0, nodes.ExprStmt(_with_filter(" spend", nodes.Const(size))))
             if isinstance(node, nodes.For) and isinstance(node.test, nodes.Expr):
-                node.test = _apply(" tick", node.test)
+                node.test = _with_filter(" tick", node.test)
             return node
         super().generic_visit(node)
         if isinstance(node, nodes.Output | nodes.Concat):
-            node.nodes = [_charged(child) for child in node.nodes]
+            node.nodes = [_with_charge(child) for child in node.nodes]
         elif isinstance(node, nodes.Add):
-            node.left, node.right = _charged(node.left), _charged(node.right)
+            node.left, node.right = _with_charge(node.left), _with_charge(node.right)
         elif isinstance(node, nodes.Compare):
-            return _apply(" tick", node)
+            return _with_filter(" tick", node)
         elif isinstance(node, nodes.List | nodes.Dict) or (
             isinstance(node, nodes.Tuple) and node.ctx == "load"
         ):
-            return _charged(node)
+            return _with_charge(node)
         elif isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice):
-            return _apply(" copy", node)
+            return _with_filter(" copy", node)
         return node
 
 
-def _apply(name: str, node: nodes.Expr) -> nodes.Expr:
+def _with_filter(name: str, node: nodes.Expr) -> nodes.Expr:
     return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno or 1)
 
 
-def _charged(node: nodes.Expr) -> nodes.Expr:
-    # A literal is charged by its loop or macro, and a sum through its terms.
+def _with_charge(node: nodes.Expr) -> nodes.Expr:
+    # A literal is charged by its loop or macro, and a sum is charged for its terms.
     is_paid = isinstance(node, nodes.TemplateData | nodes.Const | nodes.Add | nodes.Concat)
-    return node if is_paid else _apply(" charge", node)
+    return node if is_paid else _with_filter(" charge", node)
 
 
-class _Namespace(Namespace):
+class _OpaqueNamespace(Namespace):
     def __repr__(self) -> str:
-        return "<Namespace>"  # Nested ones could print to any length, in an error's message.
+        return "<Namespace>"  # Nested namespaces could make an error message of any length.
 
 
 class _MeteredEnvironment(ChatEnvironment):
@@ -183,7 +183,7 @@ class _MeteredEnvironment(ChatEnvironment):
         for name in self.tests.keys() - _FREE_TESTS:
             self.tests[name] = _metered_test(plain, name)
         self.filters.update({" spend": _spend, " tick": _tick, " charge": _charge, " copy": _copy})
-        self.globals["namespace"] = _Namespace
+        self.globals["namespace"] = _OpaqueNamespace
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if operator == "*" and isinstance(left, str) and isinstance(right, int):
@@ -195,23 +195,23 @@ class _MeteredEnvironment(ChatEnvironment):
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         meter: _Meter = context[_METER]
         meter.spend(len(args))
-        given = {key: value for key, value in kwargs.items() if not key.endswith("_vars")}
+        template_kwargs = {key: value for key, value in kwargs.items() if not key.endswith("_vars")}
         if isinstance(function, BuiltinMethodType) and isinstance(function.__self__, str | dict):
             if function.__name__ in _TEXT_METHODS:
-                meter.charge_call(function.__self__, args, given)
+                meter.charge_call(function.__self__, args, template_kwargs)
             elif function.__name__ not in _FREE_METHODS:
                 raise OverBudgetError
         elif function is raise_exception or function is strftime_now:
-            meter.charge_call("", args, given)
+            meter.charge_call("", args, template_kwargs)
         elif isinstance(function, Macro):
             if function.catch_varargs or function.catch_kwargs:  # These build uncharged tuples.
                 raise OverBudgetError
-        elif function is not _Namespace and function is not self.globals["range"]:
+        elif function is not _OpaqueNamespace and function is not self.globals["range"]:
             raise OverBudgetError
         return super().call(context, function, *args, **kwargs)
 
 
-# Everything below takes the context, which also keeps Jinja from running it at compile time.
+# Every filter and test below takes the context, which stops Jinja from calling it at compile time.
 
 
 def _metered_filter(plain: ChatEnvironment, name: str) -> Callable[..., Any]:
@@ -219,7 +219,7 @@ def _metered_filter(plain: ChatEnvironment, name: str) -> Callable[..., Any]:
     def call(context: Context, subject: Any, /, *args: Any, **kwargs: Any) -> Any:
         meter: _Meter = context[_METER]
         if name in _ITEM_FILTERS:
-            if isinstance(subject, Iterator):  # from another of these, so it has been paid for
+            if isinstance(subject, Iterator):  # Another item filter made it, and was charged.
                 subject = list(subject)
             elif isinstance(subject, str):
                 meter.spend(_ITEM_SIZE * len(subject))

@@ -14,12 +14,12 @@ from server.frontend.text.template_environment import ChatEnvironment
 
 
 class TemplateFailedError(Exception):
-    """The template broke, or passed a limit. It did not refuse the chat with `raise_exception`."""
+    """The template crashed or exceeded a limit, as opposed to calling `raise_exception`."""
 
 
 def render(source: str, variables: Mapping[str, object]) -> str:
-    """Blocks for up to the time limit."""
-    import msgspec  # The child has no use for it.
+    """Render `source` in a new process, blocking for up to the time limit."""
+    import msgspec  # Imported here so that the child, which runs this module, starts faster.
 
     try:
         child = subprocess.run(
@@ -28,7 +28,7 @@ def render(source: str, variables: Mapping[str, object]) -> str:
             capture_output=True,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
             timeout=limits.TEMPLATE_SECONDS,
-            process_group=0,  # Ctrl-C must not end a request that is being drained.
+            process_group=0,  # Ctrl-C must not kill a request that is draining.
             check=True,
         )
     except subprocess.TimeoutExpired:
@@ -43,7 +43,7 @@ def render(source: str, variables: Mapping[str, object]) -> str:
     return text
 
 
-def _render_here(source: str, variables: dict[str, Any]) -> tuple[str, str]:
+def _render_in_child(source: str, variables: dict[str, Any]) -> tuple[str, str]:
     try:
         text = ChatEnvironment().from_string(source).render(variables)
     except MemoryError:
@@ -63,5 +63,5 @@ def _lower_limit(kind: int, value: int) -> None:
 if __name__ == "__main__":
     _lower_limit(resource.RLIMIT_DATA, limits.TEMPLATE_MEMORY_BYTES)
     _lower_limit(resource.RLIMIT_CPU, limits.TEMPLATE_SECONDS + 1)  # in case the parent is killed
-    reply = _render_here(*json.load(sys.stdin.buffer))
+    reply = _render_in_child(*json.load(sys.stdin.buffer))
     sys.stdout.buffer.write(json.dumps(reply, ensure_ascii=False).encode(errors="replace"))

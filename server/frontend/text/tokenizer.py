@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer, with its end tokens, sampling defaults and chat template."""
+"""Loads a checkpoint's tokenizer, with its end tokens, sampling defaults and chat templates."""
 
 import os
 import re
@@ -29,26 +29,28 @@ if TYPE_CHECKING:
 
 BUILT_IN_TEMPLATES = Path(__file__).with_name("templates")
 
-# Byte-level BPE spells a printable byte as itself, and the others as U+0100 onwards.
+# Byte-level BPE writes a printable byte as itself, and the other bytes as U+0100 onwards.
 _PRINTABLE = (*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100))
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + rank): byte for rank, byte in enumerate(sorted({*range(0x100)} - {*_PRINTABLE}))
 }
-_BYTE_FALLBACK = re.compile("<0x([0-9A-Fa-f]{2})>")  # SentencePiece's spelling
+_BYTE_FALLBACK = re.compile("<0x([0-9A-Fa-f]{2})>")  # how SentencePiece writes a raw byte
 
 
 @dataclass(frozen=True, kw_only=True)
 class Tokenizer:
+    """The text half of a model snapshot. Caches live on it, so none can outlive its version."""
+
     backend: tokenizers.Tokenizer
     has_vocabulary: bool
     special_ids: frozenset[int]
     end_token_ids: frozenset[int]
-    turn_end_ids: frozenset[int]  # A chat stops at these too.
+    turn_end_ids: frozenset[int]  # additional stop tokens for chats
     sampling_defaults: Mapping[str, float]
     chat_template: ChatTemplate | None
-    tool_template: ChatTemplate | None  # for a chat with tools, where there is one apart
+    tool_template: ChatTemplate | None  # a separate template for chats with tools, if any
     chat_options: ChatOptions
-    marker_initials: frozenset[str]  # A text with none of these spells no special token.
+    marker_initials: frozenset[str]  # the first characters of all special tokens
     _token_bytes: dict[int, bytes] = field(default_factory=dict, init=False, repr=False)
 
     def encode(self, text: str | tuple[str, str], *, add_special_tokens: bool = True) -> list[int]:
@@ -62,28 +64,29 @@ class Tokenizer:
         return self.backend.decode_batch([token_ids], skip_special_tokens=skip_special_tokens)[0]
 
     def token_bytes(self, token_id: int) -> bytes:
-        """What the token adds to a text: perhaps part of a character; nothing if there is none."""
-        if (known := self._token_bytes.get(token_id)) is None:
-            known = self._token_bytes[token_id] = self._spell(token_id)
-        return known
+        """Return the bytes that a token adds to a text: possibly part of a character, or none."""
+        if (cached := self._token_bytes.get(token_id)) is None:
+            cached = self._token_bytes[token_id] = self._decode_bytes(token_id)
+        return cached
 
     @cached_property
     def escaper(self) -> "Escaper":
-        """The first use renders a chat, so it belongs off the event loop."""
+        """Build the escaper. The first access renders a chat, so make it off the event loop."""
         from server.frontend.text.escaping import Escaper
-        from server.frontend.text.template_probes import probe_turns
 
-        return Escaper(self.backend, probe_turns(self.chat_template) if self.chat_template else "")
+        template, chat = self.chat_template, _sample_chat("Hi", "end_probe")
+        text = template.probe(chat, tools=None) if template else ""
+        return Escaper(self.backend, text.partition("end_probe")[0])
 
-    def _spell(self, token_id: int) -> bytes:
+    def _decode_bytes(self, token_id: int) -> bytes:
         alone = self.backend.decode([token_id], skip_special_tokens=False)
-        if "\ufffd" in alone:  # The library returns text only, so read the vocabulary's spelling.
+        if "\ufffd" in alone:  # The library cannot return bytes, so decode the piece here.
             piece = self.backend.id_to_token(token_id) or ""
             if fallback := _BYTE_FALLBACK.fullmatch(piece):
                 return bytes.fromhex(fallback[1])
             if _BYTE_OF.keys() >= set(piece):
                 return bytes(_BYTE_OF[char] for char in piece)
-        # A SentencePiece decoder strips the space from the first token, so take a second one.
+        # A SentencePiece decoder strips the space from the first token, so decode it twice.
         twice = self.backend.decode([token_id, token_id], skip_special_tokens=False)
         return twice[len(alone) :].encode()
 
@@ -97,12 +100,15 @@ def load_tokenizer(
     config_overrides: Mapping[str, object] | None = None,
     chat_options: ChatOptions | None = None,
 ) -> Tokenizer:
-    """`chat_template` is a file or a template's name. Unless `required`, ids alone will do."""
+    """Load the tokenizer. `chat_template` is a template's name or the path of a Jinja file.
+
+    If `required` is false, a missing vocabulary gives a tokenizer that accepts only token ids.
+    """
     has_vocabulary = bool(vocabulary_file(lambda name: (tokenizer_folder / name).exists()))
     if required and not has_vocabulary:
         raise LaunchError(
-            f"{tokenizer_folder} has no tokenizer.json. Give a folder or hub model that has this "
-            "model's with --tokenizer-path."
+            f"{tokenizer_folder} has no tokenizer.json. Set --tokenizer-path to a folder or hub "
+            "model that has this model's tokenizer."
         )
     content = read_optional_json(path := tokenizer_folder / "tokenizer_config.json")
     config = parse(content, TokenizerConfig, path)
@@ -122,47 +128,52 @@ def load_tokenizer(
         None if chat_template else _choose_template(tokenizer_folder, config, None, "tool_use")
     )
     added = backend.get_added_tokens_decoder()
+    special = {token_id: token for token_id, token in added.items() if token.special}
     for_chats = template and ChatTemplate(*template, special_tokens)
     return Tokenizer(
         backend=backend,
         has_vocabulary=has_vocabulary,
-        special_ids=frozenset(token_id for token_id, token in added.items() if token.special),
+        special_ids=frozenset(special),
         end_token_ids=frozenset(end_token_ids),
         turn_end_ids=_find_turn_end(for_chats, added) if for_chats else frozenset(),
         sampling_defaults=read_sampling_defaults(model_folder),
         chat_template=for_chats,
         tool_template=for_tools and ChatTemplate(*for_tools, special_tokens, for_tools=True),
         chat_options=chat_options or ChatOptions(),
-        marker_initials=frozenset("<[").union(t.content[:1] for t in added.values() if t.special),
+        marker_initials=frozenset("<[").union(token.content[:1] for token in special.values()),
     )
 
 
 def _find_turn_end(
     template: ChatTemplate, added: Mapping[int, tokenizers.AddedToken]
 ) -> frozenset[int]:
-    """The token that follows a reply, which a finetune often leaves out of its end tokens."""
-    turns = zip(("user", "assistant", "user"), ("Hello", "reply_probe", "Again"), strict=True)
-    try:
-        text = template.render([{"role": role, "content": said} for role, said in turns], False, {})
-    except TextError:
-        return frozenset()
+    """Find the token that follows a reply, which finetunes often omit from their end tokens."""
+    text = template.probe(_sample_chat("reply_probe", "Again"), add_generation_prompt=False)
     after = text.partition("reply_probe")[2].lstrip()
-    found = [id for id, token in added.items() if after.startswith(token.content)]
-    return frozenset(sorted(found, key=lambda id: len(added[id].content))[-1:])
+    matches = [token_id for token_id, token in added.items() if after.startswith(token.content)]
+    return frozenset(sorted(matches, key=lambda token_id: len(added[token_id].content))[-1:])
+
+
+def _sample_chat(reply: str, follow_up: str) -> list[dict[str, str]]:
+    turns = ("user", "Hello"), ("assistant", reply), ("user", follow_up)
+    return [{"role": role, "content": content} for role, content in turns]
 
 
 def _choose_template(
     folder: Path, config: TokenizerConfig, choice: str | None, default: str = "default"
 ) -> tuple[str, str] | None:
-    """A template's source, and the file that it came from."""
+    """Return a template's source and the file that it came from.
+
+    `choice` is tried as one of the tokenizer's templates, as a file, and then as a built-in name.
+    """
     origin = str(folder / "tokenizer_config.json")
     if isinstance(config.chat_template, str):
         templates = {"default": (config.chat_template, origin)}
     else:
-        templates = {each.name: (each.template, origin) for each in config.chat_template or ()}
+        templates = {named.name: (named.template, origin) for named in config.chat_template or ()}
     files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
-    if (own_file := folder / "chat_template.jinja").exists():
-        files["default"] = own_file
+    if (default_file := folder / "chat_template.jinja").exists():
+        files["default"] = default_file
 
     name = choice or default
     if name in files:

@@ -1,1 +1,1 @@
-"""From the files of a tokenizer to the ids that transformers gives, without importing it."""
+"""Rebuilds a tokenizer so that it gives transformers' token ids, without importing transformers."""

@@ -1,4 +1,4 @@
-"""transformers' tokenizer classes. Each keeps a file's vocabulary and merges, and sets the rest."""
+"""Mirrors transformers' tokenizer classes, which keep only the saved vocabulary and merges."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -18,10 +18,10 @@ _QWEN_WORDS = (
 
 class TokenizerClass(NamedTuple):
     is_byte_level: bool
-    named_tokens: Mapping[str, str]  # for the names that the files leave out
-    set_steps: Callable[[Tokenizer, TokenizerConfig], None]
-    resets_special_tokens: bool = False  # to be matched exactly, whatever the files say
-    adds_bos: bool | None = None  # if set, it outranks tokenizer.json on how a text starts and ends
+    named_tokens: Mapping[str, str]  # defaults for the names that the files omit
+    set_pipeline: Callable[[Tokenizer, TokenizerConfig], None]
+    resets_special_tokens: bool = False  # match them exactly, whatever flags the files give
+    adds_bos: bool | None = None  # if set, overrides the post-processor in tokenizer.json
 
 
 def _llama(backend: Tokenizer, config: TokenizerConfig) -> None:
@@ -81,7 +81,7 @@ _CLASSES = {
         True, _QWEN_TOKENS, partial(_qwen, r"[\p{L}\p{M}]", r"\p{M}")
     ),
 }
-# For these model types transformers distrusts the class that the files name.
+# For these model types transformers ignores the class that the files name.
 _FORCED = {
     "mistral": "",
     "qwen2": "Qwen2Tokenizer",
@@ -92,19 +92,21 @@ _FORCED = {
 
 
 def choose_class(model_type: str, declared: str | None) -> TokenizerClass | None:
-    """None if the files are to be used as they are."""
-    usual = "Qwen3_5Tokenizer" if model_type.startswith("qwen3_5") else "Qwen2Tokenizer"
-    name = _FORCED.get(model_type, declared or (usual if model_type.startswith("qwen") else ""))
+    """Return the class that transformers would use, or None to use the files unchanged."""
+    qwen_class = "Qwen3_5Tokenizer" if model_type.startswith("qwen3_5") else "Qwen2Tokenizer"
+    name = _FORCED.get(
+        model_type, declared or (qwen_class if model_type.startswith("qwen") else "")
+    )
     return _CLASSES.get(name.removesuffix("Fast"))
 
 
 def rebuild(model: Any, kind: TokenizerClass, config: TokenizerConfig) -> Tokenizer:
-    """Shares the BPE `model`, which is all that takes time to load."""
+    """Build a tokenizer of class `kind` that shares the BPE `model`, the only slow part to load."""
     model.dropout = model.unk_token = None
     model.ignore_merges = False
     model.byte_fallback = model.fuse_unk = not kind.is_byte_level
     backend = Tokenizer(model)
-    kind.set_steps(backend, config)
+    kind.set_pipeline(backend, config)
     return backend
 
 

@@ -1,4 +1,4 @@
-"""A folder's tokenizer, from tokenizer.json, vocab.json and merges.txt, or tokenizer.model."""
+"""Loads a vocabulary from tokenizer.json, vocab.json and merges.txt, or tokenizer.model."""
 
 import logging
 from collections.abc import Iterator
@@ -13,50 +13,55 @@ from server.errors import LaunchError
 from server.files import read_json, read_text, vocabulary_file
 from server.frontend.text.configs import ModelKeys, TokenizerConfig, read_optional
 from server.frontend.text.vocabulary.classes import TokenizerClass, choose_class, rebuild
+from server.frontend.text.vocabulary.sentencepiece import SentencePieceModel
 from server.frontend.text.vocabulary.side_files import SideTokens, read_side_tokens
 
 logger = logging.getLogger(__name__)
 
 
-class Vocabulary(NamedTuple):
+class LoadedVocabulary(NamedTuple):
     backend: Tokenizer
     named_tokens: dict[str, str]  # eos_token and the like
 
 
-def load_vocabulary(folder: Path, config: TokenizerConfig, content: dict[str, Any]) -> Vocabulary:
-    """`content` is all of tokenizer_config.json. With no vocabulary, the backend is empty."""
+def load_vocabulary(
+    folder: Path, config: TokenizerConfig, content: dict[str, Any]
+) -> LoadedVocabulary:
+    """Load the folder's vocabulary, or an empty one. `content` is all of tokenizer_config.json."""
     model = read_optional(folder / "config.json", ModelKeys)
     kind = choose_class(model.model_type, config.tokenizer_class or model.tokenizer_class)
     if (name := vocabulary_file(lambda name: (folder / name).exists())) is None:
-        return Vocabulary(Tokenizer(BPE()), _texts(read_side_tokens(folder, content, {})))
+        return LoadedVocabulary(
+            Tokenizer(BPE()), _named_texts(read_side_tokens(folder, content, {}))
+        )
     read = {"tokenizer.json": _from_json, "vocab.json": _from_merges}.get(name, _from_sentencepiece)
     backend, kind, tokens = read(folder / name, kind, config, content)
     _add_tokens(backend, tokens, folder)
     if kind and kind.resets_special_tokens:
         special = (*tokens.named.values(), *tokens.extra)
         backend.add_tokens([AddedToken(token.content, special=True) for token in special])
-    usual = kind.adds_bos if kind else None
-    if name != "tokenizer.json":  # which has its own word on this
-        bos = usual if config.add_bos_token is None else config.add_bos_token
-        _add_ends(backend, _texts(tokens), bos=bool(bos), eos=config.add_eos_token)
-    elif usual is not None:
-        _add_ends(backend, _texts(tokens), bos=usual, eos=False)
+    class_adds_bos = kind.adds_bos if kind else None
+    if name != "tokenizer.json":  # tokenizer.json has its own post-processor.
+        bos = class_adds_bos if config.add_bos_token is None else config.add_bos_token
+        _add_bos_eos(backend, _named_texts(tokens), bos=bool(bos), eos=config.add_eos_token)
+    elif class_adds_bos is not None:
+        _add_bos_eos(backend, _named_texts(tokens), bos=class_adds_bos, eos=False)
     backend.encode_special_tokens = config.split_special_tokens
-    return Vocabulary(backend, _texts(tokens))
+    return LoadedVocabulary(backend, _named_texts(tokens))
 
 
-_Read = tuple[Tokenizer, TokenizerClass | None, SideTokens]
+_ReadResult = tuple[Tokenizer, TokenizerClass | None, SideTokens]
 
 
 def _from_json(
     path: Path, kind: TokenizerClass | None, config: TokenizerConfig, content: dict[str, Any]
-) -> _Read:
+) -> _ReadResult:
     source = read_text(path)
-    with _blaming(path):
+    with _as_launch_error(path):
         saved = Tokenizer.from_str(source)
     saved.no_truncation()
     saved.no_padding()
-    # A class's steps over a vocabulary of another kind would give nonsense.
+    # A class's pipeline would produce nonsense on a vocabulary of the other kind.
     is_byte_level = isinstance(saved.decoder, decoders.ByteLevel) or _has_space_byte(saved)
     if kind and (kind.is_byte_level != is_byte_level or not isinstance(saved.model, BPE)):
         kind = None
@@ -72,21 +77,23 @@ def _from_json(
 
 
 def _has_space_byte(saved: Tokenizer) -> bool:
-    """Byte-level BPE spells a space as Ġ, and SentencePiece as ▁."""
+    """Detect byte-level BPE, which writes a space as Ġ where SentencePiece writes ▁."""
     return saved.token_to_id("Ġ") is not None and saved.token_to_id("▁") is None
 
 
 def _from_merges(
     path: Path, kind: TokenizerClass | None, config: TokenizerConfig, content: dict[str, Any]
-) -> _Read:
+) -> _ReadResult:
     if kind is None or not kind.is_byte_level:
         raise LaunchError(
-            f"Nothing says how to cut a text for {path}. Set tokenizer_class in "
+            f"No file says how to split a text for {path}. Set tokenizer_class in "
             "tokenizer_config.json to GPT2Tokenizer or Qwen2Tokenizer, or give --tokenizer-path."
         )
     ids, lines = read_json(path), read_text(path.with_name("merges.txt")).split("\n")
-    merges: list[Any] = [tuple(s.split(" ")) for s in lines if s and not s.startswith("#version")]
-    with _blaming(path):
+    merges: list[Any] = [
+        tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")
+    ]
+    with _as_launch_error(path):
         model = BPE(ids, merges)
     tokens = read_side_tokens(path.parent, content, kind.named_tokens)
     return rebuild(model, kind, config), kind, tokens
@@ -94,26 +101,24 @@ def _from_merges(
 
 def _from_sentencepiece(
     path: Path, kind: TokenizerClass | None, config: TokenizerConfig, content: dict[str, Any]
-) -> _Read:
-    from server.frontend.text.vocabulary.sentencepiece import SentencePieceModel
-
+) -> _ReadResult:
     model = SentencePieceModel(path)
     kind = None if kind and kind.is_byte_level else kind
     named = kind.named_tokens if kind else model.named_tokens()
     tokens = read_side_tokens(path.parent, content, named, model.symbols(user_defined=bool(kind)))
     if kind:
         return rebuild(model.bpe(), kind, config), kind, tokens
-    for id, token in tokens.added.items():  # matched in the raw text
+    for id, token in tokens.added.items():  # Match them before normalization.
         state: dict[str, Any] = token.__getstate__() | {"normalized": False}
         tokens.added[id] = AddedToken(**state)
     return model.backend(legacy=config.legacy is not False), None, tokens
 
 
 @contextmanager
-def _blaming(path: Path) -> Iterator[None]:
+def _as_launch_error(path: Path) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # The library raises nothing narrower.
+    except Exception as error:  # The library raises a bare Exception.
         raise LaunchError(
             f"{path} is not a valid tokenizer: {error}. Download it again, or give another with "
             "--tokenizer-path."
@@ -121,25 +126,26 @@ def _blaming(path: Path) -> Iterator[None]:
 
 
 def _add_tokens(backend: Tokenizer, tokens: SideTokens, folder: Path) -> None:
-    """A new token gets the next free id, whichever the files say."""
+    """Add the missing tokens. Each gets the next free id, whatever id the files give it."""
     present = backend.get_added_tokens_decoder().values()
     exact = set(map(repr, present))
-    wanted = [token for _, token in sorted(tokens.added.items()) if repr(token) not in exact]
-    texts = {token.content for token in (*present, *wanted)}
-    wanted += [t for t in (*tokens.named.values(), *tokens.extra) if t.content not in texts]
-    named = set(_texts(tokens).values())
-    for token in wanted:
+    missing = [token for _, token in sorted(tokens.added.items()) if repr(token) not in exact]
+    texts = {token.content for token in (*present, *missing)}
+    special = (*tokens.named.values(), *tokens.extra)
+    missing += [token for token in special if token.content not in texts]
+    named = set(_named_texts(tokens).values())
+    for token in missing:
         token.special = token.special or token.content in named
-    if wanted:
-        backend.add_tokens(wanted)
+    if missing:
+        backend.add_tokens(missing)
     for id, token in tokens.added.items():
-        if (given := backend.token_to_id(token.content)) != id:
+        if (actual_id := backend.token_to_id(token.content)) != id:
             message = "The files in %s give %r the id %d, but it gets %s, as under transformers"
-            logger.warning(message, folder, token.content, id, given)
+            logger.warning(message, folder, token.content, id, actual_id)
             break
 
 
-def _add_ends(backend: Tokenizer, named: dict[str, str], *, bos: bool, eos: bool) -> None:
+def _add_bos_eos(backend: Tokenizer, named: dict[str, str], *, bos: bool, eos: bool) -> None:
     first = ["bos_token"] * (bos and "bos_token" in named)
     last = ["eos_token"] * (eos and "eos_token" in named)
     ends = [(name, backend.token_to_id(named[name])) for name in first + last]
@@ -150,5 +156,5 @@ def _add_ends(backend: Tokenizer, named: dict[str, str], *, bos: bool, eos: bool
     )
 
 
-def _texts(tokens: SideTokens) -> dict[str, str]:
+def _named_texts(tokens: SideTokens) -> dict[str, str]:
     return {name: token.content for name, token in tokens.named.items()}

@@ -1,4 +1,4 @@
-"""A SentencePiece `tokenizer.model`, converted as transformers converts it."""
+"""Converts a SentencePiece `tokenizer.model` as transformers does."""
 
 import re
 from pathlib import Path
@@ -34,7 +34,7 @@ class SentencePieceModel:
         self._ids = {piece.piece: id for id, piece in enumerate(self._pieces)}
 
     def symbols(self, *, user_defined: bool) -> list[AddedToken]:
-        """The pieces that no merge makes."""
+        """Return the control and user-defined pieces, which no merge produces."""
         return [
             AddedToken(piece.piece, normalized=False, special=piece.type == piece.CONTROL)
             for piece in self._pieces
@@ -47,13 +47,16 @@ class SentencePieceModel:
         return {f"{role}_token": getattr(spec, f"{role}_piece") for role in roles}
 
     def bpe(self) -> BPE:
-        """For a tokenizer class, which ranks the merges by id."""
+        """Build the BPE model for a tokenizer class, which ranks merges by token id."""
         return BPE(self._ids, _merges(self._pieces))
 
     def backend(self, *, legacy: bool) -> Tokenizer:
-        """With no tokenizer class, the model's own settings hold."""
+        """Build a whole tokenizer from the model's own settings, for use without a class."""
         spec, trainer = self._proto.normalizer_spec, self._proto.trainer_spec
-        normal = sorted((p for p in self._pieces if p.type == p.NORMAL), key=lambda p: -p.score)
+        normal = sorted(
+            (piece for piece in self._pieces if piece.type == piece.NORMAL),
+            key=lambda piece: -piece.score,
+        )
         whole = [piece.piece for piece in self._pieces if piece.type == piece.USER_DEFINED]
         model = BPE(
             self._ids,
@@ -84,7 +87,7 @@ class SentencePieceModel:
 
 
 def _merges(ranked: list[Any]) -> list[tuple[str, str]]:
-    """Every way to make each piece from two others."""
+    """List every way to form each piece from two other pieces."""
     texts = dict.fromkeys(piece.piece for piece in ranked)
-    cuts = ((text[:at], text[at:]) for text in texts for at in range(1, len(text)))
+    cuts = ((text[:cut], text[cut:]) for text in texts for cut in range(1, len(text)))
     return [(left, right) for left, right in cuts if left in texts and right in texts]

@@ -1,4 +1,4 @@
-"""The tokens that the files beside a vocabulary name or add, with transformers' precedence."""
+"""Reads the special and added tokens from a vocabulary's side files, as transformers ranks them."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -28,17 +28,17 @@ class StoredToken(Struct, frozen=True):
 _Token = str | StoredToken
 
 
-class _Lists(Struct):
+class _TokenLists(Struct):
     added_tokens_decoder: dict[int, StoredToken] | None = None
     additional_special_tokens: list[_Token] = []
     extra_special_tokens: list[_Token] | dict[str, _Token] = []
 
 
-class _Named(Struct):
+class _NamedTokens(Struct):
     tokens: dict[str, _Token]
 
 
-class _Ids(Struct):
+class _TokenIds(Struct):
     tokens: dict[str, int]
 
 
@@ -46,7 +46,7 @@ class SideTokens(NamedTuple):
     added: dict[int, AddedToken]  # by the id that the files give it
     is_complete: bool  # whether `added` replaces the list in tokenizer.json
     named: dict[str, AddedToken]  # eos_token and the like, which a chat template can use
-    extra: list[AddedToken]  # special, with no name
+    extra: list[AddedToken]  # special tokens without a name
 
 
 def read_side_tokens(
@@ -55,41 +55,41 @@ def read_side_tokens(
     defaults: Mapping[str, str],
     symbols: list[AddedToken] | None = None,
 ) -> SideTokens:
-    """`config` is tokenizer_config.json, and `defaults` are the class's named tokens.
+    """Merge the tokens of tokenizer_config.json (`config`) with those of the older side files.
 
-    `symbols` are a SentencePiece model's, which count unless the config lists special tokens.
+    `defaults` are the class's named tokens. `symbols` come from a SentencePiece model, and apply
+    unless the config lists its own special tokens.
     """
     path = folder / "tokenizer_config.json"
-    lists = parse(config, _Lists, path)
+    lists = parse(config, _TokenLists, path)
     named = {name: _special(token) for name, token in defaults.items() if name not in config}
     named |= _named(config, lists, path)
     extra = _unnamed(lists.extra_special_tokens or lists.additional_special_tokens)
     fallback, listed = lists.additional_special_tokens, lists.added_tokens_decoder
     added = {id: token.as_added() for id, token in (listed or {}).items()}
-    # The config's list replaced these two files.
+    # transformers reads these two files only if the config has no added_tokens_decoder.
     if listed is None and (path := folder / "special_tokens_map.json").exists():
-        lists = parse(content := read_json(path), _Lists, path)
+        lists = parse(content := read_json(path), _TokenLists, path)
         named |= _named(content, lists, path, special=True)
         extra += _unnamed(lists.extra_special_tokens)
         fallback = lists.additional_special_tokens or fallback
     if listed is None and (path := folder / "added_tokens.json").exists():
         special = {token.content for token in (*named.values(), *extra)}
-        for text, id in parse({"tokens": read_json(path)}, _Ids, path).tokens.items():
+        for text, id in parse({"tokens": read_json(path)}, _TokenIds, path).tokens.items():
             added[id] = StoredToken(text, special=text in special).as_added()
-    named = {name: named[name] for name in (*_STANDARD, *named) if name in named}  # order of ids
+    # New tokens get their ids in this order.
+    named = {name: named[name] for name in (*_STANDARD, *named) if name in named}
     return SideTokens(added, listed is not None, named, extra or symbols or _unnamed(fallback))
 
 
 def _named(
-    content: dict[str, Any], lists: _Lists, path: Path, *, special: bool = False
+    content: dict[str, Any], lists: _TokenLists, path: Path, *, special: bool = False
 ) -> dict[str, AddedToken]:
-    """Any key that ends in _token names one, but for switches such as add_bos_token."""
-    names = [
-        *_STANDARD,
-        *(k for k, v in content.items() if k.endswith("_token") and isinstance(v, str | dict)),
-    ]
-    given = {name: content[name] for name in names if content.get(name) is not None}
-    tokens = parse({"tokens": given}, _Named, path).tokens
+    """Read every key that ends in _token, except flags such as add_bos_token."""
+    candidates = [key for key in content if key.endswith("_token")]
+    names = [*_STANDARD, *(key for key in candidates if isinstance(content[key], str | dict))]
+    present = {name: content[name] for name in names if content.get(name) is not None}
+    tokens = parse({"tokens": present}, _NamedTokens, path).tokens
     if isinstance(lists.extra_special_tokens, dict):
         tokens |= lists.extra_special_tokens
     return {name: _special(token, special=special) for name, token in tokens.items()}
