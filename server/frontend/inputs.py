@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 from server.core.protocol import Grammar, Sampling
 from server.frontend import limits
 from server.frontend.errors import InvalidRequestError
-from server.frontend.grammar.batch import compile_grammars
+from server.frontend.grammar.limits import CHARS as GRAMMAR_CHARS
 from server.frontend.lifecycle import ServedModel
 from server.frontend.offload import Pacer
 from server.frontend.request import Chat, GenerationRequest, Pair, SamplingParams
@@ -19,13 +19,7 @@ if TYPE_CHECKING:
     from server.frontend.parsers.reply import ReplyFormat
 
 _MAX_TEMPERATURE = 1e6  # samples as uniformly as any higher value, and is finite in float32
-_NEUTRAL_SAMPLING = {
-    "temperature": 1.0,
-    "top_p": 1.0,
-    "top_k": -1,
-    "min_p": 0.0,
-    "repetition_penalty": 1.0,
-}
+_NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
 class TokenizedRequest(Struct):
@@ -63,10 +57,24 @@ async def tokenize_requests(
         batch.append(TokenizedRequest(request, array("i", prompt), echo, reply_format, sampling))
         await pacer.pause()
     _set_output_lengths(batch, model.context_length)
-    constraints = [tokenized.request.params.constraint for tokenized in batch]
-    for tokenized, grammar in zip(batch, await compile_grammars(constraints, model), strict=True):
-        tokenized.grammar = grammar
+    await _compile_grammars(batch, model)
     return batch
+
+
+async def _compile_grammars(batch: Sequence[TokenizedRequest], model: ServedModel) -> None:
+    """Compile the distinct constraints in turn, so that a batch occupies only one thread."""
+    constraints = [tokenized.request.params.constraint for tokenized in batch]
+    if not (distinct := list(dict.fromkeys(filter(None, constraints)))):
+        return
+    param, tokenizer, vocab_size = distinct[0].param, model.tokenizer, model.vocab_size
+    size = sum(len(constraint.source) for constraint in distinct)
+    limits.check(size, GRAMMAR_CHARS, "characters of grammars", param, "Shorten them")
+    has_end = any(0 <= end < vocab_size for end in tokenizer.end_token_ids)
+    if not (tokenizer.has_vocabulary and has_end):
+        raise InvalidRequestError(param, f"{param} needs a tokenizer with an end token.")
+    grammars = {key: await model.engine.compile(key, tokenizer, vocab_size) for key in distinct}
+    for tokenized, constraint in zip(batch, constraints, strict=True):
+        tokenized.grammar = grammars[constraint] if constraint else None
 
 
 def _sampling_entries(params: SamplingParams) -> int:
@@ -84,9 +92,8 @@ async def _encode(
         prompt = await tokenizer.encode_prompt(rendered, will_truncate=keep is not None)
         reply_format, constraint = await tokenizer.plan_reply(source, rendered, params.constraint)
         if constraint is not params.constraint:
-            request = structs.replace(
-                request, params=structs.replace(params, constraint=constraint)
-            )
+            params = structs.replace(params, constraint=constraint)
+            request = structs.replace(request, params=params)
     elif isinstance(source, str | Pair):
         prompt = await tokenizer.encode_prompt(source, will_truncate=keep is not None)
     else:
@@ -157,11 +164,8 @@ def _set_output_lengths(batch: Sequence[TokenizedRequest], context_length: int) 
         params = tokenized.request.params
         wanted = _claimed_length(params) + (spare if params.max_new_tokens is None else 0)
         length = min(wanted, context_length - len(tokenized.prompt))
-        tokenized.sampling = structs.replace(
-            tokenized.sampling,
-            max_new_tokens=length,
-            min_new_tokens=min(params.min_new_tokens, length),
-        )
+        lengths = {"max_new_tokens": length, "min_new_tokens": min(params.min_new_tokens, length)}
+        tokenized.sampling = structs.replace(tokenized.sampling, **lengths)
 
 
 def _claimed_length(params: SamplingParams) -> int:
@@ -182,7 +186,7 @@ def _sampling(request: GenerationRequest, model: ServedModel) -> Sampling:
         end_ids = (*tokenizer.end_token_ids, *turn_ends)
         stop_ids.update(token_id for token_id in end_ids if 0 <= token_id < vocab_size)
 
-    values = _NEUTRAL_SAMPLING | dict(tokenizer.sampling_defaults)
+    values = _NEUTRAL | dict(tokenizer.sampling_defaults)
     values |= {name: value for name in values if (value := getattr(params, name)) is not None}
     is_greedy = values["top_p"] == 0  # Only the most likely token is left.
     return Sampling(

@@ -47,3 +47,12 @@ def check(amount: int, limit: int, what: str, param: str | None, remedy: str = "
         raise InvalidRequestError(
             param, f"The request comes to more than the limit of {limit:,} {what}. {remedy}."
         )
+
+
+def json_depth(value: object) -> int:
+    """Return how deeply arrays and objects nest in `value`, without recursing."""
+    level, depth = [value], 0
+    while containers := [node for node in level if isinstance(node, dict | list)]:
+        groups = (node.values() if isinstance(node, dict) else node for node in containers)
+        level, depth = [child for group in groups for child in group], depth + 1
+    return depth

@@ -240,6 +240,4 @@ def test_a_start_imports_no_parser():
     script = "import sys, server.http.app, server.frontend.text.tokenizer; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert "server.frontend.text.rendering" in modules
-    assert not [
-        name for name in ("frontend.parsers", "escaping", "template_probes") if name in modules
-    ]
+    assert not [name for name in ("frontend.parsers", "escaping") if name in modules]

@@ -102,10 +102,8 @@ def error_message(failed: LLMatcher) -> str:
 
 def _limit_memory() -> None:
     in_use = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
-    limit, (_, hard) = (
-        in_use + limits.COMPILE_MEMORY_BYTES,
-        resource.getrlimit(resource.RLIMIT_DATA),
-    )
+    limit = in_use + limits.COMPILE_MEMORY_BYTES
+    _, hard = resource.getrlimit(resource.RLIMIT_DATA)
     limit = limit if hard == resource.RLIM_INFINITY else min(limit, hard)
     resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

@@ -9,6 +9,7 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from server.frontend.grammar import limits
 from server.frontend.grammar.constraint import JSON_WHITESPACE, Constraint
+from server.frontend.limits import json_depth
 
 _GBNF_PIECE = re.compile(r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]|(?:#.*|\s)+\|?|[\w-]+|\.')
 _GBNF_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|(.))")
@@ -55,11 +56,7 @@ def _parse_schema(source: str) -> dict[str, Any]:
         raise ValueError(f"it is not valid JSON: {error}") from None
     if not isinstance(schema := {} if schema is True else schema, dict):
         raise ValueError("a schema must be a JSON object")
-    level: list[Any] = [schema]
-    for _ in range(limits.SCHEMA_DEPTH):
-        groups = (node.values() if isinstance(node, dict) else node for node in level)
-        level = [child for group in groups for child in group if isinstance(child, dict | list)]
-    if level:
+    if json_depth(schema) > limits.SCHEMA_DEPTH:
         raise too_deep
     return schema | {"x-guidance": {"whitespace_pattern": JSON_WHITESPACE}}
 

@@ -1,12 +1,11 @@
 """Qwen2.5 and Qwen3: `<tool_call>{"name": ..., "arguments": {...}}</tool_call>`."""
 
 import json
-from collections.abc import Sequence
 
 from server.frontend.parsers.json_calls import call_rule, read_call
-from server.frontend.parsers.lark import LarkBuilder, ToolFunction
+from server.frontend.parsers.lark import LarkBuilder
 from server.frontend.parsers.scanner import SPACE, Markers, Parsing, Scanner
-from server.frontend.parsers.syntax import ParametersByName, ToolSyntax
+from server.frontend.parsers.syntax import ToolSchemas, ToolSyntax
 from server.frontend.parsers.transcript import Transcript
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
@@ -16,9 +15,7 @@ class HermesSyntax(ToolSyntax):
     markers = (_OPEN, _CLOSE)
     openers = Markers(_OPEN)
 
-    def read(
-        self, scanner: Scanner, transcript: Transcript, functions: ParametersByName
-    ) -> Parsing[None]:
+    def read(self, scanner: Scanner, transcript: Transcript, tools: ToolSchemas) -> Parsing[None]:
         yield from scanner.expect(_OPEN)
         yield from scanner.span(SPACE)
         while True:
@@ -33,8 +30,6 @@ class HermesSyntax(ToolSyntax):
         call = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
         return f"{_OPEN}\n{call}\n{_CLOSE}"
 
-    def opened_calls_rule(
-        self, lark: LarkBuilder, functions: Sequence[ToolFunction], *, parallel: bool
-    ) -> str:
-        call = lark.rule(rf'"\n" {call_rule(lark, functions)} "\n" {lark.marker(_CLOSE)}')
-        return rf'{call} ("\n" {lark.marker(_OPEN)} {call})*' if parallel else call
+    def opened_calls_rule(self, lark: LarkBuilder) -> str:
+        call = lark.rule(rf'"\n" {call_rule(lark)} "\n" {lark.marker(_CLOSE)}')
+        return lark.calls(call, rf'"\n" {lark.marker(_OPEN)}')

@@ -1,21 +1,14 @@
 """Parses tool calls that are written as JSON, for the Hermes, Llama and Mistral syntaxes."""
 
 import re
-from collections.abc import Container, Sequence
+from collections.abc import Container
 from io import StringIO
 
 import msgspec
 
 from server.frontend import limits
-from server.frontend.parsers.lark import LarkBuilder, ToolFunction, literal
-from server.frontend.parsers.scanner import (
-    SPACE,
-    MismatchError,
-    Parsing,
-    Scanner,
-    TextSink,
-    discard,
-)
+from server.frontend.parsers.lark import LarkBuilder, literal
+from server.frontend.parsers.scanner import SPACE, MismatchError, Parsing, Scanner, Sink, discard
 from server.frontend.parsers.transcript import Transcript
 
 ARGUMENT_KEYS = ("arguments", "parameters")  # Models of every family use both.
@@ -78,12 +71,12 @@ def read_arguments(scanner: Scanner, transcript: Transcript, name: str) -> Parsi
     transcript.end_call()
 
 
-def call_rule(lark: LarkBuilder, functions: Sequence[ToolFunction]) -> str:
+def call_rule(lark: LarkBuilder) -> str:
     """Return the rule for what `read_call` parses, spaced as the chat templates write it."""
     bodies = [
         literal(f'{{"name": "{function.name}", "arguments": ')
-        + f' {lark.json(function.parameters, is_strict=function.is_strict)} "}}"'
-        for function in functions
+        + f' {lark.json(function.parameters, function.is_strict)} "}}"'
+        for function in lark.functions
     ]
     return lark.rule(*bodies)
 
@@ -94,7 +87,7 @@ def _report_call(transcript: Transcript, name: str, arguments: str) -> None:
     transcript.end_call()
 
 
-def _read_value(scanner: Scanner, sink: TextSink = discard) -> Parsing[str]:
+def _read_value(scanner: Scanner, sink: Sink = discard) -> Parsing[str]:
     """Parse one JSON value and return its source.
 
     The closing bracket reaches `sink` only if the value is valid, so that a client cannot mistake a
@@ -129,7 +122,7 @@ def _read_value(scanner: Scanner, sink: TextSink = discard) -> Parsing[str]:
             return _validated(value.getvalue())
 
 
-def _read_string(scanner: Scanner, sink: TextSink) -> Parsing[None]:
+def _read_string(scanner: Scanner, sink: Sink) -> Parsing[None]:
     sink((yield from scanner.take()))
     while True:
         yield from scanner.span(_IN_STRING, sink)

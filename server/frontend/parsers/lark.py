@@ -20,7 +20,9 @@ class ToolFunction(Struct):
 class LarkBuilder:
     """Each method adds a definition, and returns an expression that later rules can use."""
 
-    def __init__(self) -> None:
+    def __init__(self, functions: list[ToolFunction], *, parallel: bool) -> None:
+        self.functions = functions  # those that the reply may call
+        self._parallel = parallel
         self._lines: list[str] = []
         self._markers: dict[str, str] = {}
         self._json_chars = 0
@@ -42,10 +44,14 @@ class LarkBuilder:
         """Match the terminal `text`, or nothing, and then the first occurrence of `end`."""
         return self._define(f"rule{len(self._lines)}", "[lazy]", f"{text}? {literal(end)}")
 
+    def calls(self, call: str, separator: str) -> str:
+        """Match one `call`, or several if the request allows parallel calls."""
+        return f"{call} ({separator} {call})*" if self._parallel else call
+
     def marker(self, text: str) -> str:
         return self._markers.setdefault(text, f"marker{len(self._markers)}")
 
-    def json(self, schema: Schema, *, is_strict: bool, param: str = "tools") -> str:
+    def json(self, schema: Schema, is_strict: bool, param: str = "tools") -> str:
         expression = lark_json(schema, param, lenient=not is_strict)
         self._json_chars += len(expression)  # Definitions repeat, so this can outgrow the body.
         check(self._json_chars, limits.CHARS, "characters of grammars", param, "Shorten them")

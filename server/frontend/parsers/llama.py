@@ -1,13 +1,12 @@
 """Llama 3: `{"name": ..., "parameters": {...}}`, as the whole reply or after `<|python_tag|>`."""
 
 import json
-from collections.abc import Sequence
 
 from server.frontend.parsers import schemas
 from server.frontend.parsers.json_calls import read_call
 from server.frontend.parsers.lark import LarkBuilder, ToolFunction
 from server.frontend.parsers.scanner import SPACE, Markers, Parsing, Scanner
-from server.frontend.parsers.syntax import ParametersByName, ToolSyntax
+from server.frontend.parsers.syntax import ToolSchemas, ToolSyntax
 from server.frontend.parsers.transcript import Transcript
 
 _TAG = "<|python_tag|>"
@@ -17,10 +16,8 @@ class LlamaSyntax(ToolSyntax):
     markers = (_TAG,)
     openers = Markers(_TAG)
 
-    def read(
-        self, scanner: Scanner, transcript: Transcript, functions: ParametersByName
-    ) -> Parsing[None]:
-        known_names = None if (yield from scanner.accept(_TAG)) else functions
+    def read(self, scanner: Scanner, transcript: Transcript, tools: ToolSchemas) -> Parsing[None]:
+        known_names = None if (yield from scanner.accept(_TAG)) else tools
         yield from scanner.span(SPACE)
         while True:
             yield from read_call(scanner, transcript, known_names)
@@ -34,29 +31,17 @@ class LlamaSyntax(ToolSyntax):
     def write(self, name: str, arguments: object) -> str:
         return json.dumps({"name": name, "parameters": arguments}, ensure_ascii=False)
 
-    def opened_calls_rule(
-        self, lark: LarkBuilder, functions: Sequence[ToolFunction], *, parallel: bool
-    ) -> str:
+    def opened_calls_rule(self, lark: LarkBuilder) -> str:
         # A JSON answer also starts with a brace. The lexer can separate the two only as schemas.
-        call = lark.rule(
-            *(
-                lark.json(_call_schema(function), is_strict=function.is_strict)
-                for function in functions
-            )
-        )
-        return f'{call} ("; " {call})*' if parallel else call
+        calls = (lark.json(_call_schema(tool), tool.is_strict) for tool in lark.functions)
+        return lark.calls(lark.rule(*calls), '"; "')
 
-    def calls_rule(
-        self, lark: LarkBuilder, functions: Sequence[ToolFunction], *, parallel: bool
-    ) -> str:
-        calls = self.opened_calls_rule(lark, functions, parallel=parallel)
-        return lark.rule(f"{lark.marker(_TAG)}? {calls}")
+    def calls_rule(self, lark: LarkBuilder) -> str:
+        return lark.rule(f"{lark.marker(_TAG)}? {self.opened_calls_rule(lark)}")
 
-    def text_or_calls_rule(
-        self, lark: LarkBuilder, functions: Sequence[ToolFunction], *, parallel: bool
-    ) -> str:
+    def text_or_calls_rule(self, lark: LarkBuilder) -> str:
         text = lark.terminal(lark.text_without(_TAG) + r" & ~/\s*\{(?s:.*)/")
-        return lark.rule(f"{text}?", self.calls_rule(lark, functions, parallel=parallel))
+        return lark.rule(f"{text}?", self.calls_rule(lark))
 
 
 def _call_schema(function: ToolFunction) -> schemas.Schema:

@@ -2,12 +2,11 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
 
 from server.frontend.parsers.json_calls import call_rule, read_arguments, read_call
-from server.frontend.parsers.lark import LarkBuilder, ToolFunction, literal
+from server.frontend.parsers.lark import LarkBuilder, literal
 from server.frontend.parsers.scanner import SPACE, Markers, Parsing, Scanner
-from server.frontend.parsers.syntax import NAME, ParametersByName, ToolSyntax
+from server.frontend.parsers.syntax import NAME, ToolSchemas, ToolSyntax
 from server.frontend.parsers.transcript import Transcript
 
 _OPEN, _ID, _ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
@@ -23,9 +22,7 @@ class MistralSyntax(ToolSyntax):
     def __init__(self, template_source: str) -> None:
         self._writes_list = _ARGUMENTS not in template_source
 
-    def read(
-        self, scanner: Scanner, transcript: Transcript, functions: ParametersByName
-    ) -> Parsing[None]:
+    def read(self, scanner: Scanner, transcript: Transcript, tools: ToolSchemas) -> Parsing[None]:
         yield from scanner.expect(_OPEN)
         yield from scanner.span(SPACE)
         if (yield from scanner.accept("[")):
@@ -43,19 +40,16 @@ class MistralSyntax(ToolSyntax):
             return _OPEN + json.dumps([{"name": name, "arguments": arguments}], ensure_ascii=False)
         return f"{_OPEN}{name}{_ARGUMENTS}{json.dumps(arguments, ensure_ascii=False)}"
 
-    def opened_calls_rule(
-        self, lark: LarkBuilder, functions: Sequence[ToolFunction], *, parallel: bool
-    ) -> str:
+    def opened_calls_rule(self, lark: LarkBuilder) -> str:
         if self._writes_list:
-            call = call_rule(lark, functions)
-            return f'" "? "[" {call} ' + f'(", " {call})* ' * parallel + '"]"'
-        calls = [
-            f"{literal(function.name)} {lark.marker(_ARGUMENTS)} "
-            + lark.json(function.parameters, is_strict=function.is_strict)
-            for function in functions
-        ]
-        call = lark.rule(*calls)
-        return f"{call} ({lark.marker(_OPEN)} {call})*" if parallel else call
+            calls = lark.calls(call_rule(lark), '", "')
+            return f'" "? "[" {calls} "]"'
+        marker = lark.marker(_ARGUMENTS)
+        bodies = (
+            f"{literal(tool.name)} {marker} {lark.json(tool.parameters, tool.is_strict)}"
+            for tool in lark.functions
+        )
+        return lark.calls(lark.rule(*bodies), lark.marker(_OPEN))
 
     def call_id(self, original: str) -> str:
         if len(original) == _ID_CHARS and original.isascii() and original.isalnum():

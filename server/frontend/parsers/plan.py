@@ -6,6 +6,7 @@ from msgspec import structs
 from server.frontend.errors import InvalidRequestError
 from server.frontend.grammar.constraint import Constraint
 from server.frontend.parsers import schemas
+from server.frontend.parsers.abilities import probe_abilities
 from server.frontend.parsers.lark import LarkBuilder, ToolFunction
 from server.frontend.parsers.reply import END_THINK, THINK, ReasoningState, ReplyFormat
 from server.frontend.parsers.syntax import ToolSyntax
@@ -35,7 +36,7 @@ def plan_reply(
         syntax = choose_syntax(options.tool_call_parser, template.source)
         # A model that was not trained on tools does not know when to stop calling them.
         is_single = isinstance(chat.tool_choice, NamedTool) or (
-            is_forced and not template.abilities.shows_tools
+            is_forced and not probe_abilities(template).shows_tools
         )
         functions = [tool["function"] for tool in tools]
         reply = structs.replace(
@@ -69,7 +70,7 @@ def _reasoning_state(chat: Chat, prompt: str, parser: str | None) -> ReasoningSt
 def _calls_constraint(
     chat: Chat, syntax: ToolSyntax, answer: Constraint | None, *, parallel: bool
 ) -> Constraint:
-    choice, lark, functions = chat.tool_choice, LarkBuilder(), []
+    choice, functions = chat.tool_choice, []
     for tool in chat.tools:
         name, is_strict = tool["function"]["name"], bool(tool["function"].get("strict"))
         if choice == "auto" and not is_strict:
@@ -77,9 +78,10 @@ def _calls_constraint(
         elif not isinstance(choice, NamedTool) or choice.name == name:
             parameters = schemas.close_objects(tool["function"].get("parameters"))
             functions.append(ToolFunction(name, parameters, is_strict))
+    lark = LarkBuilder(functions, parallel=parallel)
     if choice == "auto" and answer is None:
-        return lark.constraint(syntax.text_or_calls_rule(lark, functions, parallel=parallel))
-    start = syntax.calls_rule(lark, functions, parallel=parallel)
+        return lark.constraint(syntax.text_or_calls_rule(lark))
+    start = syntax.calls_rule(lark)
     if choice == "auto" and answer is not None:
         start += " | " + lark.json(_answer_schema(answer), is_strict=True, param=answer.param)
     return lark.constraint(start)

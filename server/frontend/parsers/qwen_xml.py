@@ -5,7 +5,7 @@ Strings are written without quotes, so only the function's schema can tell `1` f
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from io import StringIO
 
 import msgspec
@@ -13,15 +13,8 @@ import msgspec
 from server.frontend.errors import InvalidRequestError
 from server.frontend.parsers import schemas
 from server.frontend.parsers.lark import LarkBuilder, ToolFunction, literal
-from server.frontend.parsers.scanner import (
-    SPACE,
-    Markers,
-    MismatchError,
-    Parsing,
-    Scanner,
-    TextSink,
-)
-from server.frontend.parsers.syntax import NAME, ParametersByName, ToolSyntax
+from server.frontend.parsers.scanner import SPACE, Markers, MismatchError, Parsing, Scanner, Sink
+from server.frontend.parsers.syntax import NAME, ToolSchemas, ToolSyntax
 from server.frontend.parsers.transcript import Transcript
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
@@ -43,19 +36,17 @@ class QwenXmlSyntax(ToolSyntax):
     markers = (_OPEN, _CLOSE)
     openers = Markers(_OPEN, _FUNCTION)
 
-    def read(
-        self, scanner: Scanner, transcript: Transcript, functions: ParametersByName
-    ) -> Parsing[None]:
+    def read(self, scanner: Scanner, transcript: Transcript, tools: ToolSchemas) -> Parsing[None]:
         is_marked = yield from scanner.accept(_OPEN)  # Qwen3-Coder often omits it.
         yield from scanner.span(SPACE)
         while True:
             yield from scanner.expect(_FUNCTION)
             name = yield from scanner.word(NAME)
             yield from scanner.expect(">")
-            if not is_marked and name not in functions:
+            if not is_marked and name not in tools:
                 raise MismatchError
             transcript.start_call(name)
-            yield from _read_parameters(scanner, transcript.arguments, functions.get(name, {}))
+            yield from _read_parameters(scanner, transcript.arguments, tools.get(name, {}))
             transcript.end_call()
             yield from scanner.span(SPACE)
             if not (yield from scanner.sees(_FUNCTION)):
@@ -69,14 +60,12 @@ class QwenXmlSyntax(ToolSyntax):
             lines += [f"{_PARAMETER}{key}>", text, _END_PARAMETER]
         return "\n".join([*lines, _END_FUNCTION, _CLOSE])
 
-    def opened_calls_rule(
-        self, lark: LarkBuilder, functions: Sequence[ToolFunction], *, parallel: bool
-    ) -> str:
+    def opened_calls_rule(self, lark: LarkBuilder) -> str:
         bare = lark.text_without(_END_PARAMETER, _PARAMETER, _END_FUNCTION)
         text = lark.up_to(bare, f"\n{_END_PARAMETER}")
-        bodies = (_function_rule(lark, function, text) for function in functions)
+        bodies = (_function_rule(lark, function, text) for function in lark.functions)
         call = lark.rule(rf'{lark.rule(*bodies)} "\n" {lark.marker(_CLOSE)}')
-        return rf'{call} ("\n" {lark.marker(_OPEN)} {call})*' if parallel else call
+        return lark.calls(call, rf'"\n" {lark.marker(_OPEN)}')
 
 
 def _function_rule(lark: LarkBuilder, function: ToolFunction, text: str) -> str:
@@ -100,7 +89,7 @@ def _function_rule(lark: LarkBuilder, function: ToolFunction, text: str) -> str:
             else:
                 relocated = schemas.relocate(value, "#/$defs/root")
                 standalone = {**relocated, **definitions} if relocated != value else relocated
-                rule = f"{lark.json(standalone, is_strict=function.is_strict)} {end}"
+                rule = f"{lark.json(standalone, function.is_strict)} {end}"
         opening = literal(f"\n{_PARAMETER}{key}>\n")
         parts.append(f"({opening} {rule})" + "?" * (key not in required))
     if "properties" not in schema and schema.get("additionalProperties") is not False:
@@ -113,7 +102,7 @@ def _is_word(value: object) -> bool:
     return isinstance(value, str) and value.isprintable() and not set(value) & set('<"')
 
 
-def _read_parameters(scanner: Scanner, sink: TextSink, parameters: schemas.Schema) -> Parsing[None]:
+def _read_parameters(scanner: Scanner, sink: Sink, parameters: schemas.Schema) -> Parsing[None]:
     properties, comma = schemas.properties(parameters), ""
     sink("{")
     yield from scanner.span(SPACE)
@@ -129,7 +118,7 @@ def _read_parameters(scanner: Scanner, sink: TextSink, parameters: schemas.Schem
     sink("}")
 
 
-def _read_value(scanner: Scanner, sink: TextSink, kind: schemas.ValueKind) -> Parsing[None]:
+def _read_value(scanner: Scanner, sink: Sink, kind: schemas.ValueKind) -> Parsing[None]:
     yield from scanner.accept("\n")
     may_be_null = "null" in kind.types and (
         (yield from scanner.sees("null")) or (yield from scanner.sees("None"))

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from server.frontend.events import Delta
 from server.frontend.parsers.scanner import SPACE, Markers, MismatchError, Parsing, Scanner
-from server.frontend.parsers.syntax import ParametersByName, ToolSyntax
+from server.frontend.parsers.syntax import ToolSchemas, ToolSyntax
 from server.frontend.parsers.transcript import ExtraCallError, Transcript
 
 THINK, END_THINK = "<think>", "</think>"
@@ -23,7 +23,7 @@ class ReplyFormat(Struct, frozen=True, kw_only=True):
     reasoning: ReasoningState = "none"
     reports_reasoning: bool = False  # If false, reasoning is text, and is not searched for calls.
     syntax: ToolSyntax | None = None  # None disables tool-call parsing
-    functions: ParametersByName = {}
+    functions: ToolSchemas = {}
     parallel: bool = True
     text_or_calls: bool = False  # If true, a reply that starts as text has no calls.
 

@@ -12,7 +12,7 @@ from typing import TypeVar
 _Result = TypeVar("_Result")
 
 Parsing = Generator[None, None, _Result]
-TextSink = Callable[[str], object]
+Sink = Callable[[str], object]
 
 SPACE = re.compile(r"[ \t\r\n]*")
 
@@ -84,7 +84,7 @@ class Scanner:
         if not (yield from self.accept(literal)):
             raise MismatchError
 
-    def span(self, run: re.Pattern[str], sink: TextSink = discard) -> Parsing[None]:
+    def span(self, run: re.Pattern[str], sink: Sink = discard) -> Parsing[None]:
         """Consume a run of one character class, whose pattern has the form `[...]*`."""
         while True:
             if (match := run.match(self._text, self._position)) and match[0]:
@@ -101,7 +101,7 @@ class Scanner:
             raise MismatchError
         return "".join(parts)
 
-    def until(self, markers: Markers, sink: TextSink) -> Parsing[str | None]:
+    def until(self, markers: Markers, sink: Sink) -> Parsing[str | None]:
         """Consume the text before the first marker. Return that marker, or None at the end."""
         while match := markers.pattern.search(
             self._text, self._position
@@ -116,7 +116,7 @@ class Scanner:
             yield
         return None
 
-    def rest(self, sink: TextSink) -> Parsing[None]:
+    def rest(self, sink: Sink) -> Parsing[None]:
         while (yield from self.peek()):
             sink(self._advance(len(self._text)))
 

@@ -2,14 +2,14 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
-from server.frontend.parsers.lark import LarkBuilder, ToolFunction
+from server.frontend.parsers.lark import LarkBuilder
 from server.frontend.parsers.scanner import Markers, Parsing, Scanner
 from server.frontend.parsers.schemas import Schema
 from server.frontend.parsers.transcript import Transcript
 
-ParametersByName = Mapping[str, Schema]  # each function's parameters, by its name
+ToolSchemas = Mapping[str, Schema]  # each function's parameters, by its name
 
 NAME = re.compile(r"[^\s<>\[\]{}\"\\]*")  # excludes the delimiters of every syntax
 
@@ -19,9 +19,7 @@ class ToolSyntax(ABC):
     openers: Markers  # `read` must consume at least one character of each, or parsing would loop
 
     @abstractmethod
-    def read(
-        self, scanner: Scanner, transcript: Transcript, functions: ParametersByName
-    ) -> Parsing[None]:
+    def read(self, scanner: Scanner, transcript: Transcript, tools: ToolSchemas) -> Parsing[None]:
         """Parse one or more calls. Called at the start of a reply, and at each opener."""
 
     @abstractmethod
@@ -29,25 +27,17 @@ class ToolSyntax(ABC):
         """Format a call as the model should write it."""
 
     @abstractmethod
-    def opened_calls_rule(
-        self, lark: LarkBuilder, functions: Sequence[ToolFunction], *, parallel: bool
-    ) -> str:
+    def opened_calls_rule(self, lark: LarkBuilder) -> str:
         """Return the rule for one or more calls, starting just after the first opening marker."""
 
-    def calls_rule(
-        self, lark: LarkBuilder, functions: Sequence[ToolFunction], *, parallel: bool
-    ) -> str:
-        calls = self.opened_calls_rule(lark, functions, parallel=parallel)
-        return lark.rule(f"{lark.marker(self.markers[0])} {calls}")
+    def calls_rule(self, lark: LarkBuilder) -> str:
+        return lark.rule(f"{lark.marker(self.markers[0])} {self.opened_calls_rule(lark)}")
 
-    def text_or_calls_rule(
-        self, lark: LarkBuilder, functions: Sequence[ToolFunction], *, parallel: bool
-    ) -> str:
+    def text_or_calls_rule(self, lark: LarkBuilder) -> str:
         """Return the rule for free text until a call opens, as one token or as plain text."""
         opener, text = self.markers[0], lark.text_without(*self.openers.strings)
         opening = lark.rule(f"{text}? {lark.marker(opener)}", lark.up_to(text, opener))
-        calls = self.opened_calls_rule(lark, functions, parallel=parallel)
-        return lark.rule(f"{text}?", f"{opening} {calls}")
+        return lark.rule(f"{text}?", f"{opening} {self.opened_calls_rule(lark)}")
 
     def call_id(self, original: str) -> str:
         """Convert a call id from the history to a form that the family's templates accept."""

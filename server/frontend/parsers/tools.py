@@ -10,27 +10,30 @@ from msgspec import structs
 
 from server.frontend import limits
 from server.frontend.errors import InvalidRequestError
+from server.frontend.parsers.abilities import probe_abilities
 from server.frontend.parsers.hermes import HermesSyntax
 from server.frontend.parsers.llama import LlamaSyntax
 from server.frontend.parsers.mistral import MistralSyntax
 from server.frontend.parsers.qwen_xml import QwenXmlSyntax
 from server.frontend.parsers.syntax import NAME, ToolSyntax
 from server.frontend.request import Chat, NamedTool
-from server.frontend.text.template_probes import TemplateAbilities
+from server.frontend.text.chat_template import ChatTemplate
 
 _Message = Mapping[str, Any]
+
+# Text in a chat template that reveals its syntax. The first match wins.
+_TEMPLATE_SIGNS = {
+    "<function=": "qwen3_coder",
+    "[TOOL_CALLS]": "mistral",
+    "<tool_call>": "hermes",
+    "ipython": "llama3",
+}
 
 
 def choose_syntax(name: str | None, template_source: str) -> ToolSyntax:
     """Return the syntax that --tool-call-parser names, or detect it from the template."""
-    if name is None:
-        signs = {
-            "<function=": "qwen3_coder",
-            "[TOOL_CALLS]": "mistral",
-            "<tool_call>": "hermes",
-            "ipython": "llama3",
-        }
-        name = next((name for sign, name in signs.items() if sign in template_source), "hermes")
+    detected = (name for sign, name in _TEMPLATE_SIGNS.items() if sign in template_source)
+    name = name or next(detected, "hermes")
     if name in ("qwen3_coder", "qwen3_xml"):
         return QwenXmlSyntax()
     if name in ("llama3", "llama3_json"):
@@ -51,9 +54,9 @@ def normalize_chat(chat: Chat, syntax: ToolSyntax) -> Chat:
     )
 
 
-def fit_to_template(chat: Chat, syntax: ToolSyntax, abilities: TemplateAbilities) -> Chat:
+def fit_to_template(chat: Chat, syntax: ToolSyntax, template: ChatTemplate) -> Chat:
     """Rewrite the tools and calls that the template would drop or refuse."""
-    messages, tools = chat.messages, chat.tools
+    messages, tools, abilities = chat.messages, chat.tools, probe_abilities(template)
     if any(message.get("tool_calls") for message in messages):
         if not abilities.shows_calls:
             messages = _calls_as_text(messages, syntax)
@@ -90,13 +93,8 @@ def _check_tools(chat: Chat) -> None:
 
 
 def _check_depth(value: object, param: str) -> None:
-    level, depth = [value], 0
-    while level := [node for node in level if isinstance(node, dict | list)]:
-        depth += 1
-        what = "levels of nesting in a tool's parameters or a call's arguments"
-        limits.check(depth, limits.JSON_DEPTH, what, param, "Flatten it")
-        groups = (node.values() if isinstance(node, dict) else node for node in level)
-        level = [child for group in groups for child in group]
+    what = "levels of nesting in a tool's parameters or a call's arguments"
+    limits.check(limits.json_depth(value), limits.JSON_DEPTH, what, param, "Flatten it")
 
 
 def _normalize_message(message: _Message, syntax: ToolSyntax) -> _Message:

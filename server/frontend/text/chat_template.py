@@ -6,8 +6,6 @@ renders again in a child process, under the documented limits. Both give the sam
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import cached_property
-from typing import TYPE_CHECKING
 
 from jinja2 import TemplateSyntaxError, UndefinedError
 
@@ -15,9 +13,6 @@ from server.errors import LaunchError
 from server.frontend.errors import TextError
 from server.frontend.text import template_process
 from server.frontend.text.template_meter import MeteredTemplate, OverBudgetError
-
-if TYPE_CHECKING:
-    from server.frontend.text.template_probes import TemplateAbilities
 
 _Messages = Sequence[Mapping[str, object]]
 
@@ -31,24 +26,14 @@ _RERANK_ROLES = ("query", "document")
 
 class ChatTemplate:
     def __init__(
-        self,
-        source: str,
-        origin: str,
-        special_tokens: Mapping[str, str],
-        *,
-        for_tools: bool = False,
+        self, source: str, origin: str, named_tokens: Mapping[str, str], *, for_tools: bool = False
     ) -> None:
         """Compile and try the template, so that a broken one fails the start and not a request."""
         self.source = source
-        self._defaults: dict[str, object] = {
-            **special_tokens,
-            "tools": [] if for_tools else None,
-            "documents": None,
-        }
-        self._metered: MeteredTemplate | None = None
+        tools: list[object] | None = [] if for_tools else None
+        self._defaults = {**named_tokens, "tools": tools, "documents": None}
         try:
-            with suppress(OverBudgetError):
-                self._metered = MeteredTemplate(source)
+            self._metered = MeteredTemplate(source)
             self._trial_render()
         except TextError:
             pass  # The template works, but refuses this shape of conversation.
@@ -72,13 +57,6 @@ class ChatTemplate:
         """Detect the roles that reranker templates for sentence-transformers and vLLM use."""
         return self._has_literals(*_RERANK_ROLES)
 
-    @cached_property
-    def abilities(self) -> "TemplateAbilities":
-        """Probe what the template can show. The first access blocks, as `render` does."""
-        from server.frontend.text.template_probes import probe_abilities
-
-        return probe_abilities(self)
-
     def render(
         self, messages: _Messages, add_generation_prompt: bool, variables: Mapping[str, object]
     ) -> str:
@@ -90,9 +68,10 @@ class ChatTemplate:
         self, messages: _Messages, add_generation_prompt: bool, variables: Mapping[str, object]
     ) -> str | None:
         """Render a small chat on the event loop, or return None after a few milliseconds."""
-        merged = self._context(messages, add_generation_prompt, variables)
-        with _as_text_errors():
-            return self._render_metered(merged, _QUICK_SIZE, _QUICK_S)
+        context = self._context(messages, add_generation_prompt, variables)
+        with _as_text_errors(), suppress(OverBudgetError):
+            return self._metered.render(context, size=_QUICK_SIZE, seconds=_QUICK_S)
+        return None
 
     def probe(
         self, messages: _Messages, add_generation_prompt: bool = True, **variables: object
@@ -121,20 +100,10 @@ class ChatTemplate:
         chat = {"messages": messages, "add_generation_prompt": add_generation_prompt}
         return {**self._defaults, **variables, **chat}
 
-    def _render(self, variables: Mapping[str, object]) -> str:
-        if (text := self._render_metered(variables, _METERED_SIZE, _METERED_S)) is not None:
-            return text
-        return template_process.render(self.source, variables)
-
-    def _render_metered(
-        self, variables: Mapping[str, object], size: int, seconds: float
-    ) -> str | None:
-        if self._metered is None:
-            return None
-        try:
-            return self._metered.render(variables, size=size, seconds=seconds)
-        except OverBudgetError:
-            return None
+    def _render(self, context: Mapping[str, object]) -> str:
+        with suppress(OverBudgetError):
+            return self._metered.render(context, size=_METERED_SIZE, seconds=_METERED_S)
+        return template_process.render(self.source, context)
 
 
 @contextmanager

@@ -36,8 +36,9 @@ class Escaper:
         self._gap = "9" + "".join(secrets.choice("012345678") for _ in range(15))
 
         self._backend = tokenizers.Tokenizer(backend.model)  # shares the vocabulary
-        steps = [normalizers.Replace(self._gap, ""), backend.normalizer]
-        self._backend.normalizer = normalizers.Sequence(list(filter(None, steps)))
+        steps = [normalizers.Replace(self._gap, "")]
+        steps += [] if backend.normalizer is None else [backend.normalizer]
+        self._backend.normalizer = normalizers.Sequence(steps)
         self._backend.pre_tokenizer = backend.pre_tokenizer
         self._backend.add_tokens([_matched_before_normalizing(token) for token in added.values()])
         self._original_ids = {

@@ -36,7 +36,7 @@ def render_chat(tokenizer: "Tokenizer", chat: Chat) -> RenderedChat:
         chat = structs.replace(tools.normalize_chat(chat, syntax), tools=chat.offered_tools)
         # Escape first, because fitting can move untrusted text into a trusted role.
         chat, escaper = _escape(tokenizer, chat)
-        chat = tools.fit_to_template(chat, syntax, template.abilities)
+        chat = tools.fit_to_template(chat, syntax, template)
     text = _cut_at_end_mark(chat, template.render(*_render_arguments(chat)))
     return RenderedChat(text, template, escaper if escaper and escaper.is_escaped(text) else None)
 

@@ -7,11 +7,12 @@ budget, raises `OverBudgetError`. `ChatTemplate` then renders in a process that 
 
 import gc
 import time
-from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping, ValuesView
+from collections.abc import ItemsView, Iterator, KeysView, Mapping, ValuesView
+from functools import partial
 from types import BuiltinMethodType
 from typing import Any
 
-from jinja2 import Undefined, nodes, pass_context
+from jinja2 import Template, Undefined, nodes, pass_context
 from jinja2.runtime import Context, Macro
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
@@ -117,15 +118,16 @@ def _is_small_int(value: object) -> bool:
 
 class MeteredTemplate:
     def __init__(self, source: str) -> None:
-        """Compile `source`. Raise `OverBudgetError` if it is too large to compile here."""
-        if len(source) > _MAX_SOURCE_CHARS:
-            raise OverBudgetError
-        environment = _MeteredEnvironment()
-        tree = _AddCharges().visit(environment.parse(source))
-        self._template = environment.from_string(tree.set_environment(environment))
+        self._template: Template | None = None
+        if len(source) <= _MAX_SOURCE_CHARS:  # Compiling a larger source is too slow for here.
+            environment = _MeteredEnvironment()
+            tree = _AddCharges().visit(environment.parse(source))
+            self._template = environment.from_string(tree.set_environment(environment))
 
     def render(self, variables: Mapping[str, object], *, size: int, seconds: float) -> str:
         """Render within a budget of `size` characters, read or built, and `seconds` of CPU time."""
+        if self._template is None:
+            raise OverBudgetError
         return self._template.render({**variables, _METER: _Meter(size, seconds)})
 
 
@@ -137,9 +139,10 @@ class _AddCharges(NodeTransformer):
             literals = node.find_all((nodes.TemplateData, nodes.Const))
             size = sum(len(str(getattr(literal, literal.fields[0]))) for literal in literals)
             super().generic_visit(node)
-            node.body.insert(0, nodes.ExprStmt(_with_filter(" spend", nodes.Const(size))))
+            charge = _with_filter(" spend", nodes.Const(None), nodes.Const(size))
+            node.body.insert(0, nodes.ExprStmt(charge))
             if isinstance(node, nodes.For) and isinstance(node.test, nodes.Expr):
-                node.test = _with_filter(" tick", node.test)
+                node.test = _with_filter(" spend", node.test)
             return node
         super().generic_visit(node)
         if isinstance(node, nodes.Output | nodes.Concat):
@@ -147,7 +150,7 @@ class _AddCharges(NodeTransformer):
         elif isinstance(node, nodes.Add):
             node.left, node.right = _with_charge(node.left), _with_charge(node.right)
         elif isinstance(node, nodes.Compare):
-            return _with_filter(" tick", node)
+            return _with_filter(" spend", node)
         elif isinstance(node, nodes.List | nodes.Dict) or (
             isinstance(node, nodes.Tuple) and node.ctx == "load"
         ):
@@ -157,8 +160,8 @@ class _AddCharges(NodeTransformer):
         return node
 
 
-def _with_filter(name: str, node: nodes.Expr) -> nodes.Expr:
-    return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno or 1)
+def _with_filter(name: str, node: nodes.Expr, *args: nodes.Expr) -> nodes.Expr:
+    return nodes.Filter(node, name, list(args), [], None, None, lineno=node.lineno or 1)
 
 
 def _with_charge(node: nodes.Expr) -> nodes.Expr:
@@ -179,10 +182,10 @@ class _MeteredEnvironment(ChatEnvironment):
         super().__init__()
         plain = ChatEnvironment()
         for name in self.filters.keys() - _FREE_FILTERS:
-            self.filters[name] = _metered_filter(plain, name)
+            self.filters[name] = pass_context(partial(_call_filter, plain, name))
         for name in self.tests.keys() - _FREE_TESTS:
-            self.tests[name] = _metered_test(plain, name)
-        self.filters.update({" spend": _spend, " tick": _tick, " charge": _charge, " copy": _copy})
+            self.tests[name] = pass_context(partial(_call_test, plain, name))
+        self.filters.update({" spend": _spend, " charge": _charge, " copy": _copy})
         self.globals["namespace"] = _OpaqueNamespace
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
@@ -214,42 +217,33 @@ class _MeteredEnvironment(ChatEnvironment):
 # Every filter and test below takes the context, which stops Jinja from calling it at compile time.
 
 
-def _metered_filter(plain: ChatEnvironment, name: str) -> Callable[..., Any]:
-    @pass_context
-    def call(context: Context, subject: Any, /, *args: Any, **kwargs: Any) -> Any:
-        meter: _Meter = context[_METER]
-        if name in _ITEM_FILTERS:
-            if isinstance(subject, Iterator):  # Another item filter made it, and was charged.
-                subject = list(subject)
-            elif isinstance(subject, str):
-                meter.spend(_ITEM_SIZE * len(subject))
-        elif name not in _TEXT_FILTERS:
-            raise OverBudgetError
-        meter.charge_call(subject, args, kwargs)
-        return plain.call_filter(name, subject, args, kwargs, context)
-
-    return call
+def _call_filter(
+    plain: ChatEnvironment, name: str, context: Context, subject: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    meter: _Meter = context[_METER]
+    if name in _ITEM_FILTERS:
+        if isinstance(subject, Iterator):  # Another item filter made it, and was charged.
+            subject = list(subject)
+        elif isinstance(subject, str):
+            meter.spend(_ITEM_SIZE * len(subject))
+    elif name not in _TEXT_FILTERS:
+        raise OverBudgetError
+    meter.charge_call(subject, args, kwargs)
+    return plain.call_filter(name, subject, args, kwargs, context)
 
 
-def _metered_test(plain: ChatEnvironment, name: str) -> Callable[..., Any]:
-    @pass_context
-    def call(context: Context, subject: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if name in _MODULO_TESTS and isinstance(subject, str):
-            raise OverBudgetError
-        context[_METER].charge(subject)
-        return plain.call_test(name, subject, args, kwargs, context)
-
-    return call
+def _call_test(
+    plain: ChatEnvironment, name: str, context: Context, subject: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    if name in _MODULO_TESTS and isinstance(subject, str):
+        raise OverBudgetError
+    context[_METER].charge(subject)
+    return plain.call_test(name, subject, args, kwargs, context)
 
 
 @pass_context
-def _spend(context: Context, size: int) -> None:
-    context.parent[_METER].spend(abs(size))
-
-
-@pass_context
-def _tick(context: Context, value: object) -> object:
-    context.parent[_METER].spend(0)
+def _spend(context: Context, value: object, size: int = 0) -> object:
+    context.parent[_METER].spend(size)  # A size of 0 still checks the clock.
     return value
 
 

@@ -1,11 +1,10 @@
 """Finds what a template can show by rendering small chats, since its source is not a safe guide."""
 
-from typing import TYPE_CHECKING
+from functools import lru_cache
 
 from msgspec import Struct
 
-if TYPE_CHECKING:
-    from server.frontend.text.chat_template import ChatTemplate
+from server.frontend.text.chat_template import ChatTemplate
 
 _USER = {"role": "user", "content": "Hello"}
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}}
@@ -20,7 +19,8 @@ class TemplateAbilities(Struct, frozen=True):
     shows_parallel_calls: bool
 
 
-def probe_abilities(template: "ChatTemplate") -> TemplateAbilities:
+@lru_cache(maxsize=64)
+def probe_abilities(template: ChatTemplate) -> TemplateAbilities:
     tools = _TOOLS if "offered_probe" in template.probe([_USER], tools=_TOOLS) else None
     system = {"role": "system", "content": "system_probe"}
     return TemplateAbilities(
@@ -31,7 +31,7 @@ def probe_abilities(template: "ChatTemplate") -> TemplateAbilities:
     )
 
 
-def _shows_calls(template: "ChatTemplate", tools: object, count: int) -> bool:
+def _shows_calls(template: ChatTemplate, tools: object, count: int) -> bool:
     ids = [f"{index:09}" for index in range(count)]  # Mistral's templates require nine characters.
     calls = [
         {"id": id, "type": "function", "function": {"name": f"f{id}", "arguments": {"a": "b"}}}
