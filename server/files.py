@@ -11,6 +11,8 @@ from server.errors import LaunchError
 
 T = TypeVar("T")
 
+_REMEDY = "Correct it, or download it again."
+
 # The sets of files that can define a tokenizer, in order of preference.
 VOCABULARY_FILES = (("tokenizer.json",), ("vocab.json", "merges.txt"), ("tokenizer.model",))
 
@@ -40,11 +42,9 @@ def read_json(path: Path) -> dict[str, Any]:
         # Not msgspec: configs that Python wrote can contain Infinity and NaN, which it rejects.
         content = json.loads(read_bytes(path))
     except (ValueError, RecursionError) as error:
-        raise LaunchError(
-            f"{path} is not valid JSON: {error}. Correct it, or download it again."
-        ) from error
+        raise LaunchError(f"{path} is not valid JSON: {error}. {_REMEDY}") from error
     if not isinstance(content, dict):
-        raise LaunchError(f"{path} must hold a JSON object. Correct it, or download it again.")
+        raise LaunchError(f"{path} must hold a JSON object. {_REMEDY}")
     return content
 
 
@@ -54,9 +54,7 @@ def parse(content: dict[str, Any], kind: type[T], path: Path) -> T:
     try:
         return msgspec.convert(present, kind, strict=False)
     except msgspec.ValidationError as error:
-        raise LaunchError(
-            f"{path} is not as expected: {error}. Correct it, or download it again."
-        ) from error
+        raise LaunchError(f"{path} is not as expected: {error}. {_REMEDY}") from error
 
 
 def read_bytes(path: Path) -> bytes:

@@ -84,4 +84,3 @@ class Finished(Struct):
 
 Delta = TextDelta | ReasoningDelta | ToolCallStarted | ToolArgumentsDelta
 SequenceEvent = Started | Delta | Finished
-Event = SequenceEvent

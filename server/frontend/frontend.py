@@ -9,13 +9,12 @@ from dataclasses import replace
 
 from server.core.protocol import Output, Sampling
 from server.errors import UnavailableError
-from server.frontend.admission import AdmissionControl
 from server.frontend.errors import InvalidRequestError
-from server.frontend.generation import Generation, PoolingJob
+from server.frontend.generation import AdmissionControl, Generation, PoolingJob
 from server.frontend.lifecycle import ModelLifecycle, ServedModel
 from server.frontend.metrics import RequestMetrics
 from server.frontend.offload import TextThreads
-from server.frontend.request import Chat, GenerationRequest
+from server.frontend.request import GenerationRequest
 from server.frontend.tokenization import AsyncTokenizer
 
 _RECENT_TOKEN_S = 1
@@ -60,7 +59,8 @@ class Frontend:
             self._generations.add(generation)
             try:
                 async with self.lifecycle.use() as model:
-                    await generation.submit(self._named_for_replies(model), self._threads, job)
+                    named = replace(model, name=self._name_in_replies) if self._adapter else model
+                    await generation.submit(named, AsyncTokenizer(model, self._threads), job)
                 yield generation
             finally:
                 self._generations.remove(generation)
@@ -77,19 +77,6 @@ class Frontend:
     async def tokenizer(self) -> AsyncTokenizer:
         """Return the tokenizer for a request that only tokenizes, and so needs no weights."""
         return AsyncTokenizer(await self._latest_model(), self._threads)
-
-    async def known_model(self) -> ServedModel:
-        return self._named_for_replies(await self._latest_model())
-
-    async def tokenize(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        return await (await self.tokenizer()).tokenize(text, add_special_tokens=add_special_tokens)
-
-    async def tokenize_chat(self, chat: Chat) -> list[int]:
-        return await (await self.tokenizer()).tokenize_chat(chat)
-
-    async def detokenize(self, tokens: list[int], *, skip_special_tokens: bool) -> str:
-        tokenizer = await self.tokenizer()
-        return await tokenizer.detokenize(tokens, skip_special_tokens=skip_special_tokens)
 
     async def check_health(self, model: ServedModel) -> None:
         """Raise `UnavailableError` unless the engine can produce a token or an embedding."""
@@ -119,14 +106,9 @@ class Frontend:
         if (adapters := self.lifecycle.adapters) is not None:
             return adapters.use(requests, self._adapter)
         if any(request.adapter for request in requests):
-            remedy = "Start it with --lora-paths or --enable-lora."
-            raise InvalidRequestError(
-                "lora_path", f"lora_path: this server has no adapters. {remedy}"
-            )
+            message = "this server has no adapters. Start it with --lora-paths or --enable-lora."
+            raise InvalidRequestError("lora_path", f"lora_path: {message}")
         return nullcontext(requests)
-
-    def _named_for_replies(self, model: ServedModel) -> ServedModel:
-        return replace(model, name=self._name_in_replies) if self._adapter else model
 
     async def _latest_model(self) -> ServedModel:
         """Return the last verified snapshot, even during sleep. Wait for a load if none exists."""

@@ -24,10 +24,7 @@ class Frontends:
         self.base_names = (*self.by_name, *other_names)
 
     def pick(self, name: str | None) -> Frontend:
-        """Return the frontend for a model or adapter name, or the first one if `name` is None.
-
-        A server with a single model accepts any name.
-        """
+        """Find a model or an adapter. A single model answers to any name, and None is the first."""
         if name is not None and name not in self.base_names and (view := self._pick_adapter(name)):
             return view
         if name is None or not self.has_several:

@@ -1,21 +1,41 @@
-"""Tracks the sequences of one `Frontend.generate` call, and delivers their events to the route."""
+"""Admits the sequences of one `Frontend.generate` call, and delivers their events to the route."""
 
 import asyncio
 import time
 from collections.abc import AsyncIterator, Sequence
 from typing import Protocol
 
+from server.errors import UnavailableError
 from server.frontend import limits
-from server.frontend.admission import AdmissionControl
 from server.frontend.errors import InvalidRequestError
 from server.frontend.events import SequenceEvent
 from server.frontend.inputs import tokenize_requests
 from server.frontend.lifecycle import ServedModel
 from server.frontend.metrics import RequestMetrics
-from server.frontend.offload import Pacer, TextThreads
+from server.frontend.offload import Pacer
 from server.frontend.request import GenerationRequest
 from server.frontend.sequence import SequenceState
 from server.frontend.tokenization import AsyncTokenizer
+
+
+class AdmissionControl:
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.sequences = 0  # admitted and unfinished, whether they are waiting or running
+
+    def admit(self, sequences: int) -> None:
+        if sequences > self.capacity:  # A retry cannot succeed, so this is not a 503.
+            raise InvalidRequestError(
+                None,
+                f"The request has {sequences} sequences, and this server holds at most "
+                f"{self.capacity}. Split it, or raise --max-queued-requests.",
+            )
+        if self.sequences + sequences > self.capacity:
+            raise UnavailableError("The request queue is full.")
+        self.sequences += sequences
+
+    def release(self, sequences: int) -> None:
+        self.sequences -= sequences
 
 
 class PoolingJob(Protocol):
@@ -59,20 +79,17 @@ class Generation:
         admission.admit(self._unfinished)
 
     async def submit(
-        self, model: ServedModel, threads: TextThreads, job: PoolingJob | None
+        self, model: ServedModel, tokenizer: AsyncTokenizer, job: PoolingJob | None
     ) -> None:
         """Bind the batch to `model` and submit it, but only if every request is valid."""
         self.model = model
-        requests, tokenizer = self._requests, AsyncTokenizer(model, threads)
-        if job is not None:
-            requests = await job.prepare(requests, model, tokenizer)
+        requests = await job.prepare(self._requests, model, tokenizer) if job else self._requests
         batch, pacer = await tokenize_requests(requests, model, tokenizer), Pacer()
         for tokenized in batch:
             prompt = tokenized.prompt.tolist()
             for sample_index in range(tokenized.request.params.n):
                 sequence = SequenceState(
                     tokenized,
-                    model,
                     self._metrics,
                     index=len(self.sequences),
                     sample_index=sample_index,
@@ -109,7 +126,6 @@ class Generation:
         return list(self.sequences)
 
     def abort(self, rid: str | None, message: str) -> None:
-        """Abort the sequences that `rid` names, or all sequences if it is None."""
         if not self._is_submitted:
             self._early_aborts[rid] = message
         for sequence in self.sequences:

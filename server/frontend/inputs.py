@@ -23,6 +23,7 @@ _NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": -1, "min_p": 0.0, "repeti
 
 
 class TokenizedRequest(Struct):
+    model: ServedModel  # the snapshot from which all the other fields were derived
     request: GenerationRequest
     prompt: "array[int]"  # a tenth of the size of a list
     echo: str
@@ -54,7 +55,8 @@ async def tokenize_requests(
         prompt_tokens += request.params.n * len(prompt)
         what = "prompt tokens, with each prompt counted n times"
         limits.check(prompt_tokens, limits.PROMPT_TOKENS, what, request.prompt_param)
-        batch.append(TokenizedRequest(request, array("i", prompt), echo, reply_format, sampling))
+        token_ids = array("i", prompt)
+        batch.append(TokenizedRequest(model, request, token_ids, echo, reply_format, sampling))
         await pacer.pause()
     _set_output_lengths(batch, model.context_length)
     await _compile_grammars(batch, model)
@@ -134,10 +136,7 @@ async def _echo(request: GenerationRequest, prompt: list[int], tokenizer: AsyncT
 
 
 def _set_output_lengths(batch: Sequence[TokenizedRequest], context_length: int) -> None:
-    """Set each request's `max_new_tokens`, within the context and the limits on a batch.
-
-    Requests that give no length divide the rest of those limits among themselves.
-    """
+    """Set each `max_new_tokens`. Requests that give none divide the rest of the batch's limits."""
     tokens = logprobs = unbounded_sequences = unbounded_logprobs = 0
     for tokenized in batch:
         request, params = tokenized.request, tokenized.request.params

@@ -8,19 +8,9 @@ from msgspec import structs
 
 from server.core.protocol import Output, PackedLogprobs
 from server.errors import UnavailableError
+from server.frontend import events
 from server.frontend.errors import GenerationError, InvalidRequestError
-from server.frontend.events import (
-    Aborted,
-    Finished,
-    FinishReason,
-    ReachedLength,
-    SequenceEvent,
-    Started,
-    Stopped,
-    TextDelta,
-)
 from server.frontend.inputs import TokenizedRequest
-from server.frontend.lifecycle import ServedModel
 from server.frontend.metrics import RequestMetrics
 from server.frontend.text.detokenizer import Detokenizer, StopStrings
 
@@ -38,7 +28,6 @@ class SequenceState:
     def __init__(
         self,
         tokenized: TokenizedRequest,
-        model: ServedModel,
         metrics: RequestMetrics,
         *,
         index: int,
@@ -47,7 +36,7 @@ class SequenceState:
         on_update: Callable[["SequenceState"], None],
     ) -> None:
         request, params = tokenized.request, tokenized.request.params
-        self.model = model
+        self.model = model = tokenized.model
         self.request = request
         self.prompt = tokenized.prompt
         self.index = index  # within the batch
@@ -62,13 +51,12 @@ class SequenceState:
         self.done = False
 
         self._tokenized = tokenized
-        self._engine = model.engine
         self._engine_id = -1
         self._metrics = metrics
         self._on_update = on_update
         self._arrived_at = self._updated_at = arrived_at
         self._has_output = self._start_reported = False
-        self._finish_reason: FinishReason | None = None
+        self._finish_reason: events.FinishReason | None = None
         # Unread output is stored packed, because a whole reply can have millions of tokens.
         self._prompt_logprobs = PackedLogprobs()
         self._text = bytearray()
@@ -93,7 +81,7 @@ class SequenceState:
         scored_from = len(self.prompt)
         if request.prompt_logprobs_from is not None:
             scored_from = max(request.prompt_logprobs_from, 1)  # The first token has no logprob.
-        self._engine_id = self._engine.submit(
+        self._engine_id = self.model.engine.submit(
             prompt,
             structs.replace(self._tokenized.sampling, seed=seed),
             self._receive,
@@ -116,39 +104,38 @@ class SequenceState:
     def reasoning_tokens(self) -> int:
         return self._parser.reasoning_tokens if self._parser else 0
 
-    def take_events(self) -> list[SequenceEvent]:
-        """Return the events since the last call."""
-        events: list[SequenceEvent] = [] if self._start_reported else [self._started_event()]
+    def take_events(self) -> list[events.SequenceEvent]:
+        taken: list[events.SequenceEvent] = [] if self._start_reported else [self._started_event()]
         text = self._text.decode()
         if self._parser and (deltas := self._parser.take()):
-            if isinstance(last := deltas[-1], TextDelta):
+            if isinstance(last := deltas[-1], events.TextDelta):
                 text = last.text
                 deltas.pop()
-            events += deltas
+            taken += deltas
         if self._token_ids or text:
-            events.append(TextDelta(text, self._token_ids, self._logprobs))
+            taken.append(events.TextDelta(text, self._token_ids, self._logprobs))
             self._text, self._token_ids, self._logprobs = bytearray(), array("i"), PackedLogprobs()
         if self._finish_reason is not None:
             has_calls = self._parser is not None and self._parser.has_calls
-            has_stopped = isinstance(self._finish_reason, Stopped)
-            events.append(Finished(self._finish_reason, has_calls and has_stopped))
+            has_stopped = isinstance(self._finish_reason, events.Stopped)
+            taken.append(events.Finished(self._finish_reason, has_calls and has_stopped))
             self._finish_reason = None
-        return events
+        return taken
 
     def abort(self, message: str) -> None:
         if not self.done:
             self._updated_at = time.monotonic()
-            self._finish(Aborted(message))
+            self._finish(events.Aborted(message))
             self._on_update(self)
 
-    def _started_event(self) -> Started:
+    def _started_event(self) -> events.Started:
         self._start_reported = True
         if (start := self.request.prompt_logprobs_from) is None:
-            return Started(self._tokenized.echo)
+            return events.Started(self._tokenized.echo)
         logprobs, self._prompt_logprobs = self._prompt_logprobs, PackedLogprobs()
         # A sequence that was aborted before its prefill ended has no logprobs.
         end = max(start, 1) + len(logprobs)
-        return Started(self._tokenized.echo, self.prompt[start:end], logprobs)
+        return events.Started(self._tokenized.echo, self.prompt[start:end], logprobs)
 
     def _receive(self, output: Output) -> None:
         if output.finish in ("grammar", "error", "unavailable"):
@@ -160,11 +147,11 @@ class SequenceState:
                 self._append_token(output.token, output)
             has_all_calls = self._parser is not None and self._parser.is_done
             if self._stop_strings.matched is not None:
-                self._finish(Stopped(self._stop_strings.matched))
+                self._finish(events.Stopped(self._stop_strings.matched))
             elif (output.finish == "stop" or has_all_calls) and output.token is not None:
-                self._finish(Stopped(output.token))
+                self._finish(events.Stopped(output.token))
             elif output.finish is not None:
-                self._finish(ReachedLength(self.completion_tokens))
+                self._finish(events.ReachedLength(self.completion_tokens))
         self._on_update(self)
 
     def _error_for(self, output: Output) -> Exception:
@@ -181,7 +168,7 @@ class SequenceState:
         else:
             self._has_output = True
             self.cached_tokens, self.pooled = output.cached_tokens, output.pooled
-            self.weight_version = self._engine.weight_version  # An update may have delayed it.
+            self.weight_version = self.model.engine.weight_version  # in case an update held it
             self._prompt_logprobs = output.prompt_logprobs or self._prompt_logprobs
             metrics.prompt_tokens += len(self.prompt)
             metrics.queue_time.observe(max(0, output.admitted_at - self._arrived_at))
@@ -206,14 +193,11 @@ class SequenceState:
                 self._text += encoded
             self.new_text_bytes = len(encoded)
 
-    def _finish(self, reason: FinishReason | None) -> None:
+    def _finish(self, reason: events.FinishReason | None) -> None:
         self.done, self._finish_reason = True, reason
-        self._engine.abort(self._engine_id)
-        rest = (
-            ""
-            if self._stop_strings.matched
-            else self._stop_strings.flush() + self._detokenizer.flush()
-        )
+        self.model.engine.abort(self._engine_id)
+        stops = self._stop_strings
+        rest = "" if stops.matched else stops.flush() + self._detokenizer.flush()
         if self._parser:
             self._parser.finish(rest)
         else:

@@ -41,7 +41,7 @@ def tokenizer(smollm2_folder):
 
 @pytest.fixture(scope="module")
 def compiler(tokenizer):
-    return Compiler(Vocabulary.of(tokenizer, 49152 + 64))
+    return Compiler(Vocabulary(tokenizer.backend.to_str(), 49152 + 64, [END]))
 
 
 @pytest.mark.parametrize(

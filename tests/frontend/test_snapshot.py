@@ -1,6 +1,7 @@
 """A request uses only the model snapshot that it gets after waiting for a load."""
 
 import dataclasses
+import shutil
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
@@ -13,7 +14,8 @@ from server.frontend.offload import TextThreads
 from server.frontend.pooling import EmbeddingJob, RerankJob, embedding_of, relevance_of
 from server.frontend.request import Chat, GenerationRequest, SamplingParams
 from server.frontend.text.chat_template import ChatTemplate
-from tests.support.pooling import QWEN_TEMPLATE, LocalServer
+from tests.support.pooling import QWEN_TEMPLATE, LocalServer, save_embedder, write_modules
+from tests.support.process import ServerProcess, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -72,3 +74,21 @@ def test_a_chat_has_the_new_template_and_sampling_defaults(server):
     first, second = (run(server, chat, before=model, after=new) for model in (old, new))
     assert server.tokenizer.decode(list(first.prompt)) == "new"
     assert first.take_events() == second.take_events()
+
+
+def test_the_request_that_reloads_a_changed_folder_gets_the_same_vector_as_the_next(tmp_path):
+    folder, changed = tmp_path / "model", tmp_path / "changed"
+    save_embedder(folder, seed=1)
+    save_embedder(changed, seed=2)
+    write_modules(changed, Pooling={"pooling_mode_mean_tokens": True})
+    with ServerProcess(folder, "--idle-timeout", 1) as server:
+
+        def embed():
+            return server.http.post("/v1/embeddings", json={"input": "hello"}).json()["data"]
+
+        server.wait_ready()
+        original = embed()
+        wait_for(lambda: server.http.get("/v1/models").json()["data"][0]["state"] == "unloaded")
+        shutil.rmtree(folder)
+        changed.rename(folder)
+        assert embed() == embed() != original

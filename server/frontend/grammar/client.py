@@ -107,4 +107,5 @@ class GrammarProcess:
             writer.write(frame(await self._outbox.get()))
 
     def _frame_vocabulary(self) -> bytes:
-        return frame(Vocabulary.of(self.tokenizer, self.vocab_size))
+        ends = sorted(end for end in self.tokenizer.end_token_ids if 0 <= end < self.vocab_size)
+        return frame(Vocabulary(self.tokenizer.backend.to_str(), self.vocab_size, ends))

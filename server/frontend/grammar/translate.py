@@ -97,9 +97,8 @@ def _marker(text: str, tokenizer: LLTokenizer) -> str:
 def _special_token(text: str, tokenizer: LLTokenizer) -> str | None:
     """Return the Lark name of the special token `text`, which a plain literal would not match."""
     tokens = tokenizer.tokenize_str(text, parse_special=True)
-    return (
-        f"<[{tokens[0]}]>" if len(tokens) == 1 and tokenizer.is_special_token(tokens[0]) else None
-    )
+    is_special = len(tokens) == 1 and tokenizer.is_special_token(tokens[0])
+    return f"<[{tokens[0]}]>" if is_special else None
 
 
 def _literal(text: str) -> str:

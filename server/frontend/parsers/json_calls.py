@@ -88,11 +88,7 @@ def _report_call(transcript: Transcript, name: str, arguments: str) -> None:
 
 
 def _read_value(scanner: Scanner, sink: Sink = discard) -> Parsing[str]:
-    """Parse one JSON value and return its source.
-
-    The closing bracket reaches `sink` only if the value is valid, so that a client cannot mistake a
-    broken value for a complete one.
-    """
+    """Parse one JSON value and return its source."""
     value, depth = StringIO(), 0
 
     def keep(text: str) -> None:
@@ -113,6 +109,7 @@ def _read_value(scanner: Scanner, sink: Sink = discard) -> Parsing[str]:
             keep((yield from scanner.take()))
             depth -= 1
         elif char in ("}", "]") and depth:
+            # Validate before the last bracket is sent, so that a broken value looks unfinished.
             text = _validated(value.getvalue() + (yield from scanner.take()))
             sink(char)
             return text

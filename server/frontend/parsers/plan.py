@@ -20,17 +20,11 @@ def plan_reply(
     chat: Chat, prompt: str, answer: Constraint | None, template: ChatTemplate, options: ChatOptions
 ) -> tuple[ReplyFormat, Constraint | None]:
     """Plan the reply to `prompt`, the rendered chat. `answer` constrains the reply's text."""
-    is_forced = chat.forces_call
+    is_forced, parser = chat.forces_call, options.reasoning_parser
     # Without a reasoning parser, reasoning is part of the text, so a constrained reply has none.
-    may_reason = options.reasoning_parser or (
-        THINK in template.source and not (is_forced or answer)
-    )
-    reply = ReplyFormat(
-        reasoning=_reasoning_state(chat, prompt, options.reasoning_parser)
-        if may_reason
-        else "none",
-        reports_reasoning=options.reasoning_parser is not None,
-    )
+    may_reason = parser or (THINK in template.source and not (is_forced or answer))
+    reasoning = _reasoning_state(chat, prompt, parser) if may_reason else "none"
+    reply = ReplyFormat(reasoning=reasoning, reports_reasoning=parser is not None)
     constraint = answer
     if tools := chat.offered_tools:
         syntax = choose_syntax(options.tool_call_parser, template.source)
@@ -42,9 +36,7 @@ def plan_reply(
         reply = structs.replace(
             reply,
             syntax=syntax,
-            functions={
-                function["name"]: function.get("parameters") or {} for function in functions
-            },
+            functions={spec["name"]: spec.get("parameters") or {} for spec in functions},
             parallel=chat.parallel_tool_calls and not is_single,
             text_or_calls=answer is not None,
         )

@@ -61,7 +61,6 @@ class ReplyParser:
         self._feed(text, is_last=True)
 
     def take(self) -> list[Delta]:
-        """Return the deltas found since the last call."""
         return self._transcript.take()
 
     def _feed(self, text: str, *, is_last: bool) -> None:

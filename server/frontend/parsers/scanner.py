@@ -103,9 +103,7 @@ class Scanner:
 
     def until(self, markers: Markers, sink: Sink) -> Parsing[str | None]:
         """Consume the text before the first marker. Return that marker, or None at the end."""
-        while match := markers.pattern.search(
-            self._text, self._position
-        ):  # The end always matches.
+        while match := markers.pattern.search(self._text, self._position):  # The end matches too.
             end = len(self._text) if self._ended and not match[1] else match.start()
             if end > self._position:
                 sink(self._advance(end))

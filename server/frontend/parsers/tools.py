@@ -49,9 +49,8 @@ def normalize_chat(chat: Chat, syntax: ToolSyntax) -> Chat:
     values = sum(text.count(mark) for text in texts for mark in ",[{")
     what = "commas and opening brackets in the arguments of its tool calls"
     limits.check(values, limits.ARGUMENT_VALUES, what, "messages", "Shorten the history")
-    return structs.replace(
-        chat, messages=[_normalize_message(turn, syntax) for turn in chat.messages]
-    )
+    messages = [_normalize_message(message, syntax) for message in chat.messages]
+    return structs.replace(chat, messages=messages)
 
 
 def fit_to_template(chat: Chat, syntax: ToolSyntax, template: ChatTemplate) -> Chat:
@@ -87,9 +86,8 @@ def _check_tools(chat: Chat) -> None:
         message = f"tool_choice names {choice.name[:100]!r}, which is not one of the tools."
         raise InvalidRequestError("tool_choice", message)
     if choice == "required" and not names:
-        raise InvalidRequestError(
-            "tool_choice", "tool_choice requires a call, but no tool is given."
-        )
+        message = "tool_choice requires a call, but no tool is given."
+        raise InvalidRequestError("tool_choice", message)
 
 
 def _check_depth(value: object, param: str) -> None:

@@ -4,16 +4,10 @@ from io import StringIO
 
 from msgspec import structs
 
-from server.frontend.events import (
-    Delta,
-    ReasoningDelta,
-    TextDelta,
-    ToolArgumentsDelta,
-    ToolCallStarted,
-)
+from server.frontend import events
 from server.frontend.parsers.scanner import Scanner
 
-_TEXT, _REASONING = TextDelta(), ReasoningDelta("")
+_TEXT, _REASONING = events.TextDelta(), events.ReasoningDelta("")
 
 
 class ExtraCallError(Exception):
@@ -32,14 +26,14 @@ class Transcript:
         self.complete_calls = 0
         self._scanner = scanner
         self._parallel = parallel
-        self._pending: list[tuple[Delta, StringIO]] = []
+        self._pending: list[tuple[events.Delta, StringIO]] = []
         self._space = StringIO()
         self._has_text = self._follows_call = False
         self._started_calls = 0
-        self._arguments: ToolArgumentsDelta | None = None  # set while a call is open
+        self._arguments: events.ToolArgumentsDelta | None = None  # set while a call is open
         self._open_call_at: int | None = None  # its index in `_pending`, until its start is taken
 
-    def take(self) -> list[Delta]:
+    def take(self) -> list[events.Delta]:
         pending, self._pending, self._open_call_at = self._pending, [], None
         return [
             structs.replace(delta, text=text.getvalue()) if text.tell() else delta
@@ -70,8 +64,8 @@ class Transcript:
         if self.complete_calls and not self._parallel:
             raise ExtraCallError
         self._open_call_at = len(self._pending)
-        self._add(ToolCallStarted(self._started_calls, name), "")
-        self._arguments = ToolArgumentsDelta(self._started_calls, "")
+        self._add(events.ToolCallStarted(self._started_calls, name), "")
+        self._arguments = events.ToolArgumentsDelta(self._started_calls, "")
         self._started_calls += 1
 
     def arguments(self, text: str) -> None:
@@ -98,7 +92,7 @@ class Transcript:
             self._space = StringIO()
         return space
 
-    def _add(self, delta: Delta, text: str) -> None:
+    def _add(self, delta: events.Delta, text: str) -> None:
         if not self._pending or self._pending[-1][0] is not delta:
             self._pending.append((delta, StringIO()))
         self._pending[-1][1].write(text)

@@ -1,13 +1,14 @@
 """Reads the keys that we use from the tokenizer's, the model's and the generation configs."""
 
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
-from server.files import parse, read_json
+from server.files import parse, read_json, text_model_keys
 
 logger = logging.getLogger(__name__)
 
@@ -31,8 +32,8 @@ _NOT_APPLIED = {
 }
 
 
-class EndTokens(Struct):
-    eos_token_id: int | list[int] | None = None
+class _EndTokens(Struct):
+    eos_token_id: int | list[int] = []
 
 
 class ModelKeys(Struct):
@@ -66,12 +67,16 @@ def read_optional(path: Path, kind: type[_Config]) -> _Config:
     return parse(read_optional_json(path), kind, path)
 
 
-def read_sampling_defaults(folder: Path) -> dict[str, float]:
-    """Read the checkpoint's sampling defaults.
+def read_end_token_ids(folder: Path, config_overrides: Mapping[str, object]) -> set[int]:
+    keys = text_model_keys(read_optional_json(path := folder / "config.json"))
+    model = parse(keys | text_model_keys(config_overrides), _EndTokens, path)
+    generation = read_optional(folder / "generation_config.json", _EndTokens)
+    values = model.eos_token_id, generation.eos_token_id
+    return {id for value in values for id in ([value] if isinstance(value, int) else value)}
 
-    An invalid value only causes a warning, because transformers saves values that no sampler can
-    use.
-    """
+
+def read_sampling_defaults(folder: Path) -> dict[str, float]:
+    """Read the sampling defaults. Only warn of invalid ones, since transformers saves those too."""
     if not (path := folder / "generation_config.json").exists():
         path = folder / "config.json"  # Older checkpoints keep these keys here.
     stored, defaults = read_optional_json(path), {}

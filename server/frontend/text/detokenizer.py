@@ -45,12 +45,8 @@ class StopStrings:
         if self._initials.isdisjoint(text):
             return text
         # The match that ends first wins, so the result does not depend on token boundaries.
-        found = [
-            (index + len(stop), index, stop)
-            for stop in self._stops
-            if (index := text.find(stop)) >= 0
-        ]
-        if found:
+        starts = ((text.find(stop), stop) for stop in self._stops)
+        if found := [(start + len(stop), start, stop) for start, stop in starts if start >= 0]:
             end, start, self.matched = min(found)
             return text[: end if self._keep_match else start]
         for start, char in enumerate(text):

@@ -94,8 +94,5 @@ def _trie_pattern(spellings: Iterable[str]) -> str:
     if len(ordered) == 1 or not ordered[0]:
         return re.escape(ordered[0])
     groups = groupby(ordered, key=lambda spelling: spelling[0])
-    branches = [
-        re.escape(char) + _trie_pattern(spelling[1:] for spelling in group)
-        for char, group in groups
-    ]
+    branches = [re.escape(char) + _trie_pattern(text[1:] for text in rest) for char, rest in groups]
     return f"(?:{'|'.join(branches)})"

@@ -184,7 +184,8 @@ class _MeteredEnvironment(ChatEnvironment):
         for name in self.filters.keys() - _FREE_FILTERS:
             self.filters[name] = pass_context(partial(_call_filter, plain, name))
         for name in self.tests.keys() - _FREE_TESTS:
-            self.tests[name] = pass_context(partial(_call_test, plain, name))
+            test: Any = partial(_call_test, plain, name)
+            self.tests[name] = pass_context(test)
         self.filters.update({" spend": _spend, " charge": _charge, " copy": _copy})
         self.globals["namespace"] = _OpaqueNamespace
 

@@ -13,12 +13,8 @@ from server.frontend.errors import TextError
 from server.frontend.text.template_environment import ChatEnvironment
 
 
-class TemplateFailedError(Exception):
-    """The template crashed or exceeded a limit, as opposed to calling `raise_exception`."""
-
-
 def render(source: str, variables: Mapping[str, object]) -> str:
-    """Render `source` in a new process, blocking for up to the time limit."""
+    """Render in a new process. Raise `TextError` only if the template itself refuses the chat."""
     import msgspec  # Imported here so that the child, which runs this module, starts faster.
 
     try:
@@ -32,14 +28,13 @@ def render(source: str, variables: Mapping[str, object]) -> str:
             check=True,
         )
     except subprocess.TimeoutExpired:
-        raise TemplateFailedError(
-            f"it ran for longer than the limit of {limits.TEMPLATE_SECONDS} s"
-        ) from None
+        limit = f"the limit of {limits.TEMPLATE_SECONDS} s"
+        raise RuntimeError(f"it ran for longer than {limit}") from None
     except subprocess.CalledProcessError as error:
-        raise TemplateFailedError(f"its process ended with status {error.returncode}") from None
+        raise RuntimeError(f"its process ended with status {error.returncode}") from None
     outcome, text = msgspec.json.decode(child.stdout, type=tuple[str, str])
     if outcome != "rendered":
-        raise TextError(text) if outcome == "refused" else TemplateFailedError(text)
+        raise TextError(text) if outcome == "refused" else RuntimeError(text)
     return text
 
 

@@ -11,16 +11,10 @@ from typing import TYPE_CHECKING
 import tokenizers
 
 from server.errors import LaunchError
-from server.files import parse, read_text, text_model_keys, vocabulary_file
+from server.files import parse, read_text, vocabulary_file
 from server.frontend.errors import TextError
+from server.frontend.text import configs
 from server.frontend.text.chat_template import ChatTemplate
-from server.frontend.text.configs import (
-    EndTokens,
-    TokenizerConfig,
-    read_optional,
-    read_optional_json,
-    read_sampling_defaults,
-)
 from server.frontend.text.options import ChatOptions
 from server.frontend.text.vocabulary.load import load_vocabulary
 
@@ -110,35 +104,27 @@ def load_tokenizer(
             f"{tokenizer_folder} has no tokenizer.json. Set --tokenizer-path to a folder or hub "
             "model that has this model's tokenizer."
         )
-    content = read_optional_json(path := tokenizer_folder / "tokenizer_config.json")
-    config = parse(content, TokenizerConfig, path)
-    backend, special_tokens = load_vocabulary(tokenizer_folder, config, content)
-    generation = model_folder / "generation_config.json"
-    model_keys = text_model_keys(read_optional_json(path := model_folder / "config.json"))
-    model_keys |= text_model_keys(config_overrides or {})
-    end_token_ids = {
-        *_as_list(parse(model_keys, EndTokens, path).eos_token_id),
-        *_as_list(read_optional(generation, EndTokens).eos_token_id),
-    }
-    if "eos_token" in special_tokens:
-        end_token_ids.update(_as_list(backend.token_to_id(special_tokens["eos_token"])))
-
-    template = _choose_template(tokenizer_folder, config, chat_template)
-    for_tools = (
-        None if chat_template else _choose_template(tokenizer_folder, config, None, "tool_use")
-    )
+    content = configs.read_optional_json(path := tokenizer_folder / "tokenizer_config.json")
+    config = parse(content, configs.TokenizerConfig, path)
+    backend, named_tokens = load_vocabulary(tokenizer_folder, config, content)
+    end_token_ids = configs.read_end_token_ids(model_folder, config_overrides or {})
+    eos_id = backend.token_to_id(named_tokens["eos_token"]) if "eos_token" in named_tokens else None
     added = backend.get_added_tokens_decoder()
     special = {token_id: token for token_id, token in added.items() if token.special}
-    for_chats = template and ChatTemplate(*template, special_tokens)
+
+    sources = _template_sources(tokenizer_folder, config)
+    if chat_template:
+        sources = {"default": _choose_template(chat_template, sources)}
+    for_chats = _load_template(sources.get("default"), path, named_tokens, for_tools=False)
     return Tokenizer(
         backend=backend,
         has_vocabulary=has_vocabulary,
         special_ids=frozenset(special),
-        end_token_ids=frozenset(end_token_ids),
+        end_token_ids=frozenset(end_token_ids if eos_id is None else {*end_token_ids, eos_id}),
         turn_end_ids=_find_turn_end(for_chats, added) if for_chats else frozenset(),
-        sampling_defaults=read_sampling_defaults(model_folder),
+        sampling_defaults=configs.read_sampling_defaults(model_folder),
         chat_template=for_chats,
-        tool_template=for_tools and ChatTemplate(*for_tools, special_tokens, for_tools=True),
+        tool_template=_load_template(sources.get("tool_use"), path, named_tokens, for_tools=True),
         chat_options=chat_options or ChatOptions(),
         marker_initials=frozenset("<[").union(token.content[:1] for token in special.values()),
     )
@@ -159,38 +145,34 @@ def _sample_chat(reply: str, follow_up: str) -> list[dict[str, str]]:
     return [{"role": role, "content": content} for role, content in turns]
 
 
-def _choose_template(
-    folder: Path, config: TokenizerConfig, choice: str | None, default: str = "default"
-) -> tuple[str, str] | None:
-    """Return a template's source and the file that it came from.
-
-    `choice` is tried as one of the tokenizer's templates, as a file, and then as a built-in name.
-    """
-    origin = str(folder / "tokenizer_config.json")
+def _template_sources(folder: Path, config: configs.TokenizerConfig) -> dict[str, str | Path]:
+    """Return each of the tokenizer's templates by name, as its text or as its file."""
+    sources: dict[str, str | Path]
     if isinstance(config.chat_template, str):
-        templates = {"default": (config.chat_template, origin)}
+        sources = {"default": config.chat_template}
     else:
-        templates = {named.name: (named.template, origin) for named in config.chat_template or ()}
-    files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
-    if (default_file := folder / "chat_template.jinja").exists():
-        files["default"] = default_file
+        sources = {named.name: named.template for named in config.chat_template or ()}
+    sources |= {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
+    default_file = folder / "chat_template.jinja"
+    return sources | {"default": default_file} if default_file.exists() else sources
 
-    name = choice or default
-    if name in files:
-        return read_text(files[name]), str(files[name])
-    if name in templates or choice is None:
-        return templates.get(name)
-    if os.path.isfile(choice):
-        return read_text(Path(choice)), choice
+
+def _choose_template(choice: str, sources: Mapping[str, str | Path]) -> str | Path:
     built_in = {path.stem: path for path in BUILT_IN_TEMPLATES.glob("*.jinja")}
-    if choice in built_in:
-        return read_text(built_in[choice]), str(built_in[choice])
-    names = ", ".join(sorted({*templates, *files})) or "none"
+    user_file = {choice: Path(choice)} if os.path.isfile(choice) else {}
+    if choice in (candidates := {**built_in, **user_file, **sources}):  # The last one wins.
+        return candidates[choice]
+    names = ", ".join(sorted(sources)) or "none"
     raise LaunchError(
         f"--chat-template {choice!r} is neither a file, one of the tokenizer's templates "
         f"({names}), nor a built-in template ({', '.join(sorted(built_in))})."
     )
 
 
-def _as_list(ids: int | list[int] | None) -> list[int]:
-    return [ids] if isinstance(ids, int) else ids or []
+def _load_template(
+    source: str | Path | None, config_path: Path, tokens: Mapping[str, str], *, for_tools: bool
+) -> ChatTemplate | None:
+    if source is None:
+        return None
+    text, origin = (source, config_path) if isinstance(source, str) else (read_text(source), source)
+    return ChatTemplate(text, str(origin), tokens, for_tools=for_tools)

@@ -94,9 +94,8 @@ _FORCED = {
 def choose_class(model_type: str, declared: str | None) -> TokenizerClass | None:
     """Return the class that transformers would use, or None to use the files unchanged."""
     qwen_class = "Qwen3_5Tokenizer" if model_type.startswith("qwen3_5") else "Qwen2Tokenizer"
-    name = _FORCED.get(
-        model_type, declared or (qwen_class if model_type.startswith("qwen") else "")
-    )
+    default = qwen_class if model_type.startswith("qwen") else ""
+    name = _FORCED.get(model_type, declared or default)
     return _CLASSES.get(name.removesuffix("Fast"))
 
 

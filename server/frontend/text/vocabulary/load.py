@@ -31,9 +31,8 @@ def load_vocabulary(
     model = read_optional(folder / "config.json", ModelKeys)
     kind = choose_class(model.model_type, config.tokenizer_class or model.tokenizer_class)
     if (name := vocabulary_file(lambda name: (folder / name).exists())) is None:
-        return LoadedVocabulary(
-            Tokenizer(BPE()), _named_texts(read_side_tokens(folder, content, {}))
-        )
+        tokens = read_side_tokens(folder, content, {})
+        return LoadedVocabulary(Tokenizer(BPE()), _named_texts(tokens))
     read = {"tokenizer.json": _from_json, "vocab.json": _from_merges}.get(name, _from_sentencepiece)
     backend, kind, tokens = read(folder / name, kind, config, content)
     _add_tokens(backend, tokens, folder)
@@ -90,9 +89,8 @@ def _from_merges(
             "tokenizer_config.json to GPT2Tokenizer or Qwen2Tokenizer, or give --tokenizer-path."
         )
     ids, lines = read_json(path), read_text(path.with_name("merges.txt")).split("\n")
-    merges: list[Any] = [
-        tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")
-    ]
+    rules = [line for line in lines if line and not line.startswith("#version")]
+    merges: list[Any] = [tuple(rule.split(" ")) for rule in rules]
     with _as_launch_error(path):
         model = BPE(ids, merges)
     tokens = read_side_tokens(path.parent, content, kind.named_tokens)

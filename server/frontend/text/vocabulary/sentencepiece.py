@@ -53,10 +53,8 @@ class SentencePieceModel:
     def backend(self, *, legacy: bool) -> Tokenizer:
         """Build a whole tokenizer from the model's own settings, for use without a class."""
         spec, trainer = self._proto.normalizer_spec, self._proto.trainer_spec
-        normal = sorted(
-            (piece for piece in self._pieces if piece.type == piece.NORMAL),
-            key=lambda piece: -piece.score,
-        )
+        normal = [piece for piece in self._pieces if piece.type == piece.NORMAL]
+        normal.sort(key=lambda piece: -piece.score)
         whole = [piece.piece for piece in self._pieces if piece.type == piece.USER_DEFINED]
         model = BPE(
             self._ids,
