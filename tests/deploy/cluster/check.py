@@ -217,7 +217,7 @@ def test_a_groups_pods_serve_as_one(release, hub, tiny):
 
 @pytest.fixture(scope="module")
 def known_kinds():
-    """Also check the custom resources whose CRDs are in the folder that $CRDS names."""
+    """Install any CRDs in the folder $CRDS, and return the kinds that the cluster knows."""
     if folder := os.environ.get("CRDS"):
         run("kubectl", "create", "--filename", folder)
         run("kubectl", "wait", "crd", "--all", "--for=condition=Established")
