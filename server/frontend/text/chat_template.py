@@ -19,7 +19,7 @@ _Messages = Sequence[Mapping[str, object]]
 _REMEDY = "Fix it, or give another with --chat-template."
 # The meter's budgets, in characters and CPU seconds: on the event loop, and on a thread.
 _QUICK_SIZE, _QUICK_S = 2**18, 0.005
-_METERED_SIZE, _METERED_S = 2**23, 0.1
+_METERED_SIZE, _METERED_S = 2**23, 0.2  # about what it costs to render again in a child process
 _MESSAGE_CHARS = 1000
 _RERANK_ROLES = ("query", "document")
 
