@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from benchmarks.harness import LAUNCH_SERVER, Process, latin_square, machine, print_table
 from benchmarks.page_cache import evict
 from benchmarks.quantized import model_folder
-from launcher.ipc.spawn import rank_environment
+from launcher.boot import rank_environment
 from server.platforms import choose_platform
 
 TARGET = 1.2

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        """The command has no use for `Engine`, and should not wait for its imports."""
+        """Import `Engine` on first use, so that the command does not wait for it."""
         if name != "Engine":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         from launcher.engine import Engine

@@ -1,4 +1,4 @@
-"""One directory for everything that is compiled or converted."""
+"""Finds --cache-dir, which holds compiled kernels and converted weights."""
 
 import os
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ def cache_dir(requested: str | None) -> Path:
 def cache_variables(
     requested: str | None, cleanup: ExitStack, *, compilers: Mapping[str, str], warming: bool
 ) -> tuple[dict[str, str], list[str]]:
-    """The variables that point the ranks at the cache, and warnings. The user's own are kept."""
+    """Return the variables that point the ranks' compilers at the cache, and any warnings."""
     folder, warnings = cache_dir(requested), []
     # With no compiler to use it, the directory is made only if the user named one.
     if (compilers or requested) and not _is_writable(folder):
@@ -42,7 +42,7 @@ def _is_writable(folder: Path) -> bool:
 
 
 def _writable_copy(folder: Path, cleanup: ExitStack) -> Path:
-    """Triton needs a writable cache, so copy a read-only one, such as an image's, to /tmp."""
+    """Copy a read-only cache, such as an image's, since Triton needs a writable one."""
     import shutil
     import tempfile
 

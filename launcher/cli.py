@@ -7,7 +7,7 @@ import sys
 from contextlib import suppress
 from typing import NoReturn
 
-from launcher.api import run
+from launcher.boot import run
 from launcher.host import process_start
 from launcher.settings.parse import parse
 from launcher.signals import STOP_SIGNALS, Signalled, raise_signalled
@@ -18,21 +18,21 @@ def main() -> NoReturn:
     # PID 1 ignores a signal that has no handler. The service installs its own once it can drain.
     for number in STOP_SIGNALS:
         signal.signal(number, raise_signalled)
-    gc.set_threshold(200_000)  # imports make many objects and no garbage
+    gc.set_threshold(200_000)  # Imports make many objects and no garbage.
     try:
         settings = parse(sys.argv[1:], os.environ)
     except UsageError as error:
         print(f"launch-server: {error}", file=sys.stderr)
         _exit(2)
     except Signalled:
-        _exit(1)  # it may have been a do-and-exit run
+        _exit(1)  # The command may have been a job, which has not been done.
     try:
         run(settings, origin=process_start())
     except (Signalled, BrokenPipeError):
-        pass  # a server was asked to stop, or whoever reads --dry-run's output closed the pipe
+        pass  # A server was asked to stop, or the reader of --dry-run's output closed the pipe.
     except Exception as error:
         for number in STOP_SIGNALS:
-            signal.signal(number, signal.SIG_IGN)  # the exit is near, and its status is settled
+            signal.signal(number, signal.SIG_IGN)  # A signal must not change the exit status now.
         from launcher.logs import log_failure
 
         log_failure(error, settings.log_level, settings.log_format)

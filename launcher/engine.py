@@ -8,7 +8,8 @@ from functools import partial
 from numbers import Integral
 from typing import Any, Self
 
-from launcher.api import open_service, refuse_jobs
+from launcher.api import refuse_jobs
+from launcher.boot import open_service
 from launcher.lifecycle.service_thread import ServiceThread
 from launcher.settings.fields import Settings
 from server.errors import RequestError, UsageError

@@ -1,15 +1,18 @@
-"""What this machine or container lets us use. Quick to import: it is read before spawning."""
+"""The clock, cores and memory of this machine or container.
+
+The start uses this before it spawns the ranks, so it imports little.
+"""
 
 import math
 import os
 import time
 from collections.abc import Iterator
 
-RUNTIME_BYTES = 400 << 20  # a rank beyond its weights and KV pool, with its share of the front
+RUNTIME_BYTES = 400 << 20  # what a rank and its share of the front take, beyond weights and pools
 
 
 def now() -> float:
-    """Seconds since boot, the clock of `process_start`."""
+    """Return the seconds since boot, which is also the clock of `process_start`."""
     return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
@@ -19,12 +22,12 @@ def process_start() -> float:
 
 
 def process_state(pid: int) -> str:
-    """The kernel's letter: T is stopped, D is waiting on a device."""
+    """Return the kernel's letter for a process: T is stopped, and D is waiting on a device."""
     return _read(f"/proc/{pid}/stat").rpartition(")")[2].strip()[:1]
 
 
 def usable_cores(root: str = "") -> int:
-    """Physical cores that we may run on, cut to the CPU quota: more threads only get throttled."""
+    """Count the physical cores that we may use, up to the CPU quota: more would be throttled."""
     siblings = root + "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     cores = len({_read(siblings.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})
     for folder in _cgroups("cpu", root):
@@ -36,7 +39,7 @@ def usable_cores(root: str = "") -> int:
 
 
 def available_memory(root: str = "") -> int:
-    """Bytes that we could take. Clean page cache counts as free, under a cgroup's limit too."""
+    """Return the free bytes. Clean page cache counts as free, also under a cgroup's limit."""
     available = _table(root + "/proc/meminfo")["MemAvailable:"] * 1024
     for folder in _cgroups("memory", root):
         limit = _read(f"{folder}/memory.max") or _read(f"{folder}/memory.limit_in_bytes")
@@ -60,7 +63,7 @@ def format_bytes(count: float) -> str:
 
 
 def _cgroups(controller: str, root: str) -> Iterator[str]:
-    """Our cgroup and its ancestors, in both versions. A container sees its own at the mount."""
+    """Yield the folders of our cgroup and its ancestors, in cgroup v1 and v2."""
     for line in _read(root + "/proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

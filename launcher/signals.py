@@ -1,4 +1,4 @@
-"""SIGTERM and SIGINT, while there is no server to drain."""
+"""Turns SIGTERM and SIGINT into an exception, while there is no server to drain."""
 
 import signal
 import threading
@@ -18,7 +18,7 @@ def raise_signalled(*_: object) -> NoReturn:
 
 
 def gets_signals() -> bool:
-    """Only the main thread does."""
+    """Return whether this thread can handle signals, as only the main thread can."""
     return threading.current_thread() is threading.main_thread()
 
 

@@ -1,274 +1,258 @@
 """Splits `Settings` into each part's options, and puts the parts together.
 
-This imports most of the launcher, so a start imports it only after the ranks are spawned.
+This imports most of the launcher, so `boot` imports it only after it has spawned the ranks.
 """
 
 import os
+from contextlib import AbstractContextManager
 from functools import partial
-from typing import TYPE_CHECKING
-
-from msgspec.structs import replace
 
 from launcher import host
-from launcher.boot import ServerResources
 from launcher.caches import cache_dir
 from launcher.checkpoint.options import CheckpointOptions, LoraOptions
-from launcher.ipc.messages import NodeConfig, RankConfig
+from launcher.cluster.interface import Cluster, Facts
+from launcher.ipc.messages import LEADER_MAILBOX, NodeConfig, RankConfig
 from launcher.ipc.rank_group import RankGroup
+from launcher.ipc.spawn import ServerResources
+from launcher.lifecycle.model_set import ModelSet, ModelSetOptions
 from launcher.lifecycle.service import Service, ServiceOptions
-from launcher.lifecycle.supervisor import Supervisor
-from launcher.loading.options import LoadOptions, PoolOptions, StartOptions
+from launcher.loading.options import LoadOptions, ModelOptions
+from launcher.logs import logging_to_stderr
+from launcher.settings import adapters, fields, nodes
 from launcher.settings.device_defaults import apply_device_defaults
-from launcher.settings.fields import (
-    Settings,
-    allowed_origins,
-    commit_threads,
-    config_overrides,
-    each_model,
-    local_ranks,
-    masked,
-    model_names,
-    speculative_algorithm,
-)
+from launcher.settings.fields import Settings, each_model, model_names
 from launcher.settings.groups import DEFAULT_MODEL, MOST_LOADED_MODELS
+from launcher.settings.option import flag
 from launcher.version import __version__
 from server.frontend.text.options import ChatOptions
 from server.http.options import HttpOptions
 from server.platforms import choose_platform
 
-if TYPE_CHECKING:
-    from launcher.lifecycle.service import Models
-
 _DRAFT_TOKENS = {None: 0, "NGRAM": 15, "STANDALONE": 4, "NEXTN": 4}
 
 
-def make_service(resources: ServerResources) -> Service:
-    s = resources.settings
-    label = s.model_path + " (the default model)" * (s.model_path == DEFAULT_MODEL)
+def logging_for(settings: Settings) -> AbstractContextManager[None]:
+    return logging_to_stderr(settings.log_level, settings.log_format)
+
+
+def make_service(settings: Settings, resources: ServerResources) -> Service:
+    label = settings.model_path
+    if settings.models:
+        label = ", ".join(model_names(model)[0] for model in each_model(settings))
+    elif settings.model_path == DEFAULT_MODEL:
+        label += " (the default model)"
     options = ServiceOptions(
-        model_label=", ".join(model_names(each)[0] for each in each_model(s))
-        if s.models
-        else label,
-        platform=choose_platform(s.device),
+        model_label=label,
+        platform=choose_platform(settings.device),
         warnings=resources.warnings,
         url=resources.url,
-        http=http_options(s),
-        warm_cache=s.warm_cache,
-        log_format=s.log_format,
-        trace_path=s.startup_trace,
-        watchdog_timeout=s.watchdog_timeout,
-        shutdown_delay=s.shutdown_delay,
-        shutdown_timeout=s.shutdown_timeout,
+        http=http_options(settings),
+        warm_cache=settings.warm_cache,
+        log_format=settings.log_format,
+        trace_path=settings.startup_trace,
+        watchdog_timeout=settings.watchdog_timeout,
+        shutdown_delay=settings.shutdown_delay,
+        shutdown_timeout=settings.shutdown_timeout,
     )
-    if s.nnodes > 1:
-        return _make_node_service(resources, options)
-    return Service(options, resources.listener, partial(_make_supervisor, resources))
+    return Service(options, resources.listener, partial(_make_models, settings, resources))
 
 
-def _make_node_service(resources: ServerResources, options: ServiceOptions) -> Service:
-    from launcher.nodes.follower import Follower, FollowerService
-    from launcher.nodes.leader import Leader
-    from launcher.nodes.ranks import NodeRanks
-    from launcher.settings.nodes import shared_settings
+def _make_models(settings: Settings, resources: ServerResources) -> ModelSet:
+    options = model_set_options(settings, resources.host_memory, resources.rendezvous_port)
+    if resources.link is None:
+        group, cluster = RankGroup(resources.ranks, resources.spawned_at), Cluster()
+    else:
+        from launcher.cluster.connect import make_node
 
-    s = resources.settings
-    start = start_options(s, resources.host_memory, resources.rendezvous_port)
-
-    def make_node() -> "Models":
-        assert resources.link is not None
-        return (Follower if s.node_rank else Leader)(
-            start,
-            NodeRanks(resources.ranks, resources.spawned_at, start.ranks),
-            resources.link,
-            {"launch-server": __version__} | shared_settings(s),
-            partial(service.stop, drain=True),
-            origin=resources.origin,
-            pause_timeout=s.watchdog_timeout,
-        )
-
-    kind = FollowerService if s.node_rank else Service
-    service: Service = kind(options, resources.listener, make_node)
-    return service
-
-
-def _make_supervisor(resources: ServerResources) -> "Models":
-    s, group = resources.settings, RankGroup(resources.ranks, resources.spawned_at)
-    options = pool_options(s, resources.host_memory, resources.rendezvous_port)
-    times = {"origin": resources.origin, "pause_timeout": s.watchdog_timeout}
-    if not _loads_on_demand(s):
-        return Supervisor(options.models[0], group, **times)
-    from launcher.lifecycle.pool.pool import ModelPool
-
-    return ModelPool(options, group, **times)
-
-
-def _loads_on_demand(s: Settings) -> bool:
-    return bool(s.idle_timeout or each_model(s)[1:])
+        group, cluster = make_node(resources, options.ranks, shared_facts(settings))
+    return ModelSet(options, group, cluster, resources.origin)
 
 
 def run_without_ranks(requested: Settings) -> None:
-    """--download-only or --dry-run."""
+    """Do --download-only or --dry-run, for each model in turn."""
     from launcher.loading.resolve_only import download_only, dry_run
 
-    for s in each_model(apply_device_defaults(requested)):
-        source, verifies = checkpoint_options(s), s.verify_checksums
-        if s.download_only:
-            download_only(
-                source, s.watchdog_timeout, verify_checksums=verifies, log_format=s.log_format
-            )
-        else:
-            dry_run(source, load_options(s, host.available_memory()))
+    with logging_for(requested):
+        for settings in each_model(apply_device_defaults(requested)):
+            options = _model_options(settings, _load_options(settings, host.available_memory()))
+            if settings.download_only:
+                download_only(options, settings.log_format)
+            else:
+                dry_run(options)
 
 
-def pool_options(s: Settings, host_memory: int, rendezvous_port: int) -> PoolOptions:
-    models = tuple(start_options(each, host_memory, rendezvous_port) for each in each_model(s))
-    if len(models) > 1:
-        models = tuple(map(_as_one_of_several, models))
-    return PoolOptions(
-        models=models,
-        max_loaded=s.max_loaded_models or MOST_LOADED_MODELS,
-        shares=min(s.max_loaded_models or 1, len(models)),
-        idle_timeout=s.idle_timeout,
-        loads_each=s.warm_cache,
+def model_set_options(
+    settings: Settings, host_memory: int, rendezvous_port: int
+) -> ModelSetOptions:
+    load = _load_options(settings, host_memory)
+    return ModelSetOptions(
+        models=tuple(_model_options(model, load) for model in each_model(settings)),
+        ranks=rank_config(settings, host_memory, rendezvous_port),
+        max_loaded_models=settings.max_loaded_models or MOST_LOADED_MODELS,
+        idle_timeout=settings.idle_timeout,
     )
 
 
-def _as_one_of_several(model: StartOptions) -> StartOptions:
-    load = replace(model.load, has_several_models=True)
-    return replace(model, load=load, ranks=replace(model.ranks, has_several_models=True))
-
-
-def start_options(s: Settings, host_memory: int, rendezvous_port: int) -> StartOptions:
-    return StartOptions(
-        served_model_name=model_names(s)[0],
-        checkpoint=checkpoint_options(s),
-        load=load_options(s, host_memory),
-        ranks=rank_config(s, host_memory, rendezvous_port),
-        timeout=s.startup_timeout,
-        stall_timeout=s.watchdog_timeout,
+def _model_options(settings: Settings, load: LoadOptions) -> ModelOptions:
+    return ModelOptions(
+        name=model_names(settings)[0], checkpoint=checkpoint_options(settings), load=load
     )
 
 
-def checkpoint_options(s: Settings) -> CheckpointOptions:
+def _has_several_models(settings: Settings) -> bool:
+    return len(each_model(settings)) > 1
+
+
+def _loads_on_demand(settings: Settings) -> bool:
+    return bool(settings.idle_timeout) or _has_several_models(settings)
+
+
+def shared_facts(settings: Settings) -> Facts:
+    """Return the version and the settings that must be the same on every node."""
+    values = {
+        name: getattr(settings, name)
+        for name, option in fields.options().items()
+        if nodes.must_be_shared(name) and not option.secret
+    }
+    # Paths may differ, but the order of the names gives each model and adapter its id.
+    models = each_model(settings)
+    if settings.models:
+        values["models"] = " ".join(model_names(model)[0] for model in models)
+    if settings.lora_paths:
+        values["lora_paths"] = "; ".join(" ".join(_lora_options(model).paths) for model in models)
+    flags = {flag(name): str(value) for name, value in values.items() if value is not None}
+    return {"launch-server": __version__} | flags
+
+
+def checkpoint_options(settings: Settings) -> CheckpointOptions:
     return CheckpointOptions(
-        model_path=s.model_path,
-        revision=s.revision,
-        download_dir=s.download_dir,
-        object_cache_bytes=int(s.object_cache_gb * 2**30),
-        verify_checksums=s.verify_checksums,
-        download_only=s.download_only,
-        must_cache=s.download_only or s.warm_cache,
-        cache_dir=cache_dir(s.cache_dir),
-        tokenizer_path=s.tokenizer_path,
-        chat_template=s.chat_template,
+        model_path=settings.model_path,
+        revision=settings.revision,
+        download_dir=settings.download_dir,
+        object_cache_bytes=int(settings.object_cache_gb * 2**30),
+        verify_checksums=settings.verify_checksums,
+        download_only=settings.download_only,
+        must_cache=settings.download_only or settings.warm_cache,
+        cache_dir=cache_dir(settings.cache_dir),
+        tokenizer_path=settings.tokenizer_path,
+        chat_template=settings.chat_template,
         chat=ChatOptions(
-            tool_call_parser=s.tool_call_parser,
-            reasoning_parser=s.reasoning_parser,
-            special_tokens_in_messages=s.allow_special_tokens_in_messages,
+            tool_call_parser=settings.tool_call_parser,
+            reasoning_parser=settings.reasoning_parser,
+            special_tokens_in_messages=settings.allow_special_tokens_in_messages,
         ),
-        is_embedding=s.is_embedding,
-        load_format=s.load_format,
-        dtype=s.dtype,
-        quantization=s.quantization,
-        context_length=s.context_length,
-        config_overrides=config_overrides(s),
-        draft_model_idx=s.draft_model_idx or 0 if speculative_algorithm(s) == "NEXTN" else None,
-        draft_model_path=s.speculative_draft_model_path,
-        lora=_lora_options(s) if s.enable_lora or s.lora_paths else None,
-        tp_size=s.tp_size,
+        is_embedding=settings.is_embedding,
+        load_format=settings.load_format,
+        dtype=settings.dtype,
+        quantization=settings.quantization,
+        context_length=settings.context_length,
+        config_overrides=fields.config_overrides(settings),
+        draft_model_idx=settings.draft_model_idx or 0
+        if fields.speculative_algorithm(settings) == "NEXTN"
+        else None,
+        draft_model_path=settings.speculative_draft_model_path,
+        lora=_lora_options(settings) if settings.enable_lora or settings.lora_paths else None,
+        tp_size=settings.tp_size,
     )
 
 
-def _lora_options(s: Settings) -> LoraOptions:
-    from launcher.settings import adapters
-
-    names = model_names(s)
+def _lora_options(settings: Settings) -> LoraOptions:
+    names = model_names(settings)
     return LoraOptions(
-        paths=adapters.listed(s, names)[names[0]],
-        slots=s.max_loras_per_batch or adapters.DEFAULT_SLOTS,
-        max_rank=s.max_lora_rank,
-        kinds=adapters.target_kinds(s),
-        max_loaded=s.max_loaded_loras,
+        paths=adapters.listed(settings, names)[names[0]],
+        slots=settings.max_loras_per_batch or adapters.DEFAULT_SLOTS,
+        max_rank=settings.max_lora_rank,
+        kinds=adapters.target_kinds(settings),
+        max_loaded=settings.max_loaded_loras,
     )
 
 
-def load_options(s: Settings, host_memory: int) -> LoadOptions:
+def _load_options(settings: Settings, host_memory: int) -> LoadOptions:
     return LoadOptions(
-        mode=s.startup_weight_load_mode,
-        platform=choose_platform(s.device),
-        ranks=local_ranks(s),
+        mode=settings.startup_weight_load_mode,
+        platform=choose_platform(settings.device),
+        ranks=fields.local_ranks(settings),
         host_memory=host_memory,
-        offload_bytes=_offload_bytes(s),
-        use_mmap=not s.weight_loader_disable_mmap,
-        verify_checksums=s.verify_checksums,
-        prefetch_in_serial_mode=s.weight_loader_prefetch_checkpoints,
-        prefetch_threads=s.weight_loader_prefetch_num_threads,
-        drop_cache_after_load=s.weight_loader_drop_cache_after_load,
+        offload_bytes=_offload_bytes(settings),
+        use_mmap=not settings.weight_loader_disable_mmap,
+        verify_checksums=settings.verify_checksums,
+        prefetch_in_serial_mode=settings.weight_loader_prefetch_checkpoints,
+        prefetch_threads=settings.weight_loader_prefetch_num_threads,
+        drop_cache_after_load=settings.weight_loader_drop_cache_after_load,
+        has_several_models=_has_several_models(settings),
+        on_demand=_loads_on_demand(settings),
+        memory_shares=min(settings.max_loaded_models or 1, len(each_model(settings))),
+        startup_timeout=settings.startup_timeout,
+        watchdog_timeout=settings.watchdog_timeout,
     )
 
 
-def rank_config(s: Settings, host_memory: int, rendezvous_port: int) -> RankConfig:
-    assert s.max_running_requests and s.chunked_prefill_size
-    chunked_prefill_size = s.chunked_prefill_size
-    if disable_chunked_prefill := chunked_prefill_size < 0:  # a step still needs a bound
-        chunked_prefill_size = choose_platform(s.device).chunked_prefill_size
-    draft_tokens = s.speculative_num_draft_tokens or _DRAFT_TOKENS[speculative_algorithm(s)]
-    most_rows = s.max_running_requests + draft_tokens
-    graph_limit = min(s.cuda_graph_max_bs or most_rows, most_rows)
+def rank_config(settings: Settings, host_memory: int, rendezvous_port: int) -> RankConfig:
+    assert settings.max_running_requests and settings.chunked_prefill_size
+    chunked_prefill_size = settings.chunked_prefill_size
+    if disable_chunked_prefill := chunked_prefill_size < 0:  # A step still needs a bound.
+        chunked_prefill_size = choose_platform(settings.device).chunked_prefill_size
+    draft_tokens = (
+        settings.speculative_num_draft_tokens
+        or _DRAFT_TOKENS[fields.speculative_algorithm(settings)]
+    )
+    max_rows = settings.max_running_requests + draft_tokens
+    graph_limit = min(settings.cuda_graph_max_bs or max_rows, max_rows)
     return RankConfig(
-        device=s.device,
-        attention_backend=s.attention_backend,
-        tp_size=s.tp_size,
-        base_gpu_id=s.base_gpu_id,
+        device=settings.device,
+        attention_backend=settings.attention_backend,
+        tp_size=settings.tp_size,
+        base_gpu_id=settings.base_gpu_id,
         rendezvous_port=rendezvous_port,
-        commit_threads=commit_threads(s),
-        use_mmap=not s.weight_loader_disable_mmap,
-        require_quantization=s.quantization is not None,
-        dequantize=s.dequantize,
-        offload_bytes=_offload_bytes(s),
-        cuda_graph_max_bs=0 if s.disable_cuda_graph else graph_limit,
+        commit_threads=fields.commit_threads(settings),
+        use_mmap=not settings.weight_loader_disable_mmap,
+        require_quantization=settings.quantization is not None,
+        dequantize=settings.dequantize,
+        offload_bytes=_offload_bytes(settings),
+        cuda_graph_max_bs=0 if settings.disable_cuda_graph else graph_limit,
         host_memory=host_memory,
-        mem_fraction_static=s.mem_fraction_static,
-        gpu_memory_utilization=s.gpu_memory_utilization,
-        max_total_tokens=s.max_total_tokens,
-        context_length=s.context_length,
-        max_running_requests=s.max_running_requests,
+        mem_fraction_static=settings.mem_fraction_static,
+        gpu_memory_utilization=settings.gpu_memory_utilization,
+        max_total_tokens=settings.max_total_tokens,
+        context_length=settings.context_length,
+        max_running_requests=settings.max_running_requests,
         chunked_prefill_size=chunked_prefill_size,
         disable_chunked_prefill=disable_chunked_prefill,
         draft_tokens=draft_tokens,
-        low_priority_first=s.schedule_low_priority_values_first or s.scheduling_policy != "fcfs",
-        prefix_cache=not s.disable_radix_cache,
-        seed=s.random_seed,
-        node=_node_config(s) if s.nnodes > 1 else None,
+        low_priority_first=settings.schedule_low_priority_values_first
+        or settings.scheduling_policy != "fcfs",
+        prefix_cache=not settings.disable_radix_cache,
+        seed=settings.random_seed,
+        has_several_models=_has_several_models(settings),
+        node=_node_config(settings) if settings.nnodes > 1 else None,
     )
 
 
-def _node_config(s: Settings) -> NodeConfig:
-    from launcher.nodes.messages import LEADER_MAILBOX
-    from launcher.settings.nodes import meeting_point
+def _node_config(settings: Settings) -> NodeConfig:
+    address, port = nodes.leader_address(settings)
+    # A follower's mailbox is not named by its rank, which another node may claim too.
+    mailbox = f"front/{os.urandom(8).hex()}" if settings.node_rank else LEADER_MAILBOX
+    return NodeConfig(
+        count=settings.nnodes, rank=settings.node_rank, host=address, port=port, mailbox=mailbox
+    )
 
-    address, port = meeting_point(s)
-    # Not by its rank, which another node may claim too.
-    mailbox = f"front/{os.urandom(8).hex()}" if s.node_rank else LEADER_MAILBOX
-    return NodeConfig(count=s.nnodes, rank=s.node_rank, host=address, port=port, mailbox=mailbox)
 
-
-def http_options(s: Settings) -> HttpOptions:
+def http_options(settings: Settings) -> HttpOptions:
     return HttpOptions(
         version=__version__,
-        api_key=s.api_key,
-        admin_api_key=s.admin_api_key,
-        max_running_requests=s.max_running_requests or 1,
-        max_queued_requests=s.max_queued_requests,
-        incremental_streaming_output=s.incremental_streaming_output,
-        server_info=masked(s) | {"model_path": each_model(s)[0].model_path},
-        other_model_names=model_names(s)[1:],
-        on_demand=_loads_on_demand(s),
-        allowed_origins=allowed_origins(s),
-        access_log=not s.disable_access_log,
-        node_rank=s.node_rank,
+        api_key=settings.api_key,
+        admin_api_key=settings.admin_api_key,
+        max_running_requests=settings.max_running_requests or 1,
+        max_queued_requests=settings.max_queued_requests,
+        incremental_streaming_output=settings.incremental_streaming_output,
+        server_info=fields.masked(settings) | {"model_path": each_model(settings)[0].model_path},
+        other_model_names=model_names(settings)[1:],
+        on_demand=_loads_on_demand(settings),
+        allowed_origins=fields.allowed_origins(settings),
+        access_log=not settings.disable_access_log,
+        node_rank=settings.node_rank,
     )
 
 
-def _offload_bytes(s: Settings) -> int:
-    return int(s.cpu_offload_gb * 2**30)
+def _offload_bytes(settings: Settings) -> int:
+    return int(settings.cpu_offload_gb * 2**30)

@@ -1,11 +1,11 @@
-"""A rank's end of a socket pair."""
+"""A rank's end of a socket pair, which leads to the front or to another rank."""
 
 import select
 import socket
 import threading
 from typing import Protocol
 
-from launcher.ipc.messages import Deframer, ForModel, FromRank, ToRank, in_slot
+from launcher.ipc.messages import Deframer, FromRank, ModelMessage, ToRank, for_model
 from server.core.protocol import StepResult
 from server.framing import frame
 
@@ -35,7 +35,7 @@ class Channel:
             self._socket.sendall(frame(message))
 
     def receive(self, timeout: float | None) -> list[ToRank]:
-        """What has arrived, waiting up to `timeout` seconds for it."""
+        """Return the messages that have arrived, waiting up to `timeout` seconds for any."""
         if not self._poll.poll(None if timeout is None else max(0, timeout) * 1000):
             return []
         if not (data := self._socket.recv(1 << 18)):
@@ -44,10 +44,10 @@ class Channel:
 
 
 class SlotChannel:
-    """Sends on behalf of one model."""
+    """Sends messages on behalf of one model."""
 
-    def __init__(self, channel: Sender, slot: int) -> None:
-        self._channel, self._slot = channel, slot
+    def __init__(self, channel: Sender, model_index: int) -> None:
+        self._channel, self._model_index = channel, model_index
 
-    def send(self, message: ForModel | StepResult) -> None:
-        self._channel.send(in_slot(self._slot, message))
+    def send(self, message: ModelMessage | StepResult) -> None:
+        self._channel.send(for_model(self._model_index, message))

@@ -1,7 +1,7 @@
-"""What crosses the socket pairs between the front and the ranks.
+"""The messages between the front process and the ranks.
 
-Every message goes to rank 0, which passes it on. All ranks therefore see one sequence of commands
-and batches, and meet in the same collectives. Each rank answers the front directly.
+The front sends every message to rank 0, which forwards it. All ranks therefore see the same order
+of commands and batches, and enter the same collectives. Each rank answers the front directly.
 
 With several nodes, a `LocalTask` comes from each node's own front, through that node's first rank.
 """
@@ -17,9 +17,11 @@ from server.core.protocol import Abort, FlushCache, StepResult, Submit
 from server.engine.batch import SchedulerOutput
 from server.framing import LENGTH
 
-# `if_leased` maps the files only where no write can reach them before they have been copied.
+LEADER_MAILBOX = "front/leader"
+
+# `if_leased` maps a file only if a lease keeps writers out until the weights have been copied.
 FileMapping = Literal["never", "if_leased", "always"]
-Deferred = Literal["detach", "capture_rest"]  # the phase that follows ready
+Deferred = Literal["detach", "capture_rest"]  # the phase that a load leaves for after ready
 
 
 class NodeConfig(Struct, frozen=True, kw_only=True):
@@ -27,13 +29,13 @@ class NodeConfig(Struct, frozen=True, kw_only=True):
 
     count: int
     rank: int
-    host: str  # with the port, where node 0 has the store
+    host: str  # with the port, the address of node 0's TCP store
     port: int
-    mailbox: str  # the key in that store of the messages for this node's front
+    mailbox: str  # the queue in that store which holds the messages for this node's front
 
 
 class RankConfig(Struct, frozen=True, kw_only=True):
-    """The settings that a rank needs, with every default settled."""
+    """The settings that a rank needs, with every default filled in."""
 
     device: str
     attention_backend: str
@@ -46,7 +48,7 @@ class RankConfig(Struct, frozen=True, kw_only=True):
     dequantize: bool = False
     offload_bytes: int = 0
     cuda_graph_max_bs: int = 0  # 0 turns graphs off
-    host_memory: int  # free to this server when it started
+    host_memory: int  # bytes that were available when the server started
     mem_fraction_static: float | None = None
     gpu_memory_utilization: float | None = None
     max_total_tokens: int | None = None
@@ -54,7 +56,7 @@ class RankConfig(Struct, frozen=True, kw_only=True):
     max_running_requests: int
     chunked_prefill_size: int
     disable_chunked_prefill: bool = False
-    draft_tokens: int = 0  # the most for a sequence in a step; 0 turns speculation off
+    draft_tokens: int = 0  # the limit for one sequence in one step; 0 turns speculation off
     low_priority_first: bool = False
     prefix_cache: bool = True
     seed: int | None = None
@@ -72,19 +74,25 @@ class Start(Struct, frozen=True, tag=True):
 
 
 class Join(Struct, frozen=True, tag=True):
-    """Form the process group with the other nodes, and settle on the smallest of their pools."""
+    """Form the process group with the other nodes."""
 
-    store: str  # the address at which this node reaches it
+    store: str  # the address at which this node reaches node 0's store
     peer: str  # the address of another node
 
 
+class SettlePools(Struct, frozen=True, tag=True):
+    """Use the smallest of the pools that the nodes have allocated, each by its own memory."""
+
+
 class Describe(Struct, frozen=True, tag=True):
+    """List the tensors in pickled files, which takes torch."""
+
     paths: list[str]
     use_mmap: bool
 
 
 class Measure(Struct, frozen=True, tag=True):
-    """Settle the sizes of a model's pools, as one of `shares` models, and give its footprint."""
+    """Size the pools of a model that gets one of `shares` shares, and return its footprint."""
 
     plan: LoadPlan
     shares: int
@@ -92,7 +100,7 @@ class Measure(Struct, frozen=True, tag=True):
 
 
 class Allocate(Struct, frozen=True, tag=True):
-    """Make storage for a model, dropping the last one's."""
+    """Make the storage for a model, and free any that it had."""
 
     plan: LoadPlan
     mapping: FileMapping
@@ -109,11 +117,11 @@ class Commit(Struct, frozen=True, tag=True):
 
 
 class CheckStorage(Struct, frozen=True, tag=True):
-    """The checks that must pass on every rank before any may enter the canary's collectives."""
+    """Check identity and coverage. Every rank must pass before any enters the canary."""
 
 
 class CheckValues(Struct, frozen=True, tag=True):
-    pass
+    """Run the canary, and compare samples of the weights with the files."""
 
 
 class CaptureRest(Struct, frozen=True, tag=True):
@@ -121,17 +129,17 @@ class CaptureRest(Struct, frozen=True, tag=True):
 
 
 class Detach(Struct, frozen=True, tag=True):
-    """Copy the mapped weights to private memory, and let their files go."""
+    """Copy the mapped weights to private memory, and close their files."""
 
 
 class Scan(Struct, frozen=True, tag=True):
-    """Look through another checkpoint, without touching the model."""
+    """Look for values that are not finite in another checkpoint, without touching the model."""
 
     plan: LoadPlan
 
 
 class ReadAdapters(Struct, frozen=True, tag=True):
-    """Into host memory, whether or not the model is loaded."""
+    """Read adapters into host memory, whether or not the model is loaded."""
 
     plans: dict[int, AdapterPlan]  # by id
     config: ModelConfig
@@ -139,7 +147,7 @@ class ReadAdapters(Struct, frozen=True, tag=True):
 
 
 class CheckAdapters(Struct, frozen=True, tag=True):
-    """Commit each to a slot, and run the canary with it."""
+    """Commit each adapter to an adapter slot, and run the canary with it."""
 
     ids: list[int]
 
@@ -149,22 +157,23 @@ class DropAdapter(Struct, frozen=True, tag=True):
 
 
 class Release(Struct, frozen=True, tag=True):
-    pass
+    """Free the model's weights, pools and graphs."""
 
 
 class HandOver(Struct, frozen=True, tag=True):
-    """Like `Release`, but the model in that slot gets the storage and the graphs, to commit to."""
+    """Like `Release`, but another model gets the storage and the graphs for its own weights."""
 
-    slot: int
+    model_index: int
 
 
 class Ping(Struct, frozen=True, tag=True):
-    """Any rank whose loop is turning answers."""
+    """Every rank whose loop is running answers this."""
 
 
 Task = (
     Start
     | Join
+    | SettlePools
     | Describe
     | Measure
     | Allocate
@@ -184,13 +193,13 @@ Task = (
 )
 
 
-# These read another checkpoint, and leave the model alone. One that stalls harms only its update.
+# These read other files and leave the model alone, so one that stalls harms only its own operation.
 Inspection = Describe | Scan | ReadAdapters
 # These run on a thread of their own, while the rank goes on with other work, and can be cancelled.
 BackgroundTask = Inspection | Commit | Detach
 # These have collectives. A rank that fails in one may leave the others waiting for ever, so it ends
 # the server. After any other task, the front hears from every rank before it sends the next.
-CollectiveTask = Join | Capture | CheckValues | CheckAdapters
+CollectiveTask = Join | SettlePools | Capture | CheckValues | CheckAdapters
 # These name one node's files or addresses, so they never leave that node.
 LocalTask = Start | Join | Describe | Allocate | Commit | Scan | ReadAdapters
 
@@ -207,7 +216,7 @@ class Cancel(Struct, frozen=True, tag=True):
 
 
 class CaptureNext(Struct, frozen=True, tag=True):
-    """From rank 0 to the others, since a graph's warm-up has collectives."""
+    """Capture one deferred graph. Rank 0 sends this to the others, since it has collectives."""
 
 
 class Allocation(Struct, frozen=True):
@@ -227,12 +236,14 @@ class Done(Struct, frozen=True, tag=True):
     allocation: Allocation | None = None
     footprint: Footprint | None = None
     tensors: list[list[StoredTensor]] | None = None
-    finite: bool = True  # false: the canary failed, and this rank's weights are not to blame
-    faulty_adapter: int | None = None  # one with which the logits are not finite
+    finite: bool = (
+        True  # False if the canary's logits are not finite though this rank's weights are
+    )
+    faulty_adapter: int | None = None  # the id of one that makes the logits overflow
     deferred: Deferred | None = None
     notes: list[str] = []
     warnings: list[str] = []
-    facts: dict[str, str] = {}  # of a started rank, which must be the same on every node
+    facts: dict[str, str] = {}  # about a started rank; they must be the same on every node
 
 
 class Advanced(Struct, frozen=True, tag=True):
@@ -242,32 +253,34 @@ class Advanced(Struct, frozen=True, tag=True):
 
 
 class Failed(Struct, frozen=True, tag=True):
-    id: int | None  # None: the rank cannot go on
+    id: int | None  # of the command; None if the rank cannot go on
     message: str
     traceback: str = ""
     expected: bool = True
 
 
-ForModel = Command | Submit | Abort | FlushCache | SchedulerOutput | CaptureNext
-_Message = TypeVar("_Message", bound=ForModel | StepResult, covariant=True)
+ModelMessage = Command | Submit | Abort | FlushCache | SchedulerOutput | CaptureNext
+_Message = TypeVar("_Message", bound=ModelMessage | StepResult, covariant=True)
 
 
-class InSlot(Struct, Generic[_Message], frozen=True, tag=True):
-    """A message for, or from, one of several models. Those of the first travel bare."""
+class ModelEnvelope(Struct, Generic[_Message], frozen=True, tag=True):
+    """A message for or from one of several models. The first model's messages need no envelope."""
 
-    slot: int
+    model_index: int
     message: _Message
 
 
-def in_slot(slot: int, message: Any) -> Any:
-    return InSlot(slot, message) if slot else message
+def for_model(model_index: int, message: Any) -> Any:
+    return ModelEnvelope(model_index, message) if model_index else message
 
 
-ToRank = ForModel | Cancel | InSlot[ForModel]
-FromRank = Done | Advanced | Failed | StepResult | InSlot[StepResult]
+ToRank = ModelMessage | Cancel | ModelEnvelope[ModelMessage]
+FromRank = Done | Advanced | Failed | StepResult | ModelEnvelope[StepResult]
 
 
 class Deframer:
+    """Splits a stream of bytes into messages of one type."""
+
     def __init__(self, kind: Any) -> None:
         self._decoder = msgpack.Decoder(kind)
         self._buffer = bytearray()
@@ -278,7 +291,7 @@ class Deframer:
             end = LENGTH.size + LENGTH.unpack_from(self._buffer)[0]
             if len(self._buffer) < end:
                 return
-            with memoryview(self._buffer) as view:  # a prompt's logprobs are slow to copy
+            with memoryview(self._buffer) as view:  # A prompt's logprobs are slow to copy.
                 message = self._decoder.decode(view[LENGTH.size : end])
             del self._buffer[:end]
             yield message

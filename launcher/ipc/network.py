@@ -1,4 +1,7 @@
-"""Addresses, interfaces and node 0's port. It is used before the ranks spawn, so imports little."""
+"""Addresses, interfaces and node 0's port, for a server on several nodes.
+
+The start uses this before it spawns the ranks, so it imports little.
+"""
 
 import errno
 import os
@@ -12,14 +15,17 @@ from server.errors import LaunchError
 def open_sockets(
     host: str, port: int, node_rank: int, cleanup: ExitStack
 ) -> tuple[socket.socket, NodeSockets]:
-    """The front's end of the link, and what its first rank inherits."""
+    """Return the front's end of the link to its relay, and the sockets for its first rank."""
     rendezvous = None if node_rank else cleanup.enter_context(_listen(host, port))
     ours, theirs = map(cleanup.enter_context, socket.socketpair())
     return ours, NodeSockets(rendezvous, theirs)
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    """A name is not looked up: a pod's may not resolve yet, and Debian's leads to loopback."""
+    """Listen on the address, or on all if `host` is a name.
+
+    A name is not looked up: a pod's may not resolve yet, and Debian's leads to loopback.
+    """
     address = "127.0.0.1" if host == "localhost" else host
     if not _is_numeric(address):
         address = "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
@@ -41,16 +47,16 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 def local_address(listener: int) -> str:
-    """Where this machine reaches a socket of its own."""
+    """Return the address at which this machine reaches one of its own listeners."""
     with socket.socket(fileno=os.dup(listener)) as copy:
         address: str = copy.getsockname()[0]
     return "127.0.0.1" if address in ("::", "0.0.0.0") else address
 
 
 def address_towards(peer: str) -> str:
-    """The address from which this machine would send to that one."""
+    """Return the address from which this machine would send to `peer`."""
     with socket.socket(_family(peer), socket.SOCK_DGRAM) as probe:
-        probe.connect((peer, 9))  # it sends nothing, and only picks the route
+        probe.connect((peer, 9))  # This sends nothing, and only picks the route.
         return str(probe.getsockname()[0])
 
 
@@ -61,7 +67,7 @@ def interface_of(address: str) -> str:
 
 
 def _interfaces() -> dict[bytes, str]:
-    """By each of their addresses, from getifaddrs(3), which NCCL reads too."""
+    """Map each address to its interface's name, from getifaddrs(3), which NCCL reads too."""
     import ctypes
 
     class Entry(ctypes.Structure):
@@ -73,15 +79,15 @@ def _interfaces() -> dict[bytes, str]:
         )
 
     # The offset and the size of the address, in a `sockaddr` of each family.
-    places: dict[int, tuple[int, int]] = {socket.AF_INET: (4, 4), socket.AF_INET6: (8, 16)}
+    layouts: dict[int, tuple[int, int]] = {socket.AF_INET: (4, 4), socket.AF_INET6: (8, 16)}
     libc, head, names = ctypes.CDLL(None), ctypes.c_void_p(), {}
     pointer = None if libc.getifaddrs(ctypes.byref(head)) else head.value
     while pointer:
         entry = Entry.from_address(pointer)
         if entry.address and (
-            place := places.get(ctypes.c_ushort.from_address(entry.address).value)
+            layout := layouts.get(ctypes.c_ushort.from_address(entry.address).value)
         ):
-            names[ctypes.string_at(entry.address + place[0], place[1])] = os.fsdecode(entry.name)
+            names[ctypes.string_at(entry.address + layout[0], layout[1])] = os.fsdecode(entry.name)
         pointer = entry.next
     libc.freeifaddrs(head)
     return names

@@ -6,9 +6,10 @@ import logging
 import signal
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 from launcher import host
-from launcher.ipc import messages as m
+from launcher.ipc import messages
 from launcher.ipc.spawn import RankProcess
 from launcher.tasks.progress import Progress
 from launcher.tasks.timeline import Span, Timeline
@@ -33,19 +34,21 @@ class RankKilledError(LaunchError):
 
 @dataclass
 class _Call:
-    slot: int
-    task: m.Task
-    ranks: range  # those that are to answer
+    model_index: int
+    task: messages.Task
+    ranks: range  # that must answer
     progress: Progress
-    result: asyncio.Future[list[m.Done]]
-    done: dict[int, m.Done] = field(default_factory=dict)
-    advanced: dict[int, m.Advanced] = field(default_factory=dict)
+    result: asyncio.Future[list[messages.Done]]
+    done: dict[int, messages.Done] = field(default_factory=dict)
+    advanced: dict[int, messages.Advanced] = field(default_factory=dict)
 
 
 class _Connection(asyncio.Protocol):
-    def __init__(self, report: Callable[[m.FromRank], None], lost: Callable[[], None]) -> None:
+    def __init__(
+        self, report: Callable[[messages.FromRank], None], lost: Callable[[], None]
+    ) -> None:
         self._report, self._lost = report, lost
-        self._deframer = m.Deframer(m.FromRank)
+        self._deframer = messages.Deframer(messages.FromRank)
 
     def data_received(self, data: bytes) -> None:
         for message in self._deframer.feed(data):
@@ -56,23 +59,26 @@ class _Connection(asyncio.Protocol):
 
 
 class RankGroup:
-    """Every model shares it, each through its own `Ranks`."""
+    """All the models share one group, each through its own `ModelRanks`."""
 
     _fail: Callable[[LaunchError], None]
 
-    def __init__(self, processes: list[RankProcess], spawned_at: float, first: int = 0) -> None:
-        """`first` is the rank of the first process."""
-        self.engines: list[EngineClient] = []  # by slot
+    def __init__(
+        self, processes: list[RankProcess], spawned_at: float, first_rank: int = 0
+    ) -> None:
+        """`first_rank` is the rank of the first process."""
+        self.engines: list[EngineClient] = []  # by model index
         self._timelines: list[Timeline] = []
         # When we began to wait for the engine's next step result; None while none is due.
         self.awaiting_engine_since: float | None = None
         self.last_report = host.now()
-        self.local, self.spawned_at = range(first, first + len(processes)), spawned_at
+        self.local, self.spawned_at = range(first_rank, first_rank + len(processes)), spawned_at
         self._processes = dict(zip(self.local, processes, strict=True))
         self._transports: list[asyncio.Transport] = []
         self._calls: dict[int, _Call] = {}
         self._ids = itertools.count()
         self._closed = False
+        self._peer_error_delay = _PEER_ERROR_DELAY if len(self.local) > 1 else 0
 
     def add_model(self, engine: EngineClient, timeline: Timeline) -> None:
         self.engines.append(engine)
@@ -89,46 +95,52 @@ class RankGroup:
         for transport in self._transports:
             transport.abort()
 
-    async def call(self, slot: int, task: m.Task, progress: Progress) -> list[m.Done]:
+    async def call(
+        self, model_index: int, task: messages.Task, progress: Progress
+    ) -> list[messages.Done]:
+        """Return every rank's answer, in order. At the first failure, cancel the other ranks."""
         id = next(self._ids)
         result = asyncio.get_running_loop().create_future()
-        call = self._calls[id] = _Call(slot, task, self._performers(task), progress, result)
+        call = self._calls[id] = _Call(model_index, task, self._recipients(task), progress, result)
         progress.note_movement()
-        self._send(m.in_slot(slot, m.Command(id, task)))
+        self._send(messages.for_model(model_index, messages.Command(id, task)))
         try:
             return await call.result
         finally:
             del self._calls[id]
             if len(call.done) < len(call.ranks):
-                self._send(m.Cancel(id))
+                self._send(messages.Cancel(id))
 
-    def send_to_engine(self, slot: int, message: Submit | Abort | FlushCache) -> None:
+    def send_to_engine(self, model_index: int, message: Submit | Abort | FlushCache) -> None:
         # The engine answers aborts too, so the watchdog still fires after every client gave up.
         if self.awaiting_engine_since is None and not isinstance(message, FlushCache):
             self.awaiting_engine_since = host.now()
-        self._send(m.in_slot(slot, message))
+        self._send(messages.for_model(model_index, message))
 
     def spans(self) -> list[Span]:
-        """Of every model."""
+        """Return the timeline spans of all models."""
         return [span for timeline in self._timelines for span in timeline.spans()]
 
     @property
     def awaiting_call_since(self) -> float | None:
-        """The longest silence of a call that the server cannot do without, by when it began."""
-        calls = (call for call in self._calls.values() if not isinstance(call.task, m.Inspection))
+        """When the most overdue call last made progress. An `Inspection` does not count."""
+        calls = (
+            call for call in self._calls.values() if not isinstance(call.task, messages.Inspection)
+        )
         return min((call.progress.moved_at for call in calls), default=None)
 
-    def activity(self, slot: int | None = None) -> str:
-        """The running phases, of one model or of all, for an error message."""
-        timelines = self._timelines if slot is None else [self._timelines[slot]]
+    def activity(self, model_index: int | None = None) -> str:
+        """Name the running phases of one model or of all, for an error message."""
+        timelines = self._timelines if model_index is None else [self._timelines[model_index]]
         running = [span for timeline in timelines for span in timeline.running()]
         names = [span.name for span in running if span.executor == "ranks"]
         return " and ".join(names or [span.name for span in running]) or "serving"
 
     def describe_stall(self) -> str:
-        """Which ranks are stalled, for an error message.
+        """Say which ranks are stalled, for an error message.
 
-        The kernel's view comes first, since healthy ranks also fall silent in a collective.
+        The kernel's view comes first, since a healthy rank is silent too while it waits in a
+        collective.
         """
         states = {"T": "is stopped", "t": "is stopped", "D": "is stuck waiting on a device"}
         for rank, (process, _) in self._processes.items():
@@ -139,60 +151,56 @@ class RankGroup:
             return "the ranks are idle"
         return f"no word from rank {', '.join(map(str, sorted(late) or self.local))}"
 
-    def _performers(self, task: m.Task) -> range:
+    def _recipients(self, task: messages.Task) -> range:
         return self.local
 
     def _name(self, rank: int) -> str:
         return f"Rank {rank}"
 
-    @property
-    def _peer_error_delay(self) -> float:
-        return _PEER_ERROR_DELAY if len(self.local) > 1 else 0
-
     async def _connect(self, rank: int) -> None:
-        connection = _Connection(lambda r: self._receive(rank, r), lambda: self._died(rank))
+        connection = _Connection(partial(self._receive, rank), partial(self._died, rank))
         transport, _ = await asyncio.get_running_loop().create_connection(
             lambda: connection, sock=self._processes[rank].channel
         )
         self._transports.append(transport)
 
-    def _send(self, message: m.ToRank) -> None:
+    def _send(self, message: messages.ToRank) -> None:
         if not self._transports[0].is_closing():
             self._transports[0].write(frame(message))
 
-    def _receive(self, rank: int, report: m.FromRank) -> None:
+    def _receive(self, rank: int, report: messages.FromRank) -> None:
         self.last_report = host.now()
         if isinstance(report, StepResult):
             self._receive_step(0, report)
-        elif isinstance(report, m.InSlot):
-            self._receive_step(report.slot, report.message)
-        elif isinstance(report, m.Failed):
+        elif isinstance(report, messages.ModelEnvelope):
+            self._receive_step(report.model_index, report.message)
+        elif isinstance(report, messages.Failed):
             failed = None if report.id is None else self._calls.get(report.id)
-            activity = self.activity(failed.slot if failed else None)
+            activity = self.activity(failed.model_index if failed else None)
             delay = 0 if report.expected else self._peer_error_delay
             asyncio.get_running_loop().call_later(delay, self._failed, rank, report, activity)
         elif (call := self._calls.get(report.id)) is None or call.result.done():
             return
-        elif isinstance(report, m.Advanced):
+        elif isinstance(report, messages.Advanced):
             call.progress.note_movement()
             call.advanced[rank] = report
-            call.progress.done = sum(a.bytes_done for a in call.advanced.values())
-            call.progress.total = sum(a.bytes_total for a in call.advanced.values())
+            call.progress.done = sum(report.bytes_done for report in call.advanced.values())
+            call.progress.total = sum(report.bytes_total for report in call.advanced.values())
         else:
             call.done[rank] = report
-            timeline = self._timelines[call.slot]
+            timeline = self._timelines[call.model_index]
             for span in timeline.running():
                 if span.progress is call.progress:
                     span.rank_ends[rank] = timeline.now()
             if len(call.done) == len(call.ranks):
                 call.result.set_result([call.done[rank] for rank in sorted(call.done)])
 
-    def _receive_step(self, slot: int, result: StepResult) -> None:
-        self.engines[slot].receive(result)
+    def _receive_step(self, model_index: int, result: StepResult) -> None:
+        self.engines[model_index].receive(result)
         is_owed = any(engine.busy for engine in self.engines)
         self.awaiting_engine_since = self.last_report if is_owed else None
 
-    def _failed(self, rank: int, report: m.Failed, activity: str) -> None:
+    def _failed(self, rank: int, report: messages.Failed, activity: str) -> None:
         if self._closed:
             return
         level = logging.DEBUG if report.expected else logging.ERROR
@@ -207,13 +215,13 @@ class RankGroup:
         if self._closed:
             return
         process = self._processes[rank].process
-        process.kill()  # so that the wait is short; a process already exiting keeps its status
+        process.kill()  # This keeps the wait short. A process that is exiting keeps its status.
         status = process.wait()
         during = f"during {self.activity()}."
         if status >= 0:
             self._fail(LaunchError(f"Rank {rank} exited with status {status} {during}"))
             return
         killed_by = signal.Signals(-status)
-        hint = " If nobody sent that, the memory limit did." * (killed_by is signal.SIGKILL)
+        hint = " If nobody sent that, the memory limit did." if killed_by is signal.SIGKILL else ""
         message = f"Rank {rank} was killed by {killed_by.name} {during}{hint}"
         self._fail(RankKilledError(message, killed_by))

@@ -9,10 +9,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
-from launcher import host
-from launcher.worker.lean_torch import WHOLE_TORCH
-from server.platforms.platform import Platform
-
 _REAP_SECONDS = 20
 
 
@@ -22,17 +18,31 @@ class RankProcess(NamedTuple):
 
 
 class NodeSockets(NamedTuple):
-    """What the first rank of one of several nodes inherits."""
+    """The sockets that a node's first rank inherits, when there are several nodes."""
 
-    rendezvous: socket.socket | None  # on node 0
-    link: socket.socket  # to the front, for its messages to the other nodes
+    rendezvous: socket.socket | None  # the listener of the TCP store, on node 0
+    link: socket.socket  # carries the front's messages for the other nodes
+
+
+class ServerResources(NamedTuple):
+    """The sockets and processes that a launch makes first, and what it measures on the way."""
+
+    origin: float  # time zero of the timeline, by `host.now`
+    host_memory: int  # bytes that were available before the ranks took any
+    listener: socket.socket | None  # None for --warm-cache, and for an `Engine`
+    url: str
+    ranks: list[RankProcess]
+    spawned_at: float  # by `host.now`
+    rendezvous_port: int
+    warnings: list[str]  # to log once logging is set up
+    link: socket.socket | None  # to the other nodes, if there are any
 
 
 @contextmanager
 def spawn_ranks(
     numbers: range, environment: dict[str, str], node: NodeSockets | None = None
 ) -> Iterator[tuple[list[RankProcess], int]]:
-    """Yields the ranks and their rendezvous port. On exit they are killed and reaped."""
+    """Yield the ranks and their rendezvous port. On exit they are killed and reaped."""
     ranks: list[RankProcess] = []
     try:
         yield ranks, _spawn(numbers, environment, node, ranks)
@@ -40,30 +50,12 @@ def spawn_ranks(
         _kill(ranks)
 
 
-def rank_environment(platform: Platform, count: int, *, is_alone: bool) -> dict[str, str]:
-    cores = host.usable_cores()
-    cores -= cores >= 4  # a kernel waits for its slowest thread, so the front gets a core
-    defaults = {
-        "OMP_NUM_THREADS": str(max(1, cores // count)),
-        "OPENBLAS_NUM_THREADS": "1",  # NumPy would start a pool that we never use
-        **platform.environment,
-    }
-    if not platform.trims_torch:
-        defaults[WHOLE_TORCH] = "1"
-    fixed = {"NCCL_RAS_ENABLE": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
-    if is_alone:
-        fixed |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-    else:  # the store prints a C++ stack for each connection that ends
-        defaults["TORCH_CPP_LOG_LEVEL"] = "ERROR"
-    return defaults | dict(os.environ) | fixed
-
-
 def _spawn(
     numbers: range, environment: dict[str, str], node: NodeSockets | None, ranks: list[RankProcess]
 ) -> int:
     """Append each rank to `ranks` as it starts, and return the rendezvous port.
 
-    The first inherits the rendezvous socket, and a socket pair to each other rank.
+    The first rank inherits the rendezvous socket, and a socket pair to each other rank.
     """
     with ExitStack() as child_ends:
         # A rank inherits this signal mask, so Ctrl-C cannot reach it before it sets its handlers.
@@ -79,11 +71,11 @@ def _spawn(
             [child_ends.enter_context(end).fileno() for end in socket.socketpair()]
             for _ in numbers[1:]
         ]
-        for place, rank in enumerate(numbers):
+        for index, rank in enumerate(numbers):
             ours, front = socket.socketpair()
-            peers = [pairs[place - 1][1]] if place else [pair[0] for pair in pairs]
+            peers = [pairs[index - 1][1]] if index else [pair[0] for pair in pairs]
             descriptors = [
-                *((-1, -1) if place else (rendezvous, link)),
+                *((-1, -1) if index else (rendezvous, link)),
                 child_ends.enter_context(front).fileno(),
                 *peers,
             ]
@@ -102,6 +94,6 @@ def _kill(ranks: list[RankProcess]) -> None:
     for rank in ranks:
         rank.process.kill()
     for rank in ranks:
-        with suppress(subprocess.TimeoutExpired):  # it is stuck in a driver, or on a dead mount
+        with suppress(subprocess.TimeoutExpired):  # It is stuck in a driver or on a dead mount.
             rank.process.wait(_REAP_SECONDS)
         rank.channel.close()

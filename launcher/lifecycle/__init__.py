@@ -1,1 +1,1 @@
-"""The server's states, and what moves it between them: start, update, sleep and stop."""
+"""The server's life: the service, the set of models, each model's states, and eviction."""

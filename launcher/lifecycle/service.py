@@ -1,20 +1,19 @@
-"""The front process's main loop: start, serve, and stop on a signal or a dead or hung rank."""
+"""The front process's main loop: start, serve, and stop on a signal or when a rank fails."""
 
 import asyncio
 import logging
 import signal
 import socket
-from collections.abc import Callable, Coroutine
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from launcher.lifecycle.states import State
+from launcher.lifecycle.model_set import ModelSet
 from launcher.lifecycle.watchdog import watch
 from launcher.signals import STOP_SIGNALS, gets_signals
 from launcher.tasks.display import log_timeline, show_progress
-from launcher.tasks.orchestrator import Phase, in_thread
+from launcher.tasks.orchestrator import Phase, in_thread, wait_for_first
 from launcher.tasks.progress import Progress
 from launcher.tasks.trace import write_trace
 from server.errors import LaunchError
@@ -22,16 +21,12 @@ from server.http.options import HttpOptions
 from server.platforms.platform import Platform
 
 if TYPE_CHECKING:
-    from launcher.lifecycle.pool.pool import ModelPool
-    from launcher.lifecycle.supervisor import Supervisor
     from server.http.local import LocalClient
     from server.http.serving import HttpServer
 
-    Models = Supervisor | ModelPool
-
 logger = logging.getLogger(__name__)
 
-_HUNG_LINGER = 1.0  # seconds between a hang and the exit, so that a liveness probe can see it
+_HUNG_LINGER_SECONDS = 1.0  # between a hang and the exit, so that a liveness probe can see it
 
 
 class ServiceOptions(Struct, frozen=True, kw_only=True):
@@ -49,24 +44,26 @@ class ServiceOptions(Struct, frozen=True, kw_only=True):
 
 
 class Service:
-    client: "LocalClient"  # once ready, in place of a listener
+    client: "LocalClient"  # for an `Engine`, which has no listener; set by the `api` phase
+    _models: ModelSet  # set by `run`
 
     def __init__(
         self,
         options: ServiceOptions,
         listener: socket.socket | None,
-        make_supervisor: Callable[[], "Models"],
+        make_models: Callable[[], ModelSet],
     ) -> None:
-        """`make_supervisor` is called on the event loop."""
-        self._options, self._listener, self._make_supervisor = options, listener, make_supervisor
+        """`make_models` is called on the event loop."""
+        self._options, self._listener, self._make_models = options, listener, make_models
         self.url = options.url
         self._http: HttpServer | None = None
-        self._stop = asyncio.Event()  # the first signal: drain, then stop
-        self._stop_now = asyncio.Event()  # the second: cut the drain short
-        self._was_signalled = False  # another node may have begun the drain
+        self._stop = asyncio.Event()  # the first signal: drain, and then stop
+        self._stop_now = asyncio.Event()  # the second signal: cut the drain short
+        self._was_signalled = False  # `_stop` cannot tell, since another node may have set it
+        self._watchdog: asyncio.Task[None] | None = None
 
     async def run_until_signal(self) -> bool:
-        """Returns whether it came to its own end, as only --warm-cache does."""
+        """Run the service. Return True if it ended by itself, as only --warm-cache does."""
         loop = asyncio.get_running_loop()
         handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS if gets_signals()}
         for number in handlers:
@@ -79,7 +76,7 @@ class Service:
                 loop.remove_signal_handler(number)
                 signal.signal(number, handler)
 
-    def stop(self, drain: bool) -> None:
+    def stop(self, drain: bool = True) -> None:
         self._stop.set()
         if not drain:
             self._stop_now.set()
@@ -93,115 +90,117 @@ class Service:
         logger.info("Starting %s on %s", options.model_label, options.platform.name)
         for warning in options.warnings:
             logger.warning("%s", warning)
-        supervisor = self._make_supervisor()
-        if options.trace_path:  # written now too, so that a bad path fails at once
-            write_trace(options.trace_path, supervisor.timeline, supervisor.ranks.group.local)
-        await supervisor.ranks.group.connect(supervisor.fail)
+        self._models = models = self._make_models()
+        if options.trace_path:  # It is written now too, so that a bad path fails at once.
+            write_trace(options.trace_path, models.timeline, models.group.local)
+        await models.group.connect(models.fail)
+        await models.cluster.open(models, self.stop)
         try:
-            serving = supervisor.spawn(self._start_and_serve(supervisor, on_ready))
-            await wait_for_first(serving, supervisor.failure, self._stop.wait())
+            serving = models.spawn(self._start_and_serve(on_ready))
+            await wait_for_first(serving, models.failure, self._stop.wait())
             if serving.done():
                 serving.result()
-            elif not supervisor.failure.done():
-                await self._drain(supervisor)
-            if supervisor.machine.state is State.HUNG:
-                await wait_for_first(asyncio.sleep(_HUNG_LINGER), self._stop.wait())
+            elif not models.failure.done():
+                await (self._drain() if models.cluster.is_leader else self._leave_cluster())
+            if self._watchdog is not None and self._watchdog.done():
+                await wait_for_first(asyncio.sleep(_HUNG_LINGER_SECONDS), self._stop.wait())
         except LaunchError as error:
-            supervisor.fail(error)
+            models.fail(error)
         finally:
-            await supervisor.close()
+            await models.close()
             if self._http is not None:
                 await self._http.stop()
-            self._write_trace(supervisor)
-        if supervisor.failure.done():
-            raise supervisor.failure.result()
+            self._write_trace()
+        if models.failure.done():
+            raise models.failure.result()
 
-    async def _start_and_serve(self, supervisor: "Models", on_ready: Callable[[], None]) -> None:
-        """Returns only under --warm-cache, or when the engine hangs."""
-        async with show_progress(supervisor.timeline, self._options.log_format):
-            await supervisor.start(self._http_phases(supervisor))
-        report = supervisor.report()
-        where = f" at {self._options.url}" if self._options.url else ""
-        logger.info("Ready in %.2f s%s", report["elapsed_s"], where)
-        log_timeline(supervisor.timeline)
+    async def _start_and_serve(self, on_ready: Callable[[], None]) -> None:
+        """Start the server. Return only when --warm-cache is done, or when the ranks hang."""
+        options, models = self._options, self._models
+        async with show_progress(models.timeline, options.log_format):
+            await models.start(*self._http_phases())
+        where = f" at {options.url}" if options.url else ""
+        logger.info("Ready in %.2f s%s", models.report()["elapsed_s"], where)
+        log_timeline(models.timeline)
         on_ready()
-        watchdog = supervisor.spawn(watch(supervisor, self._options.watchdog_timeout))
-        self._write_trace(supervisor)
-        is_done = self._options.warm_cache and not self._options.platform.cache_variables
-        if is_done and len(supervisor.models) == 1:
-            return  # with no compiler, the deferred work leaves nothing on disk
-        await supervisor.run_deferred_work()
-        self._write_trace(supervisor)
-        if not self._options.warm_cache:
-            await watchdog
-
-    def _http_phases(self, supervisor: "Models") -> list[Phase]:
-        """The probes start first, on bare uvicorn, because FastAPI is much slower to import."""
-        if (listener := self._listener) is None:
-            return [] if self._options.warm_cache else [self._local_phase(supervisor)]
-
-        async def probes(_: Progress) -> None:
-            await in_thread(import_module, "server.http.serving")
-            from server.http.serving import HttpServer
-
-            self._http = HttpServer(listener, supervisor, self._options.http)
-            await self._http.start()
-
-        async def api(_: Progress) -> None:
-            assert self._http is not None
-            await in_thread(self._http.load_app)
-
-        return [Phase("probes", "front", probes), Phase("api", "front", api)]
-
-    def _local_phase(self, supervisor: "Models") -> Phase:
-        def load() -> None:
-            from server.http.local import LocalClient
-
-            self.client = LocalClient(supervisor, self._options.http)
-            self.client.load_app()
-
-        return Phase("api", "front", lambda _: in_thread(load))
-
-    async def _delay(self, supervisor: "Models") -> None:
-        """A Service forgets a deleted pod, but leaves it the connections that are open."""
-        seconds, http = self._options.shutdown_delay, self._http
-        if seconds and http and supervisor.state == "ready":
-            logger.info("Stopping in %g s", seconds)
-            http.stop_keeping_alive()
-            await wait_for_first(asyncio.sleep(seconds), self._stop_now.wait(), supervisor.failure)
-            http.close_kept_connections()
-
-    async def _drain(self, supervisor: "Models") -> None:
-        await self._delay(supervisor)
-        if supervisor.failure.done():
+        self._watchdog = models.spawn(watch(models, options.watchdog_timeout))
+        self._write_trace()
+        if options.warm_cache:
+            # With no compiler, what a load leaves for after ready puts nothing on disk.
+            if options.platform.cache_variables or len(models.models) > 1:
+                await models.load_each_in_turn()
             return
-        supervisor.drain()
-        if supervisor.machine.state is not State.STOPPED and self._http is not None:
-            self._http.begin_drain()
+        await models.finish_start()
+        self._write_trace()
+        models.spawn(models.read_ahead())
+        await self._watchdog
+
+    def _http_phases(self) -> tuple[Phase | None, Phase | None]:
+        """Return the phases `probes` and `api`. Probes come first, as FastAPI is slow to import."""
+        if self._options.warm_cache:
+            return None, None
+        if self._listener is None:
+            return None, Phase("front", lambda _: in_thread(self._load_local_client))
+        api = Phase("front", self._load_api) if self._models.cluster.is_leader else None
+        return Phase("front", self._start_probes), api
+
+    async def _start_probes(self, _: Progress) -> None:
+        assert self._listener is not None
+        server_class = await in_thread(_import_http_server)
+        self._http = server_class(self._listener, self._models, self._options.http)
+        await self._http.start()
+
+    async def _load_api(self, _: Progress) -> None:
+        assert self._http is not None
+        await in_thread(self._http.load_app)
+
+    def _load_local_client(self) -> None:
+        from server.http.local import LocalClient
+
+        self.client = LocalClient(self._models, self._options.http)
+        self.client.load_app()
+
+    async def _drain(self) -> None:
+        models, http = self._models, self._http
+        await self._wait_out_shutdown_delay()
+        if models.failure.done():
+            return
+        models.drain()
+        if models.has_started and http is not None:
+            http.begin_drain()
             limit = self._options.shutdown_timeout
             logger.info("Stopping: accepted requests have %g s to finish", limit)
             await wait_for_first(
-                self._http.drained(),
-                asyncio.sleep(limit),
-                self._stop_now.wait(),
-                supervisor.failure,
+                http.drained(), asyncio.sleep(limit), self._stop_now.wait(), models.failure
             )
         logger.info("Stopped")
 
-    def _write_trace(self, supervisor: "Models") -> None:
+    async def _wait_out_shutdown_delay(self) -> None:
+        """Go on serving, while clients move their kept connections to other pods.
+
+        Kubernetes stops routing new connections to a deleted pod, but leaves the open ones.
+        """
+        seconds, http, models = self._options.shutdown_delay, self._http, self._models
+        if seconds and http and models.state == "ready":
+            logger.info("Stopping in %g s", seconds)
+            http.stop_keeping_alive()
+            await wait_for_first(asyncio.sleep(seconds), self._stop_now.wait(), models.failure)
+            http.close_kept_connections()
+
+    async def _leave_cluster(self) -> None:
+        models = self._models
+        await wait_for_first(models.cluster.leave(), self._stop_now.wait(), models.failure)
+        logger.info("Stopped")
+
+    def _write_trace(self) -> None:
         if path := self._options.trace_path:
             try:
-                write_trace(path, supervisor.timeline, supervisor.ranks.group.local)
+                write_trace(path, self._models.timeline, self._models.group.local)
             except LaunchError as error:
                 logger.warning("%s", error)
 
 
-async def wait_for_first(*waits: Coroutine[Any, Any, Any] | asyncio.Future[Any]) -> None:
-    """Wait for any one. Coroutines are cancelled afterwards; futures are left as they are."""
-    futures = [asyncio.ensure_future(wait) for wait in waits]
-    try:
-        await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for wait, future in zip(waits, futures, strict=True):
-            if future is not wait:
-                future.cancel()
+def _import_http_server() -> type["HttpServer"]:
+    from server.http.serving import HttpServer
+
+    return HttpServer

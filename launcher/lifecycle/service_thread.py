@@ -1,4 +1,4 @@
-"""A service on a thread and an event loop of its own, so that its caller is free to block."""
+"""Runs a service on a thread with its own event loop, for `launch` and `Engine`."""
 
 import atexit
 import threading
@@ -20,13 +20,13 @@ _POLL_SECONDS = 0.1
 
 
 class ServiceThread:
-    """The thread spawns the ranks too: the kernel kills a rank when its parent thread ends."""
+    """The thread also spawns the ranks: the kernel kills a rank when its parent thread ends."""
 
     service: "Service"  # once it is ready
 
     def __init__(self, open_service: Callable[[], AbstractContextManager["Service"]]) -> None:
-        self.ready: Future[None] = _uncancellable()  # has the error of a failed start
-        self.ended: Future[None] = _uncancellable()  # has any error, once the ranks are reaped
+        self.ready: Future[None] = _uncancellable()  # holds the error of a failed start
+        self.ended: Future[None] = _uncancellable()  # set once the ranks are reaped
         self._open_service = open_service
         self._loop: asyncio.AbstractEventLoop | None = None
         self._is_stopping = False
@@ -37,14 +37,14 @@ class ServiceThread:
         self._thread.start()
 
     def stop(self, *, drain: bool) -> None:
-        """Waits for nothing and takes no lock, so a finalizer may call it."""
+        """Ask the service to stop. This takes no lock, so a finalizer may call it."""
         self._is_stopping = True
         if self._loop is not None:
             with suppress(RuntimeError):  # the loop has closed
                 self._loop.call_soon_threadsafe(self.service.stop, drain)
 
     def close(self) -> None:
-        """Stops at once, and waits until nothing is left."""
+        """Stop without draining, and wait until nothing is left."""
         self.stop(drain=False)
         if self._thread.is_alive():
             self._thread.join()
@@ -52,7 +52,7 @@ class ServiceThread:
     def run(
         self, work: Callable[[], Coroutine[Any, Any, T]], poll: Callable[[], object] = lambda: None
     ) -> T:
-        """Runs `work` on the service's loop, and blocks. Ctrl-C cancels it.
+        """Run `work` on the service's loop, and wait for it. Ctrl-C cancels it.
 
         `poll` is called on the caller's thread meanwhile. Raises `LaunchError` if the service ends.
         """
@@ -85,13 +85,13 @@ class ServiceThread:
             raise LaunchError("An engine cannot be used after a fork. Make it in this process.")
 
     def _cause_of_end(self) -> LaunchError:
-        """A new one each time: a kept error's traceback would keep its callers alive."""
+        """Make a new error each time, since a kept one's traceback would keep its callers alive."""
         return LaunchError(str(self.ended.exception() or "The engine has been shut down."))
 
     def _run(self) -> None:
         try:
             with self._open_service() as self.service:
-                import asyncio  # not before the ranks are spawned
+                import asyncio  # only now that the ranks are spawned
 
                 asyncio.run(self._serve())
             if not self.ready.done():
@@ -108,7 +108,7 @@ class ServiceThread:
         import asyncio
 
         self._loop = asyncio.get_running_loop()
-        if not self._is_stopping:  # any later `stop` finds the loop
+        if not self._is_stopping:  # A later `stop` finds the loop.
             await self.service.run(on_ready=lambda: self.ready.set_result(None))
 
 

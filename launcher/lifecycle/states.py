@@ -1,162 +1,142 @@
-"""A model's states, what each allows, and the events that lead from one to another."""
+"""A model's states, what each one admits, and the events that lead from one to another."""
 
-import asyncio
 from collections.abc import Callable, Mapping
 from enum import Enum, auto
 from typing import NamedTuple
 
+from launcher.tasks.orchestrator import Notifier
 from server.frontend.lifecycle import Admission, ModelStatus, PublicState
 
 
 class State(Enum):
     STARTING = auto()
     SERVING = auto()
-    UPDATING = auto()  # running requests finish, then the weights are replaced
-    FALLING_ASLEEP = auto()  # running requests finish, before the model is released
+    PAUSING = auto()  # Admitted requests finish, before an update.
+    UPDATING = auto()  # The weights are being replaced.
+    FALLING_ASLEEP = auto()  # Admitted requests finish, before a release.
     ASLEEP = auto()
     WAKING = auto()
-    # Only a model that is loaded on demand comes to these four.
-    YIELDING = auto()  # admitted requests finish, to make room for another model
-    UNLOADED = auto()  # a request is held, and starts the load
+    # Only a model that is loaded on demand reaches the next four.
+    EVICTING = auto()  # Admitted requests finish, to make room for another model.
+    UNLOADED = auto()  # A request waits, and starts a load.
     LOADING = auto()
     LOAD_FAILED = auto()
-    # A drain lets an operation that has begun go on, since accepted requests may wait for it.
-    DRAINING = auto()
-    DRAINING_UPDATING = auto()
-    DRAINING_FALLING_ASLEEP = auto()
-    DRAINING_ASLEEP = auto()
-    DRAINING_WAKING = auto()
-    DRAINING_YIELDING = auto()
-    DRAINING_UNLOADED = auto()
-    DRAINING_LOADING = auto()
-    DRAINING_LOAD_FAILED = auto()
     STOPPED = auto()
     FAILED = auto()
-    HUNG = auto()
 
 
 class Event(Enum):
-    VERIFIED = auto()  # a start, update, restore, wake or load left verified weights in the ranks
     UPDATE = auto()
     SLEEP = auto()
     WAKE = auto()
-    OFFER = auto()  # the model may be loaded when a request asks for it
+    EVICT = auto()
+    ALLOW_LOAD = auto()  # From now on, a request loads the model.
     LOAD = auto()
-    YIELD = auto()
-    UNLOAD = auto()
-    ENGINE_IDLE = auto()  # the last running request has finished
-    GAVE_UP = auto()  # the operation failed, and left the ranks as it found them
-    DRAIN = auto()
+    IDLE = auto()  # The last admitted request has finished.
+    VERIFIED = auto()  # The ranks hold verified weights.
+    GAVE_UP = auto()  # The operation has ended, and left the ranks as it found them.
     STOP = auto()
     FAIL = auto()
-    HANG = auto()
 
 
-class Row(NamedTuple):
+class StateRules(NamedTuple):
     public: PublicState  # what the probes and /startup say
     status: ModelStatus  # what /v1/models says
-    requests: Admission  # a request that asks for the model
-    sequences: Admission  # a sequence of a request that already has the model
-    operations: Admission  # update, sleep and wake; admitted ones run one at a time
-    transitions: Mapping[Event, State]
+    requests: Admission  # a request that has yet to bind to the model
+    sequences: Admission  # a sequence of a request that has
+    operations: Admission  # an update, a release, a resume or an adapter; one runs at a time
+    transitions: Mapping[Event, State]  # STOP and FAIL are possible in every state
 
 
-_S, _E = State, Event
-_ADMIT, _HOLD, _REFUSE = Admission.ADMIT, Admission.HOLD, Admission.REFUSE
-_ENDINGS = {_E.STOP: _S.STOPPED, _E.FAIL: _S.FAILED, _E.HANG: _S.HUNG}
+ADMIT, HOLD, REFUSE = Admission.ADMIT, Admission.HOLD, Admission.REFUSE
 
-
-def _final(state: State) -> dict[Event, State]:
-    """A final state ignores the events of operations that have yet to be cancelled."""
-    return dict.fromkeys(Event, state)
-
-
-# While draining, the HTTP side turns new requests away. Those that reach us were accepted earlier.
 # fmt: off
-TABLE: Mapping[State, Row] = {
-    _S.STARTING: Row("starting", "loading", _HOLD, _HOLD, _HOLD, _ENDINGS | {
-        _E.VERIFIED: _S.SERVING, _E.DRAIN: _S.STOPPED,
-        _E.OFFER: _S.UNLOADED, _E.GAVE_UP: _S.LOAD_FAILED}),
-    _S.SERVING: Row("ready", "ready", _ADMIT, _ADMIT, _ADMIT, _ENDINGS | {
-        _E.UPDATE: _S.UPDATING, _E.SLEEP: _S.FALLING_ASLEEP, _E.YIELD: _S.YIELDING,
-        _E.DRAIN: _S.DRAINING}),
-    _S.UPDATING: Row("ready", "ready", _ADMIT, _HOLD, _ADMIT, _ENDINGS | {
-        _E.VERIFIED: _S.SERVING, _E.GAVE_UP: _S.SERVING, _E.DRAIN: _S.DRAINING_UPDATING}),
-    _S.FALLING_ASLEEP: Row("sleeping", "sleeping", _REFUSE, _HOLD, _ADMIT, _ENDINGS | {
-        _E.ENGINE_IDLE: _S.ASLEEP, _E.GAVE_UP: _S.SERVING, _E.DRAIN: _S.DRAINING_FALLING_ASLEEP}),
-    _S.ASLEEP: Row("sleeping", "sleeping", _REFUSE, _REFUSE, _ADMIT, _ENDINGS | {
-        _E.WAKE: _S.WAKING, _E.OFFER: _S.UNLOADED, _E.DRAIN: _S.DRAINING_ASLEEP}),
-    _S.WAKING: Row("starting", "loading", _HOLD, _REFUSE, _HOLD, _ENDINGS | {
-        _E.VERIFIED: _S.SERVING, _E.GAVE_UP: _S.ASLEEP, _E.DRAIN: _S.DRAINING_WAKING}),
-
-    _S.YIELDING: Row("ready", "ready", _HOLD, _ADMIT, _HOLD, _ENDINGS | {
-        _E.UNLOAD: _S.UNLOADED, _E.GAVE_UP: _S.SERVING, _E.DRAIN: _S.DRAINING_YIELDING}),
-    _S.UNLOADED: Row("ready", "unloaded", _HOLD, _REFUSE, _ADMIT, _ENDINGS | {
-        _E.LOAD: _S.LOADING, _E.SLEEP: _S.ASLEEP, _E.DRAIN: _S.DRAINING_UNLOADED}),
-    _S.LOADING: Row("ready", "loading", _HOLD, _REFUSE, _HOLD, _ENDINGS | {
-        _E.VERIFIED: _S.SERVING, _E.GAVE_UP: _S.LOAD_FAILED, _E.DRAIN: _S.DRAINING_LOADING}),
-    _S.LOAD_FAILED: Row("ready", "failed", _REFUSE, _REFUSE, _ADMIT, _ENDINGS | {
-        _E.OFFER: _S.UNLOADED, _E.SLEEP: _S.ASLEEP, _E.DRAIN: _S.DRAINING_LOAD_FAILED}),
-
-    _S.DRAINING: Row("draining", "ready", _ADMIT, _ADMIT, _REFUSE, _ENDINGS | {
-        _E.UPDATE: _S.DRAINING_UPDATING, _E.YIELD: _S.DRAINING_YIELDING}),
-    _S.DRAINING_UPDATING: Row("draining", "ready", _ADMIT, _HOLD, _REFUSE, _ENDINGS | {
-        _E.VERIFIED: _S.DRAINING, _E.GAVE_UP: _S.DRAINING}),
-    _S.DRAINING_FALLING_ASLEEP: Row("draining", "sleeping", _ADMIT, _HOLD, _REFUSE, _ENDINGS | {
-        _E.ENGINE_IDLE: _S.DRAINING_ASLEEP, _E.GAVE_UP: _S.DRAINING}),
-    _S.DRAINING_ASLEEP: Row("draining", "sleeping", _ADMIT, _REFUSE, _REFUSE, _ENDINGS | {
-        _E.WAKE: _S.DRAINING_WAKING}),
-    _S.DRAINING_WAKING: Row("draining", "loading", _HOLD, _REFUSE, _REFUSE, _ENDINGS | {
-        _E.VERIFIED: _S.DRAINING, _E.GAVE_UP: _S.DRAINING_ASLEEP}),
-    _S.DRAINING_YIELDING: Row("draining", "ready", _HOLD, _ADMIT, _REFUSE, _ENDINGS | {
-        _E.UNLOAD: _S.DRAINING_UNLOADED, _E.GAVE_UP: _S.DRAINING}),
-    _S.DRAINING_UNLOADED: Row("draining", "unloaded", _HOLD, _REFUSE, _REFUSE, _ENDINGS | {
-        _E.LOAD: _S.DRAINING_LOADING}),
-    _S.DRAINING_LOADING: Row("draining", "loading", _HOLD, _REFUSE, _REFUSE, _ENDINGS | {
-        _E.VERIFIED: _S.DRAINING, _E.GAVE_UP: _S.DRAINING_LOAD_FAILED}),
-    _S.DRAINING_LOAD_FAILED: Row("draining", "failed", _REFUSE, _REFUSE, _REFUSE, _ENDINGS),
-
-    _S.STOPPED: Row(
-        "draining", "unloaded", _REFUSE, _REFUSE, _REFUSE, _final(_S.STOPPED) | _ENDINGS),
-    _S.FAILED: Row("failed", "failed", _REFUSE, _REFUSE, _REFUSE, _final(_S.FAILED)),
-    _S.HUNG: Row("failed", "failed", _REFUSE, _REFUSE, _REFUSE, _final(_S.HUNG)),
+RULES: Mapping[State, StateRules] = {
+    State.STARTING: StateRules("starting", "loading", HOLD, REFUSE, HOLD, {
+        Event.VERIFIED: State.SERVING, Event.GAVE_UP: State.LOAD_FAILED,
+        Event.ALLOW_LOAD: State.UNLOADED}),
+    State.SERVING: StateRules("ready", "ready", ADMIT, ADMIT, ADMIT, {
+        Event.UPDATE: State.PAUSING, Event.SLEEP: State.FALLING_ASLEEP,
+        Event.EVICT: State.EVICTING}),
+    State.PAUSING: StateRules("ready", "ready", HOLD, ADMIT, ADMIT, {
+        Event.IDLE: State.UPDATING, Event.GAVE_UP: State.SERVING}),
+    State.UPDATING: StateRules("ready", "ready", HOLD, HOLD, ADMIT, {
+        Event.VERIFIED: State.SERVING}),
+    State.FALLING_ASLEEP: StateRules("sleeping", "sleeping", REFUSE, ADMIT, ADMIT, {
+        Event.IDLE: State.ASLEEP, Event.GAVE_UP: State.SERVING}),
+    State.ASLEEP: StateRules("sleeping", "sleeping", REFUSE, REFUSE, ADMIT, {
+        Event.WAKE: State.WAKING, Event.ALLOW_LOAD: State.UNLOADED}),
+    State.WAKING: StateRules("starting", "loading", HOLD, REFUSE, HOLD, {
+        Event.VERIFIED: State.SERVING, Event.GAVE_UP: State.ASLEEP}),
+    State.EVICTING: StateRules("ready", "ready", HOLD, ADMIT, HOLD, {
+        Event.IDLE: State.UNLOADED, Event.GAVE_UP: State.SERVING}),
+    State.UNLOADED: StateRules("ready", "unloaded", HOLD, REFUSE, ADMIT, {
+        Event.LOAD: State.LOADING, Event.SLEEP: State.ASLEEP}),
+    State.LOADING: StateRules("ready", "loading", HOLD, REFUSE, HOLD, {
+        Event.VERIFIED: State.SERVING, Event.GAVE_UP: State.LOAD_FAILED}),
+    State.LOAD_FAILED: StateRules("ready", "failed", REFUSE, REFUSE, ADMIT, {
+        Event.ALLOW_LOAD: State.UNLOADED, Event.SLEEP: State.ASLEEP}),
+    State.STOPPED: StateRules("draining", "unloaded", REFUSE, REFUSE, REFUSE, {}),
+    State.FAILED: StateRules("failed", "failed", REFUSE, REFUSE, REFUSE, {}),
 }
 # fmt: on
 
-FINAL_STATES = frozenset(_ENDINGS.values())
+_ENDINGS = {Event.STOP: State.STOPPED, Event.FAIL: State.FAILED}
 
 
 class StateMachine:
-    """The current state. Only `apply` changes it, and it tells `on_change` at once."""
+    """Invariant: only `apply` and `drain` change what is admitted, and both call `on_change`."""
 
     def __init__(self, on_change: Callable[[], None]) -> None:
-        self._state = State.STARTING
+        self.state = State.STARTING
+        self.is_draining = False
         self._on_change = on_change
-        self._changed = asyncio.Event()
+        self._changed = Notifier()
 
     @property
-    def state(self) -> State:
-        return self._state
+    def rules(self) -> StateRules:
+        """While draining, accepted requests are served as usual, but no new operation begins."""
+        rules = RULES[self.state]
+        if self.is_draining and not self.has_ended:
+            return rules._replace(public="draining", operations=REFUSE)
+        return rules
 
     @property
-    def row(self) -> Row:
-        return TABLE[self._state]
+    def has_ended(self) -> bool:
+        return self.state in _ENDINGS.values()
 
     def can(self, event: Event) -> bool:
-        """Whether `event` leads to another state."""
-        return self.row.transitions.get(event, self._state) is not self._state
+        return event in self.rules.transitions
 
     def apply(self, event: Event) -> None:
-        if event not in self.row.transitions:
-            raise RuntimeError(f"{event} cannot happen in {self._state}")
-        if self.can(event):
-            self._state = self.row.transitions[event]
-            self._on_change()
-            self._changed.set()
-            self._changed = asyncio.Event()
+        if event in _ENDINGS and self.state is not State.FAILED:
+            self.state = _ENDINGS[event]
+        elif self.has_ended:
+            return  # The event is from an operation that has yet to be cancelled.
+        elif self.can(event):
+            self.state = self.rules.transitions[event]
+        else:
+            raise RuntimeError(f"{event} cannot happen in {self.state}")
+        self._announce_change()
 
-    async def admits(self, column: Callable[[Row], Admission]) -> bool:
-        """Wait while that column of the table says to hold, then tell whether it admits."""
-        while column(self.row) is Admission.HOLD:
+    def drain(self) -> None:
+        """Begin to drain. During the start there is nothing to finish, so the model stops."""
+        self.is_draining = True
+        if self.state is State.STARTING:
+            self.state = State.STOPPED
+        self._announce_change()
+
+    async def admits_request(self) -> bool:
+        """Wait while the state holds requests, and then return whether it admits them."""
+        while self.rules.requests is HOLD:
             await self._changed.wait()
-        return column(self.row) is Admission.ADMIT
+        return self.rules.requests is ADMIT
+
+    async def admits_operation(self) -> bool:
+        while self.rules.operations is HOLD:
+            await self._changed.wait()
+        return self.rules.operations is ADMIT
+
+    def _announce_change(self) -> None:
+        self._on_change()
+        self._changed.notify()

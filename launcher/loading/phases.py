@@ -1,219 +1,303 @@
-"""What each phase does for one checkpoint. `modes` says when."""
+"""What each phase does for one version of a model. `graphs.py` says when it runs."""
 
+import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
 
 from launcher import host
-from launcher.checkpoint.options import CheckpointOptions
 from launcher.checkpoint.plan import LoadPlan, LoraCapacity
-from launcher.checkpoint.resolve import resolve
-from launcher.checkpoint.snapshot import Snapshot
-from launcher.ipc import messages as m
-from launcher.ipc.ranks import Ranks
-from launcher.loading.modes import EDGES, Edges, choose_mapping, host_bytes_needed
+from launcher.cluster.interface import Cluster, Facts, Run, Work
+from launcher.ipc import messages
+from launcher.ipc.ranks import ModelRanks
+from launcher.loading.graphs import LATE_NODE_EDGES, MODE_EDGES, SHARED_RANK_EDGES
+from launcher.loading.modes import choose_mapping, host_bytes_needed
 from launcher.loading.options import LoadOptions
-from launcher.tasks.orchestrator import Orchestrator, Phase, in_thread
+from launcher.loading.version import ModelVersion
+from launcher.tasks.orchestrator import Graph, Orchestrator, Phase, in_thread
 from launcher.tasks.progress import Progress
-from launcher.tasks.timeline import Deadline
+from launcher.tasks.timeline import Deadline, Operation
 from server.errors import LaunchError
 
 if TYPE_CHECKING:
-    from launcher.checkpoint.streaming.stream import WeightStream
-    from launcher.lifecycle.adapters import AdapterLoader
+    from launcher.loading.adapters import AdapterLoader
 
 logger = logging.getLogger(__name__)
 
-FETCH = ("download", "checksums", "describe")
-LOAD = ("prefetch", "allocate", "adapters", "capture", "commit", "verify")
-_MIN_WINDOW = 64 << 20
+_MIN_READ_AHEAD_BYTES = 64 << 20
+_GATHER_SECONDS = 2.0
 
 
-class CheckpointLoader:
-    """The phases that load one checkpoint into the ranks. A wake or a restore runs them again."""
+@dataclass(frozen=True)
+class Room:
+    """The place that the model cache has made for a model."""
 
-    checkpoint: Snapshot  # once resolved
-    allocation: m.Allocation  # once allocated
+    reused: messages.Allocation | None  # the storage and graphs of an evicted model of its shape
+    is_shared: bool  # other models are loaded too
 
-    def __init__(self, source: CheckpointOptions, options: LoadOptions, ranks: Ranks) -> None:
-        self.source, self.options = source, options
-        self.mode = "overlap"
-        self.weight_version = "0"
-        self.adapters: AdapterLoader | None = None
-        self._plain_reads = False
-        self._ranks = ranks
-        self._committed = Progress()
-        self._stream: WeightStream | None = None
-        self._deferred_phase: Phase | None = None  # left for after ready
+
+MakeRoom = Callable[[messages.Footprint], Awaitable[Room]]
+
+
+@dataclass(eq=False)
+class Phases:
+    """The phases of one run of an operation.
+
+    A task that names a file goes to this node's own ranks. A task with collectives runs behind a
+    barrier, where the leader sends it to the ranks of all nodes.
+    """
+
+    work: Work
+    run: Run
+    orchestrator: Orchestrator
+    version: ModelVersion
+    previous: ModelVersion | None  # the version that this one is to replace
+    options: LoadOptions
+    ranks: ModelRanks
+    cluster: Cluster
+    adapters: "AdapterLoader | None"
+    make_room: MakeRoom | None
+    _consumer: Progress = field(
+        default_factory=Progress
+    )  # of the phase that prefetch runs ahead of
+
+    def start(self, graph: Graph) -> None:
+        """Start the phases of `graph` that follow `resolve`, and skip those that are not needed."""
+        opens_stream = "stream" in graph and self._open_stream()
+        names = [name for name in graph if name != "resolve"]
+        self.orchestrator.start({name: self._build(name, opens_stream) for name in names})
+        if "capture" in graph and not self._gathers:
+            self.orchestrator.add_edges(MODE_EDGES[self.version.mode])
+
+    def _build(self, name: str, opens_stream: bool) -> Phase | None:
+        version, options, weights = self.version, self.options, self.version.snapshot.weights
+        has_peers, on_demand = self.cluster.has_peers, options.on_demand
+        match name:
+            case "tokenizer":
+                needed = self.cluster.is_leader and version.tokenizer is None
+                phase = Phase("front", self._load_tokenizer)
+            case "download":
+                needed = weights.missing_bytes > 0 and version.stream is None
+                if self.work.operation is Operation.PLAN:
+                    needed &= weights.plan is None
+                phase = Phase("io", partial(in_thread, weights.download), Deadline.PROGRESS)
+            case "stream":
+                needed = opens_stream
+                phase = Phase("io", self._stream, Deadline.PROGRESS, label="download")
+            case "checksums":
+                needed = options.verify_checksums
+                phase = Phase("io", partial(in_thread, weights.verify_checksums))
+            case "prefetch":
+                wanted = version.mode != "serial" or options.prefetch_in_serial_mode
+                needed = wanted and bool(weights.files) and version.stream is None
+                phase = Phase("io", self._prefetch, optional=True)
+            case "describe":
+                needed, phase = weights.plan is None, Phase("ranks", self._describe)
+            case "identify":
+                needed, phase = has_peers and version.samples is None, Phase("io", self._identify)
+            case "adapters":
+                needed = self.adapters is not None and self.adapters.has_unread
+                phase = Phase("io", self._read_adapters, Deadline.PROGRESS)
+            case "measure":
+                needed = on_demand and (has_peers or version.footprint is None)
+                phase = Phase("ranks", self._measure)
+            case "room":
+                needed, phase = on_demand, Phase("front", self._room, Deadline.NONE)
+            case "allocate":
+                needed, phase = True, Phase("ranks", self._allocate)
+            case "gather":
+                needed, phase = self._gathers, Phase("front", self._gather)
+            case "agree":
+                needed, phase = has_peers, Phase("ranks", self._agree)
+            case "capture":
+                needed, phase = True, Phase("ranks", self._capture)
+            case "commit":
+                needed, phase = True, Phase("ranks", self._commit)
+            case "verify":
+                needed, phase = True, Phase("ranks", self._verify)
+            case "scan":
+                needed, phase = True, Phase("ranks", self._scan, Deadline.PROGRESS)
+            case "nodes":
+                needed, phase = has_peers, Phase("front", self._wait_for_nodes, Deadline.NONE)
+            case _:
+                raise KeyError(f"There is no phase {name}.")
+        return phase if needed else None
 
     @property
-    def plan(self) -> LoadPlan:
-        assert self.checkpoint.weights.plan is not None
-        return self.checkpoint.weights.plan
+    def _gathers(self) -> bool:
+        is_overlap_start = self.version.mode == "overlap" and self.work.operation is Operation.START
+        return is_overlap_start and self.cluster.has_peers
 
     @property
-    def lora(self) -> LoraCapacity | None:
+    def _lora(self) -> LoraCapacity | None:
         return self.adapters.capacity if self.adapters else None
 
     @property
-    def before_reading(self) -> tuple[str, ...]:
-        """The phases that must end before the ranks read a weight."""
-        return ("checksums",) if self._stream else ("download", "checksums")
+    def _read_ahead_bytes(self) -> int:
+        """How far prefetch or a download may run ahead of the ranks."""
+        needed = host_bytes_needed(self.options, self.version.snapshot.weights)
+        return max(_MIN_READ_AHEAD_BYTES, (self.options.host_memory - needed) // 2)
 
-    @property
-    def _window(self) -> int:
-        """How far the reads may run ahead of commit."""
-        spare = self.options.host_memory - host_bytes_needed(self.options, self.checkpoint)
-        return max(_MIN_WINDOW, spare // 2)
-
-    @property
-    def _mapping(self) -> m.FileMapping:
-        if self._plain_reads or self._stream:
+    def _choose_mapping(self) -> messages.FileMapping:
+        version = self.version
+        if version.plain_reads or version.stream is not None:
             return "never"
-        return choose_mapping(self.mode, self.options, self.checkpoint)
+        mapping = choose_mapping(version.mode, self.options, version.snapshot.weights)
+        # Only rank 0 can withhold a step's tokens when it finds that its mapped files have changed.
+        return "if_leased" if mapping == "always" and not self.cluster.is_leader else mapping
 
-    def use_plain_reads(self) -> None:
-        """Map nothing: a truncated file is then an error, not a SIGBUS, and may go once loaded."""
-        self.mode, self._plain_reads = "overlap", True
+    async def _load_tokenizer(self, _: Progress) -> None:
+        await in_thread(self.version.load_tokenizer, self.previous)
 
-    def resolve_phase(self) -> Phase:
-        async def run(_: Progress) -> None:
-            self.checkpoint = await in_thread(resolve, self.source)
-            if self.adapters:
-                await self.adapters.resolve(self.checkpoint)
+    def _open_stream(self) -> bool:
+        """Open a stream if there are bytes to fetch that the ranks can read as they arrive."""
+        weights = self.version.snapshot.weights
+        if self.version.stream is not None or not (weights.can_stream and weights.missing_bytes):
+            return False
+        free = host.available_memory() // 2
+        window = max(_MIN_READ_AHEAD_BYTES, min(self._read_ahead_bytes, free))
+        # An update reads the weights twice, to scan and to commit. It keeps them if they fit.
+        keeps = self.work.operation is Operation.CHECK_UPDATE and weights.missing_bytes <= window
+        readers = 0 if keeps else len(self.options.ranks)
+        self.version.stream = weights.open_stream(readers=readers, window=window)
+        return True
 
-        return Phase("resolve", "io", run)
+    async def _stream(self, progress: Progress) -> None:
+        assert self.version.stream is not None
+        await self.version.stream.run(progress)
 
-    def schedule(
-        self, orchestrator: Orchestrator, names: Collection[str], edges: Edges | None = None
-    ) -> None:
-        """Start those of the phases that this checkpoint and these options call for."""
-        checkpoint, options = self.checkpoint, self.options
-        if "download" in names or "commit" in names:
-            self.schedule_download(orchestrator)
-        prefetches = self.mode != "serial" or options.prefetch_in_serial_mode
-        unneeded = {
-            "checksums": not options.verify_checksums,
-            "describe": checkpoint.weights.plan is not None,
-            "adapters": not (self.adapters and self.adapters.has_unread),
-            "prefetch": not (prefetches and checkpoint.weights.files) or bool(self._stream),
-        }
-        phases = {
-            "checksums": Phase(
-                "checksums", "io", lambda p: in_thread(checkpoint.weights.verify_checksums, p)
-            ),
-            "prefetch": Phase("prefetch", "io", self._prefetch, optional=True),
-            "describe": Phase("describe", "ranks", self._describe),
-            "allocate": Phase("allocate", "ranks", self._allocate),
-            "adapters": Phase("adapters", "io", self._read_adapters, deadline=Deadline.PROGRESS),
-            "capture": Phase("capture", "ranks", self._capture),
-            "commit": Phase("commit", "ranks", self._commit),
-            "verify": Phase("verify", "ranks", self._verify),
-        }
-        self._committed = Progress()
-        for name, after in (edges or EDGES[self.mode]).items():
-            if name in names and name in phases and not unneeded.get(name):
-                waits = (each for each in after if not (self._stream and each == "download"))
-                orchestrator.start(phases[name], waits)
-
-    def schedule_download(self, orchestrator: Orchestrator, *, is_read_twice: bool = False) -> None:
-        """Each load fetches what no cache holds. For two passes, memory holds it if it can."""
-        checkpoint = self.checkpoint
-        orchestrator.on_exit(partial(self._end_run, is_read_again=is_read_twice))
-        if self._stream or "download" in orchestrator or not checkpoint.weights.missing_bytes:
-            return
-        run: Callable[[Progress], Awaitable[None]] = partial(in_thread, checkpoint.weights.download)
-        if checkpoint.weights.can_stream:
-            window = max(_MIN_WINDOW, min(self._window, host.available_memory() // 2))
-            keeps = is_read_twice and checkpoint.weights.missing_bytes <= window
-            readers = 0 if keeps else len(self.options.ranks)
-            self._stream = checkpoint.weights.open_stream(readers=readers, window=window)
-            run = self._stream.run
-        orchestrator.start(Phase("download", "io", run, deadline=Deadline.PROGRESS), ["resolve"])
-
-    def let_go(self) -> None:
-        """Frees what a download has left in memory."""
-        if self._stream:
-            self._stream.discard()
-        self._stream = None
-        self.checkpoint.weights.release()
-
-    def _end_run(self, has_failed: bool, *, is_read_again: bool) -> None:
-        if has_failed or not is_read_again or (self._stream and self._stream.is_spent):
-            self.let_go()
-
-    def scan_phase(self) -> Phase:
-        async def run(progress: Progress) -> None:
-            self._committed = progress  # prefetch keeps ahead of the scan, as it does of commit
-            await self._ranks.call(m.Scan(await self._plan_to_read()), progress)
-
-        return Phase("scan", "ranks", run, deadline=Deadline.PROGRESS)
-
-    def take_deferred_phase(self) -> Phase | None:
-        """The work that the last load left for after ready, if any. It is handed out once."""
-        phase, self._deferred_phase = self._deferred_phase, None
-        return phase
+    async def _plan_to_read(self) -> LoadPlan:
+        return await self.version.stream.plan() if self.version.stream else self.version.plan
 
     async def _prefetch(self, progress: Progress) -> None:
-        # The window keeps prefetch from evicting pages that commit has yet to read. Mapped weights
-        # stay in the page cache anyway, so they need none.
-        memory, mapped = self.options.host_memory, self._mapping != "never"
-        await in_thread(
-            lambda: self.checkpoint.weights.prefetch(
-                progress,
-                threads=self.options.prefetch_threads,
-                window=memory if mapped else self._window,
-                consumed=lambda: 0 if mapped else self._consumed(progress),
-                ranks=self.options.ranks,
-            )
+        # The window keeps prefetch from evicting pages that the ranks have yet to read. Mapped
+        # weights stay in the page cache anyway, so they need none.
+        is_mapped = self._choose_mapping() != "never"
+        prefetch = partial(
+            self.version.snapshot.weights.prefetch,
+            threads=self.options.prefetch_threads,
+            window=self.options.host_memory if is_mapped else self._read_ahead_bytes,
+            consumed=int if is_mapped else partial(self._consumed_bytes, progress),
+            ranks=self.options.ranks,
         )
+        await in_thread(prefetch, progress)
 
-    def _consumed(self, prefetched: Progress) -> int:
-        """How many of the bytes to prefetch lie behind commit."""
-        return self._committed.done
+    def _consumed_bytes(self, prefetched: Progress) -> int:
+        """Return how many of the prefetched bytes the ranks have passed."""
+        if self.cluster.has_peers:  # A node reads whole rows, but commits only its own columns.
+            return prefetched.total * self._consumer.done // max(1, self._consumer.total)
+        return self._consumer.done
 
     async def _describe(self, progress: Progress) -> None:
-        paths = [file.path for file in self.checkpoint.weights.undescribed]
-        use_mmap = self.options.use_mmap and not self._plain_reads
-        done = await self._ranks.call(m.Describe(paths, use_mmap), progress)
-        await in_thread(self.checkpoint.weights.describe, done[0].tensors, progress)
+        weights = self.version.snapshot.weights
+        paths = [file.path for file in weights.undescribed]
+        use_mmap = self.options.use_mmap and not self.version.plain_reads
+        replies = await self.ranks.call(messages.Describe(paths, use_mmap), progress)
+        await in_thread(weights.describe, replies[0].tensors, progress)
 
-    async def _allocate(self, progress: Progress) -> None:
-        done = await self._ranks.call(m.Allocate(self.plan, self._mapping, self.lora), progress)
-        assert done[0].allocation is not None
-        self.allocation = done[0].allocation
-        for note in self.allocation.notes:
-            logger.info("%s", note)
+    async def _identify(self, progress: Progress) -> None:
+        weights = self.version.snapshot.weights
+        self.version.samples = await in_thread(self.cluster.sample_weights, weights, progress)
+
+    async def _plan_facts(self) -> Facts:
+        if not self.cluster.has_peers:
+            return {}
+        return await in_thread(self.cluster.describe_plan, self.version.snapshot.weights)
 
     async def _read_adapters(self, progress: Progress) -> None:
         assert self.adapters is not None
-        await self.adapters.read_listed(self.plan, progress)
+        await self.adapters.read_unread(self.version.plan, progress)
+
+    async def _measure(self, progress: Progress) -> None:
+        facts = await self._plan_facts()
+        await self.run.barrier("measure", facts, partial(self._measure_all_ranks, progress))
+
+    async def _measure_all_ranks(self, progress: Progress) -> None:
+        if self.version.footprint is None:
+            task = messages.Measure(self.version.plan, self.options.memory_shares, self._lora)
+            replies = await self.ranks.call(task, progress)
+            footprints = [reply.footprint for reply in replies if reply.footprint]
+            self.version.footprint = messages.Footprint(
+                nbytes=max(footprint.nbytes for footprint in footprints),
+                capacity=min(footprint.capacity for footprint in footprints),
+                shape="".join(footprint.shape for footprint in footprints),
+            )
+
+    async def _room(self, _: Progress) -> None:
+        reuses_storage, is_shared = await self.run.barrier("room", {}, self._make_room)
+        if reuses_storage:
+            self.orchestrator.skip("allocate", "capture")
+        if is_shared:
+            self.orchestrator.add_edges(SHARED_RANK_EDGES)
+
+    async def _make_room(self) -> tuple[bool, bool]:
+        assert self.make_room is not None and self.version.footprint is not None
+        room = await self.make_room(self.version.footprint)
+        self.version.allocation = room.reused
+        return room.reused is not None, room.is_shared
+
+    async def _allocate(self, progress: Progress) -> None:
+        task = messages.Allocate(self.version.plan, self._choose_mapping(), self._lora)
+        allocation = (await self.ranks.call(task, progress))[0].allocation
+        assert allocation is not None
+        self.version.allocation = allocation
+        for note in allocation.notes:
+            logger.info("%s", note)
+
+    async def _gather(self, _: Progress) -> None:
+        """Choose overlap's order if every node comes soon. Capturing takes them all, so otherwise
+        this node commits while it waits."""
+        try:
+            await asyncio.wait_for(self.cluster.wait_for_all_nodes(), _GATHER_SECONDS)
+            self.orchestrator.add_edges(MODE_EDGES["overlap"])
+        except TimeoutError:
+            self.orchestrator.add_edges(LATE_NODE_EDGES)
+
+    async def _agree(self, progress: Progress) -> None:
+        facts = await self._plan_facts()
+        await self.run.barrier("agree", facts, partial(self._settle_pools, progress))
+
+    async def _settle_pools(self, progress: Progress) -> None:
+        replies = await self.ranks.call(messages.SettlePools(), progress)
+        self.version.allocation = replies[0].allocation
 
     async def _capture(self, progress: Progress) -> None:
-        await self._ranks.call(m.Capture(defer=self.mode == "stream"), progress)
+        await self.run.barrier("capture", {}, partial(self._capture_all_ranks, progress))
+
+    async def _capture_all_ranks(self, progress: Progress) -> None:
+        await self.ranks.call(messages.Capture(defer=self.version.mode == "stream"), progress)
 
     async def _commit(self, progress: Progress) -> None:
-        self._committed = progress
-        await self._ranks.call(m.Commit(await self._plan_to_read(), self._plain_reads), progress)
-
-    async def _plan_to_read(self) -> LoadPlan:
-        return await self._stream.plan() if self._stream else self.plan
+        self._consumer = progress
+        task = messages.Commit(await self._plan_to_read(), self.version.plain_reads)
+        await self.ranks.call(task, progress)
 
     async def _verify(self, progress: Progress) -> None:
-        await self._ranks.call(m.CheckStorage(), progress)
-        checked = await self._ranks.call(m.CheckValues(), progress)
-        if not all(done.finite for done in checked):
+        facts = {**(self.version.samples or {}), **(self.adapters.facts if self.adapters else {})}
+        await self.run.barrier("verify", facts, partial(self._verify_all_ranks, progress))
+
+    async def _verify_all_ranks(self, progress: Progress) -> None:
+        await self.ranks.call(messages.CheckStorage(), progress)
+        replies = await self.ranks.call(messages.CheckValues(), progress)
+        if not all(reply.finite for reply in replies):
             raise LaunchError(
                 "The canary failed during verify: every weight is finite, but the logits are not. "
-                f"The model overflows {self.plan.dtype}; try another --dtype."
+                f"The model overflows {self.version.plan.dtype}; try another --dtype."
             )
         if self.adapters:
-            await self.adapters.verify(progress)
-        self._deferred_phase = None
-        for name in {done.deferred for done in checked if done.deferred}:
-            run = partial(self._run_deferred, m.Detach() if name == "detach" else m.CaptureRest())
-            self._deferred_phase = Phase(name, "ranks", run)
+            await self.adapters.verify_all(progress)
+        self.version.deferred_work = next((r.deferred for r in replies if r.deferred), None)
 
-    async def _run_deferred(self, task: m.Task, progress: Progress) -> None:
-        await self._ranks.call(task, progress)
+    async def _scan(self, progress: Progress) -> None:
+        assert self.previous is not None
+        self.version.check_can_replace(self.previous)  # Pickles have been described by now.
+        self._consumer = progress
+        await self.ranks.call(messages.Scan(await self._plan_to_read()), progress)
+
+    async def _wait_for_nodes(self, _: Progress) -> None:
+        facts = dict(self.version.samples or {})
+        if self.work.operation is Operation.CHECK_UPDATE:
+            facts = {**await self._plan_facts(), **facts}
+        await self.run.barrier("nodes", facts)

@@ -1,94 +1,76 @@
-"""`--dry-run` and `--download-only`: the work that needs neither a rank nor a port."""
+"""`--dry-run` and `--download-only`: the jobs that need neither a rank nor a port."""
 
 import asyncio
 import logging
 from functools import partial
-from typing import TYPE_CHECKING
 
-from launcher.checkpoint.options import CheckpointOptions
+from launcher.checkpoint.adapters.folder import AdapterFolder, open_listed
 from launcher.checkpoint.report import dry_run_report
 from launcher.checkpoint.resolve import resolve
 from launcher.checkpoint.snapshot import Snapshot
+from launcher.loading.graphs import DOWNLOAD_ONLY
 from launcher.loading.modes import check_memory, choose_mode
-from launcher.loading.options import LoadOptions
+from launcher.loading.options import LoadOptions, ModelOptions
 from launcher.tasks.display import show_progress
 from launcher.tasks.orchestrator import Orchestrator, Phase, in_thread
 from launcher.tasks.progress import Progress
-from launcher.tasks.timeline import Deadline, Timeline
+from launcher.tasks.timeline import Deadline, Operation, Timeline
 from server.errors import LaunchError
-
-if TYPE_CHECKING:
-    from launcher.checkpoint.adapters.folder import AdapterFolder
 
 logger = logging.getLogger(__name__)
 
 
-def download_only(
-    source: CheckpointOptions, stall_timeout: float, *, verify_checksums: bool, log_format: str
-) -> None:
-    checkpoint = _resolve_with_tokenizer(source)
-    adapters = _open_adapters(checkpoint)
-    asyncio.run(_download(checkpoint, adapters, stall_timeout, verify_checksums, log_format))
-    checkpoint.make_current()
-    print(checkpoint.folder)
+def download_only(options: ModelOptions, log_format: str) -> None:
+    snapshot, adapters = _resolve_everything(options)
+    asyncio.run(_download(snapshot, adapters, options.load, log_format))
+    snapshot.make_current()
+    print(snapshot.folder)
 
 
-def dry_run(source: CheckpointOptions, options: LoadOptions) -> None:
-    checkpoint = _resolve_with_tokenizer(source)
-    adapters = _open_adapters(checkpoint)
-    mode, reason = choose_mode(options, checkpoint)
-    if options.verify_checksums and checkpoint.weights.missing_bytes:
+def dry_run(options: ModelOptions) -> None:
+    snapshot, adapters = _resolve_everything(options)
+    mode, reason = choose_mode(options.load, snapshot.weights)
+    if options.load.verify_checksums and snapshot.weights.missing_bytes:
         logger.warning("No checksum was compared: the weights have not been downloaded")
-    elif options.verify_checksums:
-        checkpoint.weights.verify_checksums(Progress())
-    print(dry_run_report(checkpoint))
+    elif options.load.verify_checksums:
+        snapshot.weights.verify_checksums(Progress())
+    print(dry_run_report(snapshot))
     for adapter in adapters:
         print(f"{'adapter':<17}{adapter.describe()}")
     print(f"Mode: {mode} ({reason})")
     try:
-        check_memory(options, checkpoint)
-    except LaunchError as error:  # only a warning: the model may be meant for another machine
+        check_memory(options.load, snapshot)
+    except LaunchError as error:  # The model may be meant for another machine.
         logger.warning("On this machine: %s", error)
 
 
-def _resolve_with_tokenizer(source: CheckpointOptions) -> Snapshot:
-    checkpoint = resolve(source)
-    checkpoint.load_tokenizer()  # a broken tokenizer would fail a start, so it fails here too
-    return checkpoint
-
-
-def _open_adapters(checkpoint: Snapshot) -> list["AdapterFolder"]:
-    if (lora := checkpoint.options.lora) is None:
-        return []
-    from launcher.checkpoint.adapters.folder import open_listed
-
-    return open_listed(checkpoint, lora.paths)[0]
+def _resolve_everything(options: ModelOptions) -> tuple[Snapshot, list[AdapterFolder]]:
+    snapshot, lora = resolve(options.checkpoint), options.checkpoint.lora
+    snapshot.load_tokenizer()  # A broken tokenizer would fail a start, so it fails here too.
+    return snapshot, open_listed(snapshot, lora.paths)[0] if lora else []
 
 
 async def _download(
-    checkpoint: Snapshot,
-    adapters: list["AdapterFolder"],
-    stall_timeout: float,
-    verify_checksums: bool,
-    log_format: str,
+    snapshot: Snapshot, adapters: list[AdapterFolder], options: LoadOptions, log_format: str
 ) -> None:
-    timeline = Timeline()
+    timeline, weights = Timeline(), snapshot.weights
 
-    async def watch() -> None:
+    async def fetch_adapters(progress: Progress) -> None:
+        for adapter in adapters:
+            await in_thread(adapter.fetch, progress)
+
+    async def watch_for_stall() -> None:
         while True:
             await asyncio.sleep(0.25)
-            timeline.check_progress(stall_timeout)
+            timeline.check_progress(options.watchdog_timeout)
 
-    async with show_progress(timeline, log_format), Orchestrator(timeline) as phases:
-        phases.guard(watch())
-        download = partial(in_thread, checkpoint.weights.download)
-        phases.start(Phase("download", "io", download, deadline=Deadline.PROGRESS))
-        for adapter in adapters:
-            name, fetch = f"adapter {adapter.name}", partial(in_thread, adapter.fetch)
-            phases.start(Phase(name, "io", fetch, deadline=Deadline.PROGRESS))
-        if verify_checksums:
-            check = Phase(
-                "checksums", "io", lambda p: in_thread(checkpoint.weights.verify_checksums, p)
-            )
-            phases.start(check, after=("download",))
-        await phases.finish()
+    checksums = Phase("io", partial(in_thread, weights.verify_checksums))
+    phases = {
+        "download": Phase("io", partial(in_thread, weights.download), Deadline.PROGRESS),
+        "adapters": Phase("io", fetch_adapters, Deadline.PROGRESS) if adapters else None,
+        "checksums": checksums if options.verify_checksums else None,
+    }
+    orchestrator = Orchestrator(timeline, Operation.START, DOWNLOAD_ONLY)
+    async with show_progress(timeline, log_format), orchestrator:
+        orchestrator.guard(watch_for_stall())
+        orchestrator.start(phases)

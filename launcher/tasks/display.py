@@ -1,4 +1,4 @@
-"""The start as a person sees it: live on a terminal, as plain lines elsewhere."""
+"""Shows the progress of a start: as live bars on a terminal, and as log lines elsewhere."""
 
 import asyncio
 import logging
@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 
 from launcher.host import format_bytes
 from launcher.tasks.orchestrator import in_thread
-from launcher.tasks.timeline import Span, Timeline
+from launcher.tasks.timeline import Operation, Span, Timeline
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ _ERASE_SECONDS = 0.5
 @asynccontextmanager
 async def show_progress(timeline: Timeline, log_format: str) -> AsyncIterator[None]:
     live = sys.stderr.isatty() and log_format == "text"
-    show = _live if live and logger.isEnabledFor(logging.INFO) else _lines
+    show = _draw_progress if live and logger.isEnabledFor(logging.INFO) else _log_progress
     task = asyncio.create_task(show(timeline))
     try:
         yield
@@ -32,19 +32,21 @@ async def show_progress(timeline: Timeline, log_format: str) -> AsyncIterator[No
 
 def log_timeline(timeline: Timeline) -> None:
     """Draw each phase as a bar, and mark the critical path."""
-    spans = [span for span in timeline.spans() if span.start is not None]
+    spans = [span for span in timeline.spans() if span.operation is Operation.START]
     total, path = timeline.now(), timeline.critical_path()
     for span in sorted(spans, key=lambda span: span.start or 0):
         start, end = span.start or 0, span.end or total
         left = min(int(start / total * _WIDTH), _WIDTH - 1)
-        mark = "#" if any(span is step for step in path) else "-"
+        mark = "#" if span in path else "-"
         bar = " " * left + mark * max(1, round(end / total * _WIDTH) - left)
-        line = f"  {span.name:<9} |{bar:<{_WIDTH}}| {end - start:5.2f} s  {_amount(span, end)}"
+        line = (
+            f"  {span.name:<9} |{bar:<{_WIDTH}}| {end - start:5.2f} s  {_describe_bytes(span, end)}"
+        )
         logger.info("%s", line.rstrip())
     logger.info("  The start waited for (#): %s", ", ".join(span.name for span in path))
 
 
-def _amount(span: Span, now: float) -> str:
+def _describe_bytes(span: Span, now: float) -> str:
     done, total = span.progress.done, span.progress.total
     if total < 1e6 or span.start is None:
         return ""
@@ -53,30 +55,32 @@ def _amount(span: Span, now: float) -> str:
     return f"{part}{format_bytes(total)} at {format_bytes(rate)}/s"
 
 
-async def _lines(timeline: Timeline) -> None:
+async def _log_progress(timeline: Timeline) -> None:
     """Log the running phases at growing intervals. A quick start ends before the first line."""
     interval = _LOG_INTERVAL
     while True:
         await asyncio.sleep(interval)
         now = timeline.now()
-        running = (f"{span.name} {_amount(span, now)}".rstrip() for span in timeline.running())
+        running = (
+            f"{span.name} {_describe_bytes(span, now)}".rstrip() for span in timeline.running()
+        )
         logger.info("At %.0f s: %s", now, "; ".join(running))
         interval = min(interval * 1.5, 15)
 
 
-async def _live(timeline: Timeline) -> None:
-    """A thread draws, since a terminal can stall as a pipe does."""
-    over = threading.Event()
-    drawing = asyncio.create_task(in_thread(_draw, timeline, over))
+async def _draw_progress(timeline: Timeline) -> None:
+    """Draw on a thread, since a write to a terminal can block."""
+    stop = threading.Event()
+    drawing = asyncio.create_task(in_thread(_draw, timeline, stop))
     try:
         await asyncio.shield(drawing)
     finally:
-        over.set()
+        stop.set()
         await asyncio.wait([drawing], timeout=_ERASE_SECONDS)
         drawing.cancel()
 
 
-def _draw(timeline: Timeline, over: threading.Event) -> None:
+def _draw(timeline: Timeline, stop: threading.Event) -> None:
     from rich.console import Console
     from rich.live import Live
     from rich.progress_bar import ProgressBar
@@ -85,16 +89,16 @@ def _draw(timeline: Timeline, over: threading.Event) -> None:
     def table() -> Table:
         grid, now = Table.grid(padding=(0, 2)), timeline.now()
         for span in timeline.spans():
-            over = span.state == "done"
+            is_done = span.state == "done"
             known = span.progress.total or (None if span.state == "running" else 1)
-            done = (known or 0) if over else span.progress.done
+            done = (known or 0) if is_done else span.progress.done
             took = "" if span.start is None else f"{(span.end or now) - span.start:5.1f} s"
             bar = ProgressBar(total=known, completed=done, width=24)
-            grid.add_row(span.name, bar, took, _amount(span, now))
+            grid.add_row(span.name, bar, took, _describe_bytes(span, now))
         return grid
 
     console = Console(stderr=True)
     with Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False) as live:
-        while not over.is_set():
+        while not stop.is_set():
             live.update(table(), refresh=True)
-            over.wait(0.1)
+            stop.wait(0.1)

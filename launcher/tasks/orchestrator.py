@@ -1,10 +1,10 @@
-"""Runs phases as their dependencies finish. When one fails, all are cancelled."""
+"""Runs the phases of a graph concurrently, each as soon as its dependencies have finished."""
 
 import asyncio
 import concurrent.futures
 import logging
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
@@ -15,88 +15,142 @@ from server.errors import LaunchError
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Graph = Mapping[str, tuple[str, ...]]  # each phase's name, and the phases that it waits for
 
 
 @dataclass(frozen=True)
 class Phase:
-    name: str
     executor: Executor
     run: Callable[[Progress], Awaitable[object]]
-    optional: bool = False  # its failure only warns, and it is cancelled once the others are done
     deadline: Deadline = Deadline.OPERATION
-    started_at: float | None = None  # for work that began before there was an orchestrator
+    optional: bool = False  # its failure only warns, and it is cancelled once the others are done
+    label: str | None = None  # shown in place of the phase's name
+    started_at: float | None = None  # for work that began before the orchestrator existed
 
 
 class Orchestrator:
-    """Phases may be added while others run. None outlives the `async with` block."""
+    """One run of a graph. Leaving the `async with` block waits for all of its required phases.
 
-    def __init__(self, timeline: Timeline, operation: Operation = Operation.START) -> None:
-        self._timeline, self.operation = timeline, operation
-        self._tasks: dict[str, asyncio.Task[None]] = {}
+    Invariants:
+    - A phase begins only when every dependency has finished or has been skipped. The order of the
+      calls to `start` is therefore no part of the graph.
+    - A name that the graph does not declare is an error, and so is a phase that is never started.
+    - The first failure cancels the other phases, and no phase outlives the block.
+    """
+
+    def __init__(
+        self,
+        timeline: Timeline,
+        operation: Operation,
+        graph: Graph,
+        parent: "Orchestrator | None" = None,
+    ) -> None:
+        """`graph` may depend on the phases of `parent`, which go on if this run fails."""
+        self._timeline, self._operation, self._parent = timeline, operation, parent
+        self._dependencies: dict[str, list[str]] = {name: [] for name in graph}
+        self._finished = {name: asyncio.Event() for name in graph}
         self._spans: dict[str, Span] = {}
+        self._tasks: list[asyncio.Task[None]] = []
         self._required: list[str] = []
-        self._on_exit: list[Callable[[bool], None]] = []
+        self.add_edges(graph)
 
     async def __aenter__(self) -> Self:
+        if self._parent is not None:
+            self.guard(self._parent.wait())
         return self
 
-    async def __aexit__(self, *exception: object) -> None:
-        for task in self._tasks.values():
-            task.cancel()
-        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
-        self._tasks.clear()  # their tracebacks lead back here, and the front seldom collects cycles
-        for span in self._spans.values():
-            if span.state == "pending":
-                span.state = "cancelled"
-        for callback in self._on_exit:
-            callback(exception[0] is not None)
+    async def __aexit__(self, error_type: object, *_: object) -> None:
+        try:
+            if error_type is None:
+                if unstarted := [name for name in self._finished if self._is_unstarted(name)]:
+                    raise RuntimeError(f"The phases {unstarted} were neither started nor skipped.")
+                await self.wait()
+        finally:
+            # A failed task's traceback refers to this object, and the front seldom collects cycles.
+            tasks, self._tasks, self._required = self._tasks, [], []
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+            tasks.clear()
+            for span in self._spans.values():
+                if span.state == "pending":
+                    span.state = "cancelled"
 
-    def on_exit(self, callback: Callable[[bool], None]) -> None:
-        """It is told whether the run has failed."""
-        self._on_exit.append(callback)
+    def start(self, phases: Mapping[str, Phase | None]) -> None:
+        """Schedule the phases. A phase that is None is not needed in this run, and is skipped."""
+        for name, phase in phases.items():
+            if phase is None:
+                self.skip(name)
+                continue
+            if not self._is_unstarted(name):
+                raise RuntimeError(f"The phase {name} was already started or skipped.")
+            label = self._operation.prefix + (phase.label or name)
+            span = self._spans[name] = Span(label, self._operation, phase.executor, phase.deadline)
+            self._timeline.add(span)
+            self._tasks.append(asyncio.create_task(self._run(name, phase, span)))
+            if not phase.optional:
+                self._required.append(name)
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._tasks
+    def skip(self, *names: str) -> None:
+        """Count phases that have not begun as finished, and leave them out of the timeline."""
+        for name in names:
+            self._check_not_begun(name)
+            self._finished[name].set()
+            if span := self._spans.pop(name, None):
+                self._timeline.remove(span)
 
-    def start(self, phase: Phase, after: Iterable[str] = ()) -> None:
-        """A dependency that this run does not have, such as a download, counts as met."""
-        names = [name for name in after if name in self._tasks]
-        label, earlier = self.operation.value + phase.name, [self._spans[n] for n in names]
-        span = Span(label, self.operation, phase.executor, phase.deadline, earlier)
-        self._timeline.add(span)
-        self._spans[phase.name] = span
-        waits = [self._tasks[name] for name in names]
-        self._tasks[phase.name] = asyncio.create_task(self._run(phase, span, waits))
-        if not phase.optional:
-            self._required.append(phase.name)
-
-    def follow(self, other: "Orchestrator", name: str) -> None:
-        """Lets phases wait for one of another run, which goes on if this run fails."""
-
-        async def wait() -> None:
-            await asyncio.shield(other._tasks[name])
-
-        self._tasks[name], self._spans[name] = asyncio.create_task(wait()), other._spans[name]
+    def add_edges(self, edges: Graph) -> None:
+        """Give more dependencies to phases that have not begun."""
+        for name, dependencies in edges.items():
+            self._check_not_begun(name)
+            for dependency in dependencies:
+                self._owner_of(dependency)
+            self._dependencies[name] += dependencies
 
     def guard(self, watch: Coroutine[Any, Any, None]) -> None:
-        """If `watch` raises, the run fails as if a phase had."""
-        self._tasks[""] = asyncio.create_task(watch)
+        """Run `watch` beside the phases. If it raises, the run fails as if a phase had."""
+        self._tasks.append(asyncio.create_task(watch))
 
-    async def finish(self, *names: str) -> None:
-        """Wait for those phases, or for all that are required. Raises the first failure of any."""
-        wanted = [self._tasks[name] for name in names or self._required]
-        while True:
-            for task in self._tasks.values():
-                if task.done():
-                    task.result()
-            if all(task.done() for task in wanted):
-                return
-            unfinished = [task for task in self._tasks.values() if not task.done()]
-            await asyncio.wait(unfinished, return_when=asyncio.FIRST_COMPLETED)
+    async def wait(self, *names: str) -> None:
+        """Wait for the named phases, or for all required ones. Raise the first failure of any."""
+        for name in names or self._required:
+            finished = asyncio.create_task(self._finished[name].wait())
+            try:
+                while not self._finished[name].is_set():
+                    self._raise_first_failure()
+                    running = [task for task in self._tasks if not task.done()]
+                    await asyncio.wait([finished, *running], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                finished.cancel()
+        self._raise_first_failure()
 
-    async def _run(self, phase: Phase, span: Span, waits: list[asyncio.Task[None]]) -> None:
-        for task in waits:
-            await task
+    def _raise_first_failure(self) -> None:
+        for task in self._tasks:
+            if task.done():
+                task.result()
+
+    def _owner_of(self, name: str) -> "Orchestrator":
+        if name in self._finished:
+            return self
+        if self._parent is None:
+            raise KeyError(f"No graph declares the phase {name}.")
+        return self._parent._owner_of(name)
+
+    def _is_unstarted(self, name: str) -> bool:
+        return not self._finished[name].is_set() and name not in self._spans
+
+    def _check_not_begun(self, name: str) -> None:
+        if name in self._spans and self._spans[name].state != "pending":
+            raise RuntimeError(f"The phase {name} has already begun.")
+
+    async def _run(self, name: str, phase: Phase, span: Span) -> None:
+        for dependency in self._dependencies[name]:  # `add_edges` may extend the list meanwhile
+            owner = self._owner_of(dependency)
+            await owner._finished[dependency].wait()
+            if dependency in owner._spans:
+                span.dependencies.append(owner._spans[dependency])
+        if self._finished[name].is_set():  # it was skipped while it waited
+            return
         span.state, span.start = "running", phase.started_at or self._timeline.now()
         try:
             await phase.run(span.progress)
@@ -109,10 +163,14 @@ class Orchestrator:
             logger.warning("%s stopped, which costs only time: %s", span.name, error)
         finally:
             span.end = self._timeline.now()
+        self._finished[name].set()
 
 
 async def in_thread(function: Callable[..., T], *args: object) -> T:
-    """Unlike `asyncio.to_thread`, a thread stuck in a read delays neither the loop nor the exit."""
+    """Call `function` on a daemon thread.
+
+    `asyncio.to_thread` would not do: a thread that is stuck in a read would delay the exit.
+    """
     future: concurrent.futures.Future[T] = concurrent.futures.Future()
     future.set_running_or_notify_cancel()
 
@@ -121,7 +179,33 @@ async def in_thread(function: Callable[..., T], *args: object) -> T:
             result.set_result(function(*args))
         except BaseException as error:
             result.set_exception(error)
-            del result  # or the error's traceback would make a cycle
+            del result  # The error's traceback holds this frame, which would make a cycle.
 
     threading.Thread(target=run, args=(future,), daemon=True).start()
     return await asyncio.wrap_future(future)
+
+
+async def wait_for_first(*waits: Coroutine[Any, Any, Any] | asyncio.Future[Any]) -> None:
+    """Wait until one of `waits` ends. Then cancel the coroutines, but not the futures."""
+    futures = [asyncio.ensure_future(wait) for wait in waits]
+    try:
+        await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for wait, future in zip(waits, futures, strict=True):
+            if future is not wait:
+                future.cancel()
+
+
+class Notifier:
+    """Wakes every task that waits for some state to change. Unlike a `Condition`, it has no lock,
+    so a plain callback can notify it."""
+
+    def __init__(self) -> None:
+        self._changed = asyncio.Event()
+
+    def notify(self) -> None:
+        self._changed.set()
+        self._changed.clear()
+
+    async def wait(self) -> None:
+        await self._changed.wait()

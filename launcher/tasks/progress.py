@@ -1,4 +1,4 @@
-"""How work on a thread reports its bytes, and learns that it is no longer wanted."""
+"""Lets work on a thread report its bytes, and learn that its phase has been cancelled."""
 
 import threading
 
@@ -13,8 +13,8 @@ class Progress:
     def __init__(self) -> None:
         self.done = 0
         self.total = 0
-        self.moved_at = 0.0  # the last sign of life, by `host.now`
-        self.idle_seconds = 0.0  # for which it has waited on another phase
+        self.moved_at = 0.0  # when it last showed that it is alive, by `host.now`
+        self.idle_seconds = 0.0  # spent waiting for another phase
         self.cancelled = threading.Event()
         self._lock = threading.Lock()
 
@@ -22,7 +22,7 @@ class Progress:
         self.moved_at = host.now()
 
     def advance(self, nbytes: int = 0) -> None:
-        """Count bytes, from any thread. This is also where cancelled work stops."""
+        """Count bytes, from any thread. Raise `CancelledWorkError` if the phase was cancelled."""
         with self._lock:
             self.done += nbytes
         if nbytes:

@@ -1,4 +1,4 @@
-"""When each phase ran, and how far it has got."""
+"""Records when each phase ran, for /startup, the log, the trace file and the timeouts."""
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -13,34 +13,58 @@ Executor = Literal["io", "front", "ranks"]
 
 
 class Operation(Enum):
-    """What a phase is part of. The value goes before the phase's name in reports."""
+    """What is done to a model. `launcher.loading.graphs` declares the phases of each."""
 
-    START = ""
-    UPDATE = "update."
-    RESTORE = "restore."
-    SLEEP = "sleep."
-    WAKE = "wake."
-    LOAD = "load."  # on demand
-    ADAPTER = "adapter."
+    START = auto()  # the first load of the first model
+    LOAD = auto()  # a load on demand
+    RESUME = auto()
+    READ_AHEAD = auto()  # reads the config and the tokenizer of a model that is not loaded
+    PLAN = auto()  # makes the load plan of a model that is not loaded
+    CHECK_UPDATE = auto()
+    UPDATE = auto()
+    RESTORE = auto()  # writes the old weights back after an update has failed
+    LOAD_ADAPTER = auto()
+    SLEEP = auto()
+    UNLOAD = auto()  # after an eviction, an idle timeout or a failed load
+    FINISH_LOAD = auto()  # does what a load has left for after ready
+
+    @property
+    def prefix(self) -> str:
+        """The text that goes before the names of this operation's phases in reports."""
+        return _PREFIXES.get(self, "")
+
+
+_PREFIXES = {
+    Operation.LOAD: "load.",
+    Operation.READ_AHEAD: "load.",
+    Operation.RESUME: "wake.",
+    Operation.PLAN: "update.",
+    Operation.CHECK_UPDATE: "update.",
+    Operation.UPDATE: "update.",
+    Operation.RESTORE: "restore.",
+    Operation.LOAD_ADAPTER: "adapter.",
+    Operation.SLEEP: "sleep.",
+    Operation.UNLOAD: "unload.",
+}
 
 
 class Deadline(Enum):
-    """Which time limit a phase counts against. After ready, the watchdog covers the ranks too."""
+    """Which time limit applies to a phase. After ready, the watchdog also covers the ranks."""
 
-    OPERATION = auto()  # its operation's, such as --startup-timeout
-    PROGRESS = auto()  # --watchdog-timeout, from its last byte; the operation's clock stops
-    NONE = auto()  # it waits for other work, which has its own limits; the clock stops too
+    OPERATION = auto()  # its time counts against --startup-timeout
+    PROGRESS = auto()  # it may take any time, but not stall for longer than --watchdog-timeout
+    NONE = auto()  # it only waits for other work, which has limits of its own
 
 
-@dataclass
+@dataclass(eq=False)
 class Span:
-    """One run of a phase."""
+    """One run of a phase. Times are seconds since the timeline's origin."""
 
-    name: str  # for display
+    name: str
     operation: Operation
     executor: Executor
     deadline: Deadline
-    after: list["Span"]
+    dependencies: list["Span"] = field(default_factory=list)
     state: PhaseState = "pending"
     start: float | None = None
     end: float | None = None
@@ -60,6 +84,8 @@ class Span:
 
 
 class Timeline:
+    """The latest run of each of one model's phases."""
+
     def __init__(self, origin: float | None = None) -> None:
         self.origin = origin or host.now()
         self._spans: dict[str, Span] = {}
@@ -68,12 +94,17 @@ class Timeline:
         return round(host.now() - self.origin, 4)
 
     def add(self, span: Span) -> None:
-        """A phase that runs again takes the place of its last run."""
-        self._spans.pop(span.name, None)
+        self._spans.pop(span.name, None)  # so that the new run is listed last
         self._spans[span.name] = span
 
+    def remove(self, span: Span) -> None:
+        del self._spans[span.name]
+
     def forget(self, *operations: Operation) -> None:
-        self._spans = {n: s for n, s in self._spans.items() if s.operation not in operations}
+        """Remove the spans that have the prefix of one of these operations."""
+        for span in self.spans():
+            if span.operation.prefix in (operation.prefix for operation in operations):
+                self.remove(span)
 
     def spans(self) -> list[Span]:
         return list(self._spans.values())
@@ -81,8 +112,23 @@ class Timeline:
     def running(self) -> list[Span]:
         return [span for span in self._spans.values() if span.state == "running"]
 
+    def report(self) -> list[PhaseReport]:
+        return [span.report() for span in self._spans.values()]
+
+    def counted_seconds(self, since: float) -> float:
+        """Return the time since `since` that counts against --startup-timeout."""
+        now = self.now()
+        exempt = sum(
+            (span.end or now) - span.start - span.progress.idle_seconds
+            for span in self._spans.values()
+            if span.deadline is not Deadline.OPERATION
+            and span.start is not None
+            and span.start >= since
+        )
+        return now - since - exempt
+
     def check_progress(self, limit: float) -> None:
-        """Raises if a phase that may take any time has stood still for `limit` seconds."""
+        """Raise if a phase with a `PROGRESS` deadline has stalled for `limit` seconds."""
         for span in self.running():
             since = max(span.progress.moved_at, self.origin + (span.start or 0))
             if span.deadline is Deadline.PROGRESS and host.now() - since > limit:
@@ -93,10 +139,14 @@ class Timeline:
                 )
 
     def critical_path(self) -> list[Span]:
-        """The last phase to finish, what it waited for longest, and so on back to the start."""
+        """Return the chain of phases that the start waited for, each waiting for the one before."""
         path: list[Span] = []
-        candidates = [span for span in self._spans.values() if span.state == "done"]
+        candidates = [
+            span
+            for span in self._spans.values()
+            if span.state == "done" and span.operation is Operation.START
+        ]
         while candidates:
             path.insert(0, max(candidates, key=lambda span: span.end or 0))
-            candidates = path[0].after
+            candidates = path[0].dependencies
         return path

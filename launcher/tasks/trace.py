@@ -1,4 +1,4 @@
-"""The timeline in the Trace Event format, which Perfetto opens."""
+"""Writes the timeline for --startup-trace, in the Trace Event format, which Perfetto opens."""
 
 import json
 from collections import defaultdict
@@ -22,7 +22,7 @@ def write_trace(path: str, timeline: Timeline, ranks: range) -> None:
 
 
 def _events(timeline: Timeline, ranks: range) -> list[dict[str, object]]:
-    """A process for each executor and rank, with as many threads as it has phases at once."""
+    """Show each executor and rank as a process, with a thread for each concurrent phase."""
     events: list[dict[str, object]] = []
     lanes = ["io", "front", *(f"rank {rank}" for rank in ranks)]
     for pid, lane in enumerate(lanes, 1):

@@ -1,6 +1,6 @@
-"""python -m launcher.worker RANK FRONT_PID LISTENER LINK FRONT [PEER ...]
+"""The rank process: python -m launcher.worker RANK FRONT_PID LISTENER LINK FRONT [PEER ...]
 
-The last four are sockets' descriptors, or -1 for none.
+The arguments from LISTENER on are the descriptors of sockets, or -1 for none.
 """
 
 import ctypes
@@ -15,8 +15,8 @@ from launcher.worker import lean_torch
 _PR_SET_PDEATHSIG = 1
 
 
-def _bind_to(front_pid: int) -> None:
-    """Only the front decides when a rank ends, and a rank never outlives it, even when frozen."""
+def _tie_life_to_front(front_pid: int) -> None:
+    """Let only the front end this rank, and have the kernel kill it when the front dies."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -36,21 +36,20 @@ def _import_torch() -> None:
 
 def main() -> None:
     rank, front_pid, listener, link, front, *peers = map(int, sys.argv[1:])
-    _bind_to(front_pid)
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # npcache is a file for each tensor
-    gc.disable()  # imports make many objects and no garbage
+    _tie_life_to_front(front_pid)
+    hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    # npcache has a file for each tensor.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    gc.disable()  # Imports make many objects and no garbage.
     _import_torch()
-    from launcher.ipc.channel import Channel
     from launcher.worker.loop import Worker
 
     gc.freeze()
     gc.enable()
-    channels = [Channel(peer) for peer in peers]
-    sockets = (each if each >= 0 else None for each in (listener, link))
-    worker = Worker(rank, Channel(front), channels, *sockets)
+    sockets = (descriptor if descriptor >= 0 else None for descriptor in (listener, link))
+    worker = Worker(rank, front, peers, *sockets)
     worker.run()
-    signal.pause()  # it has reported why it stopped; closing its sockets would read as a death
+    signal.pause()  # It has reported why it stopped. An exit would be reported as a crash.
 
 
 if __name__ == "__main__":

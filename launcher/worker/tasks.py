@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from launcher.ipc import messages as m
+from launcher.ipc import messages
 from launcher.ipc.channel import Channel
 from launcher.tasks.progress import CancelledWorkError
 from launcher.worker.weights.commit import OnProgress
@@ -18,7 +18,7 @@ from server.errors import LaunchError
 
 _REPORT_INTERVAL = 0.05
 
-Work = Callable[[], m.Done | None]
+TaskFunction = Callable[[], messages.Done | None]
 
 
 class _TaskThread(NamedTuple):
@@ -33,13 +33,15 @@ class Tasks:
         self._in_collectives = False
         self._threads: dict[int, _TaskThread] = {}  # by command id
 
-    def run(self, id: int, task: m.Task, work: Work) -> None:
-        if isinstance(task, m.Allocate | m.Commit | m.Release | m.HandOver):
+    def run(self, id: int, task: messages.Task, work: TaskFunction) -> None:
+        if isinstance(
+            task, messages.Allocate | messages.Commit | messages.Release | messages.HandOver
+        ):
             self._stop_writers()
-        if isinstance(task, m.BackgroundTask):
+        if isinstance(task, messages.BackgroundTask):
             self._start_thread(id, task, work)
         else:
-            self._in_collectives = isinstance(task, m.CollectiveTask)
+            self._in_collectives = isinstance(task, messages.CollectiveTask)
             self._answer(id, task, work)
 
     def cancel(self, id: int) -> None:
@@ -47,11 +49,11 @@ class Tasks:
             self._threads[id].cancelled.set()
 
     def leave_collectives(self) -> None:
-        """From here on, a failure of the running task leaves no other rank waiting."""
+        """Note that a failure of the running task can no longer leave another rank waiting."""
         self._in_collectives = False
 
     def reporter(self, id: int) -> OnProgress:
-        """For a background task. Its reports are also where a cancelled one stops."""
+        """Return a background task's progress callback, which raises if it is cancelled."""
         due, cancelled = 0.0, self._threads[id].cancelled
 
         def report(done: int, total: int) -> None:
@@ -60,34 +62,34 @@ class Tasks:
                 raise CancelledWorkError
             if (now := time.monotonic()) >= due or done == total:
                 due = now + _REPORT_INTERVAL
-                self._front.send(m.Advanced(id, done, total))
+                self._front.send(messages.Advanced(id, done, total))
 
         return report
 
     def sleep(self, id: int, seconds: float) -> None:
-        """For a background task. A cancelled one stops here at once."""
+        """Pause a background task. Raise at once if it is cancelled."""
         if self._threads[id].cancelled.wait(seconds):
             raise CancelledWorkError
 
-    def _start_thread(self, id: int, task: m.Task, work: Work) -> None:
+    def _start_thread(self, id: int, task: messages.Task, work: TaskFunction) -> None:
         def run() -> None:
             self._device.enter_thread()
             self._answer(id, task, work)
 
         thread = threading.Thread(target=run, daemon=True)
-        alive = {key: each for key, each in self._threads.items() if each.thread.is_alive()}
-        writes = not isinstance(task, m.Inspection)
+        alive = {key: entry for key, entry in self._threads.items() if entry.thread.is_alive()}
+        writes = not isinstance(task, messages.Inspection)
         self._threads = alive | {id: _TaskThread(thread, writes, threading.Event())}
         thread.start()
 
     def _stop_writers(self) -> None:
-        """The front has given up on them. Each holds the storage until its next transfer."""
-        for each in self._threads.values():
-            if each.writes:
-                each.cancelled.set()
-                each.thread.join()
+        """Wait for cancelled commits, each of which holds the storage until its next transfer."""
+        for entry in self._threads.values():
+            if entry.writes:
+                entry.cancelled.set()
+                entry.thread.join()
 
-    def _answer(self, id: int, task: m.Task, work: Work) -> None:
+    def _answer(self, id: int, task: messages.Task, work: TaskFunction) -> None:
         try:
             with torch.inference_mode():
                 done = work()
@@ -97,20 +99,20 @@ class Tasks:
             pass
         except Exception as error:
             has_peers = self._device.group.size > 1
-            if isinstance(task, m.CollectiveTask) and self._in_collectives and has_peers:
-                raise  # they may be waiting for this rank, so there is no going on
+            if isinstance(task, messages.CollectiveTask) and self._in_collectives and has_peers:
+                raise  # The other ranks may be waiting for this one, so the server must end.
             report_failure(self._front, id, error)
 
 
 def report_failure(front: Channel, id: int | None, error: Exception) -> None:
-    """Call it while handling the error. With no command's id, the rank cannot go on."""
+    """Send the error that is being handled. An `id` of None means that the rank cannot go on."""
     message, expected = str(error), isinstance(error, LaunchError)
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         message, expected = _out_of_memory(error), True
     elif not expected:
         message = f"{type(error).__name__}: {error}"
-    with suppress(ConnectionError):  # the front has gone, and the kernel is about to end us
-        front.send(m.Failed(id, message, traceback.format_exc(), expected))
+    with suppress(ConnectionError):  # The front has gone, so the kernel will kill this rank.
+        front.send(messages.Failed(id, message, traceback.format_exc(), expected))
 
 
 def _out_of_memory(error: Exception) -> str:

@@ -1,6 +1,5 @@
-"""A model's adapters by name, and the requests that still use each."""
+"""A model's LoRA adapters by name, and how many requests still use each."""
 
-import itertools
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,19 +15,18 @@ _REMEMBERED_NAMES = 4096
 
 
 class Adapter(NamedTuple):
-    id: int  # no other gets it, so no cached prefix outlives its adapter's weights
+    id: int  # never reused, so no cached prefix outlives its adapter's weights
     path: str
 
 
 class Adapters(ABC):
-    """`load` and `unload` raise `LaunchError` to refuse, and leave the server as it was."""
+    """To refuse, `load` and `unload` raise `LaunchError` and leave the server as it was."""
 
-    def __init__(self, paths: Mapping[str, str]) -> None:
-        self._ids = itertools.count(1)
-        self.by_name = {name: Adapter(next(self._ids), path) for name, path in paths.items()}
+    def __init__(self, listed: Mapping[str, Adapter]) -> None:
+        self.by_name = dict(listed)
         self.users = Counter[int]()  # prompts that are waiting or running, by id
         self.served = Counter[int]()  # prompts so far
-        self._leaving: set[int] = set()  # unloaded, but still in use
+        self._unloaded: set[int] = set()  # but still in use
         self._former_names: dict[str, None] = {}
 
     @abstractmethod
@@ -36,41 +34,43 @@ class Adapters(ABC):
 
     @abstractmethod
     async def unload(self, name: str) -> None:
-        """New requests are refused at once. Those that have the adapter run to their end."""
+        """Refuse new requests for the adapter. Those that already use it run to their end."""
 
     def knows(self, name: str) -> bool:
-        """Of an unloaded one too, whose clients must not get the base model in its place."""
+        """Return True also for an unloaded adapter, whose clients must not get the base model."""
         return name in self.by_name or name in self._former_names
 
     @contextmanager
     def use(
         self, requests: Sequence[GenerationRequest], default: str
     ) -> Iterator[list[GenerationRequest]]:
-        """The requests with their adapters' ids. Those adapters stay until the block ends."""
-        ids = [self._id(each.adapter or default, bool(each.adapter)) for each in requests]
+        """Yield the requests with their adapters' ids, and keep those adapters until the end."""
+        ids = [self._id(request.adapter or default, bool(request.adapter)) for request in requests]
         used = Counter(filter(None, ids))
         self.users += used
         self.served.update(used)
         try:
-            yield [replace(each, adapter_id=id) for each, id in zip(requests, ids, strict=True)]
+            yield [
+                replace(request, adapter_id=id) for request, id in zip(requests, ids, strict=True)
+            ]
         finally:
             self.users -= used
             self._drop_unused()
 
     @abstractmethod
     def _drop(self, id: int) -> None:
-        """Frees its weights."""
+        """Free an adapter's weights."""
 
     def _remove(self, name: str) -> None:
-        self._leaving.add(self.by_name.pop(name).id)
+        self._unloaded.add(self.by_name.pop(name).id)
         self._former_names[name] = None
         if len(self._former_names) > _REMEMBERED_NAMES:
             del self._former_names[next(iter(self._former_names))]
         self._drop_unused()
 
     def _drop_unused(self) -> None:
-        for id in self._leaving - self.users.keys():
-            self._leaving.remove(id)
+        for id in self._unloaded - self.users.keys():
+            self._unloaded.remove(id)
             del self.served[id]
             self._drop(id)
 

@@ -1,4 +1,4 @@
-"""The front's handle on the engine. Everything here runs on the event loop."""
+"""The front's handle on one model's engine, which runs in the ranks. Event loop only."""
 
 import asyncio
 import itertools
@@ -39,14 +39,13 @@ class EngineClient:
         self._sinks: dict[int, Sink] = {}
         self._held: dict[int, Submit] = {}
         self._admission, self._refusal = Admission.ADMIT, ""
-        self._idle = asyncio.Event()
-        self._idle.set()
         self._grammars: GrammarProcess | None = None
+        self._grammars_tokenizer: Tokenizer | None = None
 
     @property
     def busy(self) -> bool:
         """Whether the engine has an unfinished sequence. Held ones do not count."""
-        return not self._idle.is_set()
+        return len(self._sinks) > len(self._held) and self._admission is not Admission.REFUSE
 
     def submit(
         self,
@@ -84,18 +83,21 @@ class EngineClient:
         elif self._admission is Admission.HOLD:
             self._held[message.id] = message
         else:
-            self._dispatch(message)
+            self._send(message)
         return message.id
 
     async def compile(
         self, constraint: "Constraint", tokenizer: "Tokenizer", vocab_size: int
     ) -> Grammar:
-        """Keep the result until every sequence that was submitted with it has ended."""
+        """Compile a grammar. Keep the result until every sequence that uses it has ended."""
         from server.frontend.grammar.client import GrammarProcess
 
         if self._admission is Admission.REFUSE:
             raise UnavailableError(self._refusal)
+        if self._grammars is not None and tokenizer is not self._grammars_tokenizer:
+            self._grammars.close()  # An update has brought another vocabulary.
         if self._grammars is None or self._grammars.is_closed:
+            self._grammars_tokenizer = tokenizer
             self._grammars = GrammarProcess(tokenizer, vocab_size)
         return await self._grammars.compile(constraint)
 
@@ -114,9 +116,6 @@ class EngineClient:
         for output in result.outputs:
             self._deliver(output)
 
-    async def wait_until_idle(self) -> None:
-        await self._idle.wait()
-
     def set_admission(self, admission: Admission, refusal: str) -> None:
         """Decide what becomes of new sequences, and of those that are held.
 
@@ -127,7 +126,7 @@ class EngineClient:
         if admission is Admission.ADMIT:
             held, self._held = self._held, {}
             for message in held.values():
-                self._dispatch(message)
+                self._send(message)
         elif admission is Admission.REFUSE:
             for sequence, sink in list(self._sinks.items()):
                 if sequence in self._sinks:  # an earlier sink may have aborted it
@@ -135,10 +134,7 @@ class EngineClient:
                     sink(Output(sequence, finish="unavailable", message=refusal))
             if self._grammars is not None:
                 self._grammars.close()
-
-    def _dispatch(self, message: Submit) -> None:
-        self._send(message)
-        self._idle.clear()
+            self._grammars = self._grammars_tokenizer = None
 
     def _deliver(self, output: Output) -> None:
         if (sink := self._sinks.get(output.id)) is not None:
@@ -149,6 +145,5 @@ class EngineClient:
     def _forget(self, sequence: int) -> None:
         del self._sinks[sequence]
         self._held.pop(sequence, None)
-        if len(self._sinks) == len(self._held):
-            self._idle.set()
+        if not self.busy:
             self.on_idle()

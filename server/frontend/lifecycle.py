@@ -1,4 +1,4 @@
-"""All that the HTTP side knows of the launcher."""
+"""The interface between the server and the launcher, which implements these protocols."""
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager
@@ -21,7 +21,7 @@ class Admission(Enum):
     """What happens to new work. The launcher's table of states decides it."""
 
     ADMIT = auto()
-    HOLD = auto()  # it waits for a state that admits or refuses it
+    HOLD = auto()  # The work waits for a state that admits or refuses it.
     REFUSE = auto()
 
 
@@ -57,15 +57,15 @@ class StartupReport(TypedDict):
 
     state: PublicState
     mode: str
-    elapsed_s: float  # stands still once ready
-    phases: list[PhaseReport]  # the latest run of each
+    elapsed_s: float  # fixed once the server is ready
+    phases: list[PhaseReport]  # the latest run of each phase
     models: NotRequired[list[ModelReport]]  # if they are loaded on demand
     nodes: NotRequired[list[NodeReport]]  # on node 0 of several
 
 
 @dataclass(frozen=True)
 class ServedModel:
-    """The means to generate. Only a verification that passed makes one."""
+    """One verified version of a model. A request binds to one, and uses nothing else."""
 
     name: str
     engine: "EngineClient"
@@ -78,7 +78,7 @@ class ServedModel:
 
     @property
     def generates(self) -> bool:
-        """A reranker that answers yes or no is a language model too."""
+        """True for a language model, and for a reranker that answers yes or no."""
         return self.task is None or self.task.answers is not None
 
 
@@ -87,22 +87,22 @@ class Lifecycle(Protocol):
 
     @property
     def state(self) -> PublicState:
-        """`failed` covers a dead engine and a hung one."""
+        """The state is `failed` if a rank has died or hung."""
 
     @property
     def models(self) -> Mapping[str, "ModelLifecycle"]:
-        """By name, in the order given. The names never change."""
+        """The models by name, in the order given. The names never change."""
 
     def report(self) -> StartupReport: ...
 
     async def sleep(self) -> None:
-        """This and `wake` are for every model."""
+        """Release the memory of every model."""
 
     async def wake(self) -> None: ...
 
 
 class ModelLifecycle(Protocol):
-    """The three operations raise `LaunchError` to refuse, and leave the server as it was."""
+    """One model. To refuse, an operation raises `LaunchError` and leaves the model as it was."""
 
     @property
     def status(self) -> ModelStatus: ...
@@ -112,24 +112,24 @@ class ModelLifecycle(Protocol):
 
     @property
     def adapters(self) -> "Adapters | None":
-        """None if the model has no slots for any."""
+        """None if the model has no adapter slots."""
 
     @property
     def current_model(self) -> ServedModel | None:
-        """The last verified model, without waiting. One that is not loaded may have none."""
+        """The last verified version, if any. A request that may generate must call `use`."""
 
     async def model(self) -> ServedModel:
-        """Wait out a load. Raises `UnavailableError`, with the cause, if failed or asleep."""
+        """Wait for any load or update. Raise `UnavailableError` if failed or asleep."""
 
     def use(self) -> AbstractAsyncContextManager[ServedModel]:
-        """The same. The model stays loaded in the block, and while what it submitted runs."""
+        """Wait as `model` does. That version stays until the block and its sequences end."""
 
     async def flush_cache(self) -> None: ...
 
     async def update_weights(
         self, model_path: str, version: str | None, on_pause: Callable[[], None]
     ) -> None:
-        """`on_pause` is called once the new weights are checked, and new sequences are held."""
+        """Call `on_pause` once the new files have been checked, and new requests are held."""
 
     async def sleep(self) -> None: ...
 

@@ -14,6 +14,7 @@ import pytest
 from tests.support.gate import Gate, is_gone
 from tests.support.models import copy_checkpoint
 from tests.support.process import ServerProcess, wait_for
+from tests.support.scripted import metrics
 
 STARTING = ["resolve", "import", "allocate", "capture", "commit", "verify"]
 PHASES = [*STARTING, "detach", "serving"]
@@ -81,7 +82,7 @@ def held(tiny_folder, tmp_path):
 
 
 def is_waiting(server):
-    return "launch_server_requests_queued 1" in server.http.get("/metrics").text
+    return metrics(server.http)["requests_queued"] == 1
 
 
 @pytest.mark.parametrize(("phase", "rank"), slow_but(VICTIMS, ("import", 0), ("verify", 1)))

@@ -171,10 +171,11 @@ def test_update_release_and_resume_act_on_the_model_that_is_named(server, models
     assert is_from(models["c"], ask_model(server, "c"))
     assert admin(server, "/release_memory_occupation").json()["success"]
     assert server.http.get("/readyz").json()["state"] == "sleeping"
+    loads_of_a = metrics(server.http)["model_loads_total:a"]
     assert admin(server, "/resume_memory_occupation").json()["success"]
-    # Both were loaded when they were released. They wake side by side, and only one has room.
-    unloaded = dict.fromkeys(["a", "b", "c", "late"], "unloaded")
-    assert states(server) in [unloaded | {name: "ready"} for name in "ac"]
+    # Both were loaded when they were released, and only one has room.
+    assert states(server) == dict.fromkeys(["a", "b", "late"], "unloaded") | {"c": "ready"}
+    assert metrics(server.http)["model_loads_total:a"] == loads_of_a
 
 
 def test_switches_leak_no_descriptor_thread_or_mapping(server):
@@ -193,11 +194,11 @@ def test_switches_leak_no_descriptor_thread_or_mapping(server):
 @on_a_loop
 async def test_two_ranks_run_two_models_at_once_and_outlive_a_failed_load(models, folders, faults):
     async def check(name):
-        tokens = await generate(pool.models[name], PROMPT)
+        tokens = await generate(server.models[name], PROMPT)
         assert is_from(models[name], {"output_ids": tokens})
 
-    async with two_ranks(folders, faults, max_loaded_models=2) as pool:
-        await pool.start([])
+    async with two_ranks(folders, faults, max_loaded_models=2) as server:
+        await server.start()
         await asyncio.gather(*map(check, "abcabc"))
         for point in ("allocate", "read", "content"):
             await check("a"), await check("b")
@@ -205,23 +206,23 @@ async def test_two_ranks_run_two_models_at_once_and_outlive_a_failed_load(models
             with pytest.raises(UnavailableError, match=f"struck at {point}"):
                 await check("c")
             await asyncio.gather(check("a"), check("b"))
-            await pool.models["c"].wake()
+            await server.models["c"].wake()
             await check("c")
 
 
 @on_a_loop
 async def test_a_rank_that_hangs_in_a_load_ends_every_model(folders, faults, skip_ten_minutes):
-    async with two_ranks(folders, faults) as pool:
-        await pool.start([])
-        pool.spawn(watchdog.watch(pool, 300))
+    async with two_ranks(folders, faults) as server:
+        await server.start()
+        server.spawn(watchdog.watch(server, 300))
         faults.arm("capture", 1, "hang")
-        held = asyncio.create_task(generate(pool.models["c"], PROMPT))
+        held = asyncio.create_task(generate(server.models["c"], PROMPT))
         await until(lambda: not faults.pending())
         await asyncio.sleep(0.3)  # for the last reports of the other phases
         skip_ten_minutes()
         with pytest.raises(UnavailableError, match=r"--watchdog-timeout\) during load\.capture"):
             await held
-        assert {model.status for model in pool.models.values()} == {pool.state} == {"failed"}
+        assert {model.status for model in server.models.values()} == {server.state} == {"failed"}
 
 
 @pytest.mark.slow

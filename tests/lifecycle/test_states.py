@@ -1,4 +1,4 @@
-"""Seeded random walks over the table of states, and over the real supervisor with fake ranks."""
+"""Seeded random walks over the table of states, and over the real lifecycle with fake ranks."""
 
 import asyncio
 import random
@@ -8,19 +8,19 @@ from functools import partial
 import pytest
 
 from launcher import Settings
+from launcher.cluster.interface import Cluster
 from launcher.ipc import messages as m
 from launcher.ipc.rank_group import RankGroup
-from launcher.lifecycle.pool.pool import ModelPool
-from launcher.lifecycle.states import FINAL_STATES, TABLE, Event, State, StateMachine
-from launcher.lifecycle.supervisor import Supervisor
+from launcher.lifecycle.model_set import ModelSet
+from launcher.lifecycle.states import RULES, Event, State, StateMachine
 from launcher.settings.device_defaults import apply_device_defaults
-from launcher.wiring import pool_options, start_options
+from launcher.wiring import model_set_options
 from server.core.protocol import EngineStats, Output, Sampling, StepResult, Submit
 from server.errors import LaunchError, UnavailableError
 from server.frontend.lifecycle import Admission
 
-ENDINGS = {Event.STOP, Event.FAIL, Event.HANG}
-WEIGHTS = {Event.VERIFIED: "verified", Event.ENGINE_IDLE: "none", Event.UNLOAD: "none"}
+ENDINGS = [Event.STOP, Event.FAIL]
+WEIGHTS_AFTER = {Event.VERIFIED: "verified", Event.IDLE: "none"}
 
 
 def test_walks_reach_every_transition_and_keep_the_rules():
@@ -28,41 +28,37 @@ def test_walks_reach_every_transition_and_keep_the_rules():
     for _ in range(4000):
         machine, weights, stopping = StateMachine(lambda: None), "none", False
         for _ in range(16):
-            before, events = machine.state, list(machine.row.transitions)
-            (event,) = rng.choices(events, [1 if event in ENDINGS else 6 for event in events])
-            machine.apply(event)
+            before, events = machine.state, [*machine.rules.transitions] * 6
+            event = rng.choice([*events, *ENDINGS, "drain"])
+            machine.drain() if event == "drain" else machine.apply(event)
             taken.add((before, event))
-            row = machine.row
-            weights = WEIGHTS.get(event, weights)
-            stopping |= event in ENDINGS or event is Event.DRAIN
+            rules = machine.rules
+            weights = WEIGHTS_AFTER.get(event, weights)
+            stopping |= event in (*ENDINGS, "drain")
 
-            assert (row.public in ("draining", "failed")) == stopping
-            assert (row.operations is Admission.REFUSE) == stopping
-            if row.sequences is Admission.ADMIT or row.status == "ready":
+            assert (rules.public in ("draining", "failed")) == stopping
+            assert (rules.operations is Admission.REFUSE) == stopping
+            if Admission.ADMIT in (rules.requests, rules.sequences):
                 assert weights == "verified"
-                assert row.requests is Admission.ADMIT or machine.can(Event.UNLOAD)
-            elif row.public == "ready":
-                assert (weights, row.sequences) == ("none", Admission.REFUSE)
-                assert row.requests is not Admission.ADMIT
-            if event in (Event.UPDATE, Event.SLEEP, Event.WAKE):
-                assert row.sequences is not Admission.ADMIT
-            if event in ENDINGS or before in FINAL_STATES:
-                assert {row.requests, row.sequences, row.operations} == {Admission.REFUSE}
-            if TABLE[before].public == "failed":
+            if event in (Event.UPDATE, Event.SLEEP, Event.WAKE, Event.EVICT):
+                assert rules.requests is not Admission.ADMIT
+            if event in ENDINGS or not RULES[before].transitions:
+                assert {rules.requests, rules.sequences, rules.operations} == {Admission.REFUSE}
+            if before is State.FAILED:
                 assert machine.state is before
-    assert taken == {(state, event) for state in State for event in TABLE[state].transitions}
+    assert taken >= {(state, event) for state in State for event in RULES[state].transitions}
 
 
 @pytest.mark.parametrize("state", State)
-def test_any_state_can_end_and_held_work_waits_only_for_an_operation(state):
-    row = TABLE[state]
-    assert row.transitions.keys() >= ENDINGS
-    if Event.LOAD in row.transitions and row.requests is Admission.HOLD:
-        row = TABLE[row.transitions[Event.LOAD]]  # the held request starts that
-    if Admission.HOLD in row:
-        outcomes = row.transitions.keys() & {Event.VERIFIED, Event.ENGINE_IDLE, Event.GAVE_UP}
-        assert outcomes
-        assert all(Admission.HOLD not in TABLE[row.transitions[event]] for event in outcomes)
+def test_held_work_waits_only_for_an_operation(state):
+    outcomes = (Event.LOAD, Event.IDLE, Event.VERIFIED, Event.GAVE_UP)
+    reached = [state]
+    for earlier in reached:
+        if Admission.HOLD in RULES[earlier]:
+            later = [to for event, to in RULES[earlier].transitions.items() if event in outcomes]
+            assert later
+            reached += later
+            assert len(reached) < 10  # or the states would form a loop
 
 
 def test_an_event_that_the_table_lacks_is_an_error():
@@ -80,31 +76,33 @@ class FakeRanks(RankGroup):
         self.allocated, self.verified, self.failures_left = set(), set(), 0
         self.running, self.violations, self.hand_overs = {}, [], 0
 
-    async def call(self, slot, task, progress):
+    async def call(self, index, task, progress):
         if isinstance(task, m.Allocate | m.Commit | m.Release | m.HandOver):
-            self._write(slot, task)
+            self._write(index, task)
         await asyncio.sleep(0.001)
         if isinstance(task, m.Commit) and self.failures_left:
             self.failures_left -= 1
             raise LaunchError("The commit failed.")
         if isinstance(task, m.CheckValues):
-            self.verified.add(slot)
-        footprint = m.Footprint(self.sizes[slot], self.capacity, str(self.sizes[slot]))
+            self.verified.add(index)
+        footprint = m.Footprint(self.sizes[index], self.capacity, str(self.sizes[index]))
         allocation = m.Allocation(context_length=64, kv_tokens=64, notes=[])
         return [m.Done(0, allocation, footprint=footprint)]
 
-    def _write(self, slot, task):
-        self.verified.discard(slot)
-        self._check(slot not in self.running.values(), f"a sequence ran during {type(task)}")
+    def _write(self, index, task):
+        self.verified.discard(index)
+        self._check(index not in self.running.values(), f"a sequence ran during {type(task)}")
         if isinstance(task, m.Allocate):
-            self.allocated.add(slot)
+            self.allocated.add(index)
         elif isinstance(task, m.Release):
-            self.allocated.discard(slot)
+            self.allocated.discard(index)
         else:
-            self._check(slot in self.allocated, f"{type(task)} with no storage")
+            self._check(index in self.allocated, f"{type(task)} with no storage")
         if isinstance(task, m.HandOver):
-            self._check(self.sizes[slot] == self.sizes[task.slot], "two shapes in one storage")
-            self.allocated ^= {slot, task.slot}
+            self._check(
+                self.sizes[index] == self.sizes[task.model_index], "two shapes in one storage"
+            )
+            self.allocated ^= {index, task.model_index}
             self.hand_overs += 1
         self._check(len(self.allocated) <= self.most, "too many models")
         self._check(sum(self.sizes[s] for s in self.allocated) <= self.capacity, "out of memory")
@@ -112,24 +110,31 @@ class FakeRanks(RankGroup):
     def _check(self, holds, breach):
         self.violations += [breach] * (not holds)
 
-    def send_to_engine(self, slot, order):
+    def send_to_engine(self, index, order):
         if isinstance(order, Submit):
-            self.running[slot, order.id] = slot
-            self._check(slot in self.verified, "a sequence met unverified weights")
-            asyncio.get_running_loop().call_later(0.003, self._finish, slot, order.id)
+            self.running[index, order.id] = index
+            self._check(index in self.verified, "a sequence met unverified weights")
+            asyncio.get_running_loop().call_later(0.003, self._finish, index, order.id)
 
-    def _finish(self, slot, id):
-        del self.running[slot, id]
-        self.engines[slot].receive(StepResult([Output(id, finish="length")], EngineStats()))
+    def _finish(self, index, id):
+        del self.running[index, id]
+        self.engines[index].receive(StepResult([Output(id, finish="length")], EngineStats()))
 
 
-async def generate_from(supervisor, tokenizing):
+def make_server(sizes=(1,), **settings):
+    settings = apply_device_defaults(Settings(load_format="dummy", device="cpu", **settings))
+    options = model_set_options(settings, host_memory=8 << 30, rendezvous_port=0)
+    ranks = FakeRanks(sizes, options.max_loaded_models)
+    return ModelSet(options, ranks, Cluster(), origin=0), ranks
+
+
+async def generate_from(model, tokenizing):
     """How the sequence finished, or None if the request was refused."""
     with suppress(UnavailableError):
-        async with supervisor.use() as model:
+        async with model.use() as served:
             await asyncio.sleep(tokenizing)  # while the state moves on
             output = asyncio.Future()
-            model.engine.submit([1], Sampling(max_new_tokens=1), output.set_result)
+            served.engine.submit([1], Sampling(max_new_tokens=1), output.set_result)
         return (await output).finish
 
 
@@ -139,16 +144,15 @@ async def operate(operation):
 
 
 async def walk(rng, folder):
-    settings = apply_device_defaults(Settings(model_path=folder, load_format="dummy", device="cpu"))
-    options = start_options(settings, host_memory=8 << 30, rendezvous_port=0)
-    supervisor = Supervisor(options, ranks := FakeRanks(), origin=0, pause_timeout=60)
+    server, ranks = make_server(model_path=folder)
+    (model,) = server.models.values()
 
     def generate():
-        return generate_from(supervisor, rng.random() * 0.004)
+        return generate_from(model, rng.random() * 0.004)
 
-    operations = [supervisor.sleep, supervisor.wake, lambda: supervisor.update_weights(str(folder))]
+    operations = [model.sleep, model.wake, lambda: model.update_weights(str(folder))]
     clients = [asyncio.create_task(generate())]
-    await supervisor.start([])
+    await server.start()
     drain_at = rng.randrange(60)
     for step in range(30):
         clients.append(asyncio.create_task(generate()))
@@ -157,15 +161,15 @@ async def walk(rng, folder):
         if rng.random() < 0.1:
             ranks.failures_left += 1
         if step == drain_at:
-            supervisor.drain()
+            server.drain()
         await asyncio.sleep(rng.random() * 0.005)
     await asyncio.wait_for(asyncio.gather(*clients), 60)  # no client is left waiting
 
     assert ranks.violations == []
-    assert Admission.HOLD not in supervisor.machine.row
-    serving = supervisor.machine.state in (State.SERVING, State.DRAINING)
+    assert Admission.HOLD not in model.machine.rules
+    serving = model.machine.state is State.SERVING
     assert (await generate() == "length") == serving == bool(ranks.verified)
-    await supervisor.close()
+    await server.close()
     assert await generate() is None
 
 
@@ -174,63 +178,59 @@ def test_each_client_is_answered_and_only_by_verified_weights(seed, tiny_folder)
     asyncio.run(walk(random.Random(seed), tiny_folder))
 
 
-def make_pool(folder, sizes, **settings):
-    models = {f"model-{index}": folder for index in range(len(sizes))}
-    given = Settings(models=models, load_format="dummy", device="cpu", **settings)
-    options = pool_options(apply_device_defaults(given), host_memory=8 << 30, rendezvous_port=0)
-    ranks = FakeRanks(sizes, options.max_loaded)
-    return ModelPool(options, ranks, origin=0, pause_timeout=60), ranks
+def make_several(folder, sizes, **settings):
+    return make_server(sizes, models={f"model-{n}": folder for n in range(len(sizes))}, **settings)
 
 
-async def walk_a_pool(rng, folder):
+async def walk_several(rng, folder):
     sizes = [rng.choice([1, 1, 2, 3]) for _ in range(rng.randint(1, 5))]
     limits = {"max_loaded_models": rng.randint(1, 3), "idle_timeout": rng.choice([None, 0.004])}
-    pool, ranks = make_pool(folder, sizes, **limits)
-    models = list(pool.models.values())
+    server, ranks = make_several(folder, sizes, **limits)
+    models = list(server.models.values())
     clients = [asyncio.create_task(generate_from(models[-1], 0))]
-    await pool.start([])
+    await server.start()
     drain_at = rng.randrange(100)
     for step in range(50):
         model = rng.choice(models)
         clients.append(asyncio.create_task(generate_from(model, rng.random() * 0.004)))
         if rng.random() < 0.2:
             update = partial(model.update_weights, str(folder))
-            operations = [model.sleep, model.wake, pool.sleep, pool.wake, pool.wake, update]
+            operations = [model.sleep, model.wake, server.sleep, server.wake, server.wake, update]
             clients.append(asyncio.create_task(operate(rng.choice(operations))))
         if rng.random() < 0.05 and "ready" not in {each.status for each in models}:
             ranks.failures_left = 1
         if step == drain_at:
-            pool.drain()
+            server.drain()
         await asyncio.sleep(rng.random() * 0.005)
     await asyncio.wait_for(asyncio.gather(*clients), 60)  # no client is left waiting
 
     ranks.failures_left = 0
     for model in models if drain_at >= 50 else ():
-        await model.offer()
+        await model.wake()
         assert await generate_from(model, 0) == "length"
-    assert not pool.failure.done()
+    assert not server.failure.done()
     assert ranks.violations == []
-    await pool.close()
+    await server.close()
     assert [await generate_from(model, 0) for model in models] == [None] * len(models)
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_a_pool_answers_each_client_within_its_room(seed, tiny_folder):
-    asyncio.run(walk_a_pool(random.Random(seed), tiny_folder))
+def test_several_models_answer_each_client_within_the_memory(seed, tiny_folder):
+    asyncio.run(walk_several(random.Random(seed), tiny_folder))
 
 
 def test_none_starves_when_busy_models_take_turns(tiny_folder):
     async def run():
-        pool, ranks = make_pool(tiny_folder, [1, 1, 2], max_loaded_models=1)
-        await pool.start([])
+        server, ranks = make_several(tiny_folder, [1, 1, 2], max_loaded_models=1)
+        await server.start()
 
         async def client(model):  # with four of these, a model is never idle of its own accord
-            while min(each.describe()["loads"] for each in pool.models.values()) < 3:
+            while min(each.report()["loads"] for each in server.models.values()) < 3:
                 assert await generate_from(model, 0.001) == "length"
 
-        await asyncio.wait_for(asyncio.gather(*map(client, [*pool.models.values()] * 4)), 60)
+        await asyncio.wait_for(asyncio.gather(*map(client, [*server.models.values()] * 4)), 60)
         assert ranks.hand_overs and not ranks.violations
-        await pool.close()
+        await server.close()
 
     asyncio.run(run())
 
@@ -246,25 +246,25 @@ def test_none_starves_when_busy_models_take_turns(tiny_folder):
 )
 def test_the_least_recently_used_makes_room(tiny_folder, sizes, most, asked, left):
     async def run():
-        pool, ranks = make_pool(tiny_folder, sizes, max_loaded_models=most)
-        await pool.start([])
+        server, ranks = make_several(tiny_folder, sizes, max_loaded_models=most)
+        await server.start()
         for index in asked:
-            assert await generate_from(pool.models[f"model-{index}"], 0) == "length"
+            assert await generate_from(server.models[f"model-{index}"], 0) == "length"
         assert (ranks.verified, ranks.allocated, ranks.violations) == (left, left, [])
-        await pool.close()
+        await server.close()
 
     asyncio.run(run())
 
 
 def test_an_idle_model_goes_before_an_older_one_that_is_in_use(tiny_folder):
     async def run():
-        pool, ranks = make_pool(tiny_folder, [1, 1, 1], max_loaded_models=2)
-        await pool.start([])
-        first, *others = pool.models.values()
+        server, ranks = make_several(tiny_folder, [1, 1, 1], max_loaded_models=2)
+        await server.start()
+        first, *others = server.models.values()
         async with first.use():
             for model in others:
                 assert await generate_from(model, 0) == "length"
         assert ranks.verified == {0, 2}
-        await pool.close()
+        await server.close()
 
     asyncio.run(run())

@@ -9,12 +9,12 @@ import pytest
 from launcher import Engine, Settings
 from launcher.checkpoint.prefetch import planned_ranges
 from launcher.checkpoint.resolve import resolve
+from launcher.cluster.agreement import describe_mismatch, describe_plan, sample_weights
 from launcher.ipc.network import address_towards
-from launcher.nodes.identity import mismatch, outline, sample_weights
 from launcher.settings import nodes
 from launcher.settings.fields import options
 from launcher.tasks.progress import Progress
-from launcher.wiring import checkpoint_options
+from launcher.wiring import checkpoint_options, shared_facts
 from launcher.worker.nodes.collectives import point_nccl_at
 from server.errors import UsageError
 from tests.support.editing import described, edit_config, edit_tensors, shard, to_pickle
@@ -31,8 +31,6 @@ GROUP = {"nnodes": 2, "tp_size": 2, "dist_init_addr": "10.0.0.1:29500"}
         ({"tp_size": 3}, "3 must be a multiple of --nnodes 2"),
         ({"tp_size": 1}, "--tp-size counts the ranks of all nodes"),
         ({"dist_init_addr": None}, "--nnodes needs --dist-init-addr"),
-        ({"models": ["a=b"]}, "--models does not work with several nodes"),
-        ({"idle_timeout": 5}, "--idle-timeout does not work with several nodes"),
         ({"warm_cache": True}, "--warm-cache does not work with several nodes"),
         *(
             ({"dist_init_addr": text}, "takes HOST:PORT")
@@ -49,7 +47,7 @@ def test_bad_flags(given, refusal):
     ("text", "host"), [("[fd00::1]:5", "fd00::1"), ("a-0.b:5", "a-0.b"), ("1.2.3.4:5", "1.2.3.4")]
 )
 def test_addresses(text, host):
-    assert nodes.meeting_point(Settings(**GROUP | {"dist_init_addr": text})) == (host, 5)
+    assert nodes.leader_address(Settings(**GROUP | {"dist_init_addr": text})) == (host, 5)
 
 
 def test_an_engine_is_node_0():
@@ -65,21 +63,31 @@ def test_nccl_is_told_the_interface_unless_the_user_has(given, monkeypatch):
 
 
 def test_a_setting_counts_unless_it_is_known_not_to():
-    assert options().keys() >= nodes._OWN_TO_A_NODE
+    assert options().keys() >= nodes._MAY_DIFFER
     ours = Settings(**GROUP, api_key="secret", lora_paths=["a=/x", "b=/y"])
     own = {"node_rank": 1, "model_path": "/m", "port": 1, "api_key": None, "base_gpu_id": 4}
     theirs = replace(ours, **own, lora_paths=["a=/z", "b=/w"])
-    assert nodes.shared_settings(ours) == nodes.shared_settings(theirs)
-    assert "secret" not in str(nodes.shared_settings(ours))
+    assert shared_facts(ours) == shared_facts(theirs)
+    assert "secret" not in str(shared_facts(ours))
     changes = {"context_length": 64, "speculative_algorithm": "NGRAM", "lora_paths": ["b=/y"]}
     for name, value in changes.items():
-        facts = map(nodes.shared_settings, (ours, replace(ours, **{name: value})))
-        assert f"--{name.replace('_', '-')} is " in mismatch("Node 1", *facts, in_both=False)
+        facts = map(shared_facts, (ours, replace(ours, **{name: value})))
+        assert f"--{name.replace('_', '-')} is " in describe_mismatch("Node 1", *facts)
+
+
+def test_models_must_have_the_same_names_in_the_same_order():
+    ours, moved, swapped = (
+        shared_facts(Settings(**GROUP, models=models))
+        for models in (["a=/x", "b=/y"], ["a=/z", "b=/w"], ["b=/y", "a=/x"])
+    )
+    assert ours == moved
+    assert "--models is b a there, and a b on node 0" in describe_mismatch("Node 1", ours, swapped)
 
 
 def facts_of(folder, **settings):
     checkpoint = resolve(checkpoint_options(Settings(model_path=folder, tp_size=2, **settings)))
-    return outline(described(checkpoint)) | sample_weights(checkpoint, Progress())
+    weights = described(checkpoint).weights
+    return describe_plan(weights) | sample_weights(weights, Progress())
 
 
 @pytest.mark.parametrize("change", [lambda folder: None, shard, to_pickle])
@@ -90,7 +98,7 @@ def test_the_same_weights_are_the_same_however_they_are_kept(change, tiny_folder
 
 def test_another_checkpoint_is_told_apart(tiny_folder, tmp_path):
     def refusal(folder, **settings):
-        return mismatch("Node 1", facts_of(tiny_folder), facts_of(folder, **settings))
+        return describe_mismatch("Node 1", facts_of(tiny_folder), facts_of(folder, **settings))
 
     name = "model.layers.1.mlp.down_proj.weight"
     with edit_tensors(tuned := copy_checkpoint(tiny_folder, tmp_path / "tuned")) as tensors:
@@ -111,7 +119,9 @@ def test_so_is_another_draft_model(tiny_folder, tmp_path):
         for each in (tiny_folder, same, tuned)
     )
     assert ours == moved
-    assert "node 0: the draft model's tensor model.norm.weight" in mismatch("Node 1", ours, other)
+    assert "node 0: the draft model's tensor model.norm.weight" in describe_mismatch(
+        "Node 1", ours, other
+    )
 
 
 def test_a_node_prefetches_only_its_share(tiny_folder):

@@ -6,9 +6,9 @@ import time
 import pytest
 from msgspec import msgpack
 
+from launcher.ipc import relay_messages
 from launcher.ipc.channel import Channel
 from launcher.ipc.messages import NodeConfig
-from launcher.nodes import messages as n
 from launcher.worker.nodes.relay import _CONNECT_SECONDS, Relay
 from server.engine.batch import Row, SchedulerOutput
 from server.framing import frame, read_frame
@@ -23,7 +23,9 @@ def start_relay(rank, host, port, listener=None):
 
 
 def next_news(news, kind):
-    while not isinstance(event := msgpack.decode(read_frame(news), type=n.FromRelay), kind):
+    while not isinstance(
+        event := msgpack.decode(read_frame(news), type=relay_messages.FromRelay), kind
+    ):
         pass
     return event
 
@@ -39,10 +41,12 @@ def test_node_0_may_fail_before_it_answers_and_come_back_elsewhere(monkeypatch):
             names["leader.test"] = "127.0.0.1"
         _, leader = start_relay(0, "leader.test", port, socket.create_server(("127.0.0.1", port)))
         with leader:
-            assert next_news(news, n.Linked).store == "127.0.0.1"
+            assert next_news(news, relay_messages.Linked).store == "127.0.0.1"
             time.sleep(_CONNECT_SECONDS + 1)  # that limit must not stay on the mailbox
-            leader.sendall(frame(n.Post("1", b"late")))
-            assert next_news(news, n.Delivered | n.Broken) == n.Delivered(b"late")
+            leader.sendall(frame(relay_messages.Post("1", b"late")))
+            assert next_news(
+                news, relay_messages.Delivered | relay_messages.Broken
+            ) == relay_messages.Delivered(b"late")
 
 
 def test_a_batch_may_be_larger_than_the_store_takes_at_once():
@@ -52,7 +56,7 @@ def test_a_batch_may_be_larger_than_the_store_takes_at_once():
         relay, front = start_relay(rank, "127.0.0.1", port, None if rank else listener)
         relays.append(relay)
         with front, front.makefile("rb") as news:
-            next_news(news, n.Linked)
+            next_news(news, relay_messages.Linked)
     front, rank_end = socket.socketpair()
     with front:
         inbox, received = relays[1].follow_rank_zero(Channel(rank_end.detach())), []

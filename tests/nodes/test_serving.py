@@ -11,7 +11,7 @@ import pytest
 from torch.distributed import TCPStore
 
 from launcher import Engine
-from launcher.nodes.messages import LEADER_MAILBOX
+from launcher.ipc.messages import LEADER_MAILBOX
 from tests.support.adapter_requests import assert_serves, load_adapter, unload_adapter
 from tests.support.adapters import RECIPES, tune
 from tests.support.editing import to_pickle
@@ -81,7 +81,8 @@ def test_a_group_from_start_to_stop(tiny, tiny_folder, tmp_path):
 
 def test_no_code_that_unpickles_is_near_the_network():
     unpickles = r"\bpickle\b|marshal|torch\.load|_object(_list)?\(|distributed\.rpc"
-    patterns = "launcher/nodes/*.py", "launcher/ipc/*.py", "server/**/collectives.py"
+    patterns = ["launcher/cluster/*.py", "launcher/worker/nodes/*.py", "launcher/ipc/*.py"]
+    patterns.append("server/**/collectives.py")
     paths = [path for pattern in patterns for path in ROOT.glob(pattern)]
     assert [path for path in paths if re.search(unpickles, path.read_text())] == []
     sources = [*ROOT.glob("launcher/**/*.py"), *ROOT.glob("server/**/*.py")]

@@ -41,7 +41,6 @@ def test_layers(package, barred):
 
 def test_only_the_wiring_knows_the_whole_settings():
     paths = [path for package in ("launcher", "server") for path in (ROOT / package).rglob("*.py")]
-    # `ServerResources` carries the settings, so importing `boot` counts too.
     pattern = r"^ *(from|import) .*\b(Settings|launcher\.(settings|wiring|boot))\b"
     users = {
         str(path.relative_to(ROOT / "launcher"))
@@ -105,9 +104,9 @@ def test_no_heavy_module_is_on_the_way_to_the_first_token(tiny_folder):
     }
     assert not modules & (NEVER | heavy)
     assert not [name for name in modules if re.search("qwen|fp8|int4|packed$", name)]
-    assert not [name for name in modules if re.match(r"(server|launcher)\..*(lora|adapters)", name)]
-    assert not modules & {"launcher.lifecycle.pool", "launcher.worker.footprint"}
-    assert not modules & {"launcher.nodes", "launcher.settings.nodes"}
+    of_adapters = r"(server|launcher)\.(?!settings).*(lora|adapters)"
+    assert not [name for name in modules if re.match(of_adapters, name)]
+    assert not modules & {"launcher.cluster.multi_node", "launcher.worker.nodes"}
     assert not [name for name in modules if re.match(r"(server|launcher)\..*(pooling|task$)", name)]
 
 

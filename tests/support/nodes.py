@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tests.support.models import reference_logprobs
 from tests.support.process import ServerProcess, free_port, wait_for
+from tests.support.scripted import metrics
 from tests.support.serving import assert_server_matches
 
 ROOT = Path(__file__).parents[2]
@@ -59,7 +60,7 @@ def begin_request(node, pool, **sampling):
     """A long one, which is running when this returns."""
     body = {"input_ids": [1, 2, 3], "sampling_params": LONG | sampling}
     reply = pool.submit(node.http.post, "/generate", json=body)
-    wait_for(lambda: "requests_running 1" in node.http.get("/metrics").text)
+    wait_for(lambda: metrics(node.http)["requests_running"] == 1)
     return reply
 
 

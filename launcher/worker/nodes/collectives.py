@@ -1,6 +1,6 @@
 """Forms the process group on the network that leads to the other nodes.
 
-Left to themselves, Gloo goes by the host's name and NCCL by the order of the interfaces.
+By default Gloo chooses a network by the host's name, and NCCL by the order of the interfaces.
 """
 
 import os
@@ -25,13 +25,16 @@ def join_group(group: TorchProcessGroup, task: Join, port: int) -> None:
 
 def point_nccl_at(address: str) -> None:
     if "NCCL_SOCKET_IFNAME" not in os.environ:
-        os.environ["NCCL_SOCKET_IFNAME"] = f"={interface_of(address)}"  # or it would be a prefix
+        os.environ["NCCL_SOCKET_IFNAME"] = (
+            f"={interface_of(address)}"  # "=" asks for an exact match.
+        )
         os.environ.setdefault("NCCL_SOCKET_FAMILY", "AF_INET6" if ":" in address else "AF_INET")
 
 
 def _gloo_at(address: str) -> str:
-    """An interface's name would not do: Gloo takes its first address, of either family.
+    """Register a Gloo backend that is bound to `address`, and return its name.
 
+    An interface's name would not do: Gloo takes its first address, of either family.
     `init_process_group` passes Gloo no options, and torch keeps their names private.
     """
 

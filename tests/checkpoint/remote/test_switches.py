@@ -3,7 +3,7 @@
 import pytest
 
 from launcher.checkpoint.sources.bucket import store
-from launcher.lifecycle.pool import model
+from launcher.lifecycle import idle
 from tests.support.faults.forked import Faults, on_a_loop, two_ranks, until
 from tests.support.process import ServerProcess, wait_for
 from tests.support.proxy import Answer
@@ -15,10 +15,10 @@ from tests.support.several_models import ask_model, assert_model_matches, post_t
 @on_a_loop
 async def test_a_bucket_takes_turns_with_a_folder(bucket, tiny, tiny_folder, tmp_path):
     folders = {"a": tiny_folder, "b": bucket.upload(tiny_folder)}
-    async with two_ranks(folders, Faults(tmp_path), max_loaded_models=1) as pool:
-        await pool.start([])
+    async with two_ranks(folders, Faults(tmp_path), max_loaded_models=1) as server:
+        await server.start()
         for name in "bab":
-            await assert_model_matches(pool.models[name], tiny)
+            await assert_model_matches(server.models[name], tiny)
 
 
 @on_a_loop
@@ -26,12 +26,12 @@ async def test_an_outage_of_the_store_only_delays_an_idle_release(
     bucket, tiny_folder, tmp_path, monkeypatch, caplog
 ):
     monkeypatch.setattr(store, "LIBRARY_RETRIES", 0)
-    monkeypatch.setattr(model, "_RECHECK_IDLE", 0.05)
+    monkeypatch.setattr(idle, "_RECHECK_SECONDS", 0.05)
     folders = {"a": bucket.upload(tiny_folder)}
-    async with two_ranks(folders, Faults(tmp_path), idle_timeout=0.2) as pool:
-        await pool.start([])
+    async with two_ranks(folders, Faults(tmp_path), idle_timeout=0.2) as server:
+        await server.start()
         bucket.proxy.fail("list-type", *[Answer(503)] * 3)
-        await until(lambda: pool.models["a"].status == "unloaded")
+        await until(lambda: server.models["a"].status == "unloaded")
     assert not bucket.proxy.faults
     assert caplog.text.count("stays loaded") == 1
 

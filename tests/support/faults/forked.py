@@ -1,4 +1,4 @@
-"""The real supervisor over two real ranks, forked from a process that has torch imported.
+"""The real lifecycle over two real ranks, forked from a process that has torch imported.
 
 They start in a fraction of a second, so each fault can have a server of its own.
 """
@@ -13,13 +13,12 @@ from contextlib import ExitStack, asynccontextmanager
 from pkgutil import resolve_name
 
 from launcher import Settings, host
-from launcher.ipc.channel import Channel
+from launcher.cluster.interface import Cluster
 from launcher.ipc.rank_group import RankGroup
 from launcher.ipc.spawn import RankProcess
-from launcher.lifecycle.pool.pool import ModelPool
-from launcher.lifecycle.supervisor import Supervisor
+from launcher.lifecycle.model_set import ModelSet
 from launcher.settings.device_defaults import apply_device_defaults
-from launcher.wiring import pool_options
+from launcher.wiring import model_set_options
 from launcher.worker import loop, model_worker
 from server.core.protocol import Sampling
 
@@ -37,7 +36,7 @@ POINTS = {
     "content": "launcher.worker.verification.verify.check_content",  # after the last
     "detach": f"{_MODEL}.detach",
     "scan": "launcher.worker.model_worker.scan",
-    "release": "launcher.worker.model_worker.Slot._release",
+    "release": "launcher.worker.model_worker.ModelWorker._release",
 }
 
 
@@ -88,8 +87,7 @@ def _run_rank(rank, faults, front, peer, listener):
     gc.freeze()  # as a real rank does
     model_worker._HEAD_START = 0
     faults.install(rank)
-    channels = Channel(front.detach()), [Channel(peer.detach())]
-    loop.Worker(rank, *channels, None if rank else listener.detach()).run()
+    loop.Worker(rank, front.detach(), [peer.detach()], None if rank else listener.detach()).run()
     time.sleep(3600)
 
 
@@ -110,7 +108,7 @@ class _Process:
 
 @asynccontextmanager
 async def two_ranks(folder, faults, **settings):
-    """Yields a supervisor that has yet to start, or a pool if `folder` maps names to folders."""
+    """Yield a model set that has yet to start. `folder` may map several names to folders."""
     settings = {"device": "cpu", "tp_size": 2, "max_total_tokens": 1024} | settings
     key = "models" if isinstance(folder, dict) else "model_path"
     settings = apply_device_defaults(Settings(**{key: folder}, **settings))
@@ -124,30 +122,31 @@ async def two_ranks(folder, faults, **settings):
             stack.callback(process.wait)
             stack.callback(process.kill)
             ranks.append(RankProcess(process, stack.enter_context(ours)))
-        options = pool_options(settings, 8 << 30, listener.getsockname()[1])
-        group, times = RankGroup(ranks, host.now()), {"origin": host.now(), "pause_timeout": 60}
-        if settings.models:
-            supervisor = ModelPool(options, group, **times)
-        else:
-            supervisor = Supervisor(options.models[0], group, **times)
-        supervisor.pids = [rank.process.pid for rank in ranks]
-        await supervisor.ranks.group.connect(supervisor.fail)
+        options = model_set_options(settings, 8 << 30, listener.getsockname()[1])
+        server = ModelSet(options, RankGroup(ranks, host.now()), Cluster(), host.now())
+        server.pids = [rank.process.pid for rank in ranks]
+        await server.group.connect(server.fail)
         try:
             async with asyncio.timeout(30):
-                yield supervisor
+                yield server
         finally:
-            await supervisor.close()
+            await server.close()
+
+
+def only_model(server):
+    (model,) = server.models.values()
+    return model
 
 
 def on_a_loop(test):
     return functools.wraps(test)(lambda **arguments: asyncio.run(test(**arguments)))
 
 
-async def generate(supervisor, prompt):
+async def generate(model, prompt):
     """Four greedy tokens."""
     outputs = asyncio.Queue()
-    async with supervisor.use() as model:
-        model.engine.submit(prompt, Sampling(max_new_tokens=4, temperature=0), outputs.put_nowait)
+    async with model.use() as served:
+        served.engine.submit(prompt, Sampling(max_new_tokens=4, temperature=0), outputs.put_nowait)
     return [(await outputs.get()).token for _ in range(4)]
 
 

@@ -23,7 +23,7 @@ GATES = {
     "capture": ("launcher.worker.loaded_model", "LoadedModel.capture"),
     "commit": ("launcher.worker.loaded_model", "LoadedModel.commit"),
     "verify": ("launcher.worker.loaded_model", "LoadedModel.check_values"),
-    "detach": ("launcher.worker.model_worker", "Slot._detach"),
+    "detach": ("launcher.worker.model_worker", "ModelWorker._detach"),
     "serving": ("server.engine.runner", "ModelRunner.launch"),
 }
 

@@ -1,7 +1,8 @@
-"""What makes two nodes' checkpoints the same one, wherever each keeps it and however it is sharded.
+"""Makes the facts that show whether two nodes have the same checkpoint, and compares them.
 
-Reading every byte would double a start, so the weights are sampled. Training changes nearly all
-of a tensor that it touches, and --verify-checksums is there for damage.
+The facts do not depend on where a node keeps its files, or on how they are sharded. Reading every
+byte would double a start, so the weights are sampled. That is enough to tell two fine-tunes apart,
+since training changes nearly all of a tensor. --verify-checksums is there for damage.
 """
 
 import os
@@ -12,54 +13,56 @@ from msgspec import Struct, msgpack
 from msgspec.structs import asdict
 
 from launcher.checkpoint.checkpoint import Checkpoint, as_launch_error
-from launcher.checkpoint.plan import DRAFT_MODEL, AdapterPlan, LoadPlan
-from launcher.checkpoint.snapshot import Snapshot
+from launcher.checkpoint.plan import AdapterPlan, LoadPlan
 from launcher.checkpoint.threads import IO_THREADS, map_threads
-from launcher.nodes.messages import Facts
+from launcher.checkpoint.weights import WeightSet
+from launcher.cluster.interface import Facts
 from launcher.tasks.progress import Progress
 from server.layers.parameters import Source
 
 _SAMPLE_BYTES = 1024
-_MOST_TENSORS = 1024
-_MOST_REMOTE_TENSORS = 32  # each sample is a request
+_MAX_TENSORS = 1024
+_MAX_REMOTE_TENSORS = 32  # each sample is a request
 _ADAPTER_SAMPLES = 256
 # Every other field of a plan counts. A draft is its own checkpoint, or follows from the settings.
 _NOT_COMPARED = ("files", "format", "ranks", "stream", "draft")
 _OWNERS = ("the checkpoint's", "the draft model's")
 
 
-def outline(snapshot: Snapshot) -> Facts:
-    parts = map(_outline, snapshot.weights.checkpoints, _OWNERS)
-    return {name: value for part in parts for name, value in part.items()}
-
-
-def sample_weights(snapshot: Snapshot, progress: Progress) -> Facts:
-    facts: Facts = {}
-    for checkpoint, whose in zip(snapshot.weights.checkpoints, _OWNERS, strict=False):
-        facts |= _sample_weights(checkpoint, progress, whose)
+def describe_plan(weights: WeightSet) -> Facts:
+    """Return all that the shapes of the collectives depend on. This reads no file."""
+    facts: dict[str, str] = {}
+    for checkpoint, whose in zip(weights.checkpoints, _OWNERS, strict=False):
+        facts |= _describe_checkpoint(checkpoint, whose)
     return facts
 
 
-def _outline(checkpoint: Checkpoint, whose: str) -> Facts:
-    """All that the collectives' shapes depend on. It reads no file."""
+def sample_weights(weights: WeightSet, progress: Progress) -> Facts:
+    """Hash samples of the tensors. A node that has yet to fetch the files samples fewer of them."""
+    facts: dict[str, str] = {}
+    for checkpoint, whose in zip(weights.checkpoints, _OWNERS, strict=False):
+        facts |= _sample_checkpoint(checkpoint, whose, progress)
+    return facts
+
+
+def _describe_checkpoint(checkpoint: Checkpoint, whose: str) -> Facts:
     plan = checkpoint.plan
     assert plan is not None
-    listing = [(name, each.dtype, each.shape) for name, each in _sources(plan).items()]
+    listing = [(name, source.dtype, source.shape) for name, source in _sources(plan).items()]
     return _describe(plan, f"{whose} ") | {
         f"{whose} weights": "dummy" if plan.format == "dummy" else "stored",
         f"{whose} list of tensors": _digest([msgpack.encode(listing)]),
     }
 
 
-def _sample_weights(checkpoint: Checkpoint, progress: Progress, whose: str) -> Facts:
-    """Blocks. A node that has yet to fetch the files samples only some of the same tensors."""
-    facts: Facts = {}
+def _sample_checkpoint(checkpoint: Checkpoint, whose: str, progress: Progress) -> Facts:
+    facts: dict[str, str] = {}
     plan = checkpoint.plan
     assert plan is not None
     sources = _sources(plan)
-    names = _thinned([*sources], _MOST_TENSORS)
+    names = _thin_out([*sources], _MAX_TENSORS)
     if checkpoint.missing_bytes:
-        names = _thinned(names, _MOST_REMOTE_TENSORS)
+        names = _thin_out(names, _MAX_REMOTE_TENSORS)
 
     def sample(name: str) -> Facts:
         source = sources[name]
@@ -81,9 +84,14 @@ def sample_adapter(plan: AdapterPlan) -> Facts:
     return {f"the adapter {plan.name}": _digest([msgpack.encode(plan.modules), *parts])}
 
 
-def mismatch(node: str, ours: Facts, theirs: Facts, *, in_both: bool = True) -> str | None:
-    """For node 0 to say. Unless `in_both`, a fact that one side lacks is a difference."""
-    names = [name for name in ours | theirs if not in_both or (name in ours and name in theirs)]
+def describe_mismatch(
+    node: str, ours: Facts, theirs: Facts, *, shared_only: bool = False
+) -> str | None:
+    """Return an error message if a follower's facts differ from the leader's.
+
+    With `shared_only`, a fact that only one of them has is not a difference.
+    """
+    names = [name for name in ours if name in theirs] if shared_only else [*{**ours, **theirs}]
     if not (differing := [name for name in names if ours.get(name) != theirs.get(name)]):
         return None
     shown = "; ".join(
@@ -91,7 +99,7 @@ def mismatch(node: str, ours: Facts, theirs: Facts, *, in_both: bool = True) -> 
         f"and {ours.get(name, 'not given')} on node 0"
         for name in differing[:3]
     )
-    more = f"; and {len(differing) - 3} more" * (len(differing) > 3)
+    more = f"; and {len(differing) - 3} more" if len(differing) > 3 else ""
     return (
         f"{node} does not match node 0: {shown}{more}. "
         "Give every node the same version, settings and files."
@@ -99,14 +107,14 @@ def mismatch(node: str, ours: Facts, theirs: Facts, *, in_both: bool = True) -> 
 
 
 def _sources(plan: LoadPlan) -> dict[str, Source]:
-    """By their stored names, without a separate draft model's."""
-    own = (each for rank in plan.ranks for each in rank if not each.name.startswith(DRAFT_MODEL))
-    sources = (source for each in own for piece in each.pieces for source in piece.sources)
+    """Return the stored tensors that the plan reads, by name."""
+    pieces = (piece for rank in plan.ranks for parameter in rank for piece in parameter.pieces)
+    sources = (source for piece in pieces for source in piece.sources)
     return {source.name: source for source in sources if source.file >= 0}
 
 
-def _describe(struct: Struct, prefix: str) -> Facts:
-    facts: Facts = {}
+def _describe(struct: Struct, prefix: str) -> dict[str, str]:
+    facts: dict[str, str] = {}
     for name, value in asdict(struct).items():
         if isinstance(struct, LoadPlan) and name in _NOT_COMPARED:
             continue
@@ -117,16 +125,16 @@ def _describe(struct: Struct, prefix: str) -> Facts:
     return facts
 
 
-def _thinned(names: list[str], most: int) -> list[str]:
-    """Evenly spaced. The step is odd, so that it does not keep meeting one tensor of each layer."""
-    return names[:: -(-len(names) // most) | 1]
+def _thin_out(names: list[str], limit: int) -> list[str]:
+    """Pick evenly spaced names. The step is odd, so as not to pick the same one in each layer."""
+    return names[:: -(-len(names) // limit) | 1]
 
 
 def _spans(first: int, last: int, count: int) -> list[tuple[int, int]]:
-    """Samples from the first byte to the last."""
+    """Return the byte ranges of `count` samples, spread from the first byte to the last."""
     if (room := last - first - _SAMPLE_BYTES) <= (count - 1) * _SAMPLE_BYTES:
         return [(first, last)]
-    starts = (first + room * place // (count - 1) for place in range(count))
+    starts = (first + room * index // (count - 1) for index in range(count))
     return [(start, start + _SAMPLE_BYTES) for start in starts]
 
 

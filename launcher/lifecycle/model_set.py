@@ -1,0 +1,219 @@
+"""The models of a server, which share its ranks, and start, fail and stop together.
+
+A server with one model is a set of one. The HTTP side sees a `ModelSet` as the `Lifecycle`, and
+the cluster sees it as its `Node`.
+"""
+
+import asyncio
+import logging
+import signal
+from collections.abc import Awaitable, Coroutine, Iterable, Mapping
+from functools import partial
+from typing import Any, TypeVar
+
+from msgspec import Struct
+
+from launcher.cluster.interface import Cluster, Facts, Run, Work
+from launcher.ipc import messages
+from launcher.ipc.rank_group import RankGroup, RankKilledError
+from launcher.ipc.ranks import ModelRanks
+from launcher.lifecycle import operations
+from launcher.lifecycle.cache import ModelCache
+from launcher.lifecycle.model import Model
+from launcher.lifecycle.states import Event
+from launcher.loading.graphs import SERVER
+from launcher.loading.options import ModelOptions
+from launcher.tasks.orchestrator import Orchestrator, Phase
+from launcher.tasks.progress import Progress
+from launcher.tasks.timeline import Operation, Timeline
+from server.errors import LaunchError
+from server.frontend.lifecycle import PublicState, StartupReport
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_SPARE_TOKENIZERS = 4  # kept for models that are not loaded; a large one takes 100 MB
+_STATE_PRIORITY: tuple[PublicState, ...] = ("failed", "draining", "ready", "starting", "sleeping")
+
+
+class ModelSetOptions(Struct, frozen=True, kw_only=True):
+    models: tuple[ModelOptions, ...]  # the first is loaded at the start
+    ranks: messages.RankConfig
+    max_loaded_models: int
+    idle_timeout: float | None
+
+
+class ModelSet:
+    def __init__(
+        self, options: ModelSetOptions, group: RankGroup, cluster: Cluster, origin: float
+    ) -> None:
+        """Call it on the event loop. `origin` is time zero of the timelines."""
+        self.options, self.group, self.cluster = options, group, cluster
+        self.cache = ModelCache[Model](options.max_loaded_models)
+        self.failure: asyncio.Future[LaunchError] = asyncio.get_running_loop().create_future()
+        ranks = [ModelRanks(group, Timeline(origin)) for _ in options.models]
+        self.timeline = ranks[0].timeline  # The server's start is shown with the first model's.
+        self.phases = Orchestrator(self.timeline, Operation.START, SERVER)
+        self._models = list(map(partial(Model, self), options.models, ranks))
+        self.models: Mapping[str, Model] = {model.name: model for model in self._models}
+        self._rank_facts: Facts = {}
+        self._ready_at: float | None = None
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    @property
+    def state(self) -> PublicState:
+        """The server is ready if any model can be asked for, and sleeps only when all do."""
+        states = (model.machine.rules.public for model in self._models)
+        return self.cluster.public_state(min(states, key=_STATE_PRIORITY.index))
+
+    @property
+    def has_started(self) -> bool:
+        return self._ready_at is not None
+
+    def report(self) -> StartupReport:
+        first = self._models[0]
+        report = StartupReport(
+            state=self.state,
+            mode=first.loader.mode,
+            elapsed_s=self._ready_at or self.timeline.now(),
+            phases=self.timeline.report(),
+        )
+        if first.options.load.on_demand and self.cluster.is_leader:
+            report["models"] = [model.report() for model in self._models]
+        if nodes := self.cluster.node_reports(report):
+            report["nodes"] = nodes
+        return report
+
+    async def start(self, probes: Phase | None = None, api: Phase | None = None) -> None:
+        """Run the server's phases and the first model's load, side by side.
+
+        If that model fails to load, a server that has other models starts all the same.
+        """
+        first, *others = self._models
+        spawned_at = round(self.group.spawned_at - self.timeline.origin, 4)
+        imports = Phase("ranks", self._start_ranks, started_at=spawned_at)
+        join = Phase("ranks", self._join) if self.cluster.has_peers else None
+        async with self.phases:
+            self.phases.guard(first.loader.runner.enforce_timeouts())
+            self.phases.start({"import": imports, "probes": probes, "api": api, "join": join})
+            if self.cluster.is_leader:
+                error = await first.load(Operation.START)
+            else:
+                error = await self.cluster.follow_start()
+            if error is not None and not others:
+                raise error
+        await self.cluster.wait_for_leader()
+        self._ready_at = self.timeline.now()
+        if self.cluster.is_leader:
+            for model in others:
+                model.machine.apply(Event.ALLOW_LOAD)
+            first.end_load(error)
+
+    async def _start_ranks(self, progress: Progress) -> None:
+        task = messages.Start(self.options.ranks)
+        reply, *_ = await self._models[0].ranks.call(task, progress)
+        self._rank_facts = reply.facts
+        for note in reply.notes:
+            logger.info("%s", note)
+        for warning in reply.warnings:
+            logger.warning("%s", warning)
+
+    async def _join(self, progress: Progress) -> None:
+        await self.cluster.join(self._rank_facts, progress)
+
+    async def execute(self, work: Work, run: Run) -> None:
+        await self._models[work.model_index].loader.execute(work, run)
+
+    async def finish_start(self) -> None:
+        """Wait for what the first load has left for after ready."""
+        await self._models[0].finish_load()
+
+    async def load_each_in_turn(self) -> None:
+        for model in self._models:
+            await model.load_now()
+            await model.finish_load()
+
+    async def read_ahead(self) -> None:
+        """Read the next models' tokenizers, which take as long to load as small weights do."""
+        for model in self._models[1 : 1 + _SPARE_TOKENIZERS] if self.cluster.is_leader else ():
+            await self.cache.wait_until_idle()  # Loading a tokenizer holds the GIL.
+            await model.read_ahead()
+            self.forget_old_tokenizers()
+
+    def forget_old_tokenizers(self) -> None:
+        """Free the tokenizers of unloaded models, except those that were used most recently."""
+        # An update may have inherited its tokenizer from a folder that has since gone.
+        holders = [
+            model
+            for model in self._models
+            if model.status == "unloaded"
+            and (version := model.loader.current) is not None
+            and version.tokenizer is not None
+            and not version.is_update
+        ]
+        for model in sorted(holders, key=lambda model: model.last_used)[:-_SPARE_TOKENIZERS]:
+            model.current_model = model.loader.version.tokenizer = None
+
+    async def sleep(self) -> None:
+        await _run_all(model.sleep() for model in self._models)
+
+    async def wake(self) -> None:
+        """Load the models that were loaded, as far as they fit. The others wait for a request."""
+        released = {
+            model: model.released_footprint for model in self._models if model.released_footprint
+        }
+        chosen = self.cache.choose_that_fit(released) if self._models[1:] else self._models
+        await _run_all(
+            model.wake()
+            if model in chosen
+            else model.run_operation(partial(operations.allow_load, model))
+            for model in self._models
+        )
+
+    def drain(self) -> None:
+        """Take no more operations, and go on serving the requests that were accepted."""
+        for model in self._models:
+            model.machine.drain()
+
+    def fail(self, error: LaunchError) -> None:
+        """End every request with this error. Only the first failure counts."""
+        if not self.failure.done():
+            self.failure.set_result(self.cluster.explain(self._explain_bus_error(error)))
+            for model in self._models:
+                model.machine.apply(Event.FAIL)
+
+    def _explain_bus_error(self, error: LaunchError) -> LaunchError:
+        """Name the changed file, since a rank gets SIGBUS if a file that it maps is truncated."""
+        if isinstance(error, RankKilledError) and error.signal is signal.SIGBUS:
+            for version in (model.loader.current for model in self._models):
+                try:
+                    if version is not None and version.allocation is not None:
+                        version.snapshot.weights.check_unchanged()
+                except LaunchError as cause:
+                    return LaunchError(f"{error} {cause}")
+        return error
+
+    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Run `work` in a task that `close` cancels."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def close(self) -> None:
+        """End every request, whether waiting or running, and every task."""
+        for model in self._models:
+            model.machine.apply(Event.STOP)
+        self.group.close()
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self.cluster.close(self.failure.result() if self.failure.done() else None)
+
+
+async def _run_all(operations: Iterable[Awaitable[None]]) -> None:
+    """Let every operation end, and then raise the first failure."""
+    for outcome in await asyncio.gather(*operations, return_exceptions=True):
+        if isinstance(outcome, BaseException):
+            raise outcome

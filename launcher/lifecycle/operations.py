@@ -1,0 +1,131 @@
+"""What an admin can do to a model: update its weights, release it and resume it.
+
+`Model.run_operation` runs these one at a time. Each reports how it went to the model's state
+machine, and raises `LaunchError` if it could not be done.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from launcher.lifecycle.states import Event, State
+from launcher.loading.graphs import PAUSE
+from launcher.tasks.orchestrator import Orchestrator, Phase
+from launcher.tasks.progress import Progress
+from launcher.tasks.timeline import Operation
+from server.errors import LaunchError, UsageError
+
+if TYPE_CHECKING:
+    from launcher.lifecycle.model import Model
+
+logger = logging.getLogger(__name__)
+
+
+async def update(
+    model: "Model", model_path: str, weight_version: str | None, on_pause: Callable[[], None]
+) -> None:
+    """Replace the model's version. What a failure leaves depends on how far the update has got:
+
+    1. The check resolves, fetches and scans the new files. It writes nothing, so if it fails, the
+       old version has never stopped serving.
+    2. The pause holds new requests and waits for the running ones. If they do not finish in time,
+       the old version serves again.
+    3. The new weights are written over the old ones and verified. If that fails, the old files
+       are written back and verified, and the held requests get the old version.
+    4. If that restore fails too, the storage may hold a mix of both, so the server exits.
+
+    With several ranks, a failure inside the canary's collectives also ends the server, because
+    the other ranks may be left waiting there for ever.
+    """
+    if not model_path.strip():
+        raise UsageError(f"--model-path must be text that is not empty, not {model_path!r}.")
+    await model.ensure_planned()
+    await model.perform(
+        Operation.CHECK_UPDATE, model_path=model_path, weight_version=weight_version
+    )
+    if not model.is_loaded:
+        model.loader.accept_update()
+        model.retry_at_once()
+        logger.info("The weights of %r will be loaded with the model", model_path)
+        return
+
+    model.machine.apply(Event.UPDATE)
+    on_pause()
+    await _pause(model, Operation.UPDATE)
+    try:
+        await model.perform(Operation.UPDATE)
+    except LaunchError as error:
+        await _restore(model, error)
+        raise LaunchError(f"{error} The old weights were restored.") from error
+    model.loader.accept_update()
+    model.serve()
+    logger.info("Now serving the weights of %r", model_path)
+
+
+async def _restore(model: "Model", cause: LaunchError) -> None:
+    logger.warning("Restoring the old weights. %s", cause)
+    try:
+        await model.perform(Operation.RESTORE)
+    except LaunchError as error:
+        fatal = LaunchError(f"{cause} The old weights cannot be restored: {error}")
+        model.server.fail(fatal)
+        raise fatal from error
+    model.serve()
+
+
+async def sleep(model: "Model") -> None:
+    if not model.machine.can(Event.SLEEP):
+        return  # It is asleep already.
+    model.machine.apply(Event.SLEEP)
+    if model.machine.state is State.FALLING_ASLEEP:
+        await _pause(model, Operation.SLEEP)
+        model.released_footprint = model.server.cache.remove(model)
+        logger.info("Releasing the weights and the KV pool")
+        await asyncio.wait([model.release(Operation.SLEEP)])
+
+
+async def wake(model: "Model") -> None:
+    """Load the version that was released. If that fails, the model stays asleep."""
+    if not model.machine.can(Event.WAKE):
+        return  # It is awake already.
+    model.machine.apply(Event.WAKE)
+    if error := await model.load(Operation.RESUME):
+        released = model.release(Operation.SLEEP)
+        model.machine.apply(Event.GAVE_UP)
+        await asyncio.wait([released])
+        raise LaunchError(f"{error} The model stays asleep.") from error
+    model.released_footprint = None
+    model.serve()
+    logger.info("Awake")
+
+
+async def allow_load(model: "Model") -> None:
+    """Wake the model without loading it: its next request does that."""
+    model.released_footprint = None
+    if model.machine.can(Event.ALLOW_LOAD):
+        model.machine.apply(Event.ALLOW_LOAD)
+
+
+async def _pause(model: "Model", operation: Operation) -> None:
+    """Wait for the admitted requests. One may never end, so the wait has a time limit."""
+    limit = model.options.load.watchdog_timeout
+    if model.is_in_use:
+        logger.info("Waiting for running requests to finish")
+    try:
+        async with asyncio.timeout(limit), Orchestrator(model.timeline, operation, PAUSE) as phases:
+            phases.start({"pause": Phase("front", partial(_wait_until_unused, model))})
+    except TimeoutError:
+        if model.machine.can(Event.IDLE):  # Otherwise they have finished at the last moment.
+            model.machine.apply(Event.GAVE_UP)
+            raise LaunchError(
+                f"Requests were still running after {limit:g} s (--watchdog-timeout). "
+                "End them with /abort_request, and try again."
+            ) from None
+
+
+async def _wait_until_unused(model: "Model", _: Progress) -> None:
+    while model.is_in_use:
+        await model.server.cache.changed.wait()
+    model.machine.apply(Event.IDLE)  # at once, before a health check can submit a sequence

@@ -1,1 +1,0 @@
-"""Models that are loaded on demand. Only --models and --idle-timeout import this."""

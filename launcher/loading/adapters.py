@@ -1,0 +1,98 @@
+"""Reads one model's LoRA adapters into this node's ranks, and verifies them."""
+
+from collections.abc import Collection, Sequence
+
+from launcher.checkpoint.adapters.folder import AdapterFolder, open_listed
+from launcher.checkpoint.options import LoraOptions
+from launcher.checkpoint.plan import LoadPlan, LoraCapacity
+from launcher.checkpoint.snapshot import Snapshot
+from launcher.cluster.interface import AdapterSource, Cluster, Facts
+from launcher.ipc import messages
+from launcher.ipc.ranks import ModelRanks
+from launcher.loading.version import ModelVersion
+from launcher.tasks.orchestrator import in_thread
+from launcher.tasks.progress import Progress
+from server.core.config import ModelConfig
+from server.errors import LaunchError
+
+
+class AdapterLoader:
+    """Invariant: every adapter in `sources` is in the ranks' host memory, or is read by the next
+    load. That includes an adapter that was unloaded while a request still needs it."""
+
+    def __init__(self, options: LoraOptions, ranks: ModelRanks, cluster: Cluster) -> None:
+        listed = enumerate(options.paths.items(), 1)
+        self.sources = {id: AdapterSource(id, name, path) for id, (name, path) in listed}
+        self.capacity: LoraCapacity | None = None  # of the adapter slots, once resolved
+        self._ranks, self._cluster = ranks, cluster
+        self._base: tuple[ModelConfig, str] | None = None  # the config and dtype that they fit
+        self._unread: dict[int, AdapterFolder] = {}
+        self._samples: dict[int, Facts] = {}
+
+    @property
+    def ids(self) -> tuple[int, ...]:
+        return tuple(self.sources)
+
+    @property
+    def has_unread(self) -> bool:
+        return bool(self._unread)
+
+    @property
+    def facts(self) -> Facts:
+        return {key: value for facts in self._samples.values() for key, value in facts.items()}
+
+    def keep_only(self, ids: Collection[int]) -> None:
+        for id in self.sources.keys() - ids:
+            del self.sources[id]
+            self._unread.pop(id, None)
+            self._samples.pop(id, None)
+
+    async def resolve(self, snapshot: Snapshot) -> None:
+        """Open the adapters that the next load must read, and size the slots from them."""
+        # A model that is loaded on demand may come back with another config or dtype.
+        plan = snapshot.weights.plan
+        base = (plan.config, plan.dtype) if plan else (snapshot.config, "")
+        is_same_base = base == self._base
+        sources = [self.sources[id] for id in (self._unread if is_same_base else self.sources)]
+        paths = {source.name: source.path for source in sources}
+        capacity = self.capacity if is_same_base else None
+        folders, self.capacity = await in_thread(open_listed, snapshot, paths, capacity)
+        opened = zip(sources, folders, strict=True)
+        self._unread = {source.id: folder for source, folder in opened if source.id in self.sources}
+        self._base = base
+
+    async def read_unread(self, base: LoadPlan, progress: Progress) -> None:
+        await self._read(dict(self._unread), base, progress)
+        self._unread = {}
+
+    async def add(self, source: AdapterSource, base: ModelVersion, progress: Progress) -> None:
+        folder = await in_thread(AdapterFolder, source.name, source.path, base.snapshot)
+        assert self.capacity is not None
+        folder.check_fits(self.capacity)
+        self.sources[source.id] = source
+        await self._read({source.id: folder}, base.plan, progress)
+
+    async def verify_all(self, progress: Progress) -> None:
+        await self.verify(self.ids, progress)
+
+    async def verify(self, ids: Sequence[int], progress: Progress) -> None:
+        """Run the canary with each adapter, on the ranks of all nodes."""
+        names = {id: self.sources[id].name for id in ids}
+        reply, *_ = await self._ranks.call(messages.CheckAdapters(list(ids)), progress)
+        if reply.faulty_adapter is not None:
+            raise LaunchError(
+                f"The canary failed for the adapter {names[reply.faulty_adapter]}: its weights are "
+                "finite, but the logits are not. Check its lora_alpha, or try another --dtype."
+            )
+
+    async def _read(
+        self, folders: dict[int, AdapterFolder], base: LoadPlan, progress: Progress
+    ) -> None:
+        try:
+            plans = {id: await in_thread(folder.fetch, progress) for id, folder in folders.items()}
+            await self._ranks.call(messages.ReadAdapters(plans, base.config, base.dtype), progress)
+            for id, plan in plans.items():
+                self._samples[id] = await in_thread(self._cluster.sample_adapter, plan)
+        finally:
+            for folder in folders.values():
+                folder.release()

@@ -1,0 +1,126 @@
+"""One version of a model: its snapshot, and what this node has derived from that snapshot."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from msgspec import structs, to_builtins
+
+from launcher.checkpoint.plan import LoadPlan
+from launcher.checkpoint.snapshot import Snapshot
+from launcher.cluster.interface import Facts
+from launcher.ipc.messages import Allocation, Deferred, Footprint
+from server.core.config import ModelConfig
+from server.errors import LaunchError
+from server.frontend.engine_client import EngineClient
+from server.frontend.lifecycle import ServedModel
+
+if TYPE_CHECKING:
+    from launcher.checkpoint.streaming.stream import WeightStream
+    from server.frontend.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class LoadedTokenizer:
+    tokenizer: "Tokenizer"
+    path: str  # for /model_info
+    digest: str  # of the files that it was read from
+
+
+@dataclass(eq=False)
+class ModelVersion:
+    """Invariant: the first three fields never change, and the others are computed from them.
+    Other files always make another `ModelVersion`, so no two versions can be mixed."""
+
+    snapshot: Snapshot
+    name: str  # the `weight_version` in replies
+    is_update: bool
+
+    mode: str = "overlap"
+    # With plain reads nothing is mapped, so a file that is truncated gives an error and no SIGBUS,
+    # and the files may be deleted once the weights are loaded.
+    plain_reads: bool = False
+    tokenizer: LoadedTokenizer | None = None
+    samples: Facts | None = None  # of the weights, for comparing nodes
+    footprint: Footprint | None = None
+    allocation: Allocation | None = None  # at its last load
+    deferred_work: Deferred | None = None  # that its last load has left for after ready
+    stream: "WeightStream | None" = None  # while a download that the ranks read is open
+    has_served: bool = False
+
+    @property
+    def plan(self) -> LoadPlan:
+        assert self.snapshot.weights.plan is not None
+        return self.snapshot.weights.plan
+
+    def load_tokenizer(self, previous: "ModelVersion | None") -> None:
+        """Read the tokenizer, or keep `previous`'s if it is the same or an update has none."""
+        snapshot, digest = self.snapshot, self.snapshot.tokenizer_digest()
+        if previous and self.is_update and not snapshot.has_tokenizer:
+            if previous.tokenizer is None:
+                previous.load_tokenizer(None)
+            self.tokenizer = previous.tokenizer
+            return
+        loaded = previous.tokenizer if previous else None
+        is_same = loaded is not None and loaded.digest == digest
+        tokenizer = loaded.tokenizer if loaded and is_same else snapshot.load_tokenizer()
+        path = snapshot.options.tokenizer_path or snapshot.options.model_path
+        self.tokenizer = LoadedTokenizer(tokenizer, path, digest)
+
+    def release_downloads(self) -> None:
+        """Free the downloaded bytes that are held in memory. Another load fetches them again."""
+        if self.stream is not None:
+            self.stream.discard()
+            self.stream = None
+        self.snapshot.weights.release()
+
+    def check_can_replace(self, serving: "ModelVersion") -> None:
+        """Refuse this update unless its weights fit the storage and the graphs of `serving`."""
+        plan = self.snapshot.weights.plan
+        if plan is None:  # Only its tensors show whether a pickled model's head is tied.
+            tied_head = serving.plan.config.tied_head
+            self._check_config(structs.replace(self.snapshot.config, tied_head=tied_head), serving)
+            return
+        self._check_config(plan.config, serving)
+        if plan.draft != serving.plan.draft:
+            raise LaunchError("The draft model has changed its config. Start a new server.")
+
+    def _check_config(self, config: ModelConfig, serving: "ModelVersion") -> None:
+        old, new = structs.asdict(serving.plan.config), structs.asdict(config)
+        if changes := [
+            f"{key} is {new[key]}, not {old[key]}" for key in old if new[key] != old[key]
+        ]:
+            raise LaunchError(
+                f"{self.snapshot.options.model_path} is another model: {'; '.join(changes)}. "
+                "Start a new server for it."
+            )
+
+    def served_model(self, name: str, engine: EngineClient) -> ServedModel:
+        """Return what requests bind to. Call it only when `verify` has passed for this version."""
+        assert self.tokenizer is not None and self.allocation is not None
+        plan, context_length = self.plan, self.allocation.context_length
+        info = {
+            "model_path": self.snapshot.options.model_path,
+            "tokenizer_path": self.tokenizer.path,
+            "served_model_name": name,
+            "commit": self.snapshot.commit,
+            "weight_version": self.name,
+            "is_generation": plan.config.head == "tokens",
+            "model_type": plan.config.model_type,
+            "dtype": plan.dtype,
+            "quantization": plan.quantization and plan.quantization.method,
+            "load_format": plan.format,
+            "dummy_weights": plan.format == "dummy",
+            "context_length": context_length,
+            "max_total_tokens": self.allocation.kv_tokens,
+            "config": to_builtins(plan.config),
+        }
+        return ServedModel(
+            name,
+            engine,
+            self.tokenizer.tokenizer,
+            plan.config.vocab_size,
+            context_length,
+            info,
+            self.snapshot.task,
+            plan.config.hidden_size,
+        )
