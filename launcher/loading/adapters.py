@@ -54,7 +54,7 @@ class AdapterLoader:
         base = (plan.config, plan.dtype) if plan else (snapshot.config, "")
         is_same_base = base == self._base
         sources = [self.sources[id] for id in (self._unread if is_same_base else self.sources)]
-        paths = {source.name: source.path for source in sources}
+        paths = [(source.name, source.path) for source in sources]
         capacity = self.capacity if is_same_base else None
         folders, self.capacity = await in_thread(open_listed, snapshot, paths, capacity)
         opened = zip(sources, folders, strict=True)

@@ -47,7 +47,7 @@ def dry_run(options: ModelOptions) -> None:
 def _resolve_everything(options: ModelOptions) -> tuple[Snapshot, list[AdapterFolder]]:
     snapshot, lora = resolve(options.checkpoint), options.checkpoint.lora
     snapshot.load_tokenizer()  # A broken tokenizer would fail a start, so it fails here too.
-    return snapshot, open_listed(snapshot, lora.paths)[0] if lora else []
+    return snapshot, open_listed(snapshot, lora.paths.items())[0] if lora else []
 
 
 async def _download(

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from server.frontend.grammar.constraint import Constraint
     from server.frontend.text.tokenizer import Tokenizer
 
-Sink = Callable[[Output], None]
+OutputCallback = Callable[[Output], None]
 
 
 class EngineClient:
@@ -36,11 +36,10 @@ class EngineClient:
         self.on_idle: Callable[[], None] = lambda: None
         self._send = send
         self._ids = itertools.count()
-        self._sinks: dict[int, Sink] = {}
+        self._sinks: dict[int, OutputCallback] = {}
         self._held: dict[int, Submit] = {}
         self._admission, self._refusal = Admission.ADMIT, ""
         self._grammars: GrammarProcess | None = None
-        self._grammars_tokenizer: Tokenizer | None = None
 
     @property
     def busy(self) -> bool:
@@ -51,7 +50,7 @@ class EngineClient:
         self,
         prompt: list[int],
         sampling: Sampling,
-        sink: Sink,
+        sink: OutputCallback,
         *,
         logprobs: int | None = None,
         prompt_logprobs_from: int | None = None,
@@ -94,10 +93,9 @@ class EngineClient:
 
         if self._admission is Admission.REFUSE:
             raise UnavailableError(self._refusal)
-        if self._grammars is not None and tokenizer is not self._grammars_tokenizer:
+        if self._grammars is not None and tokenizer is not self._grammars.tokenizer:
             self._grammars.close()  # An update has brought another vocabulary.
         if self._grammars is None or self._grammars.is_closed:
-            self._grammars_tokenizer = tokenizer
             self._grammars = GrammarProcess(tokenizer, vocab_size)
         return await self._grammars.compile(constraint)
 
@@ -134,7 +132,7 @@ class EngineClient:
                     sink(Output(sequence, finish="unavailable", message=refusal))
             if self._grammars is not None:
                 self._grammars.close()
-            self._grammars = self._grammars_tokenizer = None
+            self._grammars = None
 
     def _deliver(self, output: Output) -> None:
         if (sink := self._sinks.get(output.id)) is not None:

@@ -273,7 +273,7 @@ def test_fp8_written_by_the_library(tmp_path, strategy):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_smollm2_quantized_by_the_library(smollm2_folder, tmp_path):
     model = save_fp8(smollm2_folder, tmp_path, "block")
     tokenizer = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))

@@ -60,7 +60,7 @@ def test_every_operation_works_with_its_example(server, schema):
 
 @pytest.mark.parametrize("mode", schemathesis.GenerationMode, ids=lambda mode: mode.value)
 @pytest.mark.parametrize("path", WITH_BODIES[:7])
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_generated_requests(server, schema, path, mode):
     @hypothesis.given(schema[path]["POST"].as_strategy(generation_mode=mode))
     @hypothesis.settings(

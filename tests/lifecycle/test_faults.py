@@ -1,6 +1,6 @@
 """The fault matrix: real processes, held inside each phase and then struck.
 
-`make test` meets each fault and each phase, and `make test-slow` the rest of their pairs.
+`make test` meets each fault and each phase, and CI runs the rest of their pairs.
 """
 
 import os

@@ -44,4 +44,8 @@ def assert_server_matches(server, reference, prompt=SHARDED_PROMPT):
 
 
 def metric_value(server, name):
-    return float(re.search(rf"(?m)^launch_server_{name} (.*)", server.http.get("/metrics").text)[1])
+    return float(
+        re.search(rf"(?m)^launch_server_{name}(?:{{.*}})? (.*)", server.http.get("/metrics").text)[
+            1
+        ]
+    )

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable
 from functools import partial
 from pathlib import PurePath
 
@@ -180,7 +180,7 @@ class AdapterFolder:
 
 
 def open_listed(
-    base: Snapshot, paths: Mapping[str, str], capacity: LoraCapacity | None = None
+    base: Snapshot, paths: Iterable[tuple[str, str]], capacity: LoraCapacity | None = None
 ) -> tuple[list[AdapterFolder], LoraCapacity]:
     """Open the adapters, and size the adapter slots for them unless `capacity` is given."""
     options = base.options.lora
@@ -190,7 +190,7 @@ def open_listed(
         raise LaunchError(
             f"--lora-target-modules names {unknown[0]}, but the model has only {', '.join(kinds)}."
         )
-    folders = [AdapterFolder(name, path, base) for name, path in paths.items()]
+    folders = [AdapterFolder(name, path, base) for name, path in paths]
     max_rank = options.max_rank or max([_DEFAULT_MAX_RANK, *(folder.rank for folder in folders)])
     capacity = capacity or LoraCapacity(options.slots, max_rank, options.kinds or kinds)
     for folder in folders:

@@ -45,7 +45,7 @@ def test_the_plain_build_cross_compiles_for_arm(tmp_path):
     assert int.from_bytes(machine, "little") == 183  # ELF's number for it
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_kernels_tests_pass_under_address_sanitizer(tmp_path):
     best = library.usable_instruction_sets()[-1]
     shutil.copy(library.FOLDER / "kernels_plain.abi3.so", tmp_path)
@@ -85,7 +85,7 @@ def install(sdist, folder, **environment):
     return wheel.name, ["env", f"--chdir={folder}", sys.executable, "-m", "launcher"]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_pip_builds_every_instruction_set_from_the_sdist(sdist, tmp_path, tiny_folder):
     compiler = tmp_path / "cc"  # setup.py's flags would come after any in CFLAGS, and win
     compiler.write_text(f'#!/bin/sh\nexec gcc "$@" {QUICK}\n')
