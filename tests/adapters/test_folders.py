@@ -28,7 +28,7 @@ def read(tiny_folder):
     def read(folder, **flags):
         settings = Settings(model_path=tiny_folder, lora_paths={"mine": folder}, **flags)
         options = checkpoint_options(settings)
-        return open_listed(resolve(options), options.lora.paths)
+        return open_listed(resolve(options), options.lora.paths.items())
 
     return read
 

@@ -75,7 +75,7 @@ def load(folder, tuned, slots=3, dtype="auto", **options):
         model_path=str(folder), lora_paths=paths, max_loras_per_batch=slots, dtype=dtype
     )
     base = resolve(checkpoint_options(settings))
-    folders, capacity = open_listed(base, paths)
+    folders, capacity = open_listed(base, paths.items())
     loaded = engine.load(base.weights.plan, lora=capacity, **{"max_total_tokens": 1024} | options)
     plans = {id: each.fetch(Progress()) for id, each in enumerate(folders, 1)}
     store = AdapterStore()
