@@ -49,7 +49,7 @@ class Contender:
             seed=0,
             state_slots=loaded.state_slots,
         )
-        self.core = make_core(loaded, config, scheduler, loaded.runner.launch)
+        self.core = make_core(loaded, config, scheduler, loaded.runner)
 
     def start(self, prompts, sampling):
         """Runs the prefill. Any draft model's share of it comes later, and so is timed."""

@@ -5,7 +5,7 @@
 A step is a whole turn of rank 0's `Stepper`, less the time inside the model's graph, in CPU time of
 its one thread. It has two parts:
 
-- Bookkeeping is all but the tensor operations: scheduling, staging, recording and the messages.
+- Bookkeeping is all but the tensor operations: scheduling, preparing, recording and the messages.
 - Tensor operations run from the upload to the read back. Here the CPU does their arithmetic too, so
   for a GPU's host, which only launches them, that figure is no more than a guide.
 """
@@ -107,7 +107,7 @@ class Rank:
         }
         device = engine.cpu(asynchronous=case.as_gpu)
         if case.as_gpu:
-            device.argmax = partial(TorchBackedDevice.argmax, device)
+            device.sampler = partial(TorchBackedDevice.sampler, device)
         device.upload, device.read_back = (
             self._marked(device.upload),
             self._marked(device.read_back),
@@ -142,9 +142,9 @@ class Rank:
         return elapsed - on_device, on_device - self._in_model
 
     def _marked(self, transfer):
-        def marked(tensor):
+        def marked(data):
             self._marks.append(time.thread_time())
-            return transfer(tensor)
+            return transfer(data)
 
         return marked
 

@@ -1,1 +1,1 @@
-"""The process that owns a device."""
+"""The rank: a process that owns one device, and loads and runs models on it."""

@@ -1,7 +1,9 @@
-"""A model's adapters in a rank. They stay in host memory, so their files are read only once."""
+"""Reads and verifies a model's adapters, and keeps them in the rank's host memory."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -14,30 +16,34 @@ from server.core.device import Device
 from server.core.kernels import Kernels
 from server.engine.adapters import AdapterCache
 from server.engine.batch import CANARY_PAGE, Row
-from server.engine.runner import ModelRunner, build_forward_batch
+from server.engine.inputs import build_forward_batch
+from server.engine.runner import ModelRunner
 from server.errors import LaunchError
 from server.layers.lora.slots import AdapterWeights, LoraSlots, Matrices, Targets
 from server.layers.lora.targets import find_targets
 from server.models.spec import ModelSpec
 
 
-def slot_bytes(plan: LoadPlan, lora: LoraCapacity, device: Device) -> int:
-    return LoraSlots.nbytes(*_slot_shape(plan, lora, device))
+class AdapterSlotShape(NamedTuple):
+    targets: Targets
+    slots: int
+    max_rank: int
+    dtype: torch.dtype
+
+    def nbytes(self) -> int:
+        return LoraSlots.nbytes(*self)
+
+    def allocate(self, device: Device, kernels: Kernels) -> LoraSlots:
+        return LoraSlots(*self, device, kernels)
 
 
-def make_slots(plan: LoadPlan, lora: LoraCapacity, device: Device, kernels: Kernels) -> LoraSlots:
-    return LoraSlots(*_slot_shape(plan, lora, device), device, kernels)
-
-
-def _slot_shape(
-    plan: LoadPlan, lora: LoraCapacity, device: Device
-) -> tuple[Targets, int, int, torch.dtype]:
+def adapter_slot_shape(plan: LoadPlan, lora: LoraCapacity, device: Device) -> AdapterSlotShape:
     targets = find_targets(plan.spec(device.group.rank), lora.kinds)
-    return targets, lora.slots, lora.max_rank, torch_dtype(plan.dtype)
+    return AdapterSlotShape(targets, lora.slots, lora.max_rank, torch_dtype(plan.dtype))
 
 
 class AdapterStore:
-    """It outlives a release, so a resume needs no adapter's files."""
+    """Outlives a release, so that each adapter's file is read only once."""
 
     def __init__(self) -> None:
         self._weights: dict[int, AdapterWeights] = {}
@@ -58,69 +64,72 @@ class AdapterStore:
     def drop(self, id: int, runner: ModelRunner | None) -> None:
         self._weights.pop(id, None)
         if runner and runner.adapters:
-            runner.adapters.forget(id)
+            runner.adapters.evict(id)
 
     def find(self, id: int) -> AdapterWeights:
         return self._weights[id]
 
     def check(self, ids: Sequence[int], runner: ModelRunner) -> int | None:
-        """Commits each to a slot, and runs a token through it. Returns one that overflows, if any.
+        """Run a token with each adapter, and return one whose logits are not finite, if any.
 
-        Requests may be running: their next step takes back the slots that it needs.
+        Requests may be running. Their next step reloads any adapter that this evicts.
         """
         assert runner.model.lora is not None
-        # The slots may be new, or come from another model with its storage.
+        # The slots may be new, or taken over from another model along with its storage.
         if runner.adapters is None or runner.adapters.find != self.find:
             runner.adapters = AdapterCache(runner.model.lora, self.find)
         count = runner.model.lora.count
-        for together in (ids[first : first + count] for first in range(0, len(ids), count)):
-            if not _gives_finite_logits(together, runner):
-                alone = (id for id in together if not _gives_finite_logits([id], runner))
-                return next(alone, together[0])
+        for group in (ids[first : first + count] for first in range(0, len(ids), count)):
+            if not _gives_finite_logits(group, runner):
+                faulty = (id for id in group if not _gives_finite_logits([id], runner))
+                return next(faulty, group[0])
         return None
 
 
 def _gives_finite_logits(ids: Sequence[int], runner: ModelRunner) -> bool:
-    """One pass over the weights has a row for each. Every rank gets the same logits."""
+    """Run one batch with a row for each adapter. Every rank gets the same logits."""
     assert runner.adapters is not None
-    slots = torch.tensor(runner.adapters.assign_slots(ids), dtype=torch.int32).to(runner.device)
+    slots = runner.device.to_device(torch.tensor(runner.adapters.assign_slots(ids)).int())
     rows = [Row([runner.model.config.vocab_size // 2], 0, [CANARY_PAGE])] * len(ids)
     batch = replace(build_forward_batch(rows, runner.device), adapter_slots=slots)
     if (graphs := runner.graphs) and (size := graphs.size_for(len(ids))):
         return bool(graphs.run(batch, size).sum().isfinite())
-    return bool(runner.forward(batch).sum().isfinite())
+    return bool(runner.run_eagerly(batch).sum().isfinite())
 
 
 def _read(plan: AdapterPlan, spec: ModelSpec, dtype: torch.dtype) -> AdapterWeights:
-    """This rank's share, scaled and cast."""
+    """Read this rank's shard of an adapter, scaled and cast."""
     path, weights = plan.file.path, {}
-
-    def check_unchanged() -> None:
-        if stat_file(path) != plan.file:
-            raise OSError("it has changed since its header was read")
-
-    def finish(name: str, values: Tensor) -> Tensor:
-        values = values.to(dtype, memory_format=torch.contiguous_format, copy=True)
-        if not torch.stack(torch.aminmax(values)).isfinite().all():
-            raise LaunchError(
-                f"The adapter {plan.name}: {name} in {path} holds values that are not finite (NaN "
-                f"or infinity) in {str(dtype).removeprefix('torch.')}. Export it again."
-            )
-        return values
-
     try:
-        check_unchanged()
-        # With plain reads, a file that is truncated meanwhile gives an error and no SIGBUS.
+        _check_unchanged(plan)
+        # With plain reads, a file that is truncated meanwhile gives an error and not SIGBUS.
         with safe_open(path, "pt", backend="pread") as file:
-            for module in (each for own in find_targets(spec).values() for each in own):
+            for module in chain.from_iterable(find_targets(spec).values()):
                 if stored := plan.modules.get(module.name):
                     a, b = file.get_tensor(stored.a), file.get_tensor(stored.b)
                     b = torch.cat([b[slice(*rows)] for rows in module.rows]).float() * stored.scale
-                    a = a[:, slice(*module.columns)]
-                    weights[module.name] = Matrices(finish(stored.a, a), finish(stored.b, b.t()))
-        check_unchanged()
+                    weights[module.name] = Matrices(
+                        _cast(plan, stored.a, a[:, slice(*module.columns)], dtype),
+                        _cast(plan, stored.b, b.t(), dtype),
+                    )
+        _check_unchanged(plan)
     except (OSError, SafetensorError) as error:
         raise LaunchError(
             f"The adapter {plan.name}: {path} cannot be read: {error}. Load it once it is complete."
         ) from error
     return weights
+
+
+def _check_unchanged(plan: AdapterPlan) -> None:
+    if stat_file(plan.file.path) != plan.file:
+        raise OSError("it has changed since its header was read")
+
+
+def _cast(plan: AdapterPlan, name: str, values: Tensor, dtype: torch.dtype) -> Tensor:
+    values = values.to(dtype, memory_format=torch.contiguous_format, copy=True)
+    if not torch.stack(torch.aminmax(values)).isfinite().all():
+        raise LaunchError(
+            f"The adapter {plan.name}: {name} in {plan.file.path} holds values that are not finite "
+            f"(NaN or infinity) in {str(dtype).removeprefix('torch.')}. Export it again."
+        )
+    return values

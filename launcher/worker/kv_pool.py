@@ -1,4 +1,4 @@
-"""The KV pool and the recurrent states: their sizes, computed and never profiled, and memory."""
+"""Sizes and allocates the KV pool and the recurrent states. Sizes are computed, not profiled."""
 
 from bisect import bisect_right
 
@@ -9,7 +9,7 @@ from launcher.host import RUNTIME_BYTES, format_bytes
 from launcher.ipc.messages import RankConfig
 from launcher.worker.weights.readers import torch_dtype
 from server.core.config import PAGE_SIZE
-from server.core.device import Device, KVBudgetRequest
+from server.core.device import Device, KVBudget, KVBudgetRequest
 from server.engine.batch import RESERVED_PAGES, RESERVED_STATES
 from server.engine.runner import request_state_bytes
 from server.errors import LaunchError
@@ -17,20 +17,19 @@ from server.layers.caches import KVCacheSpec, StateSpec
 from server.models.spec import ModelSpec
 
 _RESERVED_TOKENS = RESERVED_PAGES * PAGE_SIZE
-_STATES_PER_REQUEST = 3  # its own, and a snapshot of its prompt and of its reply
-_FEWEST_STATES, _SPARE_STATES = 16, 32
-_MOST_DRAFT_STATES = 64  # a recurrent draft model takes two for each sequence that it drafts for
+_STATES_PER_REQUEST = 3  # its running state, and snapshots of its prompt and of its reply
+_MIN_STATES, _SPARE_STATES = 16, 32
+_MAX_DRAFT_STATES = 64  # a recurrent draft model takes two for each sequence that it drafts for
 
 
 class PoolSizes:
-    """A rank's caches, by the tokens in the KV pool.
+    """The sizes of a rank's caches, as functions of the number of tokens in the KV pool.
 
-    Recurrent states get as much memory as the pool, within bounds that follow from how many
-    requests may run.
+    Recurrent states get as much memory as the KV pool, within bounds set by --max-running-requests.
     """
 
     def __init__(self, plan: LoadPlan, config: RankConfig) -> None:
-        self.per_token, self._drafted = plan.kv_bytes_per_token(), config.draft_tokens
+        self.per_token, self._draft_tokens = plan.kv_bytes_per_token(), config.draft_tokens
         self._draft_bytes = 0
         if plan.draft and (slots := draft_state_slots(plan, config)):
             spec = ModelSpec(plan.draft.config, 0, config.tp_size)
@@ -40,9 +39,11 @@ class PoolSizes:
     def state_slots(self, tokens: int) -> int:
         if not self._per_state:
             return 0
-        busy = _STATES_PER_REQUEST * self._requests
+        needed = _STATES_PER_REQUEST * self._requests
         slots = tokens * self.per_token // self._per_state
-        return max(min(busy, _FEWEST_STATES), min(slots, busy + _SPARE_STATES)) + self._drafted
+        return (
+            max(min(needed, _MIN_STATES), min(slots, needed + _SPARE_STATES)) + self._draft_tokens
+        )
 
     def state_bytes(self, tokens: int) -> int:
         return (self.state_slots(tokens) + RESERVED_STATES) * self._per_state + self._draft_bytes
@@ -56,52 +57,65 @@ class PoolSizes:
 
 def draft_state_slots(plan: LoadPlan, config: RankConfig) -> int:
     is_recurrent = plan.draft is not None and plan.draft.config.delta_net is not None
-    return min(2 * config.max_running_requests, _MOST_DRAFT_STATES) * is_recurrent
+    return min(2 * config.max_running_requests, _MAX_DRAFT_STATES) * is_recurrent
 
 
-def size_pool(plan: LoadPlan, config: RankConfig, weight_bytes: int, device: Device) -> int:
-    """Tokens in the pool, the same on every rank. Call it before the weights take their memory."""
-    wanted = config.max_total_tokens
+def budget(
+    config: RankConfig,
+    device: Device,
+    weights: int = 0,
+    working: int = 0,
+    context: int | None = None,
+) -> KVBudget:
+    """Ask the device what is left for a KV pool. Without `context`, no default limit applies."""
+    request = KVBudgetRequest(
+        weights=weights,
+        context=context or 0,
+        mem_fraction_static=config.mem_fraction_static,
+        gpu_memory_utilization=config.gpu_memory_utilization,
+        working=working,
+        has_explicit_size=context is None or config.max_total_tokens is not None,
+        host_free=config.host_memory // config.local_size,
+        host_reserve=RUNTIME_BYTES,
+    )
+    return device.kv_budget(request)
+
+
+def size_pool(
+    plan: LoadPlan, config: RankConfig, weight_bytes: int, device: Device, across_ranks: bool = True
+) -> int:
+    """Choose the number of tokens in the KV pool. Call this before allocating the weights.
+
+    With `across_ranks`, a collective gives every rank the size that fits on all of them.
+    """
+    wanted, requests = config.max_total_tokens, config.max_running_requests
     context = config.context_length or plan.config.max_positions
-    state = request_state_bytes(
-        config.max_running_requests, min(context, wanted or context), plan.config.vocab_size
+    state = request_state_bytes(requests, min(context, wanted or context), plan.config.vocab_size)
+    sizes, working = PoolSizes(plan, config), working_bytes(plan, config, context)
+    free, room, remedy = budget(
+        config, device, weight_bytes + state, working, sizes.nbytes(context)
     )
-    sizes = PoolSizes(plan, config)
-    free, budget, remedy = device.kv_budget(
-        KVBudgetRequest(
-            weights=weight_bytes + state,
-            context=sizes.nbytes(context),
-            mem_fraction_static=config.mem_fraction_static,
-            gpu_memory_utilization=config.gpu_memory_utilization,
-            working=_working_bytes(plan, config, context),
-            has_explicit_size=wanted is not None,
-            host_free=config.host_memory // config.local_size,
-            host_reserve=RUNTIME_BYTES,
-        )
-    )
-    fits = device.group.all_reduce_min(sizes.tokens_within(int(budget)))
+    fits = sizes.tokens_within(int(room))
+    if across_ranks:
+        fits = device.group.all_reduce_min(fits)
     tokens = (wanted or fits) // PAGE_SIZE * PAGE_SIZE
     if not PAGE_SIZE <= tokens <= fits:
         pool = f"--max-total-tokens {wanted}" if wanted else "a KV pool"
         state += sizes.state_bytes(max(tokens, 0))
         raise LaunchError(
-            f"Too little memory: {format_bytes(free)} is free to each rank, the weights take "
-            f"{format_bytes(weight_bytes)}, --max-running-requests "
-            f"{config.max_running_requests} takes {format_bytes(state)}, "
-            f"and that leaves no room for {pool} "
+            f"Too little memory: each rank has {format_bytes(free)} free, the weights take "
+            f"{format_bytes(weight_bytes)}, and --max-running-requests {requests} takes "
+            f"{format_bytes(state)}. That leaves no room for {pool} "
             f"({format_bytes(sizes.per_token)} a token). {remedy}"
         )
     return tokens
 
 
-def _working_bytes(plan: LoadPlan, config: RankConfig, context: int) -> int:
-    """A generous bound on one step's activations, and on the sampler's copies of its logits."""
-    model = plan.config
-    tokens = (
-        config.chunked_prefill_size
-        + config.max_running_requests
-        + context * config.disable_chunked_prefill
-    )
+def working_bytes(plan: LoadPlan, config: RankConfig, context: int) -> int:
+    """Estimate generously one step's activations, and the sampler's copies of its logits."""
+    model, tokens = plan.config, config.chunked_prefill_size + config.max_running_requests
+    if config.disable_chunked_prefill:
+        tokens += context
     width = 8 * model.hidden_size + 4 * model.intermediate_size // config.tp_size
     if experts := model.experts:
         inner = experts.top_k * experts.width + experts.shared_width
@@ -109,21 +123,18 @@ def _working_bytes(plan: LoadPlan, config: RankConfig, context: int) -> int:
     if net := model.delta_net:  # its projections, and their float32 copies
         width += 6 * net.channels // config.tp_size
     activations = tokens * width * torch_dtype(plan.dtype).itemsize
-    return (
-        activations + (config.max_running_requests + config.draft_tokens) * model.vocab_size * 8 * 4
-    )
+    logits_rows = config.max_running_requests + config.draft_tokens
+    return activations + logits_rows * model.vocab_size * 8 * 4
 
 
 def fit_context(plan: LoadPlan, config: RankConfig, kv_tokens: int) -> int:
     if config.context_length is None:
         return min(plan.config.max_positions, kv_tokens)
     if config.context_length > kv_tokens:
-        share = (
-            "--gpu-memory-utilization" if config.gpu_memory_utilization else "--mem-fraction-static"
-        )
+        flag = "gpu-memory-utilization" if config.gpu_memory_utilization else "mem-fraction-static"
         raise LaunchError(
             f"--context-length {config.context_length} does not fit the KV pool of {kv_tokens} "
-            f"tokens. Lower it, or raise --max-total-tokens or {share}."
+            f"tokens. Lower it, or raise --max-total-tokens or --{flag}."
         )
     return config.context_length
 
@@ -136,7 +147,7 @@ def allocate_pool(spec: ModelSpec, dtype: str, kv_tokens: int, device: Device) -
 
 
 def allocate_states(spec: ModelSpec, slots: int, device: Device) -> dict[int, Tensor]:
-    """By the index of each recurrent layer."""
+    """Allocate the state slots of each recurrent layer, by the layer's index."""
     return {
         layer: device.zeros((slots + RESERVED_STATES, cache.size), torch_dtype("float32"))
         for layer, cache in enumerate(spec.caches())

@@ -1,18 +1,19 @@
-"""Imports torch without the parts that a server never calls: a third of its import time.
+"""Imports torch without the modules that a server never calls, which saves a third of the time.
 
-Each gets a placeholder. Looking inside any of them later imports them all, in torch's own order,
-because its circular imports hold up in no other. Even so, `torch.compile` and `torch.Generator()`
-do not work afterwards: run any new use of torch in a real rank, and not only in a test's process.
+Each of those modules gets a placeholder. Accessing any of them later imports them all, in torch's
+own order, because its circular imports work in no other. Even so, `torch.compile` and
+`torch.Generator()` stay broken, so test any new use of torch in a real rank.
 """
 
 import os
 import sys
+from functools import partial
 from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-WHOLE_TORCH = "_LAUNCH_SERVER_WHOLE_TORCH"  # a variable that tells a rank not to do this
-FAILURE = "_LAUNCH_SERVER_LEAN_TORCH_FAILURE"  # a variable with the error that made a rank give up
+WHOLE_TORCH = "_LAUNCH_SERVER_WHOLE_TORCH"  # set it to make a rank import all of torch
+FAILURE = "_LAUNCH_SERVER_LEAN_TORCH_FAILURE"  # the error that made a rank do so
 
 # Each module, and the names that `torch/__init__.py` takes from it.
 DEFERRED = {
@@ -36,10 +37,11 @@ _GPU_OVERRIDES = "torch._native"  # newer versions import it only to replace som
 
 
 def import_torch() -> None:
-    """May raise anything, under a torch whose imports are arranged in another way."""
+    """Import torch. This may raise any exception if a version of torch orders its imports anew."""
     placeholders = {name: ModuleType(name) for name in DEFERRED}
     for name, placeholder in placeholders.items():
-        vars(placeholder).update({each: _forwarder(placeholder, each) for each in DEFERRED[name]})
+        for function in DEFERRED[name]:
+            setattr(placeholder, function, partial(_call_real, placeholder, function))
     sys.modules.update(placeholders)
     sys.modules[_GPU_OVERRIDES] = ModuleType(_GPU_OVERRIDES)
     import_module("torch")
@@ -51,7 +53,7 @@ def import_torch() -> None:
 
 
 def warnings() -> list[str]:
-    """For the log, if this rank had to start over."""
+    """Return a warning for the log if the lean import failed and this rank restarted."""
     if (error := os.environ.get(FAILURE)) is None:
         return []
     return [f"All of torch was imported, which slows the start: its lean import raised {error}"]
@@ -74,8 +76,5 @@ def _real(placeholder: ModuleType) -> ModuleType:
     return import_module(placeholder.__name__)
 
 
-def _forwarder(placeholder: ModuleType, name: str) -> Any:
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        return getattr(_real(placeholder), name)(*args, **kwargs)
-
-    return forward
+def _call_real(placeholder: ModuleType, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(_real(placeholder), name)(*args, **kwargs)

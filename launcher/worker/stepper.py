@@ -1,4 +1,6 @@
-"""A rank's part in generation: requests in, steps through the model, tokens out."""
+"""Connects one model's engine to the rank's channels. The worker's loop calls it."""
+
+from collections.abc import Mapping
 
 from launcher.ipc.channel import SlotChannel
 from launcher.ipc.messages import RankConfig
@@ -6,35 +8,26 @@ from launcher.worker.loaded_model import LoadedModel
 from server.core.config import PAGE_SIZE
 from server.core.protocol import Abort, FlushCache, Output, StepResult, Submit
 from server.engine.batch import SchedulerOutput
-from server.engine.core import EngineCore, Launch, Launched, Masks
+from server.engine.core import EngineCore, Executor
+from server.engine.outputs import StepOutputs
+from server.engine.runner import ForwardOutputs, ModelRunner
 from server.engine.scheduler import Scheduler
 
 
 def make_core(
-    loaded: LoadedModel, config: RankConfig, scheduler: Scheduler, launch: Launch
+    loaded: LoadedModel, config: RankConfig, scheduler: Scheduler, executor: Executor
 ) -> EngineCore:
-    run_ahead, most = loaded.runner.is_asynchronous, config.draft_tokens
-    if not most:
-        return EngineCore(scheduler, launch, run_ahead=run_ahead)
-    from server.engine.speculation.core import Drafter, SpeculativeCore
-
-    drafter: Drafter
-    if loaded.draft is None:
-        from server.engine.speculation.ngram import NgramDrafter
-
-        drafter = NgramDrafter(most)
-    else:
-        from server.engine.speculation.model import ModelDrafter
-
-        drafter = ModelDrafter(
-            loaded.draft, launch, max_tokens=most, chunked_prefill_size=config.chunked_prefill_size
-        )
-    max_rows = config.cuda_graph_max_bs or config.max_running_requests + most
-    return SpeculativeCore(scheduler, launch, drafter, run_ahead=run_ahead, max_rows=max_rows)
+    run_ahead = loaded.runner.is_asynchronous
+    if loaded.speculation is None or not config.draft_tokens:
+        return EngineCore(scheduler, executor, run_ahead=run_ahead)
+    return loaded.speculation.make_core(config, scheduler, executor, run_ahead=run_ahead)
 
 
 class Stepper:
-    """Only rank 0 schedules. The others launch the batches that it sends them, and read nothing."""
+    """Only rank 0 schedules. The other ranks run the batches that it broadcasts, and read nothing.
+
+    This is the core's `Executor`. The core outlives a release, and so holds no runner itself.
+    """
 
     def __init__(self, rank: int, front: SlotChannel, followers: list[SlotChannel]) -> None:
         self._rank, self._front, self._followers = rank, front, followers
@@ -48,7 +41,7 @@ class Stepper:
 
     @property
     def kv_tokens(self) -> int | None:
-        """The first model's pool size, which later ones keep so that the context length holds."""
+        """The first load's pool size. Later loads keep it, so that the context length holds."""
         return self._core.scheduler.pool.size * PAGE_SIZE if self._core else None
 
     def attach(self, loaded: LoadedModel, config: RankConfig) -> None:
@@ -66,55 +59,71 @@ class Stepper:
                 seed=config.seed,
                 state_slots=loaded.state_slots,
             )
-            self._core = make_core(loaded, config, scheduler, self._launch)
+            self._core = make_core(loaded, config, scheduler, self)
 
     def release(self) -> None:
-        """Lets go of the model, and of the prefixes that were cached in its pool."""
+        """Drop the model, and the prefixes that were cached in its KV pool."""
         self._loaded = None
         if self._core is not None:
             self._core.flush()
 
     def handle(self, message: Submit | Abort | FlushCache | SchedulerOutput) -> None:
-        match message, self._core and self._core.scheduler:
-            case SchedulerOutput(), _:
-                self._launch(message)
-            case Submit(), Scheduler() as scheduler:
-                scheduler.submit(message)
-            case Abort(id), Scheduler() as scheduler:
-                scheduler.remove(id)
+        match message:
+            case SchedulerOutput(for_draft=True):
+                self.launch_draft(message)
+            case SchedulerOutput():
+                self.sample(self.launch(message), {})
+            case Submit() if self._core:
+                self._core.scheduler.submit(message)
+            case Abort(id) if self._core:
+                self._core.scheduler.remove(id)
                 self.publish([])
-            case FlushCache(), _ if self._core is not None:
+            case FlushCache() if self._core:
                 self._core.flush()
 
     def step(self) -> None:
-        """Call it while `busy`."""
+        """Run one engine step. Call this while `busy`."""
         assert self._core is not None
         self._deliver(self._core.step())
 
     def finish_in_flight(self) -> None:
-        """Leaves no step in flight. Call it before anything else touches the model.
+        """Wait until no step is in flight. Call this before anything else touches the model.
 
-        The front may see no request running while the device is still at work on one that stopped.
+        The device may still be running a request that the front has already seen stop.
         """
         if self._has_launched:
-            assert self._core is not None and self._loaded is not None
+            assert self._core is not None
             self._deliver(self._core.finish())
-            self._loaded.runner.synchronize()
+            self._runner.device.synchronize()
             self._has_launched = False
 
     def publish(self, outputs: list[Output]) -> None:
         if self._rank == 0 and self._core is not None:
             self._front.send(StepResult(outputs, self._core.stats()))
 
-    def _deliver(self, outputs: list[Output] | None) -> None:
-        if outputs is not None:
-            assert self._loaded is not None
-            self._loaded.mapped.check_unchanged()  # before any token of this step leaves
-            self.publish(outputs)
+    def launch(self, batch: SchedulerOutput) -> ForwardOutputs:
+        self._broadcast(batch)
+        return self._runner.launch(batch)
 
-    def _launch(self, batch: SchedulerOutput, masks: Masks | None = None) -> Launched:
+    def sample(self, outputs: ForwardOutputs, masks: Mapping[int, list[bytes]]) -> StepOutputs:
+        return self._runner.sample(outputs, masks)
+
+    def launch_draft(self, batch: SchedulerOutput) -> StepOutputs:
+        self._broadcast(batch)
+        return self._runner.launch_draft(batch)
+
+    @property
+    def _runner(self) -> ModelRunner:
         assert self._loaded is not None
+        return self._loaded.runner
+
+    def _broadcast(self, batch: SchedulerOutput) -> None:
         for follower in self._followers:
             follower.send(batch)
         self._has_launched = True
-        return self._loaded.runner.launch(batch, masks)
+
+    def _deliver(self, outputs: list[Output] | None) -> None:
+        if outputs is not None:
+            assert self._loaded is not None
+            self._loaded.mapped.check_unchanged()  # before any token of this step is sent
+            self.publish(outputs)

@@ -1,4 +1,4 @@
-"""The architecture of a model, free of any file format's spelling. Never imports torch."""
+"""A model's architecture, independent of any checkpoint format. This does not import torch."""
 
 from typing import Literal
 
@@ -21,32 +21,32 @@ class RopeConfig(Struct, frozen=True, kw_only=True):
     beta_slow: float = 1.0  # yarn
     truncate: bool = True  # yarn
     attention_factor: float = 1.0  # scales cos and sin; only yarn sets it
-    fraction: float = 1.0  # of each head's dimensions, from the first, that turn
+    fraction: float = 1.0  # the share of each head's dimensions, from the first, that rotate
 
 
 class ExpertsConfig(Struct, frozen=True, kw_only=True):
     count: int
     top_k: int  # the experts that each token uses
-    width: int
-    shared_width: int = 0  # of one more expert, which every token uses
-    normalizes: bool = False  # the chosen experts' shares add up to 1
+    width: int  # each expert's intermediate size
+    shared_width: int = 0  # that of the shared expert, which every token uses
+    normalizes: bool = False  # the chosen experts' weights are scaled to sum to 1
     layers: tuple[int, ...] = ()  # the others have a dense MLP
 
 
 class DeltaNetConfig(Struct, frozen=True, kw_only=True):
-    key_heads: int  # each serves an equal run of the value heads
+    key_heads: int  # each serves an equal number of consecutive value heads
     value_heads: int
     key_dim: int
     value_dim: int
-    taps: int  # of the convolution
-    # The projections give each key head's q, k, v and z together, and likewise its b and a.
-    # Otherwise they give every q, then every k, and so on.
+    taps: int  # the convolution's kernel size
+    # If true, the projections put each key head's q, k, v and z together, and likewise its b and
+    # a. Otherwise they have every q, then every k, and so on.
     grouped: bool = False
     layers: tuple[int, ...] = ()  # the others have attention
 
     @property
     def channels(self) -> int:
-        """Of the convolution: every q, every k, and then every v."""
+        """The convolution's channels: every q, then every k, then every v."""
         return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
 
@@ -73,7 +73,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     tied_head: bool = False
     experts: ExpertsConfig | None = None
     delta_net: DeltaNetConfig | None = None
-    # By layer, if any has one: the most tokens that a query sees, its own included. 0 is all.
+    # Each layer's sliding window, including the query's own token, or 0. Empty if no layer has one.
     windows: tuple[int, ...] = ()
     # What follows the last norm: logits for each token, a classifier's one score, or nothing.
     head: Literal["tokens", "score", "none"] = "tokens"
@@ -83,17 +83,17 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
         return int(self.head_dim * self.rope.fraction)
 
     def local_heads(self, tp_size: int) -> tuple[int, int]:
-        """Query and KV heads on each rank. With too few KV heads, ranks hold copies of one."""
+        """Return each rank's query and KV heads. KV heads are replicated if there are too few."""
         return self.num_heads // tp_size, max(1, self.num_kv_heads // tp_size)
 
 
 class PoolingTask(Struct, frozen=True, kw_only=True):
-    """How an embedding model's or a reranker's folder says to use it. Only the front reads it."""
+    """How to use an embedding model or a reranker, from its checkpoint. Only the front reads it."""
 
     kind: Literal["embed", "rerank"]
     pooling: Pooling = "lasttoken"
     normalize: bool = True
-    dimensions: int | None = None  # a vector is cut to these, after it is normalized
+    dimensions: int | None = None  # a vector is truncated to this size after it is normalized
     prompts: dict[str, str] = {}  # instructions, by name
     default_prompt: str = ""
     uses_chat_template: bool = False
@@ -103,6 +103,6 @@ class PoolingTask(Struct, frozen=True, kw_only=True):
 
 
 def shard(size: int, rank: int, tp_size: int) -> tuple[int, int]:
-    """A rank's range of the vocabulary or of the MLP's width. The last may be shorter."""
+    """Return a rank's range of the vocabulary or the MLP's width. The last may be shorter."""
     width = -(-size // tp_size)
     return min(rank * width, size), min((rank + 1) * width, size)

@@ -7,7 +7,8 @@ not import torch.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 if TYPE_CHECKING:
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from server.core.kernels import Kernels, Recorder
+    from server.core.sampler import Sampler, SamplerLimits
 
 TRANSFER_BYTES = 16 << 20  # the most that a `WeightUploader` takes in one call
 
@@ -33,6 +35,19 @@ class ProcessGroup(Protocol):
 
     def all_gather_columns(self, x: Tensor, total: int) -> Tensor:
         """Concatenate each rank's `shard` of `total` columns."""
+
+
+class HostArrays:
+    """Everything that one step uploads. Each name must be unique across both dictionaries."""
+
+    def __init__(self) -> None:
+        self.int32: dict[str, Sequence[int]] = {}
+        self.float64: dict[str, Sequence[float]] = {}
+
+
+class ReadBack(Protocol):
+    def wait(self) -> list[array[Any]]:
+        """Return each tensor's values, flattened. This does not wait for work launched later."""
 
 
 class KVBudgetRequest(NamedTuple):
@@ -107,16 +122,34 @@ class Device(ABC):
         return WeightUploader()
 
     @abstractmethod
-    def upload(self, host: Tensor) -> Tensor: ...
+    def sampler(self, limits: SamplerLimits) -> Sampler: ...
 
     @abstractmethod
-    def read_back(self, tensor: Tensor) -> Callable[[], Tensor]: ...
+    def upload(self, arrays: HostArrays) -> dict[str, Tensor]:
+        """Copy all the arrays to the device in one transfer, without waiting for earlier work."""
 
     @abstractmethod
-    def argmax(self, logits: Tensor) -> Tensor: ...
+    def to_device(self, host: Tensor) -> Tensor:
+        """Copy one tensor to the device, without waiting for earlier work."""
 
     @abstractmethod
-    def masker(self, masks: dict[int, bytes]) -> Callable[[Tensor], None]: ...
+    def read_back(self, tensors: Sequence[Tensor]) -> ReadBack:
+        """Start one transfer of these int32 and float32 tensors to the host."""
+
+    @abstractmethod
+    def int_zeros(self, *shape: int) -> Tensor: ...
+
+    @abstractmethod
+    def gather(self, source: Tensor, rows: Tensor) -> Tensor:
+        """Return a copy of `source[rows]`."""
+
+    @abstractmethod
+    def scatter(self, target: Tensor, indices: tuple[Tensor, ...], values: Tensor) -> None:
+        """Assign `target[indices] = values`, in the target's dtype."""
+
+    @abstractmethod
+    def sum_rows(self, x: Tensor, counts: list[int]) -> Tensor:
+        """Split the rows of `x` into groups of these sizes, and sum each group."""
 
     def enter_thread(self) -> None:  # noqa: B027
         """Prepare the calling thread to use the device. Every new thread calls this first."""

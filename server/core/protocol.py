@@ -1,4 +1,4 @@
-"""What the front and the engine say to each other about requests."""
+"""The messages about requests that pass between the front, the engine and the grammar process."""
 
 import struct
 from collections.abc import Iterator
@@ -13,9 +13,9 @@ Logprob = tuple[float, int]  # (log-probability, token id)
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
-    """Checked by the front: the engine trusts every range and id."""
+    """The front has validated these, so the engine trusts every range and id."""
 
-    max_new_tokens: int = 128  # already cut to the room left in the context; may be 0
+    max_new_tokens: int = 128  # already limited to what fits the context; may be 0
     min_new_tokens: int = 0
     temperature: float = 1.0
     top_p: float = 1.0
@@ -24,7 +24,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     repetition_penalty: float = 1.0
-    stop_token_ids: tuple[int, ...] = ()  # with the model's end tokens, unless they are ignored
+    stop_token_ids: tuple[int, ...] = ()  # includes the model's end tokens, unless ignored
     seed: int | None = None  # fits 64 bits
     logit_bias: tuple[tuple[int, float], ...] = ()
 
@@ -42,14 +42,14 @@ class Submit(Struct, frozen=True, kw_only=True, tag=True):
     id: int
     prompt: list[int]
     sampling: Sampling
-    logprobs: int | None = None  # how many alternatives to report; None reports no logprob at all
+    logprobs: int | None = None  # how many top tokens to report; None reports no logprobs
     prompt_logprobs_from: int | None = None  # first prompt position to score, at least 1
-    token_ids_logprob: tuple[int, ...] = ()  # with `logprobs`: these follow the alternatives
+    token_ids_logprob: tuple[int, ...] = ()  # with `logprobs`: reported after the top tokens
     grammar: Grammar | None = None
-    cache_salt: str = ""  # only sequences with the same one share pages
+    cache_salt: str = ""  # only sequences with the same salt share pages
     priority: int = 0
-    pooling: Pooling | None = None  # for a model with no head for tokens, which makes none
-    adapter: int = 0  # the id of a loaded one, which no other ever has; 0 is none
+    pooling: Pooling | None = None  # for a model that generates no tokens
+    adapter: int = 0  # a loaded adapter's id, which is never reused; 0 for none
 
 
 class Abort(Struct, frozen=True, tag=True):
@@ -63,14 +63,14 @@ class FlushCache(Struct, frozen=True, tag=True):
 class MaskRequest(Struct, frozen=True, array_like=True):
     """From the engine to the grammar process."""
 
-    # A sequence, its grammar's handle, its new tokens, and its draft.
+    # For each sequence: its id, its grammar's handle, its new tokens, and its draft.
     rows: list[tuple[int, int, list[int], list[int]]]
     ended: list[int]  # sequences to forget
 
 
 class MaskReply(Struct, frozen=True, array_like=True):
-    # For each row with no error: a bit for each token, least significant first. One more such mask
-    # follows for each token of the draft, as far as the grammar takes it.
+    # For each row without an error, a mask with a bit for each token, least significant first.
+    # One more mask follows for each token of the draft that the grammar accepts.
     masks: list[list[bytes]]
     errors: dict[int, str]  # by sequence
 
@@ -81,7 +81,7 @@ class TokenLogprobs(Struct, frozen=True, array_like=True):
 
 
 class PackedLogprobs(Struct, array_like=True):
-    """Many tokens' logprobs, at 8 bytes for each entry. As Python objects they take about 130."""
+    """Many tokens' logprobs, at 8 bytes for each entry. A Python tuple would take about 130."""
 
     top_count: int = 0  # alternatives for each token
     rows: bytearray = bytearray()  # float32 logprob, then each alternative's float32 and int32
@@ -98,12 +98,12 @@ class PackedLogprobs(Struct, array_like=True):
             yield TokenLogprobs(row[0], list(zip(row[1::2], row[2::2], strict=True)))
 
     def chosen(self) -> Iterator[float]:
-        """Each token's own logprob, without the cost of its alternatives."""
+        """Yield each token's own logprob, without unpacking its alternatives."""
         return chain.from_iterable(struct.iter_unpack(f"=f{8 * self.top_count}x", self.rows))
 
 
 class Output(Struct, omit_defaults=True, gc=False):
-    """What one step gave one sequence. An output with `finish` set is its last."""
+    """One step's output for one sequence. The last output has `finish` set."""
 
     id: int
     token: int | None = None  # absent when no token was asked for, and with an error
@@ -120,9 +120,9 @@ class Output(Struct, omit_defaults=True, gc=False):
 
 
 class DraftStats(Struct, frozen=True, array_like=True):
-    drafted: int = 0  # tokens that were checked; this and the next only grow
+    drafted: int = 0  # tokens that were verified; this and the next are counters
     accepted: int = 0
-    length: float = 0.0  # tokens drafted for a sequence in a step, of late
+    length: float = 0.0  # the recent mean length of a draft
     acceptance: float = 0.0  # the share of those that were accepted
 
 
@@ -131,13 +131,13 @@ class EngineStats(Struct, frozen=True, array_like=True):
     queued: int = 0
     kv_tokens_used: int = 0  # in pages that sequences hold; cached prefixes count as free
     kv_tokens_total: int = 0
-    prefix_hit_tokens: int = 0  # this and the next only grow
+    prefix_hit_tokens: int = 0  # this and the next are counters
     preemptions: int = 0
     drafts: DraftStats | None = None  # with speculation
 
 
 class StepResult(Struct, frozen=True, tag=True):
-    """Sent after every step, with tokens or without: it is also the sign of life."""
+    """Sent after every step, even one without outputs, since it is also the heartbeat."""
 
     outputs: list[Output]
     stats: EngineStats

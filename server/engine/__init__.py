@@ -1,1 +1,1 @@
-"""Continuous batching: scheduler, KV pages, runner, graphs and sampler."""
+"""Continuous batching, without torch. To follow one step, read core, scheduler and runner."""

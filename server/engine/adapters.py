@@ -1,45 +1,44 @@
-"""Which adapter is in which slot. Each rank decides that for itself, from the batch alone."""
+"""Assigns adapters to adapter slots. Every rank makes the same choices, from the batch alone."""
+
+from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from server.core.forward_batch import ForwardBatch
+from server.core.device import HostArrays
 from server.engine.batch import Row
-from server.engine.transfer import Upload
-from server.layers.lora.slots import AdapterWeights, LoraSlots
+
+if TYPE_CHECKING:
+    from server.layers.lora.slots import AdapterWeights, LoraSlots
 
 
 class AdapterCache:
-    """The device runs in order, so a slot may be written while the last step still has it."""
+    """The device runs work in order, so a slot may be rewritten while a step in flight uses it."""
 
     def __init__(self, slots: LoraSlots, find: Callable[[int], AdapterWeights]) -> None:
         self.slots, self.find = slots, find
-        self._placed: OrderedDict[int, int] = OrderedDict()  # slots by adapter; LRU first
+        self._assigned: OrderedDict[int, int] = OrderedDict()  # adapter to slot, LRU first
 
     def assign_slots(self, adapters: Sequence[int]) -> list[int]:
-        """The slot of each, or 0 for 0. One that has none takes the least recently used."""
-        placed, wanted = self._placed, dict.fromkeys(filter(None, adapters))
-        assert len(wanted) <= self.slots.count
-        for adapter in filter(placed.__contains__, wanted):
-            placed.move_to_end(adapter)
-        for adapter in [each for each in wanted if each not in placed]:
-            if len(placed) == self.slots.count:
-                placed.popitem(last=False)
-            slot = min({*range(1, self.slots.count + 1)}.difference(placed.values()))
-            self.slots.write(slot, self.find(adapter))
-            placed[adapter] = slot
-        return [placed.get(adapter, 0) for adapter in adapters]
+        """Return each adapter's slot, evicting the least recently used. Adapter 0 has slot 0."""
+        assigned, needed = self._assigned, dict.fromkeys(filter(None, adapters))
+        assert len(needed) <= self.slots.count
+        for adapter in filter(assigned.__contains__, needed):
+            assigned.move_to_end(adapter)
+        for adapter in [adapter for adapter in needed if adapter not in assigned]:
+            if len(assigned) == self.slots.count:
+                assigned.popitem(last=False)
+            adapter_slot = min({*range(1, self.slots.count + 1)}.difference(assigned.values()))
+            self.slots.write(adapter_slot, self.find(adapter))
+            assigned[adapter] = adapter_slot
+        return [assigned.get(adapter, 0) for adapter in adapters]
 
-    def forget(self, adapter: int) -> None:
-        self._placed.pop(adapter, None)
+    def evict(self, adapter: int) -> None:
+        self._assigned.pop(adapter, None)
 
-    def stage(
-        self, rows: list[Row], inputs: Callable[[], ForwardBatch], upload: Upload
-    ) -> Callable[[], ForwardBatch]:
-        """The result gives those inputs, with each token's slot."""
-        slots = self.assign_slots([row.adapter for row in rows])
-        if not any(slots):
-            return inputs
-        by_token = upload.ints([s for s, row in zip(slots, rows, strict=True) for _ in row.tokens])
-        return lambda: replace(inputs(), adapter_slots=by_token())
+    def prepare(self, rows: list[Row], arrays: HostArrays) -> None:
+        """Add each token's adapter slot to the step's upload, if any row has an adapter."""
+        if any(slots := self.assign_slots([row.adapter for row in rows])):
+            pairs = zip(slots, rows, strict=True)
+            arrays.int32["adapter_slots"] = [slot for slot, row in pairs for _ in row.tokens]

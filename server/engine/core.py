@@ -1,86 +1,93 @@
-"""The engine's step: schedule, launch, finish."""
+"""One engine step: schedule, launch the model, sample, finish. Rank 0's `Stepper` calls it."""
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Mapping
 from typing import Protocol
 
 from server.core.protocol import EngineStats, Output
 from server.engine.batch import RowResult, SchedulerOutput
-from server.engine.sampling.masks import MaskClient
+from server.engine.masks import MaskClient
+from server.engine.outputs import StepOutputs
+from server.engine.runner import ForwardOutputs
 from server.engine.scheduler import Scheduler
 from server.engine.sequence import Sequence
 
-Launched = Callable[[], list[RowResult]]  # waits for a step, and gives its results
-# Waits for the tokens that grammars allow, one bit for each, and gives them by request index: a
-# mask for each of its rows in turn, but for those of a draft that the grammar has cut.
-Masks = Callable[[], dict[int, list[bytes]]]
 
+class Executor(Protocol):
+    """Runs batches on every rank. `ModelRunner` describes the methods, and is one for one rank."""
 
-class Launch(Protocol):
-    def __call__(self, batch: SchedulerOutput, masks: Masks | None = None, /) -> Launched:
-        """It calls `masks` once, after it has launched the model and before the sampler."""
+    def launch(self, batch: SchedulerOutput) -> ForwardOutputs: ...
+
+    def sample(self, outputs: ForwardOutputs, masks: Mapping[int, list[bytes]]) -> StepOutputs: ...
+
+    def launch_draft(self, batch: SchedulerOutput) -> StepOutputs: ...
 
 
 class EngineCore:
-    def __init__(self, scheduler: Scheduler, launch: Launch, *, run_ahead: bool) -> None:
-        """With `run_ahead`, a step is launched before the last one's tokens are read."""
+    """With `run_ahead`, one step stays in flight between calls. Without it, none does."""
+
+    def __init__(self, scheduler: Scheduler, executor: Executor, *, run_ahead: bool) -> None:
         self.scheduler = scheduler
-        self._launch, self._run_ahead = launch, run_ahead
-        self._launched: list[Launched] = []
-        self._masks = MaskClient()
+        self._executor, self._run_ahead = executor, run_ahead
+        self._in_flight: deque[StepOutputs] = deque()
+        self._mask_client = MaskClient()
 
     def stats(self) -> EngineStats:
         return self.scheduler.stats()
 
     def flush(self) -> None:
-        """Forgets every cached prefix."""
+        """Drop every cached prefix."""
         self.scheduler.flush()
 
     def step(self) -> list[Output] | None:
-        """The outputs of the step that this call finished, or None if it only launched one."""
-        if (batch := self.scheduler.schedule()) is not None:
-            if constrained := self.scheduler.constrained():
-                return self._step_with_masks(batch, constrained)
-            self._launched.append(self._launch(batch))
-            if self._run_ahead and len(self._launched) == 1:
-                return None
+        """Launch the next step and finish the oldest. Return None if no step has finished."""
+        if (batch := self.scheduler.schedule()) is None:
+            return self.finish()
+        if constrained := self.scheduler.constrained_sequences():
+            return self._step_with_grammars(batch, constrained)
+        forward_outputs = self._launch(batch)
+        self._in_flight.append(self._executor.sample(forward_outputs, {}))
+        if self._run_ahead and len(self._in_flight) == 1:
+            return None
         return self.finish()
 
     def finish(self) -> list[Output] | None:
-        """The outputs of the step in flight, or None if there is none."""
-        return self.scheduler.finish(self._launched.pop(0)()) if self._launched else None
+        """Wait for the oldest step in flight, if there is one, and return its outputs."""
+        return self.scheduler.finish(self._wait()) if self._in_flight else None
 
-    def _step_with_masks(
+    def _step_with_grammars(
         self, batch: SchedulerOutput, constrained: list[Sequence]
-    ) -> list[Output] | None:
-        """A mask follows from the last token, but only the sampler needs it.
+    ) -> list[Output]:
+        """Run a step in which the masks are computed while the model runs.
 
-        So the model is launched ahead as ever, and the step before is finished while it runs.
+        A mask depends on the last token, but only the sampler needs it. So the model is still
+        launched ahead, and the previous step is finished between the model and the sampler.
         """
-        scheduler, outputs = self.scheduler, list[Output]()
-        is_ahead = bool(self._launched)
+        if self._in_flight:
+            forward_outputs = self._launch(batch)
+            outputs = self.finish() or []
+            self._request_masks(constrained)
+        else:
+            self._request_masks(constrained)
+            forward_outputs, outputs = self._launch(batch), []
+        masks_by_id, failures = self._mask_client.collect()
+        for failure in failures:
+            self.scheduler.remove(failure.id)
+        masks = {}
+        for sequence in constrained:
+            if sequence_masks := masks_by_id.get(sequence.request.id):
+                masks[sequence.request_index] = sequence_masks
+                del sequence.draft[len(sequence_masks) - 1 :]  # the grammar rejects the rest
+        self._in_flight.append(self._executor.sample(forward_outputs, masks))
+        outputs += failures
+        return outputs if self._run_ahead else outputs + (self.finish() or [])
 
-        def ask() -> None:
-            self._masks.ask(
-                [*filter(scheduler.is_running, constrained)], scheduler.take_ended_matches()
-            )
+    def _request_masks(self, constrained: list[Sequence]) -> None:
+        running = list(filter(self.scheduler.is_running, constrained))
+        self._mask_client.request(running, self.scheduler.take_finished_constrained())
 
-        def masks() -> dict[int, list[bytes]]:
-            if is_ahead:
-                outputs.extend(self.finish() or ())
-                ask()
-            by_id, failures = self._masks.collect()
-            for failure in failures:
-                scheduler.remove(failure.id)
-            outputs.extend(failures)
-            found = {s: by_id[s.request.id] for s in constrained if s.request.id in by_id}
-            for sequence, own in found.items():
-                del sequence.draft[len(own) - 1 :]
-            return {sequence.index: own for sequence, own in found.items()}
+    def _launch(self, batch: SchedulerOutput) -> ForwardOutputs:
+        return self._executor.launch(batch)
 
-        if not is_ahead:
-            ask()
-        launched = self._launch(batch, masks)
-        self._launched.append(launched)
-        if not self._run_ahead:
-            outputs += self.finish() or ()
-        return outputs
+    def _wait(self) -> list[RowResult]:
+        return self._in_flight.popleft().wait()

@@ -1,131 +1,157 @@
-"""From a step's rows to the tensors that the model reads."""
+"""Turns a batch's rows into host arrays, and the uploaded arrays into a `ForwardBatch`."""
 
-from collections.abc import Callable
+from __future__ import annotations
 
-import torch
-from torch import Tensor
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+from msgspec.structs import replace
 
 from server.core.config import PAGE_SIZE
-from server.core.device import Device
+from server.core.device import Device, HostArrays
 from server.core.forward_batch import ForwardBatch, PrefillChunk, StateIndices
-from server.engine.batch import EMPTY_STATE, IN_FLIGHT, PREVIOUS_ROW, Row, SchedulerOutput
-from server.engine.transfer import Upload
+from server.engine.batch import (
+    EMPTY_STATE,
+    IN_FLIGHT,
+    PREVIOUS_ROW,
+    SCRATCH_PAGE,
+    Row,
+    SchedulerOutput,
+    StateSlots,
+)
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
-def stage_rows(
-    rows: list[Row], pages: list[list[int]], upload: Upload
-) -> Callable[[Tensor], ForwardBatch]:
-    """`pages` has all of each row's. The result makes the batch, given the rows' page table."""
-    tokens: list[int] = []
-    positions, slots, lengths, chunks = [], [], [], []
-    for row, own in zip(rows, pages, strict=True):
-        first, count = row.position, len(row.tokens)
-        if count == 1:
-            positions.append(first)
-            slots.append(own[first // PAGE_SIZE] * PAGE_SIZE + first % PAGE_SIZE)
-        else:
-            chunks.append(PrefillChunk(len(tokens), count, first + count))
-            positions += (span := range(first, first + count))
-            slots += [own[p // PAGE_SIZE] * PAGE_SIZE + p % PAGE_SIZE for p in span]
-        tokens += row.tokens
-        lengths.append(first + count)
-    a, b, c, d = map(upload.ints, (tokens, positions, slots, lengths))
-    states = _stage_states(rows, upload) if rows[0].state else lambda: None
-    run = _longest_run(rows) if rows[0].state else 1
-    if not chunks:
-        return lambda table: ForwardBatch(
-            a(),
-            b(),
-            c(),
-            d(),
-            table,
-            host_seq_lens=lengths,
-            state_indices=states(),
-            max_state_chain=run,
-        )
-    edges = [chunk.start for chunk in chunks] + [len(tokens)]
-    starts = upload.ints([edge - edges[0] for edge in edges])
-    return lambda table: ForwardBatch(
-        a(), b(), c(), d(), table, tuple(chunks), starts(), lengths, None, states(), run
-    )
+class BatchShape(NamedTuple):
+    """The parts of a `ForwardBatch` that stay on the host."""
 
-
-def _longest_run(rows: list[Row]) -> int:
-    longest = run = 1
-    for row in rows:
-        run = run + 1 if row.state and row.state.read == PREVIOUS_ROW else 1
-        longest = max(longest, run)
-    return longest
-
-
-def _stage_states(rows: list[Row], upload: Upload) -> Callable[[], StateIndices]:
-    reads, writes = [], list[int]()
-    for row in rows:
-        assert row.state is not None
-        reads.append(row.state.read)
-        first = len(writes)
-        writes += [EMPTY_STATE] * len(row.tokens)
-        for offset, slot in row.state.writes:
-            writes[first + offset] = slot
-    staged_reads, staged_writes = upload.ints(reads), upload.ints(writes)
-    return lambda: StateIndices(staged_reads(), staged_writes())
+    chunks: tuple[PrefillChunk, ...]
+    seq_lens: list[int]
+    max_pages: int
+    max_state_chain: int
 
 
 class RequestTable:
-    """Each running request's pages and last sampled token, kept on the device by its index."""
+    """Keeps each running request's pages and last sampled token on the device, by request index."""
 
-    def __init__(self, device: Device, requests: int, context_length: int) -> None:
-        self._page_table = device.zeros((requests, -(-context_length // PAGE_SIZE)), torch.int32)
-        self._last_tokens = device.zeros((requests,), torch.int32)
-        self._pages: dict[int, list[int]] = {}  # the host's copy, for the slots
+    def __init__(self, device: Device, max_running_requests: int, context_length: int) -> None:
+        self._device = device
+        self._page_table = device.int_zeros(max_running_requests, -(-context_length // PAGE_SIZE))
+        self._last_tokens = device.int_zeros(max_running_requests)
+        self._pages: dict[int, list[int]] = {}  # the host's copy, to compute the slot mapping
 
     @staticmethod
-    def nbytes(requests: int, context_length: int) -> int:
-        return 4 * requests * (-(-context_length // PAGE_SIZE) + 1)
+    def nbytes(max_running_requests: int, context_length: int) -> int:
+        return 4 * max_running_requests * (-(-context_length // PAGE_SIZE) + 1)
 
-    def stage(self, batch: SchedulerOutput, upload: Upload) -> Callable[[], ForwardBatch]:
-        """The result writes the new pages into the table, and gives the model's inputs."""
-        rows = batch.rows
+    def prepare(self, batch: SchedulerOutput, arrays: HostArrays) -> BatchShape:
+        """Record the batch's new pages, and add the model's inputs to `arrays`."""
+        rows, ints = batch.rows, arrays.int32
         for request in batch.new_requests:
             self._pages[request.index] = []
-        indices = [row.index for row in rows]
-        pages = [self._pages[index] for index in indices]
-        grown = [(row, own) for row, own in zip(rows, pages, strict=True) if row.new_pages]
-        write_pages = self._stage_pages(grown, upload) if grown else None
-        width = max(map(len, pages))
-        make_batch, staged_indices = stage_rows(rows, pages, upload), upload.ints(indices)
-        has_in_flight = any(row.tokens[0] == IN_FLIGHT for row in rows)
+        indices = ints["request_indices"] = [row.request_index for row in rows]
+        cells = []  # (request index, column, page)
+        for row in rows:
+            for page in row.new_pages:
+                pages = self._pages[row.request_index]
+                cells.append((row.request_index, len(pages), page))
+                pages.append(page)
+        if cells:
+            ints["page_requests"], ints["page_columns"], ints["pages"] = zip(*cells, strict=True)
+        # Such rows have one token and come first, so a row's number is also its token's index.
+        if in_flight := [number for number, row in enumerate(rows) if row.tokens[0] == IN_FLIGHT]:
+            ints["in_flight_rows"] = in_flight
+            ints["in_flight_requests"] = [indices[number] for number in in_flight]
+        return _add_rows(rows, [self._pages[index] for index in indices], arrays)
 
-        def inputs() -> ForwardBatch:
-            if write_pages:
-                write_pages()
-            # Past its own pages a row has an earlier request's, which its length keeps unread.
-            inputs = make_batch(self._page_table[:, :width].index_select(0, staged_indices()))
-            if has_in_flight:  # only in rows of one token, which come first
-                tokens = inputs.input_ids[: len(rows)]
-                last = self._last_tokens.index_select(0, staged_indices())
-                torch.where(tokens == IN_FLIGHT, last, tokens, out=tokens)
-            return inputs
+    def forward_batch(self, shape: BatchShape, tensors: Mapping[str, Tensor]) -> ForwardBatch:
+        """Write the uploaded pages into the table, and assemble the model's inputs."""
+        device = self._device
+        if "pages" in tensors:
+            cells = tensors["page_requests"], tensors["page_columns"]
+            device.scatter(self._page_table, cells, tensors["pages"])
+        if "in_flight_rows" in tensors:
+            tokens = device.gather(self._last_tokens, tensors["in_flight_requests"])
+            device.scatter(tensors["input_ids"], (tensors["in_flight_rows"],), tokens)
+        # Past its own pages a row has an earlier request's, which `seq_lens` keeps unread.
+        table = device.gather(self._page_table[:, : shape.max_pages], tensors["request_indices"])
+        return _assemble(shape, tensors, table)
 
-        return inputs
+    def slot(self, request_index: int, position: int) -> int:
+        return self._pages[request_index][position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE
 
-    def slot(self, index: int, position: int) -> int:
-        return self._pages[index][position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE
+    def keep_tokens(self, request_indices: Tensor, tokens: Tensor) -> None:
+        """Store sampled tokens for the next batch's `IN_FLIGHT` rows."""
+        self._device.scatter(self._last_tokens, (request_indices,), tokens)
 
-    def keep_tokens(self, indices: Tensor, tokens: Tensor) -> None:
-        """For the next step's `IN_FLIGHT` rows."""
-        self._last_tokens[indices] = tokens
 
-    def _stage_pages(
-        self, grown: list[tuple[Row, list[int]]], upload: Upload
-    ) -> Callable[[], object]:
-        indices: list[int] = []
-        columns: list[int] = []
-        pages: list[int] = []
-        for row, own in grown:
-            indices += [row.index] * len(row.new_pages)
-            columns += range(len(own), len(own) + len(row.new_pages))
-            pages += row.new_pages
-            own.extend(row.new_pages)
-        index, column, page = map(upload.ints, (indices, columns, pages))
-        return lambda: self._page_table.index_put_((index(), column()), page())
+def build_forward_batch(rows: list[Row], device: Device) -> ForwardBatch:
+    """Build a batch from rows that belong to no request, and so list all of their pages."""
+    rows = [replace(row, state=row.state or StateSlots()) for row in rows]
+    arrays, pages = HostArrays(), [row.new_pages for row in rows]
+    shape = _add_rows(rows, pages, arrays)
+    padded = [(*row, *[SCRATCH_PAGE] * shape.max_pages)[: shape.max_pages] for row in pages]
+    arrays.int32["page_table"] = [page for row in padded for page in row]
+    tensors = device.upload(arrays)
+    return _assemble(shape, tensors, tensors["page_table"].view(len(rows), -1))
+
+
+def _add_rows(rows: list[Row], row_pages: list[list[int]], arrays: HostArrays) -> BatchShape:
+    input_ids: list[int] = []
+    positions, slots, seq_lens, chunks = [], [], [], []
+    for row, pages in zip(rows, row_pages, strict=True):
+        first, count = row.position, len(row.tokens)
+        if count == 1:
+            positions.append(first)
+            slots.append(pages[first // PAGE_SIZE] * PAGE_SIZE + first % PAGE_SIZE)
+        else:
+            chunks.append(PrefillChunk(len(input_ids), count, first + count))
+            positions += (span := range(first, first + count))
+            slots += [pages[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for at in span]
+        input_ids += row.tokens
+        seq_lens.append(first + count)
+    arrays.int32.update(input_ids=input_ids, positions=positions, slots=slots, seq_lens=seq_lens)
+    if chunks:
+        starts = [chunk.start for chunk in chunks] + [len(input_ids)]
+        arrays.int32["chunk_starts"] = [start - starts[0] for start in starts]
+    max_state_chain = _add_state_indices(rows, arrays) if rows[0].state else 1
+    return BatchShape(tuple(chunks), seq_lens, max(map(len, row_pages)), max_state_chain)
+
+
+def _add_state_indices(rows: list[Row], arrays: HostArrays) -> int:
+    """Add the recurrent state slots to `arrays`, and return the batch's `max_state_chain`."""
+    reads, writes = list[int](), list[int]()
+    chain = longest = 1
+    for row in rows:
+        assert row.state is not None
+        if row.state.read == PREVIOUS_ROW:
+            chain = chain + 1 if reads[-1] == PREVIOUS_ROW else 2
+            longest = max(longest, chain)
+        reads.append(row.state.read)
+        first = len(writes)
+        writes += [EMPTY_STATE] * len(row.tokens)
+        for offset, state_slot in row.state.writes:
+            writes[first + offset] = state_slot
+    arrays.int32.update(state_reads=reads, state_writes=writes)
+    return longest
+
+
+def _assemble(shape: BatchShape, tensors: Mapping[str, Tensor], page_table: Tensor) -> ForwardBatch:
+    states = None
+    if "state_reads" in tensors:
+        states = StateIndices(tensors["state_reads"], tensors["state_writes"])
+    return ForwardBatch(
+        input_ids=tensors["input_ids"],
+        positions=tensors["positions"],
+        slot_mapping=tensors["slots"],
+        seq_lens=tensors["seq_lens"],
+        page_table=page_table,
+        chunks=shape.chunks,
+        chunk_starts=tensors.get("chunk_starts"),
+        host_seq_lens=shape.seq_lens,
+        adapter_slots=tensors.get("adapter_slots"),
+        state_indices=states,
+        max_state_chain=shape.max_state_chain,
+    )

@@ -1,257 +1,225 @@
-"""Runs a batch through the model. Under tensor parallelism every rank runs the same one.
+"""Runs a scheduled batch on one rank: `prepare`, `forward`, `sample`.
 
-A launch has two halves. The `stage` calls gather on the host what the step needs, and each returns
-the device's part of its job. After the one upload those parts run, and none waits for the device.
+Under tensor parallelism every rank runs the same batch, but only rank 0 samples and reads back.
+None of the three methods waits for the device: only `StepOutputs.wait` does.
 """
 
-from collections.abc import Callable, Mapping
-from itertools import accumulate
-from typing import TYPE_CHECKING
+from __future__ import annotations
 
-import torch
-from msgspec.structs import replace
-from torch import Tensor
+from collections.abc import Mapping
+from itertools import accumulate
+from math import prod
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from server.core.config import PAGE_SIZE
-from server.core.device import Device
+from server.core.device import Device, HostArrays
 from server.core.forward_batch import ForwardBatch
-from server.engine.batch import SCRATCH_PAGE, Row, RowResult, SchedulerOutput, StateSlots
-from server.engine.core import Launched, Masks
-from server.engine.inputs import RequestTable, stage_rows
-from server.engine.network import Network
-from server.engine.sampling.logprobs import Score, Scoring, stage_scores
-from server.engine.sampling.penalties import Penalties
-from server.engine.sampling.sampler import Mask, Sample, Sampler
-from server.engine.transfer import ReadBack, Upload
-from server.models.decoder import Decoder
+from server.core.sampler import LogprobsRequest, SamplerLimits, SamplerOutput, SamplingBatch
+from server.engine.base_runner import BaseRunner
+from server.engine.batch import Row, SchedulerOutput
+from server.engine.inputs import RequestTable
+from server.engine.outputs import OutputLayout, PromptSpan, StepOutputs
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from server.engine.adapters import AdapterCache
     from server.engine.speculation.runner import DraftRunner
+    from server.models.decoder import Decoder
 
-_SCORE_ROWS = 128  # a whole chunk's logits would take gigabytes
-
-
-def build_forward_batch(rows: list[Row], device: torch.device) -> ForwardBatch:
-    """For rows that belong to no running request, and so bring all their pages."""
-    rows = [replace(row, state=row.state or StateSlots()) for row in rows]
-    upload, pages = Upload(), [row.new_pages for row in rows]
-    width = max(map(len, pages))
-    table = upload.ints([p for own in pages for p in own + [SCRATCH_PAGE] * (width - len(own))])
-    make_batch = stage_rows(rows, pages, upload)
-    upload.send(lambda words: words.to(device))
-    return make_batch(table().view(-1, width))
+_MAX_SPAN_TOKENS = 128  # the logits of a whole prefill chunk would take gigabytes
 
 
-def request_state_bytes(requests: int, context_length: int, vocab_size: int) -> int:
-    """The device memory that a runner keeps for its running requests."""
-    penalties = Penalties.nbytes(requests, context_length, vocab_size)
-    return RequestTable.nbytes(requests, context_length) + penalties
+class StepInputs(NamedTuple):
+    rows: list[Row]
+    forward_batch: ForwardBatch
+    tensors: dict[str, Tensor]  # everything in the step's one upload, by name
+    graph_size: int | None  # the graph to replay, or None to run eagerly
+    sampling_plan: Any  # from `Sampler.prepare`
+    layout: OutputLayout
 
 
-class _Step:
-    """The results of a launched step, which `fills` write once they have been read back."""
-
-    def __init__(self, rows: int) -> None:
-        self.upload, self.read_back = Upload(), ReadBack()
-        self.results = [RowResult() for _ in range(rows)]
-        self.fills: list[Callable[[], None]] = []
-
-    def wait(self) -> list[RowResult]:
-        self.read_back.wait()
-        while self.fills:
-            self.fills.pop(0)()
-        return self.results
+class ForwardOutputs(NamedTuple):
+    inputs: StepInputs
+    logits: Tensor | None  # for the rows that sample
+    prompt_logprobs: list[SamplerOutput]  # for each of the layout's prompt spans
+    pooled: Tensor | None  # for the rows that pool
 
 
-class ModelRunner(Network):
+def request_state_bytes(max_running_requests: int, context_length: int, vocab_size: int) -> int:
+    """Compute the device memory that a runner keeps for its running requests."""
+    sampler_words = prod(
+        SamplerLimits(vocab_size, max_running_requests, context_length).state_shape
+    )
+    return RequestTable.nbytes(max_running_requests, context_length) + 4 * sampler_words
+
+
+class ModelRunner(BaseRunner):
     def __init__(
         self,
         model: Decoder,
         kv_pool: Tensor,
+        states: Mapping[int, Tensor],
         device: Device,
         *,
-        requests: int,
+        max_running_requests: int,
         context_length: int,
-        states: Mapping[int, Tensor] | None = None,
     ) -> None:
-        """`requests` may run at once."""
-        super().__init__(model, kv_pool, states or {})
+        super().__init__(model, kv_pool, states, device)
         self.adapters: AdapterCache | None = None
         self.draft: DraftRunner | None = None
         self.is_asynchronous = device.is_asynchronous
-        self._device = device
-        self.table = RequestTable(device, requests, context_length)
-        self._scoring: dict[int, Scoring | None] = {}  # by request index
-        self.sampler: Sampler | None = None  # rank 0 picks the tokens for all
-        if device.group.rank == 0 and model.config.head == "tokens":
-            self.sampler = Sampler(device, requests, context_length, model.config.vocab_size)
+        self.table = RequestTable(device, max_running_requests, context_length)
+        self._logprobs: dict[int, LogprobsRequest | None] = {}  # by request index
+        limits = SamplerLimits(model.config.vocab_size, max_running_requests, context_length)
+        samples = device.group.rank == 0 and model.config.head == "tokens"
+        self.sampler = device.sampler(limits) if samples else None
 
     @property
-    def networks(self) -> list[Network]:
+    def all_runners(self) -> list[BaseRunner]:
         return [self, self.draft] if self.draft else [self]
 
-    def forward(self, batch: ForwardBatch) -> Tensor:
-        """The logits after every token, without a graph."""
+    def launch(self, batch: SchedulerOutput) -> ForwardOutputs:
+        """Start a step. The caller passes the result to `sample` once it has any grammar masks."""
+        inputs = self.prepare(batch)
+        return self.forward(inputs)
+
+    def prepare(self, batch: SchedulerOutput) -> StepInputs:
+        """Gather the step's host arrays, upload them once, and update the device's tables."""
+        rows, arrays = batch.rows, HostArrays()
+        for request in batch.new_requests:
+            self._logprobs[request.index] = request.logprobs
+            if self.sampler:
+                self.sampler.add_request(request)
+        shape = self.table.prepare(batch, arrays)
+        if self.adapters:
+            self.adapters.prepare(rows, arrays)
+
+        sampled = [number for number, row in enumerate(rows) if row.samples]
+        layout, graph_size, plan = OutputLayout(len(rows), sampled, {}, [], []), None, None
+        only_decodes = len(sampled) == len(rows) and not shape.chunks
+        if self.graphs and only_decodes and not any(row.targets for row in rows):
+            graph_size = self.graphs.size_for(len(rows))
+        if graph_size is None:
+            self._prepare_eager_outputs(rows, layout, arrays)
+        if sampled and self.sampler:
+            sampling_batch = self._sampling_batch([rows[number] for number in sampled])
+            layout.logprobs.update(sampling_batch.logprobs)
+            plan = self.sampler.prepare(sampling_batch, arrays)
+        if sampled and self.is_asynchronous:
+            arrays.int32["sampled_requests"] = [rows[number].request_index for number in sampled]
+
+        tensors = self.device.upload(arrays)
+        for source, target in batch.page_copies:
+            self._copy_page(source, target)
+        forward_batch = self.table.forward_batch(shape, tensors)
+        return StepInputs(rows, forward_batch, tensors, graph_size, plan, layout)
+
+    def forward(self, inputs: StepInputs) -> ForwardOutputs:
+        """Run the model, through a graph if one fits the batch."""
+        batch, tensors, layout = inputs.forward_batch, inputs.tensors, inputs.layout
+        if self.graphs and inputs.graph_size:
+            return ForwardOutputs(inputs, self.graphs.run(batch, inputs.graph_size), [], None)
+        hidden = self.model(batch, self.caches)
+        logits, prompt_logprobs, pooled = None, [], None
+        if layout.pooled_rows:
+            counts = [inputs.rows[number].num_pooled for number in layout.pooled_rows]
+            outputs = self._logits_at(tensors["pooled_indices"], hidden, batch)
+            pooled = self.device.sum_rows(outputs, counts)
+        for number, span in enumerate(layout.prompt_spans):
+            # Every rank computes these logits, because the head has collectives.
+            span_logits = self._logits_at(tensors[f"span_indices.{number}"], hidden, batch)
+            if self.sampler:
+                targets, top_count = tensors[f"span_targets.{number}"], span.request.top_count
+                token_ids = tensors.get(f"span_token_ids.{span.row}")
+                prompt_logprobs.append(
+                    self.sampler.score(span_logits, targets, top_count, token_ids)
+                )
+        if layout.sampled_rows:
+            logits = self._logits_at(tensors["logits_indices"], hidden, batch)
+        return ForwardOutputs(inputs, logits, prompt_logprobs, pooled)
+
+    def sample(self, outputs: ForwardOutputs, masks: Mapping[int, list[bytes]]) -> StepOutputs:
+        """Sample the tokens, and start the step's one read back.
+
+        `masks` has, by request index, a grammar's mask for each of the request's rows in turn. The
+        rows of a draft that the grammar has cut have none.
+        """
+        inputs, logits, sampled = outputs.inputs, outputs.logits, None
+        if logits is not None and self.sampler:
+            row_masks = _masks_by_row(inputs, masks) if masks else {}
+            sampled = self.sampler.sample(logits, inputs.sampling_plan, inputs.tensors, row_masks)
+        if logits is not None and self.is_asynchronous:
+            # The next batch may be scheduled before these tokens are read, so every rank keeps
+            # them. The other ranks contribute zeros, which makes the sum a broadcast from rank 0.
+            tokens = sampled.tokens if sampled else self.device.int_zeros(len(logits))
+            tokens = self.device.group.all_reduce(tokens)
+            self.table.keep_tokens(inputs.tensors["sampled_requests"], tokens)
+        pooled = None if self.device.group.rank else outputs.pooled
+        return StepOutputs.start(
+            self.device, inputs.layout, sampled, outputs.prompt_logprobs, pooled
+        )
+
+    def launch_draft(self, batch: SchedulerOutput) -> StepOutputs:
+        """Run a whole step of the draft model."""
+        assert self.draft is not None
+        return self.draft.launch(batch)
+
+    def run_eagerly(self, batch: ForwardBatch) -> Tensor:
         return self.model.logits(self.model(batch, self.caches), batch.adapter_slots)
 
-    def launch(self, batch: SchedulerOutput, masks: Masks | None = None) -> Launched:
-        """Only rank 0's results mean anything."""
-        if batch.for_draft:
-            assert self.draft is not None
-            return self.draft.launch(batch)
-        rows, step = batch.rows, _Step(len(batch.rows))
-        writes = []
-        for request in batch.new_requests:
-            count, named = request.logprobs, request.token_ids_logprob
-            self._scoring[request.index] = None if count is None else Scoring(count, named)
-            if self.sampler and (write := self.sampler.stage_request(request, step.upload)):
-                writes.append(write)
-        drawn = [place for place, row in enumerate(rows) if row.uniform is not None]
-        run_model = self._stage_model(batch, drawn, step)
-        pick = self._stage_picks(rows, drawn, step) if drawn else None
-
-        step.upload.send(self._device.upload)
-        for write in writes:
-            write()
-        for source, target in batch.page_copies:
-            self.pages[:, target] = self.pages[:, source]
-            if (outputs := self.model.outputs) is not None:
-                outputs = outputs.unflatten(0, (-1, PAGE_SIZE))
-                outputs[target] = outputs[source]
-        logits = run_model()
-        if pick and logits is not None:
-            pick(logits, self._mask([rows[place] for place in drawn], masks()) if masks else None)
-        step.read_back.start(self._device.read_back)
-        return step.wait
-
-    def synchronize(self) -> None:
-        """Waits for every step that has been launched."""
-        self._device.synchronize()
-
-    def _mask(self, rows: list[Row], masks: dict[int, list[bytes]]) -> Mask | None:
-        by_place: dict[int, bytes] = {}
-        for place, row in enumerate(rows):
-            if not row.is_draft:
-                by_place.update(enumerate(masks.get(row.index, ()), place))
-        return self._device.masker(by_place) if by_place else None
-
-    def _stage_model(
-        self, batch: SchedulerOutput, drawn: list[int], step: _Step
-    ) -> Callable[[], Tensor | None]:
-        """The result gives the logits of the rows that draw a token."""
-        rows, graphs = batch.rows, self.graphs
-        inputs = self.table.stage(batch, step.upload)
-        if self.adapters:
-            inputs = self.adapters.stage(rows, inputs, step.upload)
-        scored = [place for place, row in enumerate(rows) if row.targets]
-        only_decodes = len(drawn) == len(rows) and len(rows[-1].tokens) == 1 and not scored
-        if graphs and only_decodes and (size := graphs.size_for(len(rows))):
-            return lambda: graphs.run(inputs(), size)
-        starts = [0, *accumulate(len(row.tokens) for row in rows)]
-        last_tokens = step.upload.ints([starts[place + 1] - 1 for place in drawn])
-        targets = [step.upload.ints(rows[place].targets) for place in scored]
-        scorings = [self._scoring[rows[place].index] or Scoring(0, ()) for place in scored]
-        scorers = [stage_scores([each], step.upload, step.read_back) for each in scorings]
-        pool = self._stage_pooling(rows, starts[1:], step) if any(r.pooled for r in rows) else None
-
-        def run() -> Tensor | None:
-            given = inputs()
-            hidden, slots = self.model(given, self.caches), given.adapter_slots
-
-            def logits(tokens: Tensor | slice) -> Tensor:
-                return self.model.logits(hidden[tokens], None if slots is None else slots[tokens])
-
-            if pool:
-                pool(logits)
-            for place, tokens, score in zip(scored, targets, scorers, strict=True):
-                first = starts[place] + rows[place].score_from
-                for part in tokens().split(_SCORE_ROWS):
-                    own = logits(slice(first, first := first + len(part)))  # on every rank
-                    self._score_prompt(own, part, score, step.results[place], step)
-            return logits(last_tokens()) if drawn else None
-
-        return run
-
-    def _stage_pooling(
-        self, rows: list[Row], ends: list[int], step: _Step
-    ) -> Callable[[Callable[[Tensor], Tensor]], None]:
-        """The result takes what gives the model's outputs for any tokens. Each rank has all."""
-        places = [place for place, row in enumerate(rows) if row.pooled]
-        counts = [rows[place].pooled for place in places]
-        spans = [range(ends[place] - rows[place].pooled, ends[place]) for place in places]
-        tokens = step.upload.ints([token for span in spans for token in span])
-
-        def pool(outputs: Callable[[Tensor], Tensor]) -> None:
-            sums = outputs(tokens())
-            if max(counts) > 1:
-                sums = torch.stack([part.sum(0) for part in sums.split_with_sizes(counts)])
-            finite = step.read_back.add(sums.isfinite().all(1).int())
-            values, size = step.read_back.add_bytes(sums), 4 * sums.shape[1]
-
-            def fill() -> None:
-                data = values()
-                for index, (place, is_finite) in enumerate(zip(places, finite(), strict=True)):
-                    step.results[place].finite = bool(is_finite)
-                    step.results[place].pooled = data[index * size : (index + 1) * size]
-
-            step.fills.append(fill)
-
-        return pool
-
-    def _score_prompt(
-        self, logits: Tensor, targets: Tensor, score: Score, result: RowResult, step: _Step
+    def _prepare_eager_outputs(
+        self, rows: list[Row], layout: OutputLayout, arrays: HostArrays
     ) -> None:
-        if self.sampler is None:
-            return
-        likeliest = step.read_back.add(self._device.argmax(logits))
-        entries = score(logits.log_softmax(1), targets)
+        """Choose the tokens whose logits are needed: to sample, to score a prompt, or to pool."""
+        ends = list(accumulate(len(row.tokens) for row in rows))
+        arrays.int32["logits_indices"] = [ends[number] - 1 for number in layout.sampled_rows]
+        pooled_indices: list[int] = []
+        for number, (row, end) in enumerate(zip(rows, ends, strict=True)):
+            if row.num_pooled:
+                layout.pooled_rows.append(number)
+                pooled_indices += range(end - row.num_pooled, end)
+            for offset in range(0, len(row.targets), _MAX_SPAN_TOKENS):
+                request = self._logprobs[row.request_index] or LogprobsRequest()
+                targets, span = (
+                    row.targets[offset : offset + _MAX_SPAN_TOKENS],
+                    len(layout.prompt_spans),
+                )
+                first = end - len(row.tokens) + row.targets_offset + offset
+                arrays.int32[f"span_indices.{span}"] = range(first, first + len(targets))
+                arrays.int32[f"span_targets.{span}"] = targets
+                if request.token_ids:
+                    arrays.int32[f"span_token_ids.{number}"] = request.token_ids
+                layout.prompt_spans.append(PromptSpan(number, request))
+        if pooled_indices:
+            arrays.int32["pooled_indices"] = pooled_indices
 
-        def fill() -> None:
-            result.finite &= min(likeliest()) >= 0
-            result.scores = (result.scores or []) + entries()
+    def _sampling_batch(self, rows: list[Row]) -> SamplingBatch:
+        indices = [row.request_index for row in rows]
+        requests = enumerate(map(self._logprobs.__getitem__, indices))
+        return SamplingBatch(
+            request_indices=indices,
+            seq_lens=[row.position + len(row.tokens) for row in rows],
+            uniforms=[row.uniform for row in rows],
+            draft_tokens={number: row.tokens[0] for number, row in enumerate(rows) if row.is_draft},
+            logprobs={number: request for number, request in requests if request is not None},
+        )
 
-        step.fills.append(fill)
+    def _logits_at(self, indices: Tensor, hidden: Tensor, batch: ForwardBatch) -> Tensor:
+        if (adapter_slots := batch.adapter_slots) is not None:
+            adapter_slots = self.device.gather(adapter_slots, indices)
+        return self.model.logits(self.device.gather(hidden, indices), adapter_slots)
 
-    def _stage_picks(
-        self, rows: list[Row], drawn: list[int], step: _Step
-    ) -> Callable[[Tensor, Mask | None], object]:
-        """The result takes the logits of the rows that draw a token."""
-        rows = [rows[place] for place in drawn]
-        sample = self._stage_sampler(rows, [step.results[place] for place in drawn], step)
-        if not self.is_asynchronous:
-            return sample  # the next batch will bring the tokens
-        indices = step.upload.ints([row.index for row in rows])
-        # The other ranks give zeros, so the sum hands them rank 0's tokens.
-        share = self._device.group.all_reduce
-        return lambda logits, mask: self.table.keep_tokens(indices(), share(sample(logits, mask)))
+    def _copy_page(self, source: int, target: int) -> None:
+        old, new = (slice(page * PAGE_SIZE, (page + 1) * PAGE_SIZE) for page in (source, target))
+        self.kv_pool[:, new] = self.kv_pool[:, old]
+        if (outputs := self.model.outputs) is not None:  # an MTP layer reads these by KV slot
+            outputs[new] = outputs[old]
 
-    def _stage_sampler(self, rows: list[Row], results: list[RowResult], step: _Step) -> Sample:
-        if self.sampler is None:
-            return lambda logits, _: logits.new_zeros(len(rows), dtype=torch.int32)
-        sample = self.sampler.stage(rows, step.upload)
-        scorings = [self._scoring[row.index] for row in rows]
-        wanted = {place: each for place, each in enumerate(scorings) if each is not None}
-        score = stage_scores([*wanted.values()], step.upload, step.read_back) if wanted else None
-        places = step.upload.ints(list(wanted)) if wanted else None
 
-        def run(logits: Tensor, mask: Mask | None) -> Tensor:
-            # Before the sampler edits the logits.
-            logprobs = logits.index_select(0, places()).log_softmax(1) if places else None
-            tokens = sample(logits, mask)
-            picked, entries = step.read_back.add(tokens), None
-            if score and places and logprobs is not None:
-                entries = score(logprobs, tokens[places()])
-
-            def fill() -> None:
-                for result, token in zip(results, picked(), strict=True):
-                    result.token = token
-                    if token < 0:
-                        result.finite = False
-                for place, entry in zip(wanted, entries() if entries else (), strict=True):
-                    results[place].logprobs = entry
-
-            step.fills.append(fill)
-            return tokens
-
-        return run
+def _masks_by_row(inputs: StepInputs, masks: Mapping[int, list[bytes]]) -> dict[int, bytes]:
+    by_row: dict[int, bytes] = {}
+    for logits_row, number in enumerate(inputs.layout.sampled_rows):
+        if not (row := inputs.rows[number]).is_draft:
+            by_row.update(enumerate(masks.get(row.request_index, ()), logits_row))
+    return by_row

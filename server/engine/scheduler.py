@@ -1,38 +1,38 @@
-"""Decides what each step runs. It holds no tensors.
+"""Decides what each step runs, and records the results. `EngineCore` calls it on rank 0.
 
-The highest priority goes first, and among equals the first to come. When pages run out, the last
-of the running sequences in that order gives up its own and waits again, so the first always
-advances.
-
-A step may be scheduled while the one before is in flight. A sequence that stops in that one has
-then run one row too many, whose result is dropped. Its pages and its index can be reused at once,
-because the device runs steps in order.
-
-A sequence's draft adds a row for each of its tokens, as far as pages and slots are to spare. Its
-step must finish before the next is scheduled.
+Sequences are ordered by priority and then by arrival. When pages run out, the last running
+sequence in that order is preempted, so the first always makes progress.
 """
 
 import itertools
 from bisect import insort
 from collections import deque
 from collections.abc import Iterable
+from operator import attrgetter
 from random import Random
-from typing import TYPE_CHECKING
 
 from server.core.config import PAGE_SIZE
 from server.core.protocol import EngineStats, Output, Submit
-from server.engine.batch import EDITED_REQUESTS, Row, RowResult, SchedulerOutput, edits_logits
+from server.core.sampler import MAX_PROCESSED_REQUESTS, needs_logits_processor
+from server.engine.batch import Row, RowResult, SchedulerOutput
 from server.engine.pages import PagePool
 from server.engine.sequence import Sequence
+from server.engine.states import StatePool
 from server.engine.waiting import WaitingQueue
 
-if TYPE_CHECKING:
-    from server.engine.states import StatePool
-
-_Work = list[tuple[Sequence, Row]]
+_ScheduledRows = list[tuple[Sequence, Row]]
 
 
 class Scheduler:
+    """Holds no tensors, and keeps these invariants:
+
+    - Each batch from `schedule` gets one call of `finish`, oldest first.
+    - A batch may be scheduled while the previous one is in flight. A sequence that stops in the
+      earlier one runs one extra row, whose result is dropped. Its pages and request index can be
+      reused at once, because the device runs steps in order.
+    - A batch with drafts must finish before the next is scheduled.
+    """
+
     def __init__(
         self,
         pages: int,
@@ -47,12 +47,10 @@ class Scheduler:
         state_slots: int = 0,
     ) -> None:
         self.pool = PagePool(pages)
-        self._states: StatePool | None = None
-        if state_slots:  # the model has recurrent layers
-            from server.engine import states
-
-            self._states = states.StatePool(state_slots, snapshots=prefix_cache)
-        self._chunk_size, self._whole_prompts = chunked_prefill_size, disable_chunked_prefill
+        # Only a model with recurrent layers has state slots.
+        self._states = StatePool(state_slots, snapshots=prefix_cache) if state_slots else None
+        self._chunked_prefill_size = chunked_prefill_size
+        self._disable_chunked_prefill = disable_chunked_prefill
         self._prefix_cache = prefix_cache
         self._adapter_slots = adapter_slots
         self._seeds = Random(seed)
@@ -60,11 +58,11 @@ class Scheduler:
         self._arrivals = itertools.count()
         self._waiting = WaitingQueue()
         self._running: dict[int, Sequence] = {}  # oldest first
-        self._free_indices = list(range(max_running_requests))  # in order
-        self._in_flight: deque[_Work] = deque()  # oldest step first
-        self._ended_matches: list[int] = []
+        self._free_indices = list(range(max_running_requests))  # sorted
+        self._in_flight: deque[_ScheduledRows] = deque()  # oldest step first
+        self._finished_constrained: list[int] = []
         self._prefix_hit_tokens = self._preemptions = 0
-        self.has_drafts = False  # set by whoever gives a sequence one
+        self.has_drafts = False  # set by the caller that gives any sequence a draft
 
     @property
     def has_work(self) -> bool:
@@ -81,7 +79,6 @@ class Scheduler:
         )
 
     def flush(self) -> None:
-        """Forgets every cached prefix."""
         self.pool.flush()
         if self._states:
             self._states.flush()
@@ -94,12 +91,12 @@ class Scheduler:
 
     def remove(self, sequence_id: int) -> None:
         if sequence := self._running.pop(sequence_id, None):
-            page, count = divmod(sequence.computed, PAGE_SIZE)
+            page, count = divmod(sequence.num_computed, PAGE_SIZE)
             if count:
-                self._publish(sequence, page, count)
+                self._cache_page(sequence, page, count)
             self._release(sequence)
         if (sequence := sequence or self._waiting.pop(sequence_id)) and sequence.request.grammar:
-            self._ended_matches.append(sequence_id)
+            self._finished_constrained.append(sequence_id)
 
     def is_running(self, sequence: Sequence) -> bool:
         return self._running.get(sequence.request.id) is sequence
@@ -108,49 +105,42 @@ class Scheduler:
     def running(self) -> Iterable[Sequence]:
         return self._running.values()
 
-    def constrained(self) -> list[Sequence]:
-        """Those that draw a token under a grammar in the step that was scheduled last."""
-        drawing = (each for each, row in self._in_flight[-1] if row.uniform and not row.is_draft)
-        return [each for each in drawing if each.request.grammar]
+    def constrained_sequences(self) -> list[Sequence]:
+        """Return the sequences that sample under a grammar in the latest batch."""
+        return [
+            sequence
+            for sequence, row in self._in_flight[-1]
+            if sequence.request.grammar and row.samples and not row.is_draft
+        ]
 
-    def make_room(self, sequence: Sequence, count: int) -> int:
-        """Finds pages for so many drafted tokens, and returns how many fit."""
+    def reserve_draft_pages(self, sequence: Sequence, count: int) -> int:
+        """Find spare pages for `count` draft tokens, and return how many tokens fit."""
         known, count = len(sequence.tokens), min(count, sequence.tokens_left - 1)
-        short = -(-(known + count) // PAGE_SIZE) - len(sequence.pages)
-        if 0 < short <= self.pool.available - len(self._running):  # each may need one soon
-            sequence.pages += self.pool.acquire([], short) or ()
+        missing = -(-(known + count) // PAGE_SIZE) - len(sequence.pages)
+        if 0 < missing <= self.pool.available - len(self._running):  # leave one for each sequence
+            sequence.pages += self.pool.acquire([], missing) or ()
         return max(0, min(count, len(sequence.pages) * PAGE_SIZE - known))
 
-    def take_ended_matches(self) -> list[int]:
-        """The sequences with a grammar that have ended since the last call."""
-        ended, self._ended_matches = self._ended_matches, []
+    def take_finished_constrained(self) -> list[int]:
+        """Return the ids of the sequences with a grammar that have ended since the last call."""
+        ended, self._finished_constrained = self._finished_constrained, []
         return ended
 
     def schedule(self) -> SchedulerOutput | None:
-        """The next step, or None if nothing can run until the step in flight has finished."""
+        """Return the next batch, or None if nothing can run before the one in flight finishes."""
         if not self._grow_running():
             return None
-        batch, decodes, chunks = SchedulerOutput([]), _Work(), _Work()
-        budget = self._chunk_size  # for prompts: a decode always runs
-
-        def add(sequence: Sequence) -> None:
-            nonlocal budget
-            count = sequence.length - sequence.scheduled
-            if count > 1:
-                count = count if self._whole_prompts else min(count, budget)
-                budget -= count
-            if count:
-                (decodes if count == 1 else chunks).append((sequence, sequence.next_row(count)))
-
+        batch, decodes, chunks = SchedulerOutput([]), _ScheduledRows(), _ScheduledRows()
+        budget = self._chunked_prefill_size  # only prompts count: a decode always runs
         for sequence in self._running.values():
-            if sequence.length - sequence.scheduled == 1:
+            if sequence.length - sequence.num_scheduled == 1:
                 decodes.append((sequence, sequence.next_row(1)))
             else:
-                add(sequence)
+                budget -= self._add_prefill(sequence, budget, decodes, chunks)
         while self._waiting and budget > 0:
             if not ((first := self._next_waiting()) and self._admit(first, batch)):
                 break
-            add(first)
+            budget -= self._add_prefill(first, budget, decodes, chunks)
         if not (work := decodes + chunks):
             return None
         if states := self._states:
@@ -162,7 +152,7 @@ class Scheduler:
         return batch
 
     def finish(self, results: list[RowResult]) -> list[Output]:
-        """Records the results of the oldest step in flight."""
+        """Record the results of the oldest batch in flight, and free the sequences that end."""
         outputs, work, states = [], self._in_flight.popleft(), self._states
         for (sequence, row), result in zip(work, results, strict=True):
             if self._running.get(sequence.request.id) is not sequence:
@@ -173,11 +163,11 @@ class Scheduler:
                 if states:
                     states.accept(sequence, row)
             output = sequence.advance(row, result)
-            if (first := row.position // PAGE_SIZE) < (end := sequence.computed // PAGE_SIZE):
+            if (first := row.position // PAGE_SIZE) < (end := sequence.num_computed // PAGE_SIZE):
                 for page in range(first, end):
-                    self._publish(sequence, page, PAGE_SIZE)
+                    self._cache_page(sequence, page, PAGE_SIZE)
             if states:
-                states.publish(sequence, row)
+                states.add_to_cache(sequence, row)
             if output is not None:
                 outputs.append(output)
                 if output.finish is not None:
@@ -187,21 +177,33 @@ class Scheduler:
                 states.finish(row)
         return outputs
 
-    def _with_drafts(self, work: _Work) -> _Work:
-        """Afterwards a sequence's `draft` has just the tokens that this step checks."""
-        longer = _Work()
+    def _add_prefill(
+        self, sequence: Sequence, budget: int, decodes: _ScheduledRows, chunks: _ScheduledRows
+    ) -> int:
+        """Schedule the next part of a prompt, and return how much of the budget that uses."""
+        count = remaining = sequence.length - sequence.num_scheduled
+        if remaining > 1 and not self._disable_chunked_prefill:
+            count = min(remaining, budget)
+        if count:
+            (decodes if count == 1 else chunks).append((sequence, sequence.next_row(count)))
+        return count if remaining > 1 else 0
+
+    def _with_drafts(self, work: _ScheduledRows) -> _ScheduledRows:
+        """Add a row for each draft token, and cut each `draft` to the tokens that get a row."""
+        extended = _ScheduledRows()
         for sequence, row in work:
-            longer.append((sequence, row))
+            extended.append((sequence, row))
             if sequence.draft:
                 rows = sequence.draft_rows()
                 rows = self._states.assign_draft(rows) if self._states else rows
                 del sequence.draft[len(rows) :]
-                longer += [(sequence, each) for each in rows]
-        return longer
+                extended += [(sequence, draft_row) for draft_row in rows]
+        return extended
 
     def _grow_running(self) -> bool:
-        """Finds a page for each next token. False if that has to wait for the step in flight."""
-        for sequence in [s for s in self._running.values() if s.length > len(s.pages) * PAGE_SIZE]:
+        """Find a page for each next token. Return False to wait for the batch in flight."""
+        running = self._running.values()
+        for sequence in [seq for seq in running if seq.length > len(seq.pages) * PAGE_SIZE]:
             while sequence.request.id in self._running:
                 if (pages := self.pool.acquire([], sequence.pages_needed)) is not None:
                     sequence.pages += pages
@@ -212,62 +214,64 @@ class Scheduler:
         return True
 
     def _preempt_last(self) -> None:
-        sequence = max(self._running.values(), key=lambda each: each.order)
+        sequence = max(self._running.values(), key=attrgetter("order"))
         del self._running[sequence.request.id]
         self._release(sequence)
         self._waiting.add(sequence)
         self._preemptions += 1
 
     def _next_waiting(self) -> Sequence | None:
-        """While the first waits for an adapter slot, none that would keep one busy may pass it."""
+        """Choose whom to admit. If the first needs an adapter slot, no other adapter may pass."""
         first = self._waiting.first()
         if adapter := first.request.adapter:
-            others = {each.request.adapter for each in self._running.values()} - {0, adapter}
+            others = {other.request.adapter for other in self._running.values()} - {0, adapter}
             if len(others) >= self._adapter_slots:
                 return self._waiting.first_without_adapter()
         return first
 
     def _admit(self, sequence: Sequence, batch: SchedulerOutput) -> bool:
-        """Shares the full pages that are cached, and copies the one that goes on from there."""
-        free, edits = self._free_indices, edits_logits(sequence.request.sampling)
-        if not free or (edits and free[0] >= EDITED_REQUESTS):
+        """Start a sequence if it fits. It shares cached full pages, and copies a partial match."""
+        free, is_processed = self._free_indices, needs_logits_processor(sequence.request.sampling)
+        if not free or (is_processed and free[0] >= MAX_PROCESSED_REQUESTS):
             return False
-        reusable, shared = sequence.reusable_tokens, list[int]()
-        while len(shared) < reusable // PAGE_SIZE:
-            if (page := self.pool.lookup(sequence.key(len(shared) + 1))) is None:
+        max_cached, shared = sequence.max_cached_tokens, list[int]()
+        while len(shared) < max_cached // PAGE_SIZE:
+            if (page := self.pool.lookup(sequence.prefix_hash(len(shared) + 1))) is None:
                 if self._is_in_flight(sequence, len(shared) + 1):
                     return False  # waiting for one step costs less than computing it again
                 break
             shared.append(page)
         if (states := self._states) is None:
             full = len(shared)
-            more, source = self.pool.best_follower(sequence.key(full), sequence.page_tokens(full))
+            parent, tokens = sequence.prefix_hash(full), sequence.page_tokens(full)
+            partial, source = self.pool.best_partial_match(parent, tokens)
         elif (usable := states.usable_pages(sequence, len(shared))) is None:
             return False
         else:
-            full, more, source = usable, 0, 0
+            full, partial, source = usable, 0, 0
         if (pages := self.pool.acquire(shared[:full], sequence.pages_needed - full)) is None:
             return False
         if states and not states.start(sequence, full, len(shared)):
             self.pool.release(pages)
             return False
-        cached = min(full * PAGE_SIZE + more, reusable)
+        cached = min(full * PAGE_SIZE + partial, max_cached)
         if cached > full * PAGE_SIZE:
             batch.page_copies.append((source, pages[full]))
         if sequence.cached_tokens is None:
             sequence.cached_tokens = cached
             self._prefix_hit_tokens += cached
-        batch.new_requests.append(sequence.start(free.pop(0 if edits else -1), pages, cached))
+        index = free.pop(0 if is_processed else -1)  # others leave the low indices free
+        batch.new_requests.append(sequence.start(index, pages, cached))
         self._waiting.pop(sequence.request.id)
         self._running[sequence.request.id] = sequence
         return True
 
     def _is_in_flight(self, sequence: Sequence, pages: int) -> bool:
-        """Whether a step in flight completes the first `pages` pages of this sequence's tokens."""
+        """Return True if a batch in flight completes this sequence's first `pages` pages."""
         end = pages * PAGE_SIZE
         return self._prefix_cache and any(
             row.position < end <= min(row.position + len(row.tokens), len(other.tokens))
-            and other.key(pages) == sequence.key(pages)
+            and other.prefix_hash(pages) == sequence.prefix_hash(pages)
             for work in self._in_flight
             for other, row in work
         )
@@ -277,9 +281,9 @@ class Scheduler:
         sequence.pages, sequence.draft = [], []
         if self._states:
             self._states.release(sequence)
-        insort(self._free_indices, sequence.index)
+        insort(self._free_indices, sequence.request_index)
 
-    def _publish(self, sequence: Sequence, page: int, count: int) -> None:
+    def _cache_page(self, sequence: Sequence, page: int, count: int) -> None:
         if self._prefix_cache:
             tokens = sequence.page_tokens(page)[:count]
-            self.pool.publish(sequence.pages[page], sequence.key(page), tokens)
+            self.pool.add_to_cache(sequence.pages[page], sequence.prefix_hash(page), tokens)

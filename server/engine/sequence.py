@@ -1,4 +1,4 @@
-"""One request's state between steps."""
+"""The scheduler's state for one request."""
 
 import itertools
 import time
@@ -9,49 +9,50 @@ from random import Random
 
 from server.core.config import PAGE_SIZE
 from server.core.protocol import Output, PackedLogprobs, Submit
-from server.engine.batch import IN_FLIGHT, NewRequest, Row, RowResult, has_penalty
-from server.engine.pages import first_key, page_key
+from server.core.sampler import LogprobsRequest, NewRequest, has_penalty
+from server.engine.batch import IN_FLIGHT, Row, RowResult
+from server.engine.pages import page_hash, root_hash
 
 
 class Sequence:
-    """`next_row` moves it on when a step is scheduled, and `advance` when that step has finished.
+    """`next_row` is called when a step is scheduled, and `advance` when that step has finished.
 
-    One more step may be scheduled between the two.
+    One more step may be scheduled between the two calls, so
+    `num_computed <= num_scheduled <= length <= len(tokens) + 2`.
     """
 
     def __init__(self, request: Submit, seed: int, order: tuple[int, int]) -> None:
         self.request = request
-        self.order = order  # the least is served first
+        self.order = order  # the lowest is served first
         self.tokens = list(request.prompt)
-        self.length = len(self.tokens)  # of all that is to run, a token in flight included
-        self.scheduled = 0  # tokens that have been put in a step
-        self.computed = 0  # tokens whose keys and values are known to be in `pages`
+        self.length = len(self.tokens)  # the tokens to run, including any that are in flight
+        self.num_scheduled = 0
+        self.num_computed = 0  # tokens whose keys and values are known to be in `pages`
         self.pages: list[int] = []
-        self.index = -1  # in the ranks' tables, while it runs
+        self.request_index = -1  # in the ranks' tables, while the sequence runs
         self.cached_tokens: int | None = None  # set when it is first admitted
-        self.starts = 0  # one more after each preemption
-        self.draft: list[int] = []  # guesses at the next tokens, for the next step to check
-        self._draft_start = 0  # its position; a grammar may cut its end while the step runs
+        self.num_starts = 0  # one more after each preemption
+        self.draft: list[int] = []  # guesses at the next tokens, for the next step to verify
+        self._draft_start = 0  # the draft's position; a grammar may cut its end during the step
         self._admitted_at = 0.0
         self._pages_sent = 0
         self._prompt_length = self.length
         self._max_length = self.length + request.sampling.max_new_tokens
         self._stop_tokens = frozenset(request.sampling.stop_token_ids)
         self._random = Random(seed % 2**64)
-        self._uniforms: deque[float] | None = None  # drawn for drafts, and still the next tokens'
-        # After no page, one page, and so on.
-        self._keys = [first_key(request.cache_salt, request.adapter)]
+        self._uniforms: deque[float] | None = None  # taken early for drafts, and not yet used
+        self._hashes = [root_hash(request.cache_salt, request.adapter)]  # by number of pages
         self._next_to_score = request.prompt_logprobs_from or self.length
-        self._scores = PackedLogprobs()
-        self._sum: list[float] = []  # for a mean: of the outputs for the computed tokens
+        self._prompt_logprobs = PackedLogprobs()
+        self._pooled_sum: list[float] = []  # for mean pooling
 
     @property
     def pages_needed(self) -> int:
         return -(-self.length // PAGE_SIZE) - len(self.pages)
 
     @property
-    def reusable_tokens(self) -> int:
-        """The last token must run to give logits, and so must any that precedes one to score."""
+    def max_cached_tokens(self) -> int:
+        """The longest usable cache hit. Tokens whose logits are needed must still run."""
         if self.request.pooling == "mean":  # pages hold keys and values, but no outputs
             return 0
         is_scoring = self._next_to_score < len(self.request.prompt)
@@ -62,94 +63,103 @@ class Sequence:
         return self._max_length - len(self.tokens)
 
     @property
-    def is_replying(self) -> bool:
-        """Whether it has made a token, and all before the last one have been put in a step."""
-        return len(self.tokens) > self._prompt_length and self.length - self.scheduled <= 1
+    def is_decoding(self) -> bool:
+        """True once it has generated a token, and at most its last token is unscheduled."""
+        return len(self.tokens) > self._prompt_length and self.length - self.num_scheduled <= 1
 
     def page_tokens(self, page: int) -> list[int]:
         return self.tokens[page * PAGE_SIZE : (page + 1) * PAGE_SIZE]
 
-    def key(self, pages: int) -> bytes:
-        """Of that many full pages."""
-        while len(self._keys) <= pages:
-            self._keys.append(page_key(self._keys[-1], self.page_tokens(len(self._keys) - 1)))
-        return self._keys[pages]
+    def prefix_hash(self, num_pages: int) -> bytes:
+        hashes = self._hashes
+        while len(hashes) <= num_pages:
+            hashes.append(page_hash(hashes[-1], self.page_tokens(len(hashes) - 1)))
+        return hashes[num_pages]
 
-    def start(self, index: int, pages: list[int], cached: int) -> NewRequest:
+    def start(self, request_index: int, pages: list[int], cached: int) -> NewRequest:
         """Begin to run, on pages that already hold the first `cached` tokens."""
-        self.index, self.pages, self._pages_sent = index, pages, 0
-        self.scheduled = self.computed = cached
-        self.starts += 1
+        self.request_index, self.pages, self._pages_sent = request_index, pages, 0
+        self.num_scheduled = self.num_computed = cached
+        self.num_starts += 1
         self._admitted_at = self._admitted_at or time.monotonic()
-        request = self.request
+        request, logprobs = self.request, None
+        if request.logprobs is not None:
+            logprobs = LogprobsRequest(request.logprobs, request.token_ids_logprob)
         history = list(self.tokens) if has_penalty(request.sampling) else []
-        prompt_length, named = len(request.prompt), request.token_ids_logprob
-        return NewRequest(index, request.sampling, request.logprobs, prompt_length, history, named)
+        return NewRequest(request_index, request.sampling, logprobs, self._prompt_length, history)
 
     def take_new_pages(self) -> list[int]:
-        """Those that no row has brought to the ranks yet."""
+        """Return the pages that no row has sent to the ranks yet."""
         new_pages, self._pages_sent = self.pages[self._pages_sent :], len(self.pages)
         return new_pages
 
     def next_row(self, count: int) -> Row:
-        start = self.scheduled
-        end = self.scheduled = start + count
-        new_pages, uniform = self.take_new_pages(), None
-        if end == self.length < self._max_length:
+        start = self.num_scheduled
+        end = self.num_scheduled = start + count
+        uniform, targets_offset, num_pooled = 1.0, 0, 0
+        targets: tuple[int, ...] = ()
+        if samples := end == self.length < self._max_length:
             uniform = self._uniforms.popleft() if self._uniforms else 1 - self._random.random()
             if end + 1 < self._max_length:  # the very last token is never run
                 self.length += 1
-        tokens, adapter = self.tokens[start:end] or [IN_FLIGHT], self.request.adapter
         if pooling := self.request.pooling:
-            pooled = count if pooling == "mean" else int(end == self.length)
-            return Row(tokens, start, new_pages, self.index, pooled=pooled, adapter=adapter)
-        if (first := self._next_to_score) >= self._prompt_length:
-            return Row(tokens, start, new_pages, self.index, uniform, adapter=adapter)
-        targets = tuple(self.request.prompt[first : end + 1])
-        self._next_to_score += len(targets)
-        skip = first - 1 - start
-        return Row(tokens, start, new_pages, self.index, uniform, targets, skip, adapter=adapter)
+            samples, num_pooled = False, count if pooling == "mean" else int(end == self.length)
+        elif (first := self._next_to_score) < self._prompt_length:
+            targets, targets_offset = tuple(self.request.prompt[first : end + 1]), first - 1 - start
+            self._next_to_score += len(targets)
+        return Row(
+            self.tokens[start:end] or [IN_FLIGHT],
+            start,
+            self.take_new_pages(),
+            self.request_index,
+            samples,
+            uniform,
+            targets,
+            targets_offset,
+            num_pooled,
+            self.request.adapter,
+        )
 
     def draft_rows(self) -> list[Row]:
-        """To follow `next_row`. Each has the number that its token would be drawn with anyway."""
+        """Make the rows that follow `next_row`. Each gets the uniform of its position."""
         draft = list(itertools.takewhile(lambda token: token not in self._stop_tokens, self.draft))
         uniforms = self._uniforms = self._uniforms or deque()
         uniforms.extend(1 - self._random.random() for _ in range(len(draft) - len(uniforms)))
-        index, adapter, self._draft_start = self.index, self.request.adapter, self.scheduled
+        index, adapter = self.request_index, self.request.adapter
+        self._draft_start = self.num_scheduled
         return [
-            Row([token], at, [], index, uniform, adapter=adapter, is_draft=True)
-            for at, token, uniform in zip(
-                itertools.count(self.scheduled), draft, uniforms, strict=False
+            Row([token], position, [], index, True, uniform, adapter=adapter, is_draft=True)
+            for position, (token, uniform) in enumerate(
+                zip(draft, uniforms, strict=False), self._draft_start
             )
         ]
 
     def accept(self, row: Row) -> bool:
-        """Whether a draft's row has the token that was picked. If so, it counts as `next_row`."""
-        is_picked = (row.position, row.tokens[0]) == (self.computed, self.tokens[-1])
-        if not is_picked or row.position >= self._draft_start + len(self.draft):
+        """Accept a draft's row, as if `next_row` had made it, if its token was the one sampled."""
+        was_sampled = (row.position, row.tokens[0]) == (self.num_computed, self.tokens[-1])
+        if not was_sampled or row.position >= self._draft_start + len(self.draft):
             return False
         self.next_row(1)
         return True
 
     def advance(self, row: Row, result: RowResult) -> Output | None:
-        """Take in a step's result. There is no output until the prompt has run to its end."""
+        """Record a row's result. There is no output until the whole prompt has run."""
         request, tokens = self.request, self.tokens
         if not result.finite:
             message = "The model's logits are not finite. With float16, try --dtype bfloat16."
             return Output(request.id, finish="error", message=message)
-        self.computed += len(row.tokens)
-        if result.scores:
-            for scores in result.scores:
-                self._scores.append(scores)
+        self.num_computed += len(row.tokens)
+        for logprobs in result.prompt_logprobs:
+            self._prompt_logprobs.append(logprobs)
         pooled = self._add_to_mean(row, result) if request.pooling == "mean" else result.pooled
-        if self.computed < (known := len(tokens)):
+        if self.num_computed < (known := len(tokens)):
             return None
         output = Output(request.id, result.token, logprobs=result.logprobs, pooled=pooled)
         if known == self._prompt_length:
             output.admitted_at = self._admitted_at
             output.cached_tokens = self.cached_tokens or 0
             if request.prompt_logprobs_from is not None:
-                output.prompt_logprobs = self._scores
+                output.prompt_logprobs = self._prompt_logprobs
         if result.token is not None:
             tokens.append(result.token)
         if result.token in self._stop_tokens:
@@ -159,9 +169,9 @@ class Sequence:
         return output
 
     def _add_to_mean(self, row: Row, result: RowResult) -> bytes:
-        """Returns the mean once the prompt has run to its end."""
+        """Add a chunk's sum, and return the mean once the whole prompt has run."""
         part = array("f", result.pooled)
-        self._sum = list(map(add, self._sum, part) if row.position else part)
-        if self.computed < self.length:
+        self._pooled_sum = list(map(add, self._pooled_sum, part) if row.position else part)
+        if self.num_computed < self.length:
             return b""
-        return array("f", [total / self.length for total in self._sum]).tobytes()
+        return array("f", [total / self.length for total in self._pooled_sum]).tobytes()

@@ -1,11 +1,9 @@
-"""Who holds which slot of recurrent state, and which slots can serve a later prompt.
+"""Allocates recurrent state slots for the scheduler, and keeps their part of the prefix cache.
 
-A recurrent layer sums up a whole prefix in one state, so a cached page is of use only up to a
-*snapshot*: the state at the end of that page. A row reads its state from one slot, and any of its
-tokens can write it to another. Taking a snapshot, or starting from one, therefore copies nothing
-and cuts no chunk. Each token of a draft writes a slot, and the next step reads the last good one.
-
-A running sequence has a slot of its own. Snapshots take the rest, least recently used out first.
+A recurrent layer summarizes a whole prefix in one state, so cached pages are usable only up to a
+*snapshot*: the state at the end of a page. A row reads one state slot, and any of its tokens can
+write another. So taking or using a snapshot copies nothing and splits no chunk. Each draft token
+writes a state slot, and the next step reads that of the last accepted token.
 """
 
 from collections import Counter, OrderedDict
@@ -22,55 +20,71 @@ _REWRITTEN_TOKENS = 8
 
 
 @dataclass
-class _Running:
-    own: int
-    latest: int  # has the state that the next row starts from: `own`, a snapshot, or the empty one
-    planned: set[int]  # snapshots to come in the prompt, by their number of pages
-    reply_key: bytes | None = None  # of its one snapshot past the prompt
+class _SequenceStates:
+    own_slot: int
+    latest_slot: int  # what the next row reads: `own_slot`, a snapshot or `EMPTY_STATE`
+    planned: set[int]  # the page counts at which the prompt will take snapshots
+    reply_hash: bytes | None = None  # identifies its one snapshot past the prompt
 
 
 class StatePool:
+    """Each running sequence owns a state slot, and snapshots fill the rest until they are evicted.
+
+    A state slot is free only if no sequence or row in flight references it, and it is no snapshot.
+    """
+
     def __init__(self, size: int, *, snapshots: bool) -> None:
         self.size, self._takes_snapshots = size, snapshots
-        # A stack, so that memory is touched only as load needs.
+        # A stack, so that a light load touches little memory.
         self._free = list(reversed(range(RESERVED_STATES, RESERVED_STATES + size)))
-        self._holders: Counter[int] = Counter()  # sequences, and rows in flight
-        self._snapshots: OrderedDict[bytes, int] = OrderedDict()  # by page key; LRU first
-        self._keys: dict[int, bytes] = {}  # by slot
-        self._running: dict[Sequence, _Running] = {}
+        self._ref_counts: Counter[int] = Counter()
+        self._snapshots: OrderedDict[bytes, int] = OrderedDict()  # by prefix hash, LRU first
+        self._hashes: dict[int, bytes] = {}  # by state slot
+        self._running: dict[Sequence, _SequenceStates] = {}
 
     def usable_pages(self, sequence: Sequence, cached: int) -> int | None:
-        """How many of its `cached` pages end in a snapshot. None if a better one is on its way."""
-        found = (n for n in range(cached, 0, -1) if sequence.key(n) in self._snapshots)
-        usable, most = next(found, 0), sequence.reusable_tokens // PAGE_SIZE
+        """Count the cached pages up to the last snapshot, or return None to await a later one."""
+        found = (
+            pages
+            for pages in range(cached, 0, -1)
+            if sequence.prefix_hash(pages) in self._snapshots
+        )
+        usable, most = next(found, 0), sequence.max_cached_tokens // PAGE_SIZE
         is_coming = any(
-            usable < pages <= most and other.key(pages) == sequence.key(pages)
+            usable < pages <= most and other.prefix_hash(pages) == sequence.prefix_hash(pages)
             for other, running in self._running.items()
             for pages in running.planned
         )
         return None if is_coming else usable
 
     def start(self, sequence: Sequence, usable: int, cached: int) -> bool:
-        """From the snapshot after `usable` pages. False if no slot can be had.
+        """Start from the snapshot after `usable` pages. Return False if no state slot is free.
 
-        It will take one near its prompt's end, and one where it parts from the `cached` pages.
+        The sequence will take a snapshot near the end of its prompt, and one where it diverges
+        from the `cached` pages.
         """
-        first = self._snapshots[sequence.key(usable)] if usable else EMPTY_STATE
-        self._holders[first] += 1
-        if (own := self._acquire()) is None:
-            self._let_go(first)
+        first = self._snapshots[sequence.prefix_hash(usable)] if usable else EMPTY_STATE
+        self._ref_counts[first] += 1
+        if (own_slot := self._acquire()) is None:
+            self._release_slot(first)
             return False
         if usable:
-            self._snapshots.move_to_end(sequence.key(usable))
+            self._snapshots.move_to_end(sequence.prefix_hash(usable))
         near_end = (len(sequence.request.prompt) - _REWRITTEN_TOKENS) // PAGE_SIZE
-        planned = {n for n in (cached, near_end) if n > usable and self._takes_snapshots}
-        self._running[sequence] = _Running(own, first, planned)
+        planned = {
+            pages for pages in (cached, near_end) if pages > usable and self._takes_snapshots
+        }
+        self._running[sequence] = _SequenceStates(own_slot, first, planned)
         return True
 
     def assign(self, sequence: Sequence, row: Row) -> Row:
-        """The row with its slots, which it holds until `finish`."""
+        """Give a row its state slots, which it references until `finish`."""
         running, end = self._running[sequence], row.position + len(row.tokens)
-        wanted = {n * PAGE_SIZE for n in running.planned if row.position < n * PAGE_SIZE <= end}
+        wanted = {
+            pages * PAGE_SIZE
+            for pages in running.planned
+            if row.position < pages * PAGE_SIZE <= end
+        }
         if self._takes_snapshots and end > len(sequence.request.prompt) and not end % PAGE_SIZE:
             wanted.add(end)
         writes = {}
@@ -78,14 +92,15 @@ class StatePool:
             if (slot := self._acquire()) is not None:
                 writes[length - 1 - row.position] = slot
         if (last := len(row.tokens) - 1) not in writes:
-            writes[last] = running.own
-            self._holders[running.own] += 1
-        read, running.latest = running.latest, writes[last]  # the hold on `read` passes to the row
-        self._holders[running.latest] += 1
+            writes[last] = running.own_slot
+            self._ref_counts[running.own_slot] += 1
+        # The sequence's reference to `read` passes to the row.
+        read, running.latest_slot = running.latest_slot, writes[last]
+        self._ref_counts[running.latest_slot] += 1
         return replace(row, state=StateSlots(read, tuple(writes.items())))
 
     def assign_draft(self, rows: list[Row]) -> list[Row]:
-        """As many of a draft's rows as there are slots for, each with its own."""
+        """Give each row of a draft a state slot, and drop the rows for which there is none."""
         slots = iter(self._acquire, None)
         return [
             replace(row, state=StateSlots(PREVIOUS_ROW, ((0, slot),)))
@@ -93,66 +108,70 @@ class StatePool:
         ]
 
     def accept(self, sequence: Sequence, row: Row) -> None:
-        """The sequence goes on from the state after that row of its draft."""
+        """Continue the sequence from the state after this row of its draft."""
         assert row.state is not None
         running, ((_, slot),) = self._running[sequence], row.state.writes
-        self._holders[slot] += 1
-        self._let_go(running.latest)
-        running.latest = slot
+        self._ref_counts[slot] += 1
+        self._release_slot(running.latest_slot)
+        running.latest_slot = slot
 
-    def publish(self, sequence: Sequence, row: Row) -> None:
-        """Offers a finished row's snapshots to later prompts."""
+    def add_to_cache(self, sequence: Sequence, row: Row) -> None:
+        """Offer a finished row's snapshots to later prompts."""
         assert row.state is not None
         running = self._running[sequence]
-        running.planned = {n for n in running.planned if n * PAGE_SIZE > sequence.computed}
+        running.planned = {
+            pages for pages in running.planned if pages * PAGE_SIZE > sequence.num_computed
+        }
         for offset, slot in row.state.writes:
             length = row.position + offset + 1
-            if slot == running.own or length > sequence.computed:
+            if slot == running.own_slot or length > sequence.num_computed:
                 continue
-            if length % PAGE_SIZE or not self._takes_snapshots:  # a draft's
+            if length % PAGE_SIZE or not self._takes_snapshots:  # written for a draft token
                 continue
-            if (key := sequence.key(length // PAGE_SIZE)) in self._snapshots:
+            if (digest := sequence.prefix_hash(length // PAGE_SIZE)) in self._snapshots:
                 continue
-            self._snapshots[key], self._keys[slot] = slot, key
+            self._snapshots[digest], self._hashes[slot] = slot, digest
             if length > len(sequence.request.prompt):
-                if running.reply_key and running.reply_key in self._snapshots:
-                    self._forget(running.reply_key)
-                running.reply_key = key
+                if running.reply_hash and running.reply_hash in self._snapshots:
+                    self._evict(running.reply_hash)
+                running.reply_hash = digest
 
     def finish(self, row: Row) -> None:
-        """For every row, even one whose sequence has ended."""
+        """Drop a row's references. Call this even if its sequence has ended."""
         assert row.state is not None
         if row.state.read != PREVIOUS_ROW:
-            self._let_go(row.state.read)
+            self._release_slot(row.state.read)
         for _, slot in row.state.writes:
-            self._let_go(slot)
+            self._release_slot(slot)
 
     def release(self, sequence: Sequence) -> None:
         running = self._running.pop(sequence)
-        self._let_go(running.latest)
-        self._let_go(running.own)
+        self._release_slot(running.latest_slot)
+        self._release_slot(running.own_slot)
 
     def flush(self) -> None:
-        for key in list(self._snapshots):
-            self._forget(key)
+        for digest in list(self._snapshots):
+            self._evict(digest)
 
     def _acquire(self) -> int | None:
         if not self._free:
-            idle = (key for key, slot in self._snapshots.items() if slot not in self._holders)
-            if (key := next(idle, None)) is None:
+            idle = (
+                digest for digest, slot in self._snapshots.items() if slot not in self._ref_counts
+            )
+            if (digest := next(idle, None)) is None:
                 return None
-            self._forget(key)
-        self._holders[slot := self._free.pop()] += 1
+            self._evict(digest)
+        self._ref_counts[slot := self._free.pop()] += 1
         return slot
 
-    def _let_go(self, slot: int) -> None:
-        self._holders[slot] -= 1
-        if not self._holders[slot]:
-            del self._holders[slot]
-            if slot != EMPTY_STATE and slot not in self._keys:
+    def _release_slot(self, slot: int) -> None:
+        self._ref_counts[slot] -= 1
+        if not self._ref_counts[slot]:
+            del self._ref_counts[slot]
+            if slot != EMPTY_STATE and slot not in self._hashes:
                 self._free.append(slot)
 
-    def _forget(self, key: bytes) -> None:
-        del self._keys[slot := self._snapshots.pop(key)]
-        if slot not in self._holders:
+    def _evict(self, digest: bytes) -> None:
+        del self._hashes[slot := self._snapshots.pop(digest)]
+        if slot not in self._ref_counts:
             self._free.append(slot)

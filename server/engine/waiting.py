@@ -1,4 +1,4 @@
-"""The sequences that wait to run, in the order that they will."""
+"""The scheduler's queue of waiting sequences, sorted by priority and then by arrival."""
 
 from bisect import bisect_left, insort
 from operator import attrgetter
@@ -20,7 +20,7 @@ class WaitingQueue:
         return self._sorted[0]
 
     def first_without_adapter(self) -> Sequence | None:
-        return next((each for each in self._sorted if not each.request.adapter), None)
+        return next((sequence for sequence in self._sorted if not sequence.request.adapter), None)
 
     def add(self, sequence: Sequence) -> None:
         self._by_id[sequence.request.id] = sequence

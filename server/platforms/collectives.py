@@ -1,4 +1,4 @@
-"""The collectives of tensor parallelism. With one rank, each is the identity."""
+"""`ProcessGroup` on torch.distributed: Gloo on the CPU, and NCCL on CUDA."""
 
 from datetime import timedelta
 
@@ -6,22 +6,20 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-TIMEOUT = timedelta(days=1)  # the front's timeouts come first, and name the rank at fault
+TIMEOUT = timedelta(days=1)  # the front times out first, and names the rank at fault
 
 
 class TorchProcessGroup:
-    description = "torch's"  # ranks can work together only if theirs are the same
+    description = "torch's"  # all ranks must use the same collectives
 
     def __init__(self, rank: int, size: int, device: torch.device) -> None:
         self.rank, self.size = rank, size
-        self.backend, self.is_connected = (
-            dist.Backend.default_device_backend_map[device.type],
-            False,
-        )
+        self.backend = dist.Backend.default_device_backend_map[device.type]
+        self.is_connected = False
         self._device = device
 
     def connect(self, port: int, listener: int | None) -> None:
-        """Rank 0 serves the rendezvous on a loopback socket that the front has already bound."""
+        """Form the group on one node. Rank 0 serves the store on a socket bound by the front."""
         store = dist.TCPStore(  # type: ignore[attr-defined]
             "127.0.0.1",
             port,
@@ -44,13 +42,11 @@ class TorchProcessGroup:
         self.is_connected = True
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        """The sum, in place."""
         if self.size > 1:
             dist.all_reduce(x)
         return x
 
     def all_reduce_min(self, value: int) -> int:
-        """Until the group is connected, a rank has only its own value."""
         if not self.is_connected:
             return value
         x = torch.tensor([value], device=self._device)
@@ -63,7 +59,6 @@ class TorchProcessGroup:
         return parts
 
     def all_gather_columns(self, x: Tensor, total: int) -> Tensor:
-        """Joins each rank's `shard` of `total` columns."""
         if self.size == 1:
             return x
         width = -(-total // self.size)

@@ -1,4 +1,4 @@
-"""Host memory by the page: reserved untouched, swapped for a file's, and swapped back."""
+"""Reserves host address space and remaps its pages, for mapped weights and the CPU's KV pool."""
 
 import ctypes
 import mmap
@@ -20,27 +20,27 @@ class Region:
     def __init__(self, size: int) -> None:
         self._memory = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
         start = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
-        self._skipped = -start % _HUGE_PAGE  # so that a file's own huge pages can be mapped whole
-        self._address = start + self._skipped
+        self._padding = -start % _HUGE_PAGE  # so that a file's own huge pages can be mapped whole
+        self._address = start + self._padding
         # Huge pages fill more slowly on a virtual machine, and in a KV pool the first token would
         # take 2 MB in every layer.
         _advise(start, len(self._memory), mmap.MADV_NOHUGEPAGE)
 
     def tensor(self, offset: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        offset += self._skipped
+        offset += self._padding
         flat = torch.frombuffer(self._memory, dtype=dtype, count=prod(shape), offset=offset)
         return flat.view(shape)
 
     def map_file(self, descriptor: int, start: int, stop: int) -> None:
-        """Puts those pages of a file at the same offsets here. Tensors then hold its bytes."""
+        """Map a byte range of a file at the same offsets in this region."""
         flags = mmap.MAP_PRIVATE | _MAP_FIXED
         _libc("mmap", self._address + start, stop - start, mmap.PROT_READ, flags, descriptor, start)
 
     def replace(self, start: int, stop: int, fill: Callable[[memoryview], None]) -> None:
-        """Swaps those pages for private huge ones that `fill` has written, in one atomic step.
+        """Atomically replace a byte range with private huge pages that `fill` has written.
 
-        Threads may read them meanwhile. Writing to a private mapping of the file would not do,
-        since truncating the file drops even the pages that were copied.
+        Other threads may read the range meanwhile. Writing to a private mapping of the file would
+        not work, because truncating the file drops even the pages that were copied.
         """
         target, size = self._address + start, stop - start
         fresh = _allocate_like(target, size)
@@ -54,19 +54,19 @@ class Region:
 
 
 def trim_heap() -> None:
-    """glibc keeps freed memory for itself unless asked."""
+    """Return freed memory to the system, which glibc does not do by itself."""
     _libc("malloc_trim", 0)
 
 
 def _allocate_like(target: int, size: int) -> int:
-    """Pages that lie as far into a huge page as `target` does, so that huge pages move whole."""
+    """Allocate at the same offset in a huge page as `target`, so that huge pages move whole."""
     access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
     start = _libc("mmap", 0, size + _HUGE_PAGE, access, flags, -1, 0)
-    skipped = (target - start) % _HUGE_PAGE
-    if skipped:
-        _libc("munmap", start, skipped)
-    _libc("munmap", start + skipped + size, _HUGE_PAGE - skipped)
-    return start + skipped
+    padding = (target - start) % _HUGE_PAGE
+    if padding:
+        _libc("munmap", start, padding)
+    _libc("munmap", start + padding + size, _HUGE_PAGE - padding)
+    return start + padding
 
 
 def _advise(address: int, size: int, advice: int) -> None:
@@ -75,7 +75,7 @@ def _advise(address: int, size: int, advice: int) -> None:
 
 
 def _libc(name: str, *arguments: int) -> int:
-    """For the calls that Python's `mmap` lacks: it cannot choose an address."""
+    """Call libc directly, because Python's `mmap` cannot choose an address."""
     function = getattr(ctypes.CDLL(None, use_errno=True), name)
     function.restype = ctypes.c_long if name in ("mmap", "mremap") else ctypes.c_int
     result: int = function(*map(ctypes.c_long, arguments))

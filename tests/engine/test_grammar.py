@@ -1,9 +1,7 @@
 """Sampling under grammars: a real grammar process, and a model whose weights are random."""
 
 import pytest
-import torch
 
-from server.platforms.device import MASKED, TorchBackedDevice
 from tests.simulator import CUDA
 from tests.support import engine
 from tests.support.grammars import Grammars
@@ -92,14 +90,5 @@ def test_a_new_connection_takes_a_sequence_up_where_it_was(plan, grammars, infer
     outputs = []
     while core.scheduler.has_work:
         outputs += core.step()
-        core._masks._connections.clear()
+        core._mask_client._connections.clear()
     grammars.check(request, outputs)
-
-
-@pytest.mark.parametrize("masker", [TorchBackedDevice.masker, type(engine.cpu()).masker])
-def test_a_mask_bars_the_tokens_whose_bits_are_clear(masker):
-    logits = torch.ones(3, 11)
-    masker(engine.cpu(), {2: bytes([0b101, 0b100]), 0: bytes([255, 1])})(logits)
-    allowed = [range(9), range(11), (0, 2, 10)]
-    expected = [[1 if token in row else MASKED for token in range(11)] for row in allowed]
-    assert torch.equal(logits, torch.tensor(expected))

@@ -163,8 +163,15 @@ def test_deferred_graphs_are_captured_between_steps_and_disturb_nothing(plan):
     loaded.commit(plan, engine.ignore_progress)
     engine.verify(loaded)
     assert (set(loaded.runner.graphs.captured), loaded.deferred) == ({1, 8}, "capture_rest")
-    run = loaded.runner.launch
-    loaded.runner.launch = lambda batch: (run(batch), loaded.deferred and loaded.capture_next())[0]
+    sample = loaded.runner.sample
+
+    def sample_and_capture(outputs, masks):
+        step = sample(outputs, masks)
+        if loaded.deferred:
+            loaded.capture_next()
+        return step
+
+    loaded.runner.sample = sample_and_capture
     torch.testing.assert_close(answers(loaded), graphless(plan), atol=1e-4, rtol=0)
     assert set(loaded.runner.graphs.captured) == {1, 2, 4, 8}
 

@@ -1,6 +1,9 @@
 """Whole steps: what the device keeps between them, and how it and the host take turns."""
 
+import subprocess
+import sys
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -106,16 +109,22 @@ def test_a_step_has_one_upload_and_one_read_back_and_waits_once(plan, simulator,
 
 def test_a_step_is_launched_before_the_last_is_read(plan, simulator):
     loaded, events = engine.load(plan, **CUDA), []
-    launch = loaded.runner.launch
+    launch, sample = loaded.runner.launch, loaded.runner.sample
 
-    def noted(batch):
+    def checked_launch(batch):
         with simulator.counting() as counts:
-            wait = launch(batch)
+            outputs = launch(batch)
         assert not counts.blocking
-        events.append(f"launch {(position := batch.rows[0].position)}")
-        return lambda: (events.append(f"read {position}"), wait())[1]
+        return outputs
 
-    loaded.runner.launch = noted
+    def recording_sample(outputs, masks):
+        with simulator.counting() as counts:
+            step = sample(outputs, masks)
+        assert not counts.blocking
+        events.append(f"launch {(position := outputs.inputs.rows[0].position)}")
+        return SimpleNamespace(wait=lambda: (events.append(f"read {position}"), step.wait())[1])
+
+    loaded.runner.launch, loaded.runner.sample = checked_launch, recording_sample
     engine.generate(loaded, engine.request(0, [5], max_new_tokens=3))
     assert events == ["launch 0", "launch 1", "read 0", "launch 2", "read 1", "read 2"]
 
@@ -132,3 +141,15 @@ def test_running_ahead_changes_no_output(plan, simulator):
         return [[(output.token, output.finish) for output in each] for each in outputs]
 
     assert run(ahead=True) == run(ahead=False)
+
+
+def test_the_engine_imports_no_torch():
+    script = (
+        "import importlib, pkgutil, sys, server.engine\n"
+        "for module in pkgutil.walk_packages(server.engine.__path__, 'server.engine.'):\n"
+        "    importlib.import_module(module.name)\n"
+        "print(*sys.modules)"
+    )
+    modules = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
+    assert "server.engine.speculation.runner" in modules
+    assert not modules & {"torch", "numpy"}

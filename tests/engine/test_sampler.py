@@ -8,13 +8,10 @@ from transformers import (
     TopPLogitsWarper,
 )
 
+from server.core.device import HostArrays
 from server.core.protocol import Sampling
-from server.engine.batch import EDITED_REQUESTS, NewRequest, Row
-from server.engine.sampling.penalties import NAMED_TOKENS
-from server.engine.sampling.sampler import Sampler
-from server.engine.transfer import Upload
+from server.core.sampler import MAX_NAMED_TOKENS, NewRequest, SamplerLimits, SamplingBatch
 from server.frontend import limits
-from server.platforms.device import TorchBackedDevice
 from tests.support import engine
 
 LOGITS = torch.randn(1, 600, generator=torch.Generator().manual_seed(0)) * 2
@@ -24,19 +21,16 @@ DRAWS = 2000
 
 def sample(logits, requests, uniforms, *, asynchronous=False):
     """One step, in which each row is its request's last token so far."""
-    device, upload = engine.cpu(asynchronous=asynchronous), Upload()
-    sampler = Sampler(device, EDITED_REQUESTS, 64, logits.shape[1])
-    writes = [sampler.stage_request(request, upload) for request in set(requests)]
-    rows = [
-        Row([0], len(request.history) - 1, [], request.index, uniform)
-        for request, uniform in zip(requests, uniforms, strict=True)
-    ]
-    pick = sampler.stage(rows, upload)
-    upload.ints([0])  # a step's upload is never empty
-    upload.send(device.upload)
-    for write in filter(None, writes):
-        write()
-    return pick(logits.expand(len(rows), -1).clone(), None).tolist()
+    device, arrays = engine.cpu(asynchronous=asynchronous), HostArrays()
+    sampler = device.sampler(SamplerLimits(logits.shape[1], 8, 64))
+    for request in set(requests):
+        sampler.add_request(request)
+    indices = [request.index for request in requests]
+    seq_lens = [len(request.history) for request in requests]
+    plan = sampler.prepare(SamplingBatch(indices, seq_lens, uniforms, {}, {}), arrays)
+    arrays.int32["input_ids"] = [0]  # a step's upload is never empty
+    logits = logits.expand(len(requests), -1).clone()
+    return sampler.sample(logits, plan, device.upload(arrays), {}).tokens.tolist()
 
 
 def request(sampling, history=HISTORY, prompt_length=4, index=0):
@@ -121,11 +115,10 @@ def test_a_row_draws_the_same_token_beside_rows_of_every_other_kind(asynchronous
 def test_a_row_that_is_not_finite_gets_no_token(bad):
     logits = LOGITS.repeat(2, 1)
     logits[0, 77] = bad
-    assert TorchBackedDevice.argmax(None, logits).tolist() == [-1, HISTORY[0]]
     for kind in ({"temperature": 0}, {"top_p": 0.01, "logit_bias": ((77, -1.0),)}):
         assert sample(logits, [request(Sampling(**kind))] * 2, [1, 1]) == [-1, HISTORY[0]]
 
 
 def test_the_penalty_lists_have_room_for_what_a_request_may_name():
     end_tokens = 1024
-    assert limits.LOGIT_BIASES + limits.STOP_TOKEN_IDS + end_tokens <= NAMED_TOKENS
+    assert limits.LOGIT_BIASES + limits.STOP_TOKEN_IDS + end_tokens <= MAX_NAMED_TOKENS

@@ -6,7 +6,8 @@ from msgspec.structs import replace
 from launcher import wiring
 from launcher.settings.device_defaults import apply_device_defaults
 from launcher.settings.fields import Settings
-from server.engine.batch import EDITED_REQUESTS, IN_FLIGHT
+from server.core.sampler import MAX_PROCESSED_REQUESTS
+from server.engine.batch import IN_FLIGHT
 from tests.support import engine
 from tests.support.scheduling import Script, check_random_traffic
 
@@ -67,7 +68,7 @@ def test_whole_prompts_are_never_cut_and_a_step_is_still_bounded():
 
 
 def test_a_request_with_a_penalty_waits_for_room_for_its_state():
-    count = EDITED_REQUESTS + 2
+    count = MAX_PROCESSED_REQUESTS + 2
     script = Script(1024, max_running_requests=1024, chunked_prefill_size=4096)
     penalties = [0] + [1] * (count - 1)
     script.run(
@@ -77,8 +78,8 @@ def test_a_request_with_a_penalty_waits_for_room_for_its_state():
         )
     )
     assert [len(step) for step in script.steps] == [count - 1, 1]
-    edited = [r for b in script.batches for r in b.new_requests if r.sampling.presence_penalty]
-    assert max(request.index for request in edited) < EDITED_REQUESTS
+    processed = [r for b in script.batches for r in b.new_requests if r.sampling.presence_penalty]
+    assert max(request.index for request in processed) < MAX_PROCESSED_REQUESTS
 
 
 def test_a_long_prompt_does_not_stall_a_stream():

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from server.engine.speculation.estimates import Rate
+from server.engine.speculation.estimates import HitRate
 from server.engine.speculation.ngram import Lookup
 from tests.support import engine
 from tests.support.engine import run
@@ -21,7 +21,7 @@ from tests.support.speculation import (
 
 
 def lookup():
-    return Lookup([Rate(0.5, memory=8) for _ in range(12)])
+    return Lookup([HitRate(0.5, memory=8) for _ in range(12)])
 
 
 def test_lookup_takes_the_longest_match_and_then_the_latest():
@@ -92,12 +92,14 @@ def test_an_mtp_layer_drafts_as_transformers_parts_do(family, tmp_path):
 def test_a_draft_model_does_not_run_a_cached_prefix_again(tiny_folder):
     plan = engine.plan_for(tiny_folder, speculative_draft_model_path=tiny_folder)
     loaded, positions = engine.load(plan, **CONFIG), []
+    launch_draft = loaded.runner.launch_draft
 
-    def launch(batch, masks=None):
-        positions.extend(row.position for row in batch.rows if batch.for_draft)
-        return loaded.runner.launch(batch, masks)
+    def recording_launch(batch):
+        positions.extend(row.position for row in batch.rows)
+        return launch_draft(batch)
 
-    core = eager_core(loaded, launch)
+    loaded.runner.launch_draft = recording_launch
+    core = eager_core(loaded)
     for id, first in enumerate((0, 64, 0)):
         positions.clear()
         run(core, [engine.request(id, range(70), max_new_tokens=20)])

@@ -1,6 +1,7 @@
 """How much is drafted, on a made-up machine whose clock is the test's."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 
@@ -22,18 +23,23 @@ class Machine:
         self.text, self.right, self.share, self.free_rows = text, right, share, free_rows
         self.now, self.random = 0.0, random.Random(0)
 
-    def launch(self, batch, masks=None):
+    def launch(self, batch):
         size = sum(len(row.tokens) for row in batch.rows)
         seconds = (self.free_rows**2 + size**2) ** 0.5 * self.random.uniform(0.9, 1.1)
         self.now += seconds * (self.share if batch.for_draft else 1)
         results = []
         for row in batch.rows:
-            token = self.text(row.index, row.position + len(row.tokens))
+            token = self.text(row.request_index, row.position + len(row.tokens))
             is_wrong = batch.for_draft and self.random.random() > self.right
-            if row.uniform or not batch.for_draft:
+            if row.samples or not batch.for_draft:
                 results.append(RowResult(token=token + is_wrong))
             assert batch.for_draft or row.tokens != [IN_FLIGHT]
-        return lambda: results
+        return SimpleNamespace(wait=lambda: results)
+
+    launch_draft = launch
+
+    def sample(self, outputs, masks):
+        return outputs
 
     def serve(self, drafter, streams):
         """How many times as fast as with no drafts, once it has seen the draft model's cost."""
@@ -44,7 +50,7 @@ class Machine:
                 1024, max_running_requests=32, chunked_prefill_size=4096, prefix_cache=False, seed=0
             )
             options = {"run_ahead": False, "max_rows": rows, "clock": lambda: self.now}
-            core, began = SpeculativeCore(scheduler, self.launch, drafter, **options), self.now
+            core, began = SpeculativeCore(scheduler, self, drafter, **options), self.now
             run(core, requests)
             seconds.append(self.now - began)
         return seconds[1] / seconds[2], core.stats().drafts
@@ -60,9 +66,9 @@ def rambling(index, position):
 
 def with_model(streams, **machine):
     made = Machine(rambling, **machine)
-    model = DraftModel(is_mtp=False, share=0.3, vocab_size=1000)
+    model = DraftModel(is_mtp=False, relative_cost=0.3, vocab_size=1000)
     drafter = ModelDrafter(
-        model, made.launch, max_tokens=4, chunked_prefill_size=256, clock=lambda: made.now
+        model, made, max_tokens=4, chunked_prefill_size=256, clock=lambda: made.now
     )
     return made.serve(drafter, streams)
 

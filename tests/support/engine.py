@@ -14,9 +14,10 @@ from launcher.worker.loaded_model import LoadedModel
 from server.core.protocol import Sampling, Submit
 from server.engine.batch import RESERVED_PAGES, Row
 from server.engine.core import EngineCore
-from server.engine.runner import build_forward_batch
+from server.engine.inputs import build_forward_batch
 from server.engine.scheduler import Scheduler
 from server.platforms.device import DeviceOptions, open_device
+from tests.support.devices import TorchDevice
 
 CONFIG = RankConfig(
     device="cpu",
@@ -77,11 +78,11 @@ def load(plan, **options):
 
 def forward_batch(rows, runner=None):
     """Build the batch on the runner's device, or on the CPU."""
-    return build_forward_batch(rows, runner.device if runner else torch.device("cpu"))
+    return build_forward_batch(rows, runner.device if runner else TorchDevice())
 
 
 def run_eagerly(runner, batch):
-    return runner.forward(batch)
+    return runner.run_eagerly(batch)
 
 
 @torch.inference_mode()
@@ -116,7 +117,7 @@ def scheduler_for(loaded, **options):
 
 def core_for(loaded, scheduler=None, **options):
     scheduler = scheduler or scheduler_for(loaded, **options)
-    return EngineCore(scheduler, loaded.runner.launch, run_ahead=loaded.runner.is_asynchronous)
+    return EngineCore(scheduler, loaded.runner, run_ahead=loaded.runner.is_asynchronous)
 
 
 def request(id, prompt, logprobs=0, prompt_logprobs_from=None, **sampling):

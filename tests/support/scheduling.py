@@ -1,6 +1,7 @@
 """Drives a scheduler with random traffic, or with a stand-in for the model runner."""
 
 import random
+from types import SimpleNamespace
 
 import torch
 
@@ -83,13 +84,16 @@ class Script:
             "seed": 0,
         }
         self.scheduler = Scheduler(pages, **defaults | options)
-        self.step = EngineCore(self.scheduler, self.launch, run_ahead=run_ahead).step
+        self.step = EngineCore(self.scheduler, self, run_ahead=run_ahead).step
         self.batches, self.steps = [], []
 
     def launch(self, batch):
         self.batches.append(batch)
         self.steps.append([len(row.tokens) for row in batch.rows])
-        return lambda: [RowResult(token=7 if row.uniform else None) for row in batch.rows]
+        return [RowResult(token=7 if row.samples else None) for row in batch.rows]
+
+    def sample(self, results, masks):
+        return SimpleNamespace(wait=lambda: results)
 
     def run(self, *requests):
         outputs = []

@@ -50,29 +50,29 @@ class Oracle:
         pass
 
 
-def core_with(loaded, drafter, launch=None, **options):
+def core_with(loaded, drafter, **options):
     scheduler, runner = engine.scheduler_for(loaded, **options), loaded.runner
     ahead = runner.is_asynchronous
-    return SpeculativeCore(
-        scheduler, launch or runner.launch, drafter, run_ahead=ahead, max_rows=64
-    )
+    return SpeculativeCore(scheduler, runner, drafter, run_ahead=ahead, max_rows=64)
 
 
-def eager_core(loaded, launch=None, **options):
+def eager_core(loaded, **options):
     """With the model's own drafter, which then drafts all that it can. It lists its drafts."""
     config = replace(
         engine.CONFIG, **CONFIG, chunked_prefill_size=options.get("chunked_prefill_size", 256)
     )
     scheduler = engine.scheduler_for(loaded, **options)
-    core = make_core(loaded, config, scheduler, launch or loaded.runner.launch)
+    core = make_core(loaded, config, scheduler, loaded.runner)
     drafter, core.drafts = core._drafter, []
     plan, draft = drafter.plan, drafter.draft
-    if loaded.draft:
-        drafter._pacer.plan = lambda load, candidates: [each.most for each in candidates]
+    if loaded.speculation.draft:
+        drafter._pacer.plan = lambda load, candidates: [
+            candidate.max_tokens for candidate in candidates
+        ]
 
     def free_rows(load):
         cost = StepCost(10**4, 1.0)
-        return plan(load._replace(cost=cost, least_gain=1))
+        return plan(load._replace(cost=cost, min_gain=1))
 
     def listed(load, lengths):
         drafts = draft(load, lengths)

@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from launcher.ipc.messages import NodeConfig
+from launcher.worker.footprint import measure
 from launcher.worker.kv_pool import size_pool
 from server.errors import LaunchError
 from server.platforms.device import DeviceOptions, open_device
@@ -43,3 +45,26 @@ def test_on_the_cpu_it_is_only_a_ceiling(pool_bytes):
     assert pool_bytes(cpu, gpu_memory_utilization=0.9) == pool_bytes(cpu)
     assert pool_bytes(cpu, gpu_memory_utilization=0.5, context_length=2**24) < 2 * GIB
     assert pool_bytes(cpu, context_length=2**24) > 2 * GIB
+
+
+def two_nodes():
+    node = NodeConfig(count=2, rank=0, host="127.0.0.1", port=0, mailbox="")
+    return {"tp_size": 2, "node": node}
+
+
+def test_a_node_allocates_without_a_collective(tiny_folder):
+    device, calls = engine.cpu(), []
+    device.group.all_reduce_min = lambda value: calls.append(value) or value
+    engine.allocate(engine.plan_for(tiny_folder, tp_size=2), on=device, **two_nodes())
+    assert not calls
+    engine.allocate(engine.plan_for(tiny_folder), on=device)
+    assert calls
+
+
+def test_only_the_ranks_on_a_node_share_its_memory(tiny_folder):
+    def capacity(**config):
+        plan = engine.plan_for(tiny_folder, tp_size=config.get("tp_size", 1))
+        config = engine.replace(engine.CONFIG, **config)
+        return measure(plan, config, engine.cpu(), 1, None)[1].capacity
+
+    assert capacity(**two_nodes()) == capacity() > capacity(tp_size=2)

@@ -1,4 +1,4 @@
-"""Identity: every address that a graph holds is in a tensor that is still as it was at capture."""
+"""The identity check: every address in a graph lies in a tensor that is unchanged since capture."""
 
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping
@@ -12,7 +12,7 @@ from server.engine.runner import ModelRunner
 from server.errors import LaunchError
 
 
-class Fingerprint(NamedTuple):
+class TensorIdentity(NamedTuple):
     data_pointer: int
     shape: tuple[int, ...]
     stride: tuple[int, ...]
@@ -22,13 +22,13 @@ class Fingerprint(NamedTuple):
 
 
 class Manifest:
-    """The runner's tensors by name. A graph may hold no others, so none can escape the check.
+    """Lists the runner's tensors by name. A graph may refer to no others, so none is unchecked.
 
-    It keeps what it lists alive, so that neither an object's id nor its address can be reused.
+    The manifest keeps those tensors alive, so that no object id or address can be reused.
     """
 
     def __init__(self, runner: ModelRunner) -> None:
-        self._entries = {name: (each, _fingerprint(each)) for name, each in _tensors(runner)}
+        self._entries = {name: (tensor, _identity(tensor)) for name, tensor in _tensors(runner)}
 
     def check(self, runner: ModelRunner) -> None:
         found = dict(_tensors(runner))
@@ -37,26 +37,24 @@ class Manifest:
         for name, (tensor, before) in self._entries.items():
             if found.get(name) is not tensor:
                 raise _changed(name, "it was replaced by another object")
-            if (now := _fingerprint(tensor)) != before:
+            if (now := _identity(tensor)) != before:
                 changes = [
                     f"its {field.replace('_', ' ')} went from {old} to {new}"
-                    for field, old, new in zip(Fingerprint._fields, before, now, strict=True)
+                    for field, old, new in zip(TensorIdentity._fields, before, now, strict=True)
                     if old != new
                 ]
                 raise _changed(name, ", and ".join(changes))
         self._check_graphs(runner)
 
     def _check_graphs(self, runner: ModelRunner) -> None:
-        extents = sorted(_extent(fingerprint) for _, fingerprint in self._entries.values())
+        extents = sorted(_extent(identity) for _, identity in self._entries.values())
         starts = [start for start, _ in extents]
         reached = [0, *accumulate((stop for _, stop in extents), max)]
-        captured = (each.graphs.captured.items() for each in runner.networks if each.graphs)
+        captured = (r.graphs.captured.items() for r in runner.all_runners if r.graphs)
         for size, graph in chain(*captured):
             for address in graph.addresses:
                 if address >= reached[bisect_right(starts, address)]:
-                    how = (
-                        f"it has held the address {address:#x}, which is in no tensor of the model"
-                    )
+                    how = f"it uses the address {address:#x}, which is in no tensor of the model"
                     raise _changed(f"the graph for batch size {size}", how)
 
 
@@ -68,18 +66,17 @@ def _changed(name: str, how: str) -> LaunchError:
 
 
 def _tensors(runner: ModelRunner) -> Iterator[tuple[str, Tensor]]:
-    seen = set()
+    return _walk(runner, "", set())
 
-    def walk(item: object, path: str) -> Iterator[tuple[str, Tensor]]:
-        if isinstance(item, Tensor):
-            yield path[1:], item
-        elif id(item) not in seen:
-            seen.add(id(item))
-            for name, child in _children(item):
-                if child is not None and not isinstance(child, int | float | str):
-                    yield from walk(child, f"{path}.{name}")
 
-    return walk(runner, "")
+def _walk(item: object, path: str, seen: set[int]) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(item, Tensor):
+        yield path[1:], item
+    elif id(item) not in seen:
+        seen.add(id(item))
+        for name, child in _children(item):
+            if child is not None and not isinstance(child, int | float | str):
+                yield from _walk(child, f"{path}.{name}", seen)
 
 
 def _children(item: object) -> Iterator[tuple[object, object]]:
@@ -94,13 +91,13 @@ def _children(item: object) -> Iterator[tuple[object, object]]:
                 yield name, getattr(item, name, None)
 
 
-def _fingerprint(tensor: Tensor) -> Fingerprint:
+def _identity(tensor: Tensor) -> TensorIdentity:
     offset = int(tensor.storage_offset())
-    return Fingerprint(
+    return TensorIdentity(
         tensor.data_ptr(), tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device, offset
     )
 
 
-def _extent(tensor: Fingerprint) -> tuple[int, int]:
+def _extent(tensor: TensorIdentity) -> tuple[int, int]:
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride, strict=True))
     return tensor.data_pointer, tensor.data_pointer + (last + 1) * tensor.dtype.itemsize

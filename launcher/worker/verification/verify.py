@@ -1,4 +1,4 @@
-"""The checks of what commit wrote: coverage, content, and that it is finite."""
+"""Checks what commit wrote: that it covers every row, matches the files, and is finite."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ _BUG = "This is a bug in launch-server; please report it."
 
 
 def check_coverage(storage: Storage, written: Iterable[Transfer]) -> None:
-    """The writes to each parameter tile its rows: none is left out, and none written twice."""
+    """Check that every row of every parameter was written exactly once."""
     spans = defaultdict(list)
     for transfer in written:
         spans[transfer.parameter].append((transfer.row, transfer.row + transfer.height))
@@ -33,9 +33,9 @@ def check_coverage(storage: Storage, written: Iterable[Transfer]) -> None:
 
 
 def check_content(storage: Storage, written: Iterable[Transfer], reader: Reader) -> None:
-    """Both ends of each transfer, read back, equal a fresh read of their source.
+    """Compare both ends of each transfer with a fresh read of the checkpoint.
 
-    A buffer that was reused too early is overwritten from its start; a short read lacks its end.
+    A buffer that was reused too early is wrong at its start, and a short read at its end.
     """
     for transfer in written:
         for sample in transfer.ends():
@@ -60,25 +60,22 @@ def check_finite(transfer: Transfer, values: Tensor, reader: Reader) -> None:
             values.view(torch.int8).max() < 0x7F and values.view(torch.uint8).max() < 0xFF
         )
     else:
-        # Far quicker than `isfinite`, and it carries a NaN through.
+        # This is much faster than `isfinite`, and it propagates NaN.
         finite = bool(torch.stack(torch.aminmax(values)).isfinite().all())
     if not finite:
         source = transfer.piece.source
         where = f" in {reader.files.files[source.file].path}" if source.file >= 0 else ""
-        cast = values.dtype == torch.float16 and source.dtype != "float16"
+        advice = "The"
+        if values.dtype == torch.float16 and source.dtype != "float16":
+            advice = "If they only overflow float16, use --dtype bfloat16. Otherwise the"
         raise LaunchError(
             f"{source.name}{where} holds values that are not finite (NaN or infinity). "
-            + (
-                "If they only overflow float16, use --dtype bfloat16. Otherwise the"
-                if cast
-                else "The"
-            )
-            + " checkpoint is damaged: download or export it again."
+            f"{advice} checkpoint is damaged: download or export it again."
         )
 
 
 def _check_indices(transfer: Transfer, values: Tensor, reader: Reader) -> None:
-    """The kernels clamp a group's index, so a wrong one would only change the answers."""
+    """Check group indices. The kernels clamp them, so a bad one would silently change answers."""
     source, bound = transfer.piece.source, transfer.piece.bound
     if bound and (values.min() < 0 or values.max() >= bound):
         raise LaunchError(

@@ -1,1 +1,1 @@
-"""Gets the weights from their files into a rank's memory."""
+"""Moves the weights from their files into a rank's memory."""

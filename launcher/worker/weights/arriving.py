@@ -1,11 +1,11 @@
-"""Reads weights that the front is still fetching: each transfer as soon as its bytes land."""
+"""Reads weights that the front is still downloading, each transfer as soon as its bytes arrive."""
 
 import os
 import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from launcher.checkpoint.plan import StreamPlan, WeightFile
 from launcher.checkpoint.streaming.ranges import RangeIndex
 from launcher.checkpoint.streaming.tracker import RangeTracker
 from launcher.tasks.progress import CancelledWorkError
-from launcher.worker.weights.commit import Transfer, Work
+from launcher.worker.weights.commit import Transfer, Work, commit_pool
 from launcher.worker.weights.open_files import OpenFiles
 from launcher.worker.weights.readers import Reader, torch_dtype
 from server.errors import LaunchError
@@ -24,10 +24,10 @@ _POLL_SECONDS = 0.01
 
 
 class ArrivingReader(Reader):
-    """Makes one pass. The front may drop a chunk once every rank has passed it.
+    """Makes a single pass, since the front may drop a range once every rank has read it.
 
-    So the samples for the content check are read on the way, each after its transfer, and are all
-    that `fill` can give afterwards.
+    So the samples for the content check are read along the way, each after its transfer. They are
+    all that `fill` can return afterwards.
     """
 
     def __init__(
@@ -37,8 +37,10 @@ class ArrivingReader(Reader):
         self._plain = Reader(self.files)
         self._dtypes = {parameter.name: torch_dtype(parameter.dtype) for parameter in layout}
         self._index, self._count = RangeIndex(stream.ranges), len(stream.ranges)
-        self._samples: dict[Piece, Tensor] | None = None  # once the pass is over
-        self._reader: int | None = None  # None if the front keeps every chunk
+        self._samples: dict[Piece, Tensor] = {}
+        self._ended = threading.Event()  # set when the pass has finished or failed
+        self._is_complete = False
+        self._reader: int | None = None  # None if the front keeps every range
         try:
             descriptor = os.open(stream.tracker_path, os.O_RDWR)
         except OSError as error:
@@ -51,58 +53,58 @@ class ArrivingReader(Reader):
             os.close(descriptor)
 
     def fill(self, piece: Piece, out: Tensor) -> None:
-        if self._samples is None:
-            self._plain.fill(piece, out)
-        else:
+        if self._is_complete:
             out.copy_(self._samples[piece])
+        else:
+            self._plain.fill(piece, out)
 
     def for_each(
         self, work: Work, items: list[Transfer], threads: int, on_wait: Callable[[], None]
     ) -> Generator[Transfer, None, None]:
-        samples: dict[Piece, Tensor] = {}
-        needs = {transfer: self._chunks_of(transfer.piece) for transfer in items}
-        ended, futures = threading.Event(), deque[Future[None]]()
-
-        def stop_if_ended() -> None:
-            if ended.is_set():
-                raise CancelledWorkError
-
-        def run(transfer: Transfer) -> None:
-            self._wait_for(needs[transfer], stop_if_ended)
-            work(transfer)
-            for _, _, piece in transfer.ends():
-                samples[piece] = torch.empty(piece.shape, dtype=self._dtypes[transfer.parameter])
-                self._plain.fill(piece, samples[piece])
-
-        users = Counter(chunk for chunks in needs.values() for chunk in chunks)
-        self._release([chunk for chunk in range(self._count) if not users[chunk]])
-        with ThreadPoolExecutor(threads, "commit", torch.set_num_threads, (1,)) as pool:
+        needs = {transfer: self._ranges_of(transfer.piece) for transfer in items}
+        futures = deque[Future[None]]()
+        users = Counter(index for ranges in needs.values() for index in ranges)
+        self._release([index for index in range(self._count) if not users[index]])
+        with commit_pool(threads) as pool:
             try:
-                futures.extend(pool.submit(torch.inference_mode()(run), each) for each in needs)
-                for transfer, chunks in needs.items():
-                    self._want(max(chunks, default=-1) + 1)
-                    self._wait_for(chunks, on_wait)
+                futures.extend(pool.submit(self._run, work, *need) for need in needs.items())
+                for transfer, ranges in needs.items():
+                    self._want(max(ranges, default=-1) + 1)
+                    self._wait_for(ranges, on_wait)
                     futures.popleft().result()
-                    users.subtract(chunks)
-                    self._release([chunk for chunk in chunks if not users[chunk]])
+                    users.subtract(ranges)
+                    self._release([index for index in ranges if not users[index]])
                     yield transfer
             finally:
-                ended.set()  # before the pool waits for its threads
+                self._ended.set()  # before the pool waits for its threads
                 pool.shutdown(cancel_futures=True)
-                futures.clear()  # a failed one's traceback would keep the storage alive
+                futures.clear()  # a failed future's traceback would keep the storage alive
         self._want(self._count)
-        self._samples = samples
+        self._is_complete = True
 
-    def _chunks_of(self, piece: Piece) -> set[int]:
-        """A quantized piece waits for its tensors whole: their rows need not be its own."""
-        chunks: set[int] = set()
+    def _run(self, work: Work, transfer: Transfer, ranges: set[int]) -> None:
+        self._wait_for(ranges, self._raise_if_ended)
+        with torch.inference_mode():
+            work(transfer)
+            for _, _, piece in transfer.ends():
+                sample = torch.empty(piece.shape, dtype=self._dtypes[transfer.parameter])
+                self._plain.fill(piece, sample)
+                self._samples[piece] = sample
+
+    def _raise_if_ended(self) -> None:
+        if self._ended.is_set():
+            raise CancelledWorkError
+
+    def _ranges_of(self, piece: Piece) -> set[int]:
+        """A quantized piece needs its tensors whole, since their rows need not match its own."""
+        ranges: set[int] = set()
         for source in (sources := piece.sources):
             rows = piece.rows if len(sources) == 1 else (0, source.shape[0])
-            chunks.update(self._index.overlapping(source.file, source.byte_span(rows)))
-        return chunks
+            ranges.update(self._index.overlapping(source.file, source.byte_span(rows)))
+        return ranges
 
-    def _wait_for(self, chunks: set[int], poll: Callable[[], None]) -> None:
-        while not all(map(self._tracker.is_downloaded, chunks)):
+    def _wait_for(self, ranges: set[int], poll: Callable[[], None]) -> None:
+        while not all(map(self._tracker.is_downloaded, ranges)):
             poll()
             time.sleep(_POLL_SECONDS)
 
@@ -110,7 +112,7 @@ class ArrivingReader(Reader):
         if self._reader is not None:
             self._tracker.want(self._reader, count)
 
-    def _release(self, chunks: list[int]) -> None:
+    def _release(self, ranges: list[int]) -> None:
         if self._reader is not None:
-            for chunk in chunks:
-                self._tracker.release(self._reader, chunk)
+            for index in ranges:
+                self._tracker.release(self._reader, index)

@@ -1,4 +1,4 @@
-"""Cuts the plan into transfers, and runs them on threads."""
+"""Splits a rank's parameters into transfers, and runs those on threads, for commit and scan."""
 
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from server.core.device import TRANSFER_BYTES
 from server.layers.parameters import ITEMSIZE, Parameter, Piece
 
-OnProgress = Callable[[int, int], None]  # bytes done, and in all
+OnProgress = Callable[[int, int], None]  # takes the bytes done and the total
 _SAMPLE_ELEMENTS = 2048
 
 
@@ -28,7 +28,7 @@ class Transfer(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """As stored."""
+        """The size in the checkpoint."""
         return self.piece.nbytes
 
     def part(self, start: int, count: int) -> "Transfer":
@@ -37,12 +37,25 @@ class Transfer(NamedTuple):
         return Transfer(self.parameter, self.row + start, replace(self.piece, spans=spans))
 
     def ends(self) -> list["Transfer"]:
-        """The first rows and the last, which the content check compares."""
+        """Return the first and the last few rows, which the content check compares."""
         rows = self.piece.interleaved or max(1, _SAMPLE_ELEMENTS // prod(self.piece.shape[1:]))
         return [self.part(start, rows) for start in {0, max(0, self.height - rows)}]
 
 
 Work = Callable[[Transfer], None]
+
+
+class ProgressCounter:
+    def __init__(self, work: Iterable[Transfer], on_progress: OnProgress) -> None:
+        self._done, self._total = 0, sum(transfer.nbytes for transfer in work)
+        self._on_progress = on_progress
+
+    def add(self, transfer: Transfer) -> None:
+        self._done += transfer.nbytes
+        self.report()
+
+    def report(self) -> None:
+        self._on_progress(self._done, self._total)
 
 
 def transfers(layout: Iterable[Parameter]) -> Iterator[Transfer]:
@@ -52,7 +65,7 @@ def transfers(layout: Iterable[Parameter]) -> Iterator[Transfer]:
             whole, source = Transfer(parameter.name, row, piece), piece.source
             # Scaling goes through float32.
             itemsize = 4 if piece.scale else max(ITEMSIZE[source.dtype], ITEMSIZE[parameter.dtype])
-            unit = piece.interleaved or 1  # a head is reordered as one
+            unit = piece.interleaved or 1  # a head is reordered as a whole
             width = prod((piece if piece.int4 else source).shape[1:])
             step = max(1, TRANSFER_BYTES // (width * itemsize * unit)) * unit
             for start in range(0, whole.height, step):
@@ -60,14 +73,6 @@ def transfers(layout: Iterable[Parameter]) -> Iterator[Transfer]:
             row += whole.height
 
 
-def for_each(work: Work, items: Iterable[Transfer], threads: int) -> Iterator[Transfer]:
-    """Yields each transfer, in order, once it is done. The first failure cancels the rest."""
-
-    def run(transfer: Transfer) -> Transfer:
-        with torch.inference_mode():
-            work(transfer)
-        return transfer
-
+def commit_pool(threads: int) -> ThreadPoolExecutor:
     # Each thread would otherwise start an OpenMP team of its own.
-    with ThreadPoolExecutor(threads, "commit", torch.set_num_threads, (1,)) as pool:
-        yield from pool.map(run, items)
+    return ThreadPoolExecutor(threads, "commit", torch.set_num_threads, (1,))

@@ -1,8 +1,9 @@
-"""Weights that are served from their files' own pages, until they can be copied at leisure."""
+"""Serves weights straight from their memory-mapped files, until there is time to copy them."""
 
 import mmap
 import threading
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import pairwise
 
 from torch import Tensor
@@ -18,9 +19,9 @@ _SMALL_GAP = 1 << 16  # mapping it too costs less than another mapping
 
 
 class MappedFiles:
-    """Address space laid out as the files are, so that addresses are final before a file exists.
+    """Address space laid out like the files, so that addresses are final before the files exist.
 
-    It holds zeros, then the files' pages, and then private copies of those.
+    It holds zeros at first, the files' pages after `attach`, and private copies after `detach`.
     """
 
     def __init__(self, files: tuple[WeightFile, ...], layout: Iterable[Parameter]) -> None:
@@ -45,7 +46,7 @@ class MappedFiles:
             self._regions[file].map_file(files.descriptors[file], start, stop)
 
     def check_unchanged(self) -> None:
-        """A write to a file shows through its mapping."""
+        """Raise if a mapped file was written, since the write would show through the mapping."""
         with self._lock:
             if self._files is not None:
                 self._files.check_unchanged()
@@ -54,13 +55,13 @@ class MappedFiles:
         return self._files is not None and self._files.writer_is_waiting()
 
     def detach(self) -> Iterator[int]:
-        """Copies the files' pages, and yields the bytes of each piece. Steps may run meanwhile."""
+        """Copy the files' pages, and yield the size of each copy. Steps may run meanwhile."""
         if (files := self._files) is None:
             return
         for file, (first, last) in self._extents:
             cuts = range(first - first % _COPY_BYTES + _COPY_BYTES, last, _COPY_BYTES)
             for start, stop in pairwise((first, *cuts, last)):
-                self._copy(files, file, start, stop)
+                self._regions[file].replace(start, stop, partial(_read_pages, files, file, start))
                 yield stop - start
         with self._lock:  # a step's check must not see what the waiting writer does next
             files.check_unchanged()
@@ -68,29 +69,27 @@ class MappedFiles:
         files.end_leases()
 
     def discard(self) -> None:
-        """Lets the files go and copies nothing, for a commit that is to write every weight."""
+        """Release the files without copying, before a commit that will write every weight."""
         if (files := self._files) is not None:
             for file, extent in self._extents:
                 self._regions[file].replace(*extent, lambda _: None)
             self._files = None
             files.end_leases()
 
-    def _copy(self, files: OpenFiles, file: int, start: int, stop: int) -> None:
-        def fill(pages: memoryview) -> None:
-            try:
-                files.read_into(file, start, pages[: files.files[file].size - start])
-            finally:
-                files.check_unchanged()
-
-        self._regions[file].replace(start, stop, fill)
-
     def _view(self, piece: Piece, dtype: str) -> Tensor:
         start, _ = piece.source.byte_span(piece.rows)
         return self._regions[piece.source.file].tensor(start, piece.shape, torch_dtype(dtype))
 
 
+def _read_pages(files: OpenFiles, file: int, start: int, pages: memoryview) -> None:
+    try:
+        files.read_into(file, start, pages[: files.files[file].size - start])
+    finally:
+        files.check_unchanged()
+
+
 def _is_mappable(parameter: Parameter) -> bool:
-    """The kernels take a matrix in several blocks, but a vector only whole."""
+    """The kernels accept a matrix in several blocks, but a vector only in one."""
     return (parameter.kind in MATRICES or len(parameter.pieces) == 1) and all(
         is_verbatim(piece, torch_dtype(parameter.dtype))
         and piece.source.offset % ITEMSIZE[parameter.dtype] == 0
@@ -99,14 +98,14 @@ def _is_mappable(parameter: Parameter) -> bool:
 
 
 def _sharing_bytes(parameters: list[Parameter]) -> set[str]:
-    """A pickle can hold two tensors in one place. An update may give them different values."""
-    places = sorted(
+    """Find parameters that share bytes, as in a pickle. An update may make them differ."""
+    ranges = sorted(
         (piece.source.file, *piece.source.byte_span(piece.rows), parameter.name)
         for parameter in parameters
         for piece in parameter.pieces
     )
     shared, reached = set(), (-1, 0)
-    for file, start, stop, name in places:
+    for file, start, stop, name in ranges:
         if (file, start) < reached:
             shared.add(name)
         reached = max(reached, (file, stop))
@@ -114,7 +113,7 @@ def _sharing_bytes(parameters: list[Parameter]) -> set[str]:
 
 
 def _extents(pieces: Iterable[Piece]) -> list[tuple[int, Span]]:
-    """Each run of whole pages that holds them, with its file."""
+    """List the ranges of whole pages that hold the pieces, each with its file."""
     extents: list[tuple[int, Span]] = []
     for file, (first, last) in sorted((p.source.file, p.source.byte_span(p.rows)) for p in pieces):
         start = first - first % mmap.PAGESIZE

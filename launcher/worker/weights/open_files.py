@@ -1,4 +1,4 @@
-"""The weight files, held open: renaming or deleting one no longer matters, but writing does."""
+"""Holds the weight files open for the readers. Renaming one is harmless, but writing is not."""
 
 import fcntl
 import os
@@ -11,14 +11,18 @@ from server.errors import LaunchError
 
 
 class OpenFiles:
-    def __init__(self, files: tuple[WeightFile, ...], spools: dict[int, str] | None = None) -> None:
-        """`spools` are read in place of the files that are still being fetched."""
-        self.files, self._spools = files, spools or {}
+    def __init__(
+        self, files: tuple[WeightFile, ...], staging_paths: dict[int, str] | None = None
+    ) -> None:
+        """`staging_paths` are read in place of the files that are still downloading."""
+        self.files, self._staging_paths = files, staging_paths or {}
         self.descriptors: list[int] = []
         self._leased: set[int] = set()
         for index, file in enumerate(files):
             try:
-                self.descriptors.append(os.open(self._spools.get(index, file.path), os.O_RDONLY))
+                self.descriptors.append(
+                    os.open(self._staging_paths.get(index, file.path), os.O_RDONLY)
+                )
             except OSError as error:
                 raise LaunchError(f"Cannot read {file.path}: {error.strerror}.") from error
         self.check_unchanged()
@@ -35,7 +39,7 @@ class OpenFiles:
 
     def check_unchanged(self) -> None:
         for index, (file, descriptor) in enumerate(zip(self.files, self.descriptors, strict=True)):
-            if index in self._spools or isinstance(file, RemoteFile):
+            if index in self._staging_paths or isinstance(file, RemoteFile):
                 continue
             status = os.fstat(descriptor)
             changed = (status.st_size, status.st_mtime_ns) != (file.size, file.mtime_ns)
@@ -46,10 +50,10 @@ class OpenFiles:
                 )
 
     def take_leases(self) -> float:
-        """Makes whoever opens a file to write wait. Returns for how many seconds, or 0 if not all.
+        """Make writers wait. Return for how many seconds, or 0 if any file has no lease.
 
         The kernel grants a lease only to the file's owner, on a local file system, and while no
-        one has the file open to write.
+        one has the file open for writing.
         """
         leased = set()
         for descriptor in self.descriptors:
@@ -66,7 +70,7 @@ class OpenFiles:
         return 0
 
     def writer_is_waiting(self) -> bool:
-        return any(fcntl.fcntl(each, fcntl.F_GETLEASE) != fcntl.F_RDLCK for each in self._leased)
+        return any(fcntl.fcntl(fd, fcntl.F_GETLEASE) != fcntl.F_RDLCK for fd in self._leased)
 
     def end_leases(self) -> None:
         for descriptor in self._leased:
@@ -75,6 +79,6 @@ class OpenFiles:
         self._leased = set()
 
     def _keeps_writers_out(self, descriptor: int) -> bool:
-        """F_GETLEASE cannot tell a lease that a writer waits for from one that has run out."""
+        """Read fdinfo, since F_GETLEASE cannot tell a contested lease from an expired one."""
         info = Path(f"/proc/self/fdinfo/{descriptor}")
         return descriptor in self._leased and "LEASE" in info.read_text()

@@ -1,20 +1,21 @@
-"""Ways to get a piece of the plan into a host tensor. All are safe to share between threads."""
+"""Readers that copy a piece of the load plan into a host tensor. All of them are thread-safe."""
 
 import ctypes
 import mmap
 import threading
 import zlib
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from launcher.checkpoint.plan import LoadPlan
-from launcher.worker.weights.commit import Transfer, Work, for_each
+from launcher.worker.weights.commit import Transfer, Work, commit_pool
 from launcher.worker.weights.open_files import OpenFiles
 from server.errors import LaunchError
-from server.layers.parameters import ITEMSIZE, Piece, Scale, Source, Span, row_major
+from server.layers.parameters import ITEMSIZE, Parameter, Piece, Scale, Source, Span, row_major
 
 
 def torch_dtype(name: str) -> torch.dtype:
@@ -23,12 +24,12 @@ def torch_dtype(name: str) -> torch.dtype:
 
 
 def host_bytes(tensor: Tensor) -> memoryview:
-    """A contiguous host tensor's memory. Good only while the tensor lives."""
+    """View a contiguous host tensor's memory. The view does not keep the tensor alive."""
     return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
 
 
 def is_verbatim(piece: Piece, dtype: torch.dtype) -> bool:
-    """Whether one run of the file's bytes is, as it stands, what the parameter needs."""
+    """Return True if the piece is one range of the file's bytes that needs no conversion."""
     source = piece.source
     steps = zip(source.shape, source.stride, row_major(source.shape), strict=True)
     return (
@@ -42,24 +43,26 @@ def is_verbatim(piece: Piece, dtype: torch.dtype) -> bool:
 
 
 class Reader:
-    """By plain reads."""
+    """Uses plain reads."""
 
     def __init__(self, files: OpenFiles) -> None:
         self.files = files
 
     def batches(self, work: list[Transfer]) -> list[list[Transfer]]:
-        """Each must be done before the next begins."""
+        """Group the transfers. Each group finishes before the next begins."""
         return [work]
 
     def for_each(
         self, work: Work, items: list[Transfer], threads: int, on_wait: Callable[[], None]
     ) -> Generator[Transfer, None, None]:
-        """Runs `work`, which reads through this, and yields each transfer once it is done.
+        """Run `work` on each transfer, and yield the transfers in order as they finish.
 
-        `on_wait` is called while bytes have yet to arrive, and may raise to end the wait.
+        The first failure cancels the rest. `on_wait` is called while bytes are still being
+        downloaded, and may raise to end the wait.
         """
         for batch in self.batches(items):
-            yield from for_each(work, batch, threads)
+            with commit_pool(threads) as pool:
+                yield from pool.map(partial(_run, work), batch)
 
     def fill(self, piece: Piece, out: Tensor) -> None:
         """Write the piece, cast, scaled and reordered as planned, into a contiguous host tensor."""
@@ -100,7 +103,7 @@ class Reader:
         self.files.read_into(source.file, source.byte_span(rows)[0], host_bytes(out))
 
     def _scales(self, scale: Scale, spans: tuple[Span, ...]) -> Tensor:
-        """Indexed by place in the whole tensor, so that a slice may begin or end inside a block."""
+        """Expand the scales by position in the whole tensor, so a slice may cut through a block."""
         table = Reader._rows(self, scale.source, (0, scale.source.shape[0])).float()
         for dimension, (span, block) in enumerate(zip(spans, scale.block, strict=True)):
             if table.shape[dimension] > 1:
@@ -109,7 +112,7 @@ class Reader:
 
 
 class MappedReader(Reader):
-    """Maps each piece only while it is copied, so that no more than those count as resident."""
+    """Maps each piece only while it is copied, so that few pages count as resident."""
 
     def _rows(self, source: Source, rows: Span) -> Tensor:
         start, stop = source.byte_span(rows)
@@ -126,7 +129,7 @@ class MappedReader(Reader):
 
 
 class FastSafetensorsReader(Reader):
-    """The library loads a whole file at once; we hold one at a time."""
+    """The library loads whole files, so this holds one file at a time."""
 
     def __init__(self, files: OpenFiles) -> None:
         super().__init__(files)
@@ -135,7 +138,7 @@ class FastSafetensorsReader(Reader):
 
     def batches(self, work: list[Transfer]) -> list[list[Transfer]]:
         files = range(len(self.files.files))
-        return [[each for each in work if each.piece.source.file == file] for file in files]
+        return [[item for item in work if item.piece.source.file == file] for file in files]
 
     def _rows(self, source: Source, rows: Span) -> Tensor:
         from fastsafetensors import SafeTensorsFileLoader
@@ -152,7 +155,7 @@ class FastSafetensorsReader(Reader):
 
 
 class DummyReader(Reader):
-    """Each row is a window on one pool of noise, so any slice can be made again, on any rank."""
+    """Makes each row a window on one pool of noise, so that any rank can reproduce any slice."""
 
     _STEP, _STARTS = 7, 1 << 16
 
@@ -177,6 +180,19 @@ def open_reader(plan: LoadPlan, files: OpenFiles, *, plain: bool, seed: int) -> 
     if plain:
         return Reader(files)
     return FastSafetensorsReader(files) if plan.format == "fastsafetensors" else MappedReader(files)
+
+
+def open_stream_reader(plan: LoadPlan, layout: Sequence[Parameter]) -> Reader:
+    from launcher.worker.weights.arriving import ArrivingReader
+
+    assert plan.stream is not None
+    return ArrivingReader(plan.files, plan.stream, layout)
+
+
+def _run(work: Work, transfer: Transfer) -> Transfer:
+    with torch.inference_mode():
+        work(transfer)
+    return transfer
 
 
 def _as_rows(raw: Tensor, source: Source, rows: Span) -> Tensor:

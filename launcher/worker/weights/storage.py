@@ -1,4 +1,4 @@
-"""Where a rank's parameters live, from before their values arrive."""
+"""Allocates a rank's parameters before their values are read."""
 
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
@@ -13,41 +13,41 @@ from server.layers.parameters import MATRICES, Parameter
 
 
 class Storage:
-    """Each parameter is a stack of blocks of rows: one block, unless its place is given."""
+    """Each parameter is a stack of blocks of rows: one block, unless the parameter is mapped."""
 
     def __init__(
         self,
         layout: Sequence[Parameter],
         device: Device,
-        placed: Mapping[str, list[Tensor]],
+        mapped: Mapping[str, list[Tensor]],
         offloaded: frozenset[str],
     ) -> None:
         self.blocks: dict[str, list[Tensor]] = {}  # what commit writes
         self.resident: dict[str, list[Tensor]] = {}  # what the model reads
         self.offloaded: dict[str, Tensor] = {}
-        self._tops: dict[str, list[int]] = {}  # each block's first row
+        self._first_rows: dict[str, list[int]] = {}  # of each block
         buffers: dict[tuple[object, ...], Tensor] = {}
         for parameter in layout:
             name, shape, dtype = parameter.name, parameter.shape, torch_dtype(parameter.dtype)
             on_host = name in offloaded
-            blocks = placed.get(name) or [device.placeholder(shape, dtype, on_host=on_host)]
+            blocks = mapped.get(name) or [device.placeholder(shape, dtype, on_host=on_host)]
             self.blocks[name] = self.resident[name] = blocks
-            self._tops[name] = [0, *accumulate(block.shape[0] for block in blocks[:-1])]
-            if on_host:  # such layers take turns in one set of device buffers
+            self._first_rows[name] = [0, *accumulate(block.shape[0] for block in blocks[:-1])]
+            if on_host:  # offloaded layers share one set of device buffers
                 role = (name.split(".", 2)[2], shape, dtype)
                 if role not in buffers:
                     buffers[role] = device.placeholder(shape, dtype, on_host=False)
                 self.offloaded[name], self.resident[name] = blocks[0], [buffers[role]]
 
     def target(self, transfer: Transfer) -> Tensor:
-        tops = self._tops[transfer.parameter]
-        index = bisect_right(tops, transfer.row) - 1
-        row = transfer.row - tops[index]
+        first_rows = self._first_rows[transfer.parameter]
+        index = bisect_right(first_rows, transfer.row) - 1
+        row = transfer.row - first_rows[index]
         return self.blocks[transfer.parameter][index].narrow(0, row, transfer.height)
 
 
 def choose_offloaded(layout: Sequence[Parameter], budget: int) -> frozenset[str]:
-    """The matrices of the first layers, up to `budget` bytes."""
+    """Choose the first layers' matrices to offload, up to `budget` bytes."""
     chosen = []
     for parameter in layout:
         if parameter.name.startswith("layers.") and parameter.kind in MATRICES:

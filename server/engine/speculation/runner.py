@@ -1,68 +1,64 @@
-"""Runs a batch through the draft model. Every rank picks the same tokens, so none is sent."""
+"""Runs a batch through the draft model. Every rank finds the same tokens, so none are broadcast."""
+
+from __future__ import annotations
 
 from collections.abc import Mapping
 from itertools import accumulate
+from typing import TYPE_CHECKING
 
-from torch import Tensor
-
-from server.core.device import Device
+from server.core.device import HostArrays
 from server.core.forward_batch import ForwardBatch
-from server.engine.batch import RowResult, SchedulerOutput
-from server.engine.core import Launched
-from server.engine.inputs import RequestTable
-from server.engine.network import Network
-from server.engine.transfer import ReadBack, Upload
-from server.models.decoder import Decoder
-from server.models.mtp import MtpLayer
+from server.core.sampler import SamplerLimits, SamplerOutput
+from server.engine.base_runner import BaseRunner
+from server.engine.batch import SchedulerOutput
+from server.engine.outputs import OutputLayout, StepOutputs
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from server.engine.runner import ModelRunner
+    from server.models.decoder import Decoder
 
 
-class DraftRunner(Network):
+class DraftRunner(BaseRunner):
+    """Its KV pool has the same page numbers as the target model's, so they share a page table."""
+
     def __init__(
-        self,
-        model: Decoder,
-        kv_pool: Tensor,
-        states: Mapping[int, Tensor],
-        device: Device,
-        table: RequestTable,
+        self, model: Decoder, kv_pool: Tensor, states: Mapping[int, Tensor], target: ModelRunner
     ) -> None:
-        """Its pool has the same pages as the served model's, whose `table` it shares."""
-        super().__init__(model, kv_pool, states)
-        self._device, self._table = device, table
+        super().__init__(model, kv_pool, states, target.device)
+        self._table = target.table
+        self._mtp_inputs = target.model.outputs  # the hidden states that an MTP layer reads
+        self._sampler = target.device.sampler(SamplerLimits(model.config.vocab_size))
 
-    def forward(self, batch: ForwardBatch) -> Tensor:
-        """Hidden states. Few rows need the head, which is most of an MTP layer's work."""
+    def run_eagerly(self, batch: ForwardBatch) -> Tensor:
+        """Return hidden states. Few rows need the head, which is most of an MTP layer's work."""
         return self.model(batch, self.caches)
 
-    def launch(self, batch: SchedulerOutput) -> Launched:
-        """Each pick stays on the device too, for the next batch's `IN_FLIGHT` rows."""
-        rows, model, upload, read_back = batch.rows, self.model, Upload(), ReadBack()
-        inputs = self._table.stage(batch, upload)
-        ends = accumulate(len(row.tokens) for row in rows)
-        picking = [(row, end) for row, end in zip(rows, ends, strict=True) if row.uniform]
-        places = upload.ints([end - 1 for _, end in picking])
-        indices = upload.ints([row.index for row, _ in picking])
-        following = [(row.index, row.position + len(row.tokens)) for row, _ in picking]
-        next_slots = upload.ints([self._table.slot(*each) for each in following])
-        upload.send(self._device.upload)
-
-        graphs = self.graphs
-        if graphs and len(rows[-1].tokens) == 1 and (size := graphs.size_for(len(rows))):
-            hidden = graphs.run(inputs(), size)
+    def launch(self, batch: SchedulerOutput) -> StepOutputs:
+        """Run a step whose outputs have only the rows that sample."""
+        rows, device, arrays = batch.rows, self.device, HostArrays()
+        shape = self._table.prepare(batch, arrays)
+        ends = zip(rows, accumulate(len(row.tokens) for row in rows), strict=True)
+        arrays.int32["logits_indices"] = [end - 1 for row, end in ends if row.samples]
+        sampled = [row for row in rows if row.samples]
+        arrays.int32["sampled_requests"] = [row.request_index for row in sampled]
+        arrays.int32["next_slots"] = [
+            self._table.slot(row.request_index, row.position + len(row.tokens)) for row in sampled
+        ]
+        tensors = device.upload(arrays)
+        forward_batch = self._table.forward_batch(shape, tensors)
+        if self.graphs and not shape.chunks and (size := self.graphs.size_for(len(rows))):
+            hidden = self.graphs.run(forward_batch, size)
         else:
-            hidden = self.forward(inputs())
-        if not picking:
-            return list
-        hidden = hidden.index_select(0, places())
-        if isinstance(model, MtpLayer):
-            model.model_outputs[next_slots()] = hidden.to(model.model_outputs.dtype)
-        tokens = self._device.argmax(model.logits(hidden))
-        self._table.keep_tokens(indices(), tokens)
-        picked = read_back.add(tokens)
-        read_back.start(self._device.read_back)
+            hidden = self.run_eagerly(forward_batch)
 
-        def wait() -> list[RowResult]:
-            """Of the rows that pick."""
-            read_back.wait()
-            return [RowResult(token=token) for token in picked()]
-
-        return wait
+        layout = OutputLayout(len(sampled), range(len(sampled)), {}, [], [])
+        if not sampled:
+            return StepOutputs(layout, None)
+        hidden = device.gather(hidden, tensors["logits_indices"])
+        if self._mtp_inputs is not None:  # these stand in for the target model's next outputs
+            device.scatter(self._mtp_inputs, (tensors["next_slots"],), hidden)
+        tokens = self._sampler.argmax(self.model.logits(hidden))
+        self._table.keep_tokens(tensors["sampled_requests"], tokens)
+        return StepOutputs.start(device, layout, SamplerOutput(tokens, None))

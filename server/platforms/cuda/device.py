@@ -1,6 +1,7 @@
-"""A GPU as a rank's device."""
+"""CUDA's implementation of `Device`."""
 
-from collections.abc import Callable
+from array import array
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 from weakref import WeakSet
@@ -9,13 +10,18 @@ import torch
 from torch import Tensor
 
 from server.core.config import PAGE_SIZE
-from server.core.device import KVBudget, KVBudgetRequest, WeightUploader
+from server.core.device import KVBudget, KVBudgetRequest, ReadBack, WeightUploader
 from server.core.kernels import Kernels, Recorder
 from server.platforms.collectives import TorchProcessGroup
-from server.platforms.cuda import internals, requirements, transfers
+from server.platforms.cuda import internals, requirements
 from server.platforms.cuda.graphs import CudaRecorder
 from server.platforms.cuda.uploader import PinnedRing
-from server.platforms.device import DeviceOptions, TorchBackedDevice
+from server.platforms.device import (
+    DeviceOptions,
+    TorchBackedDevice,
+    TorchReadBack,
+    import_quantized_kernels,
+)
 from server.platforms.torch_ops.kernels import TorchKernels
 
 _DEFAULT_FRACTION = 0.85
@@ -37,8 +43,21 @@ def open_device(options: DeviceOptions) -> TorchBackedDevice:
     return device
 
 
+class _PinnedReadBack(TorchReadBack):
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        super().__init__(tensors)
+        pinned = torch.empty(self._words.shape, dtype=torch.int32, pin_memory=True)
+        self._words = pinned.copy_(self._words, non_blocking=True)
+        self._copied = torch.cuda.Event()
+        self._copied.record()
+
+    def wait(self) -> "list[array[Any]]":
+        self._copied.synchronize()  # not the stream, which may hold a later step by now
+        return super().wait()
+
+
 class CudaDevice(TorchBackedDevice):
-    canary_tokens = PAGE_SIZE  # both attention kernels, and many rows to tell noise from a fault
+    canary_tokens = PAGE_SIZE  # runs both attention kernels, with rows to tell noise from faults
     shares_cores = False
     is_asynchronous = True
 
@@ -48,7 +67,7 @@ class CudaDevice(TorchBackedDevice):
         self.group = TorchProcessGroup(options.rank, options.tp_size, self.torch_device)
         self._triton = options.attention_backend == "triton"
         self._dequantizes = options.dequantize
-        # torch hands out 32 streams in turn, so one made for each load would in time be shared.
+        # Reused, because torch cycles through 32 streams and would in time give out one twice.
         self._capture_streams: list[torch.cuda.Stream] = []
         self._recorders: WeakSet[CudaRecorder] = WeakSet()
 
@@ -64,24 +83,17 @@ class CudaDevice(TorchBackedDevice):
             return None
         if method == "fp8":
             return self._fp8_kernels
-        if not self._triton:
-            return super().quantized_kernels(method)
-        from server.platforms.cuda.packed import TritonPackedKernels
-
-        return TritonPackedKernels()
+        return import_quantized_kernels("triton_packed" if self._triton else "torch_packed")()
 
     @cached_property
     def _fp8_kernels(self) -> Any:
-        """One for the rank's life, since it remembers which shapes it has probed."""
-        from server.platforms.cuda import fp8
-
+        """Shared by all of the rank's models, since it caches the shapes that it has probed."""
+        fp8 = import_quantized_kernels("cuda_fp8")
         if torch.cuda.get_device_capability(self.torch_device) < fp8.MIN_CAPABILITY:
             return None
         if not self._triton:
             return fp8.Fp8Kernels(self.torch_device, fp8.quantize_in_torch)
-        from server.platforms.cuda.kernels.quantize import quantize_fp8
-
-        return fp8.Fp8Kernels(self.torch_device, quantize_fp8)
+        return fp8.Fp8Kernels(self.torch_device, import_quantized_kernels("triton_quantize_fp8"))
 
     def recorder(self) -> Recorder | None:
         if not self._triton:
@@ -89,7 +101,8 @@ class CudaDevice(TorchBackedDevice):
         taken = [recorder.stream for recorder in self._recorders]
         if len(taken) == len(self._capture_streams):
             self._capture_streams.append(torch.cuda.Stream())
-        recorder = CudaRecorder(next(each for each in self._capture_streams if each not in taken))
+        free = (stream for stream in self._capture_streams if stream not in taken)
+        recorder = CudaRecorder(next(free))
         self._recorders.add(recorder)
         return recorder
 
@@ -97,7 +110,7 @@ class CudaDevice(TorchBackedDevice):
         return torch.zeros(shape, dtype=dtype, device=self.torch_device)
 
     def placeholder(self, shape: tuple[int, ...], dtype: torch.dtype, *, on_host: bool) -> Tensor:
-        """NaN, so that a graph that reads a weight which commit never wrote cannot pass."""
+        """Fill with NaN, so that a graph that reads an unwritten weight fails the canary."""
         device = None if on_host else self.torch_device
         tensor = torch.empty(shape, dtype=dtype, device=device, pin_memory=on_host)
         # All ones is NaN in each floating type. Integers may be used as indices, so they are zero.
@@ -106,26 +119,18 @@ class CudaDevice(TorchBackedDevice):
 
     @cached_property
     def _memory(self) -> tuple[int, int]:
-        """The free and the total bytes, before any model took its share."""
+        """The free and total bytes before any model was allocated."""
         return torch.cuda.mem_get_info(self.torch_device)
 
     def kv_budget(self, request: KVBudgetRequest) -> KVBudget:
         free, total = self._memory
-        budget = (
-            free
-            - (1 - (request.mem_fraction_static or _DEFAULT_FRACTION)) * total
-            - request.weights
-        )
-        share = "--mem-fraction-static"
-        if (
-            request.gpu_memory_utilization
-        ):  # a share of the whole, so other programs' memory does not count
-            allowed, share = (
-                min(free, request.gpu_memory_utilization * total),
-                "--gpu-memory-utilization",
-            )
+        fraction = request.mem_fraction_static or _DEFAULT_FRACTION
+        budget, flag = free - (1 - fraction) * total - request.weights, "--mem-fraction-static"
+        if utilization := request.gpu_memory_utilization:
+            # This is a share of the total, so other programs' memory does not count against it.
+            allowed, flag = min(free, utilization * total), "--gpu-memory-utilization"
             budget = allowed - request.weights - request.working - _RUNTIME_BYTES
-        return KVBudget(free, budget, f"Raise {share} or --tp-size, or use --cpu-offload-gb.")
+        return KVBudget(free, budget, f"Raise {flag} or --tp-size, or use --cpu-offload-gb.")
 
     @cached_property
     def _upload_stream(self) -> torch.cuda.Stream:
@@ -133,14 +138,16 @@ class CudaDevice(TorchBackedDevice):
 
     def uploader(self, threads: int) -> WeightUploader:
         ring = PinnedRing(threads + 2, self.torch_device, self._upload_stream)
-        self.synchronize()  # the placeholders must land before another stream brings weights
+        self.synchronize()  # the placeholders must be filled before another stream writes weights
         return ring
 
-    def upload(self, host: Tensor) -> Tensor:
-        return transfers.upload(host, self.torch_device)
+    def to_device(self, host: Tensor) -> Tensor:
+        # torch caches pinned memory, and reuses a block only after its copies have finished.
+        pinned = torch.empty(host.shape, dtype=host.dtype, pin_memory=True).copy_(host)
+        return pinned.to(self.torch_device, non_blocking=True)
 
-    def read_back(self, tensor: Tensor) -> Callable[[], Tensor]:
-        return transfers.read_back(tensor)
+    def read_back(self, tensors: Sequence[Tensor]) -> ReadBack:
+        return _PinnedReadBack(tensors)
 
     def enter_thread(self) -> None:
         torch.cuda.set_device(self.torch_device)

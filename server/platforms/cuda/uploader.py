@@ -1,4 +1,4 @@
-"""Weights go to a GPU through a ring of pinned buffers, on a stream of their own."""
+"""Uploads weights to a GPU through a ring of pinned buffers, on a dedicated stream."""
 
 import queue
 from collections.abc import Callable
@@ -10,14 +10,14 @@ from server.core.device import TRANSFER_BYTES, WeightUploader
 
 
 class PinnedRing(WeightUploader):
-    """Made beforehand, since pinning memory during a capture would stall."""
+    """Allocates its buffers up front, since pinning memory during a capture would stall."""
 
-    def __init__(self, slots: int, device: torch.device, stream: torch.cuda.Stream) -> None:
+    def __init__(self, size: int, device: torch.device, stream: torch.cuda.Stream) -> None:
         self._device, self._stream = device, stream
         self._free: queue.SimpleQueue[tuple[Tensor, torch.cuda.Event]] = queue.SimpleQueue()
-        for _ in range(slots):
+        for _ in range(size):
             event = torch.cuda.Event()
-            event.record(self._stream)  # torch makes the CUDA event on first use
+            event.record(self._stream)  # torch creates the CUDA event on first use
             self._free.put((torch.empty(TRANSFER_BYTES, dtype=torch.uint8, pin_memory=True), event))
 
     def upload(self, fill: Callable[[Tensor], None], target: Tensor) -> None:
@@ -27,7 +27,7 @@ class PinnedRing(WeightUploader):
         torch.cuda.set_device(self._device)
         buffer, sent = self._free.get()
         try:
-            sent.synchronize()  # the last copy out of this buffer must be over
+            sent.synchronize()  # the last copy out of this buffer must have finished
             staged = buffer[: target.nbytes].view(target.dtype).view(target.shape)
             fill(staged)
             with torch.cuda.stream(self._stream):
@@ -37,5 +37,5 @@ class PinnedRing(WeightUploader):
             self._free.put((buffer, sent))
 
     def wait(self) -> None:
-        """For this stream only: synchronizing the device would break a capture in progress."""
+        """Wait for this stream only: synchronizing the device would break a running capture."""
         self._stream.synchronize()

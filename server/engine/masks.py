@@ -1,7 +1,7 @@
 """Asks the grammar process which tokens each constrained sequence may take next.
 
-The process keeps a sequence's place in its grammar until it hears that the sequence has ended, so a
-preemption costs it nothing.
+That process keeps a sequence's position in its grammar until it is told that the sequence has
+ended, so a preemption costs it nothing.
 """
 
 import select
@@ -15,40 +15,42 @@ from server.core.protocol import MaskReply, MaskRequest, Output
 from server.engine.sequence import Sequence
 from server.framing import frame, read_frame
 
-_TIMEOUT_S = 20  # The process ends a sequence whose masks are slow long before this.
-_GONE = "The process that follows grammars has ended. Try again."
+_TIMEOUT_S = 20  # the process fails a sequence with slow masks long before this
+_PROCESS_ENDED = "The grammar process has ended. Send the request again."
 
 
 class MaskClient:
-    """Each `ask` is followed by one `collect`, and the model runs between the two."""
+    """Each `request` is followed by one `collect`, and the model runs between the two."""
 
     def __init__(self) -> None:
-        self._connections: dict[str, _Connection] = {}  # several only after a process has died
-        self._asked: list[tuple[_Connection, list[int]]] = []
+        self._connections: dict[str, _MaskConnection] = {}  # several only if a process died
+        self._pending: list[tuple[_MaskConnection, list[int]]] = []
 
-    def ask(self, sequences: list[Sequence], ended: list[int]) -> None:
-        """Every token that the sequences have sampled must be known."""
+    def request(self, sequences: list[Sequence], ended: list[int]) -> None:
+        """Request the next masks. The sequences must have no token in flight."""
         for connection in self._connections.values():
             connection.forget(ended)
         by_address: defaultdict[str, list[Sequence]] = defaultdict(list)
         for sequence in sequences:
             assert sequence.request.grammar is not None
             by_address[sequence.request.grammar.address].append(sequence)
-        for address, own in by_address.items():
+        for address, group in by_address.items():
             if address not in self._connections or self._connections[address].is_closed:
-                self._connections = {a: c for a, c in self._connections.items() if c.is_alive()}
-                self._connections[address] = _Connection(address)
-            self._connections[address].ask(own)
-            self._asked.append((self._connections[address], [each.request.id for each in own]))
+                known = self._connections.items()
+                self._connections = {path: peer for path, peer in known if peer.is_alive()}
+                self._connections[address] = _MaskConnection(address)
+            connection = self._connections[address]
+            connection.request(group)
+            self._pending.append((connection, [sequence.request.id for sequence in group]))
 
     def collect(self) -> tuple[dict[int, list[bytes]], list[Output]]:
-        """The masks by sequence, and the last output of each sequence that has none."""
+        """Wait for the masks, by sequence id. Also return an error for each that has none."""
         masks: dict[int, list[bytes]] = {}
         failures: list[Output] = []
-        while self._asked:
-            connection, ids = self._asked.pop()
+        while self._pending:
+            connection, ids = self._pending.pop()
             if (reply := connection.receive()) is None:
-                failures += [Output(id, finish="error", message=_GONE) for id in ids]
+                failures += [Output(id, finish="error", message=_PROCESS_ENDED) for id in ids]
                 continue
             errors = reply.errors
             masks.update(zip((id for id in ids if id not in errors), reply.masks, strict=True))
@@ -56,7 +58,7 @@ class MaskClient:
         return masks, failures
 
 
-class _Connection:
+class _MaskConnection:
     """The process keeps each connection's sequences apart, so a new one sends all their tokens."""
 
     def __init__(self, address: str) -> None:
@@ -64,9 +66,9 @@ class _Connection:
         self._socket.settimeout(_TIMEOUT_S)
         self._inbox = self._socket.makefile("rb")
         self._decoder = msgpack.Decoder(MaskReply)
-        self._sent: dict[int, int] = {}  # by sequence: its length when it was last asked for
+        self._sent: dict[int, int] = {}  # by sequence: its length at the last request
         self._ended: list[int] = []
-        with suppress(OSError):  # the first `ask` then fails
+        with suppress(OSError):  # the first `request` then fails
             self._socket.connect(address)
 
     @property
@@ -74,7 +76,7 @@ class _Connection:
         return self._inbox.closed
 
     def is_alive(self) -> bool:
-        """Whether both ends are open."""
+        """Return True if both ends are open."""
         if self.is_closed:
             return False
         poll = select.poll()
@@ -82,9 +84,9 @@ class _Connection:
         return not poll.poll(0)
 
     def forget(self, sequence_ids: list[int]) -> None:
-        self._ended += [each for each in sequence_ids if self._sent.pop(each, None) is not None]
+        self._ended += [id for id in sequence_ids if self._sent.pop(id, None) is not None]
 
-    def ask(self, sequences: list[Sequence]) -> None:
+    def request(self, sequences: list[Sequence]) -> None:
         rows = []
         for sequence in sequences:
             request, tokens = sequence.request, sequence.tokens

@@ -1,0 +1,111 @@
+"""The interface from logits to tokens. The model runner calls it, and each platform provides it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from msgspec import Struct
+
+from server.core.protocol import Sampling
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from server.core.device import HostArrays
+
+MAX_PROCESSED_REQUESTS = 512  # only request indices below this can use the logits processor
+MAX_NAMED_TOKENS = 8192  # the most logit biases and stop tokens that one request can have
+
+
+def has_penalty(sampling: Sampling) -> bool:
+    is_additive = sampling.frequency_penalty or sampling.presence_penalty
+    return bool(is_additive or sampling.repetition_penalty != 1)
+
+
+def needs_logits_processor(sampling: Sampling) -> bool:
+    bans_stop_tokens = sampling.min_new_tokens and sampling.stop_token_ids
+    return has_penalty(sampling) or bool(sampling.logit_bias or bans_stop_tokens)
+
+
+class SamplerLimits(NamedTuple):
+    vocab_size: int
+    max_running_requests: int = 0
+    context_length: int = 0
+
+    @property
+    def state_shape(self) -> tuple[int, int, int]:
+        """The int32 words that a sampler may keep: three for each distinct token of a request."""
+        tokens = min(self.vocab_size, self.context_length + MAX_NAMED_TOKENS)
+        return min(self.max_running_requests, MAX_PROCESSED_REQUESTS), 3, tokens
+
+
+class LogprobsRequest(Struct, frozen=True, array_like=True):
+    """The log-probabilities to report at each position, besides that of the token itself."""
+
+    top_count: int = 0  # the most likely tokens
+    token_ids: tuple[int, ...] = ()  # and then these
+
+
+class NewRequest(Struct, frozen=True):
+    """A request that starts to run in this step, or runs again after a preemption."""
+
+    index: int
+    sampling: Sampling
+    logprobs: LogprobsRequest | None = None
+    prompt_length: int = 0
+    history: list[int] = []  # the prompt and the output so far; only sent with a penalty
+
+
+class SamplingBatch(NamedTuple):
+    """The rows of one step's logits. Each list has an entry for each row."""
+
+    request_indices: list[int]
+    seq_lens: list[int]
+    uniforms: list[float]  # in (0, 1]: the point at which to invert the cumulative distribution
+    draft_tokens: dict[int, int]  # by row: the guess at the previous row's token, its input
+    logprobs: dict[int, LogprobsRequest]  # by row
+
+
+class LogprobTensors(NamedTuple):
+    """Log-probabilities of the unprocessed logits. Rows are padded to the widest request."""
+
+    chosen: Tensor  # [rows, 1]
+    top_values: Tensor  # [rows, top_count]
+    top_ids: Tensor
+    named_values: Tensor  # [rows, len(token_ids)]
+
+
+class SamplerOutput(NamedTuple):
+    tokens: Tensor  # int32, and -1 for a row whose logits are not finite
+    logprobs: LogprobTensors | None  # for the rows that asked
+
+
+class Sampler(Protocol):
+    """No method waits for the device, and no row's token depends on the other rows."""
+
+    def add_request(self, request: NewRequest) -> None:
+        """Keep a request's settings until another request takes its index."""
+
+    def prepare(self, batch: SamplingBatch, arrays: HostArrays) -> Any:
+        """Add what `sample` needs to the step's upload, and return the plan to pass to it."""
+
+    def sample(
+        self, logits: Tensor, plan: Any, tensors: Mapping[str, Tensor], masks: Mapping[int, bytes]
+    ) -> SamplerOutput:
+        """Sample a token from each row of `logits`, which may be overwritten.
+
+        `tensors` is the step's upload. `masks` has, by row, a bit for each token that a grammar
+        allows, least significant first.
+        """
+
+    def score(
+        self, logits: Tensor, targets: Tensor, top_count: int, token_ids: Tensor | None
+    ) -> SamplerOutput:
+        """Compute the log-probability of each row's target. The tokens are those of `argmax`."""
+
+    def argmax(self, logits: Tensor) -> Tensor:
+        """Return each row's most likely token as int32, or -1 if the row is not finite."""
+
+    def warm_up(self) -> None:
+        """Load the kernels, which would otherwise delay the first request."""

@@ -1,1 +1,0 @@
-"""From logits to tokens: penalties, grammar masks, the draw, and logprobs."""
