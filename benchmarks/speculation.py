@@ -99,7 +99,7 @@ def measure(server, workload, turn, tokens):
 
 def draft_counts(server):
     page = request(server.port, "/metrics")[1].decode()
-    found = re.findall(r"(?m)^launch_server_draft_(?:accepted_)?tokens_total (.*)", page)
+    found = re.findall(r"(?m)^launch_server_draft_(?:accepted_)?tokens_total{.*} (.*)", page)
     return [float(count) for count in found] or [0, 0]
 
 
