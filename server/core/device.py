@@ -6,17 +6,18 @@ not import torch.
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     import torch
-    from torch import Tensor
+    from torch import Tensor as Tensor
 
     from server.core.kernels import Kernels, Recorder
     from server.core.sampler import Sampler, SamplerLimits
+else:
+    Tensor = object  # lets code that must not import torch name the type
 
 TRANSFER_BYTES = 16 << 20  # the most that a `WeightUploader` takes in one call
 
@@ -80,7 +81,7 @@ class WeightUploader:
         """Block until every upload has finished."""
 
 
-class Device(ABC):
+class Device(Protocol):
     canary_tokens: ClassVar[int]  # enough to run every kernel, and at most one page
     shares_cores: ClassVar[bool]  # background threads take time away from the model
     is_asynchronous: bool  # a launch returns before its work is done, so the host can run ahead
@@ -90,22 +91,18 @@ class Device(ABC):
     notes: list[str]  # rank 0 logs these and the warnings once
     warnings: list[str]
 
-    @abstractmethod
     def kernels(self, dtype: torch.dtype) -> Kernels:
         """Return the kernels for a model whose weights have this dtype."""
 
-    @abstractmethod
     def quantized_kernels(self, method: str) -> Any:
         """Return the kernels that multiply by quantized weights as they are stored, or None.
 
         "packed" dequantizes the weights as it reads them. "fp8" also quantizes the activations.
         """
 
-    @abstractmethod
     def recorder(self) -> Recorder | None:
         """Return a recorder for one model's graphs, or None if the kernels cannot be captured."""
 
-    @abstractmethod
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Allocate long-lived storage."""
 
@@ -113,7 +110,6 @@ class Device(ABC):
         """Allocate storage for a weight that is not loaded yet. `on_host` means offloaded."""
         return self.zeros(shape, dtype)
 
-    @abstractmethod
     def kv_budget(self, request: KVBudgetRequest) -> KVBudget:
         """Compute the memory that a KV pool may take. Call this before allocating the weights."""
 
@@ -121,42 +117,35 @@ class Device(ABC):
         """Create the uploader for a model. Call this after allocating the model's storage."""
         return WeightUploader()
 
-    @abstractmethod
     def sampler(self, limits: SamplerLimits) -> Sampler: ...
 
-    @abstractmethod
     def upload(self, arrays: HostArrays) -> dict[str, Tensor]:
         """Copy all the arrays to the device in one transfer, without waiting for earlier work."""
 
-    @abstractmethod
     def to_device(self, host: Tensor) -> Tensor:
         """Copy one tensor to the device, without waiting for earlier work."""
 
-    @abstractmethod
     def read_back(self, tensors: Sequence[Tensor]) -> ReadBack:
         """Start one transfer of these int32 and float32 tensors to the host."""
 
-    @abstractmethod
     def int_zeros(self, *shape: int) -> Tensor: ...
 
-    @abstractmethod
     def gather(self, source: Tensor, rows: Tensor) -> Tensor:
         """Return a copy of `source[rows]`."""
 
-    @abstractmethod
     def scatter(self, target: Tensor, indices: tuple[Tensor, ...], values: Tensor) -> None:
         """Assign `target[indices] = values`, in the target's dtype."""
 
-    @abstractmethod
     def sum_rows(self, x: Tensor, counts: list[int]) -> Tensor:
         """Split the rows of `x` into groups of these sizes, and sum each group."""
 
-    def enter_thread(self) -> None:  # noqa: B027
+    def enter_thread(self) -> None:
         """Prepare the calling thread to use the device. Every new thread calls this first."""
+        return
 
-    def synchronize(self) -> None:  # noqa: B027
+    def synchronize(self) -> None:
         """Wait for all work that has been launched."""
+        return
 
-    @abstractmethod
     def release_memory(self) -> None:
         """Return the memory that the allocators have cached to the system."""

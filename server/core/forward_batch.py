@@ -1,13 +1,10 @@
 """The inputs of one forward pass. The model runner builds them for the models and kernels."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-if TYPE_CHECKING:
-    from torch import Tensor
+from server.core.device import Tensor
 
 
 class PrefillChunk(NamedTuple):

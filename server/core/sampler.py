@@ -1,18 +1,12 @@
 """The interface from logits to tokens. The model runner calls it, and each platform provides it."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from msgspec import Struct
 
+from server.core.device import HostArrays, Tensor
 from server.core.protocol import Sampling
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from server.core.device import HostArrays
 
 MAX_PROCESSED_REQUESTS = 512  # only request indices below this can use the logits processor
 MAX_NAMED_TOKENS = 8192  # the most logit biases and stop tokens that one request can have

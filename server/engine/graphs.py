@@ -2,18 +2,39 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING
 
 from server.core.config import PAGE_SIZE
+from server.core.device import Device, Tensor
 from server.core.forward_batch import ForwardBatch, StateIndices
 from server.core.kernels import Graph, Recorder
 from server.engine.batch import EMPTY_STATE, SCRATCH_PAGE
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from server.models.decoder import Decoder
 
-    from server.engine.base_runner import BaseRunner
+
+class BaseRunner(ABC):
+    """A model with its caches and graphs: the target model, or its draft."""
+
+    def __init__(
+        self, model: Decoder, kv_pool: Tensor, states: Mapping[int, Tensor], device: Device
+    ) -> None:
+        """`states` has the state slots of each recurrent layer, which is not in `kv_pool`."""
+        self.model, self.device = model, device
+        self.caches = list(kv_pool)  # one for each layer
+        for layer, state_slots in sorted(states.items()):
+            self.caches.insert(layer, state_slots)
+        self.kv_pool = kv_pool  # [layers, slots, 2 * KV heads, head size]
+        self.recurrent_layers = frozenset(states)
+        self.graphs: DecodeGraphs | None = None
+
+    @abstractmethod
+    def run_eagerly(self, batch: ForwardBatch) -> Tensor:
+        """Run what the graphs capture, without a graph. Return a row for each token."""
 
 
 def graph_sizes(largest: int) -> list[int]:

@@ -1,14 +1,12 @@
 """Turns a batch's rows into host arrays, and the uploaded arrays into a `ForwardBatch`."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from server.core.config import PAGE_SIZE
-from server.core.device import Device, HostArrays
+from server.core.device import Device, HostArrays, Tensor
 from server.core.forward_batch import ForwardBatch, PrefillChunk, StateIndices
 from server.engine.batch import (
     EMPTY_STATE,
@@ -19,9 +17,6 @@ from server.engine.batch import (
     SchedulerOutput,
     StateSlots,
 )
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 
 class BatchShape(NamedTuple):

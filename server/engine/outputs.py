@@ -1,20 +1,15 @@
 """Reads a step's outputs back from the device, and unpacks them into a result for each row."""
 
-from __future__ import annotations
-
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice, repeat
 from math import isfinite
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from server.core.device import Device, ReadBack
+from server.core.device import Device, ReadBack, Tensor
 from server.core.protocol import TokenLogprobs
 from server.core.sampler import LogprobsRequest, SamplerOutput
 from server.engine.batch import RowResult
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 
 class PromptSpan(NamedTuple):
@@ -47,7 +42,7 @@ class StepOutputs(NamedTuple):
         sampled: SamplerOutput | None,
         prompt_logprobs: Sequence[SamplerOutput] = (),
         pooled: Tensor | None = None,
-    ) -> StepOutputs:
+    ) -> "StepOutputs":
         tensors = [] if pooled is None else [pooled]
         for output in (sampled, *prompt_logprobs):
             if output is not None:
@@ -77,7 +72,7 @@ class StepOutputs(NamedTuple):
 
 
 def _unpack_logprobs(
-    arrays: Iterator[array[Any]], requests: Iterable[LogprobsRequest]
+    arrays: Iterator["array[Any]"], requests: Iterable[LogprobsRequest]
 ) -> Iterator[TokenLogprobs]:
     """Take the four arrays of a `LogprobTensors`, and cut each row to what its request asked."""
     chosen, top_values, top_ids, named_values = islice(arrays, 4)

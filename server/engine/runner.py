@@ -12,17 +12,15 @@ from math import prod
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from server.core.config import PAGE_SIZE
-from server.core.device import Device, HostArrays
+from server.core.device import Device, HostArrays, Tensor
 from server.core.forward_batch import ForwardBatch
 from server.core.sampler import LogprobsRequest, SamplerLimits, SamplerOutput, SamplingBatch
-from server.engine.base_runner import BaseRunner
 from server.engine.batch import Row, SchedulerOutput
+from server.engine.graphs import BaseRunner
 from server.engine.inputs import RequestTable
 from server.engine.outputs import OutputLayout, PromptSpan, StepOutputs
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from server.engine.adapters import AdapterCache
     from server.engine.speculation.runner import DraftRunner
     from server.models.decoder import Decoder

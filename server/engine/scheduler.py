@@ -16,9 +16,8 @@ from server.core.protocol import EngineStats, Output, Submit
 from server.core.sampler import MAX_PROCESSED_REQUESTS, needs_logits_processor
 from server.engine.batch import Row, RowResult, SchedulerOutput
 from server.engine.pages import PagePool
-from server.engine.sequence import Sequence
+from server.engine.sequence import Sequence, WaitingQueue
 from server.engine.states import StatePool
-from server.engine.waiting import WaitingQueue
 
 _ScheduledRows = list[tuple[Sequence, Row]]
 

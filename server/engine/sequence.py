@@ -1,10 +1,11 @@
-"""The scheduler's state for one request."""
+"""The scheduler's state for one request, and its queue of waiting requests."""
 
 import itertools
 import time
 from array import array
+from bisect import bisect_left, insort
 from collections import deque
-from operator import add
+from operator import add, attrgetter
 from random import Random
 
 from server.core.config import PAGE_SIZE
@@ -12,6 +13,8 @@ from server.core.protocol import Output, PackedLogprobs, Submit
 from server.core.sampler import LogprobsRequest, NewRequest, has_penalty
 from server.engine.batch import IN_FLIGHT, Row, RowResult
 from server.engine.pages import page_hash, root_hash
+
+_ORDER = attrgetter("order")
 
 
 class Sequence:
@@ -175,3 +178,27 @@ class Sequence:
         if self.num_computed < self.length:
             return b""
         return array("f", [total / self.length for total in self._pooled_sum]).tobytes()
+
+
+class WaitingQueue:
+    def __init__(self) -> None:
+        self._sorted: list[Sequence] = []
+        self._by_id: dict[int, Sequence] = {}
+
+    def __len__(self) -> int:
+        return len(self._sorted)
+
+    def first(self) -> Sequence:
+        return self._sorted[0]
+
+    def first_without_adapter(self) -> Sequence | None:
+        return next((sequence for sequence in self._sorted if not sequence.request.adapter), None)
+
+    def add(self, sequence: Sequence) -> None:
+        self._by_id[sequence.request.id] = sequence
+        insort(self._sorted, sequence, key=_ORDER)
+
+    def pop(self, sequence_id: int) -> Sequence | None:
+        if (sequence := self._by_id.pop(sequence_id, None)) is not None:
+            del self._sorted[bisect_left(self._sorted, sequence.order, key=_ORDER)]
+        return sequence

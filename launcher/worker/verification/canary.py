@@ -12,9 +12,8 @@ from torch import Tensor
 
 from server.core.config import PAGE_SIZE
 from server.core.forward_batch import ForwardBatch
-from server.engine.base_runner import BaseRunner
 from server.engine.batch import CANARY_PAGE, CANARY_STATE, Row, StateSlots
-from server.engine.graphs import DecodeGraphs
+from server.engine.graphs import BaseRunner, DecodeGraphs
 from server.engine.inputs import build_forward_batch
 from server.errors import LaunchError
 

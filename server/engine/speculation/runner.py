@@ -6,16 +6,14 @@ from collections.abc import Mapping
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
-from server.core.device import HostArrays
+from server.core.device import HostArrays, Tensor
 from server.core.forward_batch import ForwardBatch
 from server.core.sampler import SamplerLimits, SamplerOutput
-from server.engine.base_runner import BaseRunner
 from server.engine.batch import SchedulerOutput
+from server.engine.graphs import BaseRunner
 from server.engine.outputs import OutputLayout, StepOutputs
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from server.engine.runner import ModelRunner
     from server.models.decoder import Decoder
 
