@@ -20,13 +20,13 @@ class Adapter(NamedTuple):
 
 
 class Adapters(ABC):
-    """To refuse, `load` and `unload` raise `LaunchError` and leave the server as it was."""
+    """If `load` or `unload` fails, it raises `LaunchError` and changes nothing."""
 
     def __init__(self, listed: Mapping[str, Adapter]) -> None:
         self.by_name = dict(listed)
         self.users = Counter[int]()  # prompts that are waiting or running, by id
-        self.served = Counter[int]()  # prompts so far
-        self._unloaded: set[int] = set()  # but still in use
+        self.served = Counter[int]()  # all prompts that have used each adapter, by id
+        self._unloaded: set[int] = set()  # the ids of unloaded adapters that are still in use
         self._former_names: dict[str, None] = {}
 
     @abstractmethod
@@ -37,15 +37,15 @@ class Adapters(ABC):
         """Refuse new requests for the adapter. Those that already use it run to their end."""
 
     def knows(self, name: str) -> bool:
-        """Return True also for an unloaded adapter, whose clients must not get the base model."""
+        """Recognize unloaded adapters too, so that their clients never get the base model."""
         return name in self.by_name or name in self._former_names
 
     @contextmanager
     def use(
         self, requests: Sequence[GenerationRequest], default: str
     ) -> Iterator[list[GenerationRequest]]:
-        """Yield the requests with their adapters' ids, and keep those adapters until the end."""
-        ids = [self._id(request.adapter or default, bool(request.adapter)) for request in requests]
+        """Yield the requests with their adapters' ids, and keep those adapters loaded meanwhile."""
+        ids = [self._id(request, default) for request in requests]
         used = Counter(filter(None, ids))
         self.users += used
         self.served.update(used)
@@ -74,9 +74,10 @@ class Adapters(ABC):
             del self.served[id]
             self._drop(id)
 
-    def _id(self, name: str, is_lora_path: bool) -> int:
-        if name and name not in self.by_name:
-            error = UnknownModelError(f"There is no adapter {name[:200]!r}. /v1/models lists them.")
-            error.param = "lora_path" if is_lora_path else "model"
-            raise error
-        return self.by_name[name].id if name else 0
+    def _id(self, request: GenerationRequest, default: str) -> int:
+        if not (name := request.adapter or default):
+            return 0
+        if name not in self.by_name:
+            message = f"There is no adapter {name[:200]!r}. /v1/models lists them."
+            raise UnknownModelError("lora_path" if request.adapter else "model", message)
+        return self.by_name[name].id

@@ -3,9 +3,8 @@
 import asyncio
 import itertools
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from server.core.config import Pooling
 from server.core.protocol import (
     Abort,
     EngineStats,
@@ -32,50 +31,29 @@ class EngineClient:
 
     def __init__(self, send: Callable[[Submit | Abort | FlushCache], None]) -> None:
         self.stats = EngineStats()
-        self.weight_version = "0"  # of the weights in the ranks; it changes only while idle
+        self.weight_version = "0"  # changes only while the engine is idle
         self.on_idle: Callable[[], None] = lambda: None
         self._send = send
         self._ids = itertools.count()
-        self._sinks: dict[int, OutputCallback] = {}
+        self._callbacks: dict[int, OutputCallback] = {}
         self._held: dict[int, Submit] = {}
         self._admission, self._refusal = Admission.ADMIT, ""
         self._grammars: GrammarProcess | None = None
 
     @property
     def busy(self) -> bool:
-        """Whether the engine has an unfinished sequence. Held ones do not count."""
-        return len(self._sinks) > len(self._held) and self._admission is not Admission.REFUSE
+        """Return True if the engine has an unfinished sequence. Held ones do not count."""
+        return len(self._callbacks) > len(self._held) and self._admission is not Admission.REFUSE
 
     def submit(
-        self,
-        prompt: list[int],
-        sampling: Sampling,
-        sink: OutputCallback,
-        *,
-        logprobs: int | None = None,
-        prompt_logprobs_from: int | None = None,
-        token_ids_logprob: tuple[int, ...] = (),
-        grammar: Grammar | None = None,
-        cache_salt: str = "",
-        priority: int = 0,
-        pooling: Pooling | None = None,
-        adapter: int = 0,
+        self, prompt: list[int], sampling: Sampling, callback: OutputCallback, **options: Any
     ) -> int:
-        """Start a sequence. `sink` is called later with each output, up to one that finishes it."""
-        message = Submit(
-            id=next(self._ids),
-            prompt=prompt,
-            sampling=sampling,
-            logprobs=logprobs,
-            prompt_logprobs_from=prompt_logprobs_from,
-            token_ids_logprob=token_ids_logprob,
-            grammar=grammar,
-            cache_salt=cache_salt,
-            priority=priority,
-            pooling=pooling,
-            adapter=adapter,
-        )
-        self._sinks[message.id] = sink
+        """Start a sequence, and return its id. `options` are the other fields of `Submit`.
+
+        `callback` is called later with each output, up to the one that finishes the sequence.
+        """
+        message = Submit(id=next(self._ids), prompt=prompt, sampling=sampling, **options)
+        self._callbacks[message.id] = callback
         if self._admission is Admission.REFUSE:
             refusal = Output(message.id, finish="unavailable", message=self._refusal)
             asyncio.get_running_loop().call_soon(self._deliver, refusal)
@@ -94,17 +72,17 @@ class EngineClient:
         if self._admission is Admission.REFUSE:
             raise UnavailableError(self._refusal)
         if self._grammars is not None and tokenizer is not self._grammars.tokenizer:
-            self._grammars.close()  # An update has brought another vocabulary.
+            self._grammars.close()  # A weight update has replaced the tokenizer.
         if self._grammars is None or self._grammars.is_closed:
             self._grammars = GrammarProcess(tokenizer, vocab_size)
         return await self._grammars.compile(constraint)
 
-    def abort(self, sequence: int) -> None:
-        """Free a sequence; its sink is not called again. Harmless if it has already finished."""
-        if sequence in self._sinks:
-            if sequence not in self._held:
-                self._send(Abort(sequence))
-            self._forget(sequence)
+    def abort(self, sequence_id: int) -> None:
+        """Free a sequence, unless it has finished. Its callback is not called again."""
+        if sequence_id in self._callbacks:
+            if sequence_id not in self._held:
+                self._send(Abort(sequence_id))
+            self._forget(sequence_id)
 
     def flush_cache(self) -> None:
         self._send(FlushCache())
@@ -115,10 +93,10 @@ class EngineClient:
             self._deliver(output)
 
     def set_admission(self, admission: Admission, refusal: str) -> None:
-        """Decide what becomes of new sequences, and of those that are held.
+        """Set whether new and held sequences are sent to the engine, held or refused.
 
         `REFUSE` also ends the running ones. Each refused sequence gets `refusal` as its error,
-        and the grammar process ends with them.
+        and the grammar process is closed.
         """
         self._admission, self._refusal = admission, refusal
         if admission is Admission.ADMIT:
@@ -126,22 +104,22 @@ class EngineClient:
             for message in held.values():
                 self._send(message)
         elif admission is Admission.REFUSE:
-            for sequence, sink in list(self._sinks.items()):
-                if sequence in self._sinks:  # an earlier sink may have aborted it
-                    self.abort(sequence)
-                    sink(Output(sequence, finish="unavailable", message=refusal))
+            for sequence_id, callback in list(self._callbacks.items()):
+                if sequence_id in self._callbacks:  # an earlier callback may have aborted it
+                    self.abort(sequence_id)
+                    callback(Output(sequence_id, finish="unavailable", message=refusal))
             if self._grammars is not None:
                 self._grammars.close()
             self._grammars = None
 
     def _deliver(self, output: Output) -> None:
-        if (sink := self._sinks.get(output.id)) is not None:
+        if (callback := self._callbacks.get(output.id)) is not None:
             if output.finish is not None:
                 self._forget(output.id)
-            sink(output)
+            callback(output)
 
-    def _forget(self, sequence: int) -> None:
-        del self._sinks[sequence]
-        self._held.pop(sequence, None)
+    def _forget(self, sequence_id: int) -> None:
+        del self._callbacks[sequence_id]
+        self._held.pop(sequence_id, None)
         if not self.busy:
             self.on_idle()

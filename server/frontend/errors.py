@@ -13,10 +13,8 @@ class TextError(Exception):
     """A text or a chat cannot be tokenized. The message is written for the client."""
 
 
-class UnknownModelError(Exception):
+class UnknownModelError(InvalidRequestError):
     """The request names a model or an adapter that is not served."""
-
-    param = "model"
 
 
 class GenerationError(Exception):

@@ -26,7 +26,7 @@ class Frontend:
 
     Invariant: a request is plain data until `generate` enters `lifecycle.use()`. All that depends
     on the model is then derived from the snapshot that `use()` returned, so a reload or an update
-    can never mix two versions in one reply. Routes see that snapshot only as `Generation.model`.
+    can never mix two versions in one reply. Routes see that snapshot as `SequenceState.model`.
     """
 
     def __init__(self, lifecycle: ModelLifecycle, max_sequences: int, threads: TextThreads) -> None:

@@ -5,8 +5,6 @@ from server.frontend.frontend import Frontend
 from server.frontend.lifecycle import Lifecycle
 from server.frontend.offload import TextThreads
 
-_SHOWN_NAME_CHARS = 200
-
 
 class Frontends:
     """Each model has its own queue, so a flood of requests for one cannot starve another."""
@@ -14,7 +12,7 @@ class Frontends:
     def __init__(
         self, lifecycle: Lifecycle, max_sequences: int, other_names: tuple[str, ...] = ()
     ) -> None:
-        self.lifecycle, threads = lifecycle, TextThreads()
+        threads = TextThreads()
         self.by_name = {
             name: Frontend(model, max_sequences, threads)
             for name, model in lifecycle.models.items()
@@ -30,8 +28,8 @@ class Frontends:
         if name is None or not self.has_several:
             return self.first
         if name not in self.by_name:
-            shown = name[:_SHOWN_NAME_CHARS]
-            raise UnknownModelError(f"There is no model {shown!r}. /v1/models lists them.")
+            message = f"There is no model {name[:200]!r}. /v1/models lists them."
+            raise UnknownModelError("model", message)
         return self.by_name[name]
 
     def pick_or_all(self, name: str | None) -> list[Frontend]:
@@ -47,6 +45,7 @@ class Frontends:
         has_base = base in self.base_names
         if self.has_several and base and not has_base:
             return None
+        # Without a base, look the adapter up by name. A single model's base may be an alias.
         owners = [
             owner
             for owner, frontend in self.by_name.items()
@@ -56,5 +55,6 @@ class Frontends:
         if not (owners and adapter):
             return None
         if len(owners) > 1:
-            raise UnknownModelError(f"Several models have an adapter {adapter!r}. Send BASE:NAME.")
+            message = f"Several models have an adapter {adapter!r}. Send BASE:NAME."
+            raise UnknownModelError("model", message)
         return self.by_name[owners[0]].with_adapter(adapter, self.adapter_name(owners[0], adapter))

@@ -12,7 +12,7 @@ from server.frontend.events import SequenceEvent
 from server.frontend.inputs import tokenize_requests
 from server.frontend.lifecycle import ServedModel
 from server.frontend.metrics import RequestMetrics
-from server.frontend.offload import Pacer
+from server.frontend.offload import TimeSlicer
 from server.frontend.request import GenerationRequest
 from server.frontend.sequence import SequenceState
 from server.frontend.tokenization import AsyncTokenizer
@@ -53,8 +53,6 @@ class Generation:
     - After one sequence fails, `stream` and `result` raise the first error.
     """
 
-    model: ServedModel  # set by `submit`
-
     def __init__(
         self,
         requests: Sequence[GenerationRequest],
@@ -82,9 +80,8 @@ class Generation:
         self, model: ServedModel, tokenizer: AsyncTokenizer, job: PoolingJob | None
     ) -> None:
         """Bind the batch to `model` and submit it, but only if every request is valid."""
-        self.model = model
         requests = await job.prepare(self._requests, model, tokenizer) if job else self._requests
-        batch, pacer = await tokenize_requests(requests, model, tokenizer), Pacer()
+        batch, slicer = await tokenize_requests(requests, model, tokenizer), TimeSlicer()
         for tokenized in batch:
             prompt = tokenized.prompt.tolist()
             for sample_index in range(tokenized.request.params.n):
@@ -98,7 +95,7 @@ class Generation:
                 )
                 self.sequences.append(sequence)
                 sequence.submit(prompt)
-                await pacer.pause()
+                await slicer.yield_if_due()
         self._is_submitted = True
         for rid, message in self._early_aborts.items():
             self.abort(rid, message)
@@ -145,7 +142,7 @@ class Generation:
             self._unfinished -= 1
             self._admission.release(1)
         self._text_bytes += sequence.new_text_bytes
-        if self._text_bytes > limits.OUTPUT_BYTES:  # This size is unknown at admission.
+        if self._text_bytes > limits.OUTPUT_BYTES:  # It cannot be checked before generation.
             message = f"The output has passed the limit of {limits.OUTPUT_BYTES:,} bytes of text."
             self._error = self._error or InvalidRequestError(None, message)
         elif sequence.error is not None:

@@ -11,7 +11,7 @@ from server.frontend import limits
 from server.frontend.errors import InvalidRequestError
 from server.frontend.grammar.limits import CHARS as GRAMMAR_CHARS
 from server.frontend.lifecycle import ServedModel
-from server.frontend.offload import Pacer
+from server.frontend.offload import TimeSlicer
 from server.frontend.request import Chat, GenerationRequest, Pair, SamplingParams
 from server.frontend.tokenization import AsyncTokenizer, attribute_errors, check_token_ids
 
@@ -43,7 +43,7 @@ async def tokenize_requests(
     what = "logit biases, stop token ids and stop string characters, over all its sequences"
     limits.check(entries, limits.SAMPLING_ENTRIES, what, None)
     batch: list[TokenizedRequest] = []
-    prompt_tokens, pacer = 0, Pacer()
+    prompt_tokens, slicer = 0, TimeSlicer()
     for index, original in enumerate(requests):
         with attribute_errors(original.prompt_param, index if len(requests) > 1 else None):
             request, prompt, reply_format = await _encode(original, model, tokenizer)
@@ -57,7 +57,7 @@ async def tokenize_requests(
         limits.check(prompt_tokens, limits.PROMPT_TOKENS, what, request.prompt_param)
         token_ids = array("i", prompt)
         batch.append(TokenizedRequest(model, request, token_ids, echo, reply_format, sampling))
-        await pacer.pause()
+        await slicer.yield_if_due()
     _set_output_lengths(batch, model.context_length)
     await _compile_grammars(batch, model)
     return batch
@@ -104,7 +104,7 @@ async def _encode(
     while model.task and len(prompt) > 1 and prompt[-1] == model.task.pad_token_id:
         prompt.pop()
     if keep == -1:
-        keep = max(1, model.context_length - _claimed_length(params))
+        keep = max(1, model.context_length - _reserved_length(params))
     if keep is not None and len(prompt) > keep:
         prompt = prompt[-keep:]
         request = structs.replace(request, prompt=prompt)  # Echo only the tokens that are kept.
@@ -136,7 +136,7 @@ async def _echo(request: GenerationRequest, prompt: list[int], tokenizer: AsyncT
 
 
 def _set_output_lengths(batch: Sequence[TokenizedRequest], context_length: int) -> None:
-    """Set each `max_new_tokens`. Requests that give none divide the rest of the batch's limits."""
+    """Set each `max_new_tokens`. Requests without one share what is left of the batch's limits."""
     tokens = logprobs = unbounded_sequences = unbounded_logprobs = 0
     for tokenized in batch:
         request, params = tokenized.request, tokenized.request.params
@@ -148,7 +148,7 @@ def _set_output_lengths(batch: Sequence[TokenizedRequest], context_length: int) 
         if params.max_new_tokens is None:
             unbounded_sequences += params.n
             unbounded_logprobs += logprobs_per_token
-        length = min(_claimed_length(params), context_length - len(tokenized.prompt))
+        length = min(_reserved_length(params), context_length - len(tokenized.prompt))
         tokens += params.n * length
         logprobs += logprobs_per_token * length
     remedy = "Split it, or ask for fewer tokens"
@@ -161,13 +161,13 @@ def _set_output_lengths(batch: Sequence[TokenizedRequest], context_length: int) 
         spare = min(spare, (limits.LOGPROBS - logprobs) // unbounded_logprobs)
     for tokenized in batch:
         params = tokenized.request.params
-        wanted = _claimed_length(params) + (spare if params.max_new_tokens is None else 0)
+        wanted = _reserved_length(params) + (spare if params.max_new_tokens is None else 0)
         length = min(wanted, context_length - len(tokenized.prompt))
         lengths = {"max_new_tokens": length, "min_new_tokens": min(params.min_new_tokens, length)}
         tokenized.sampling = structs.replace(tokenized.sampling, **lengths)
 
 
-def _claimed_length(params: SamplingParams) -> int:
+def _reserved_length(params: SamplingParams) -> int:
     """Return the number of output tokens that must be reserved for a request."""
     return max(1, params.min_new_tokens) if params.max_new_tokens is None else params.max_new_tokens
 

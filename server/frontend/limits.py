@@ -23,7 +23,7 @@ TOOLS = 1024
 TOOL_NAME_CHARS = 256
 JSON_DEPTH = 64  # of a tool's parameters, or a call's arguments
 ARGUMENT_VALUES = 2**19  # commas and opening brackets in arguments sent as JSON text
-SPELLED_TOKENS = 2**16  # special tokens in messages, which are escaped to stay text
+SPELLED_TOKENS = 2**16  # special tokens written out in messages, which are escaped to stay text
 
 # One text. The tokenizer needs about 100 bytes of memory for each byte, and 250 for each token.
 TEXT_BYTES = 4 * 2**20
@@ -47,12 +47,3 @@ def check(amount: int, limit: int, what: str, param: str | None, remedy: str = "
         raise InvalidRequestError(
             param, f"The request comes to more than the limit of {limit:,} {what}. {remedy}."
         )
-
-
-def json_depth(value: object) -> int:
-    """Return how deeply arrays and objects nest in `value`, without recursing."""
-    level, depth = [value], 0
-    while containers := [node for node in level if isinstance(node, dict | list)]:
-        groups = (node.values() if isinstance(node, dict) else node for node in containers)
-        level, depth = [child for group in groups for child in group], depth + 1
-    return depth

@@ -32,13 +32,13 @@ class TextThreads:
         return await asyncio.wrap_future(executor.submit(work, *args, **kw))
 
 
-class Pacer:
-    """Lets other tasks run during a long loop of short steps. Await `pause` after each step."""
+class TimeSlicer:
+    """Lets other tasks run during a long loop, which awaits `yield_if_due` after each step."""
 
     def __init__(self) -> None:
         self._slice_ends_at = time.monotonic() + _TIME_SLICE_S
 
-    async def pause(self) -> None:
+    async def yield_if_due(self) -> None:
         if time.monotonic() > self._slice_ends_at:
             await asyncio.sleep(0)
             self._slice_ends_at = time.monotonic() + _TIME_SLICE_S

@@ -15,7 +15,7 @@ from server.core.config import PoolingTask
 from server.frontend.errors import InvalidRequestError
 from server.frontend.events import TextDelta
 from server.frontend.lifecycle import ServedModel
-from server.frontend.offload import Pacer
+from server.frontend.offload import TimeSlicer
 from server.frontend.request import Chat, GenerationRequest, Pair, SamplingParams
 from server.frontend.sequence import SequenceState
 from server.frontend.tokenization import AsyncTokenizer, attribute_errors
@@ -105,8 +105,8 @@ class RerankJob(Struct, frozen=True, kw_only=True):
     async def _documents(
         self, requests: Sequence[GenerationRequest], tokenizer: AsyncTokenizer
     ) -> list[str]:
-        """Truncate the documents, and not the prompts, because a prompt ends with its question."""
-        documents, pacer = [str(request.prompt) for request in requests], Pacer()
+        """Truncate the documents. Truncating a prompt would cut off the question at its end."""
+        documents, slicer = [str(request.prompt) for request in requests], TimeSlicer()
         if (limit := self.max_document_tokens) is not None:
             for index, document in enumerate(documents):
                 with attribute_errors(requests[index].prompt_param, index):
@@ -114,7 +114,7 @@ class RerankJob(Struct, frozen=True, kw_only=True):
                     if len(token_ids) > limit:
                         text = await tokenizer.decode(token_ids[:limit], skip_special_tokens=False)
                         documents[index] = text.rstrip("\ufffd")  # The cut may split a character.
-                await pacer.pause()
+                await slicer.yield_if_due()
         return documents
 
     def _chat(self, task: PoolingTask, document: str, takes_system: bool) -> Chat:

@@ -65,7 +65,7 @@ class Chat(Struct, frozen=True):
 
     @property
     def offered_tools(self) -> Sequence[Mapping[str, Any]]:
-        """Return the tools to show the model: none if it must not call, so it has no cause to."""
+        """Return the tools to show the model. Hide them all if it must not call any."""
         return () if self.tool_choice == "none" else self.tools
 
     @property

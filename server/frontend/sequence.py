@@ -12,7 +12,7 @@ from server.frontend import events
 from server.frontend.errors import GenerationError, InvalidRequestError
 from server.frontend.inputs import TokenizedRequest
 from server.frontend.metrics import RequestMetrics
-from server.frontend.text.detokenizer import Detokenizer, StopStrings
+from server.frontend.text.detokenizer import Detokenizer, StopStringMatcher
 
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # from SplitMix64; a stride of 1 would overlap nearby seeds
 
@@ -69,7 +69,7 @@ class SequenceState:
             skip_special_tokens=params.skip_special_tokens,
             markers=reply.markers if reply else (),
         )
-        self._stop_strings = StopStrings(params.stop, keep_match=params.no_stop_trim)
+        self._stop_strings = StopStringMatcher(params.stop, keep_match=params.no_stop_trim)
 
     def submit(self, prompt: list[int]) -> None:
         """Submit the sequence. `prompt` is `self.prompt` as a list, which all samples share."""

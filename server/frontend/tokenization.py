@@ -81,7 +81,7 @@ class AsyncTokenizer:
         return token_ids
 
     async def encode_prompt(self, prompt: _Text, *, will_truncate: bool) -> list[int]:
-        """Encode a prompt. A slightly long one is returned, so that the error can give its size."""
+        """Encode a prompt, even one that is a little too long, so the error can give its size."""
         if prompt == "":
             return []
         add_special_tokens = not isinstance(prompt, RenderedChat)  # A template writes its own BOS.
@@ -149,8 +149,8 @@ class AsyncTokenizer:
         size = len(text) if len(text) > max_bytes or text.isascii() else len(text.encode())
         if size > max_bytes:
             raise TextError(f"The text has more than the limit of {max_bytes:,} bytes.")
-        is_suspect = size > max(INLINE_SIZE, min(_BYTES_PER_TOKEN * max_tokens, limits.TEXT_TOKENS))
-        if is_suspect and await self._threads.run(size, _exceeds, encode, text, max_tokens):
+        safe_size = max(INLINE_SIZE, min(_BYTES_PER_TOKEN * max_tokens, limits.TEXT_TOKENS))
+        if size > safe_size and await self._threads.run(size, _exceeds, encode, text, max_tokens):
             return None
         return await self._threads.run(size, encode, source, add_special_tokens=add_special_tokens)
 

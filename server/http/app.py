@@ -50,8 +50,8 @@ async def _error_response(request: Request, cause: Exception) -> Response:
     scope, record = request.scope, request.scope["record"]
     if isinstance(cause, HTTPException):  # Only the router raises one, with 404 or 405.
         route = f"{scope['method']} {scope['raw_path'][:200].decode('ascii')}"
-        error = ApiError(cause.status_code, f"There is no route {route}. /docs lists the routes.")
-        error.headers.update(cause.headers or {})
+        message = f"There is no route {route}. /docs lists the routes."
+        error = ApiError(cause.status_code, message, headers=cause.headers)
     else:
         error = to_api_error(cause)
     record.note_error(error)

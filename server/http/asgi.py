@@ -84,8 +84,12 @@ class Exchange:
             if not cancel_scope.expired():
                 raise
 
-    async def respond(self, status: int, body: bytes, headers: Mapping[str, str]) -> None:
-        fields = {**headers, "content-length": str(len(body))}
+    async def respond(self, status: int, reply: object, headers: Mapping[str, str]) -> None:
+        """Send a `TextReply` as it is, or any other value as JSON."""
+        if not isinstance(reply, TextReply):
+            reply = TextReply(msgspec.json.encode(reply), "application/json")
+        body, content_type = reply
+        fields = {"content-type": content_type, **headers, "content-length": str(len(body))}
         encoded = [(name.encode(), value.encode()) for name, value in fields.items()]
         await self.send({"type": "http.response.start", "status": status, "headers": encoded})
         await self.send({"type": "http.response.body", "body": body, "more_body": True})
@@ -96,12 +100,6 @@ class Exchange:
                     while self._more_body:
                         await self._read_chunk()
         await self.send({"type": "http.response.body"})
-
-    async def respond_json(
-        self, status: int, content: object, headers: Mapping[str, str] | None = None
-    ) -> None:
-        fields = {"content-type": "application/json", **(headers or {})}
-        await self.respond(status, msgspec.json.encode(content), fields)
 
     async def _cancel_on_disconnect(self, cancel_scope: asyncio.Timeout) -> None:
         while (await self._receive())["type"] != "http.disconnect":

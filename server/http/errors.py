@@ -65,11 +65,12 @@ class ApiError(Exception):
         param: str | None = None,
         *,
         extra_keys: Mapping[str, object] | None = None,
+        headers: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(message)
         self.status = status
         self._extra_keys = extra_keys or {}
-        self.headers = dict(_HEADERS.get(status, {}))
+        self.headers = {**_HEADERS.get(status, {}), **(headers or {})}
         kind = _TYPES.get(status, "invalid_request_error")
         self.reply = ErrorReply(ErrorDetail(message, kind, param, status))
 
@@ -86,8 +87,8 @@ class ApiError(Exception):
 
 
 _STATUSES = {
+    UnknownModelError: 404,  # before its base class
     InvalidRequestError: 400,
-    UnknownModelError: 404,
     GenerationError: 500,
     UnavailableError: 503,
 }
@@ -101,6 +102,6 @@ def to_api_error(cause: Exception) -> ApiError:
     for kind, status in _STATUSES.items():
         if isinstance(cause, kind):
             return ApiError(status, str(cause), getattr(cause, "param", None))
-    error = ApiError(500, "Internal server error. The server's log has the cause.")
-    error.headers["connection"] = "close"  # uvicorn disconnects after it logs the traceback.
-    return error
+    message = "Internal server error. The server's log has the cause."
+    # uvicorn disconnects after it logs the traceback.
+    return ApiError(500, message, headers={"connection": "close"})

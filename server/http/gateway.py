@@ -11,7 +11,7 @@ from email.utils import formatdate
 from functools import partial
 
 from server.http.access_log import RequestRecord
-from server.http.asgi import App, BodyBudget, Exchange, Message, Receive, Scope, Send, TextReply
+from server.http.asgi import App, BodyBudget, Exchange, Message, Receive, Scope, Send
 from server.http.auth import authorize
 from server.http.connections.pool import ConnectionPool
 from server.http.context import ServerContext
@@ -70,20 +70,13 @@ class Gateway:
         except EXPECTED_ERRORS as cause:
             error = to_api_error(cause)
             record.note_error(error)
-            reply = error.reply_for(path, record.id)
-            await exchange.respond_json(error.status, reply, error.headers)
+            await exchange.respond(error.status, error.reply_for(path, record.id), error.headers)
 
     async def _answer_probe(self, exchange: Exchange) -> None:
         if exchange.scope["method"] not in ("GET", "HEAD"):
-            error = ApiError(405, "Method Not Allowed")
-            error.headers["allow"] = "GET, HEAD"
-            raise error
+            raise ApiError(405, "Method Not Allowed", headers={"allow": "GET, HEAD"})
         handler = await get_handler(PROBES[exchange.scope["path"]])
-        reply = await handler.function(self._context)
-        if isinstance(reply, TextReply):
-            await exchange.respond(200, reply.body, {"content-type": reply.content_type})
-        else:
-            await exchange.respond_json(200, reply)
+        await exchange.respond(200, await handler.function(self._context), {})
 
     async def _admit(self, exchange: Exchange) -> None:
         if node := self._context.options.node_rank:
@@ -92,16 +85,15 @@ class Gateway:
         if exchange.scope["late"]:
             raise ApiError(503, _SHUTTING_DOWN)
         body = await exchange.read_body(self._body_budget)
-        if self._pool.crowded:
-            error = ApiError(503, "The server has no connection to spare.")
-            error.headers["connection"] = "close"
-            raise error
+        if self._pool.is_nearly_full:
+            headers = {"connection": "close"}
+            raise ApiError(503, "The server has no connection to spare.", headers=headers)
         # On every route, the handler is cancelled if its client disconnects.
         await exchange.while_connected(self._forward(exchange, body))
 
     async def _forward(self, exchange: Exchange, body: bytes) -> None:
         app = self.app or await self._wait_for_app()
-        await app(exchange.scope, partial(_receive_whole, body), exchange.send)
+        await app(exchange.scope, partial(_replay_body, body), exchange.send)
 
     async def _wait_for_app(self) -> App:
         self._context.requests_awaiting_app += 1
@@ -116,7 +108,7 @@ class Gateway:
         raise ApiError(503, _SHUTTING_DOWN)
 
 
-async def _receive_whole(body: bytes) -> Message:
+async def _replay_body(body: bytes) -> Message:
     return {"type": "http.request", "body": body, "more_body": False}
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
-from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.core import (
     CounterMetricFamily,
     GaugeMetricFamily,
@@ -17,7 +17,7 @@ from prometheus_client.utils import floatToGoString
 
 from server.frontend.frontend import Frontend
 from server.frontend.lifecycle import ModelReport, PhaseReport, StartupReport
-from server.frontend.metrics import Histogram, RequestMetrics
+from server.frontend.metrics import RequestMetrics
 from server.http.asgi import TextReply
 from server.http.context import ServerContext
 
@@ -29,10 +29,8 @@ _PREFIX = "launch_server_"
 
 async def metrics(context: ServerContext) -> TextReply:
     """Report the metrics in Prometheus's text format."""
-    registry = CollectorRegistry()
-    registry.register(_ServerCollector(context))
-    ProcessCollector(registry=registry)
-    return TextReply(generate_latest(registry), "text/plain; version=0.0.4; charset=utf-8")
+    page = generate_latest(_ServerCollector(context))
+    return TextReply(page, "text/plain; version=0.0.4; charset=utf-8")
 
 
 class _ServerCollector(Collector):
@@ -52,6 +50,7 @@ class _ServerCollector(Collector):
                     for sample in samples
                 ]
         yield from families.values()
+        yield from ProcessCollector(registry=None).collect()
 
 
 def _server(context: ServerContext, report: StartupReport) -> Iterator[Metric]:
@@ -70,7 +69,7 @@ def _model(context: ServerContext, name: str, report: StartupReport) -> Iterator
     frontend = context.frontends.by_name[name]
     on_demand = next((model for model in report.get("models", ()) if model["name"] == name), None)
     yield from _phases((on_demand or report)["phases"])
-    # The bodies of these requests have not been parsed, so the default model counts them.
+    # Requests that wait for the app are not parsed yet, so count them under the default model.
     is_default = frontend is context.frontends.first
     yield from _engine(frontend, context.requests_awaiting_app if is_default else 0)
     yield from _requests(frontend.metrics)
@@ -101,7 +100,7 @@ def _engine(frontend: Frontend, awaiting_app: int) -> Iterator[Metric]:
         yield _counter("draft_tokens", "Draft tokens that were checked.", drafts.drafted)
         yield _counter("draft_accepted_tokens", "Draft tokens accepted.", drafts.accepted)
         yield _gauge("draft_length", "Draft tokens per sequence and step.", drafts.length)
-        yield _gauge("draft_acceptance_ratio", "The share accepted.", drafts.acceptance)
+        yield _gauge("draft_acceptance_ratio", "Share of draft tokens accepted.", drafts.acceptance)
 
 
 def _phases(phases: list[PhaseReport]) -> Iterator[Metric]:
@@ -141,7 +140,9 @@ def _requests(counts: RequestMetrics) -> Iterator[Metric]:
         ("inter_token_latency_seconds", "From one token to the next.", counts.inter_token_latency),
         ("e2e_request_latency_seconds", "From arrival to last token.", counts.request_latency),
     ):
-        yield _histogram(name, meaning, histogram)
+        bounds = map(floatToGoString, histogram.bounds)
+        buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
+        yield HistogramMetricFamily(_PREFIX + name, meaning, buckets, sum_value=histogram.total)
 
 
 def _gauge(name: str, meaning: str, value: float) -> Metric:
@@ -164,9 +165,3 @@ def _counters(name: str, meaning: str, label: str, counts: Mapping[str, int]) ->
     for key, count in sorted(counts.items()):
         counters.add_metric([key], count)
     return counters
-
-
-def _histogram(name: str, meaning: str, histogram: Histogram) -> Metric:
-    bounds = map(floatToGoString, histogram.bounds)
-    buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
-    return HistogramMetricFamily(_PREFIX + name, meaning, buckets, sum_value=histogram.total)

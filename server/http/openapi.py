@@ -87,7 +87,7 @@ def _describe_replies(path: str, schemas: _Schema) -> _Schema:
 
 
 def _schema(reply_type: object, schemas: _Schema) -> _Schema:
-    """Return the JSON schema of a type, and add the structs that it refers to to `schemas`."""
+    """Return the JSON schema of a type, and put the structs that it uses in `schemas`."""
     (schema,), structs = msgspec.json.schema_components(
         [reply_type], ref_template="#/components/schemas/{name}"
     )

@@ -144,5 +144,5 @@ def import_eager_handlers(routes: Mapping[str, Route]) -> None:
 
 
 async def get_handler(route: Route) -> Handler:
-    """Return the route's handler. A first import runs on a thread, so other requests go on."""
+    """Return the route's handler. A first import runs on a thread, to keep the event loop free."""
     return _handlers.get(route) or await asyncio.to_thread(import_handler, route)

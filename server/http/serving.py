@@ -45,7 +45,7 @@ class HttpServer:
 
     def close_kept_connections(self) -> None:
         """Close each keep-alive connection: now if it is idle, or else after its reply."""
-        self._pool.close_kept()
+        self._pool.close_keep_alive()
 
     def begin_drain(self) -> None:
         """Serve every request that has been sent so far, and answer later ones with 503."""

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
-from server.frontend.text.detokenizer import Detokenizer, StopStrings
+from server.frontend.text.detokenizer import Detokenizer, StopStringMatcher
 from server.frontend.text.tokenizer import load_tokenizer
 
 repeatable = settings(derandomize=True, database=None, deadline=None)
@@ -77,7 +77,7 @@ def test_stop_strings_cut_the_same_however_the_text_is_split(chunks, stops, keep
             expected = text[: end if keep else end - max(map(len, ending))]
             break
 
-    scanner, shown = StopStrings(stops, keep_match=keep), ""
+    scanner, shown = StopStringMatcher(stops, keep_match=keep), ""
     for chunk in chunks:
         shown += scanner.push(chunk)
         if scanner.matched:
@@ -86,5 +86,5 @@ def test_stop_strings_cut_the_same_however_the_text_is_split(chunks, stops, keep
 
 
 def test_only_what_may_begin_a_stop_string_is_held():
-    scanner = StopStrings(["\n\nQ:"], keep_match=False)
+    scanner = StopStringMatcher(["\n\nQ:"], keep_match=False)
     assert [*map(scanner.push, ["a\nb\n", "\n", "\n", "A"])] == ["a\nb", "", "\n", "\n\nA"]

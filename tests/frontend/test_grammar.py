@@ -108,7 +108,7 @@ def test_a_stack_overflow_in_the_library_ends_only_the_trial(compiler):
 
 
 def test_a_slow_grammar_is_cut_off(compiler, monkeypatch):
-    monkeypatch.setattr(compiler, "_seconds", 0.01)
+    monkeypatch.setattr(limits, "COMPILE_SECONDS", 0.01)
     with pytest.raises(GrammarError, match=r"limit of 0\.01 s"):
         compiler.compile(ebnf("root ::= " + '"a" ' * 10**5))
 
@@ -129,7 +129,7 @@ def test_only_a_run_of_slow_masks_ends_a_reply(compiler, monkeypatch):
 def test_a_grammar_is_compiled_once_unless_it_has_failed(compiler):
     first = compiler.compile(regex("once"))
     assert compiler.compile(regex("once")) is first
-    compiler.forget(first)
+    compiler.evict(first)
     assert compiler.compile(regex("once")) is not first
 
 

@@ -15,7 +15,7 @@ import pytest
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from server.http.connections import limits
-from server.http.connections.protocol import Connection
+from server.http.connections.protocol import HttpConnection
 from tests.support.process import COMMAND, ServerProcess, wait_for
 from tests.support.scripted import metrics, send_raw
 
@@ -36,7 +36,7 @@ def answer(connection):
 
 
 def test_uvicorns_internals_are_where_we_expect_them(server):
-    ours = {name for name, value in vars(Connection).items() if inspect.isfunction(value)}
+    ours = {name for name, value in vars(HttpConnection).items() if inspect.isfunction(value)}
     hooks = {name for name in ours if name.startswith("on_")}
     assert hooks | {"_unset_keepalive_if_required", "shutdown"} <= vars(HttpToolsProtocol).keys()
     server.limit_steps(0)

@@ -32,7 +32,7 @@ class GrammarProcess:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self.tokenizer, self.vocab_size = tokenizer, vocab_size
         self.is_closed = False
-        self._address = f"\0launch-server-{os.urandom(16).hex()}"  # abstract, so not a file
+        self._address = f"\0launch-server-{os.urandom(16).hex()}"  # an abstract socket: no file
         self._socket, child_socket = socket.socketpair()
         with child_socket, socket.socket(socket.AF_UNIX) as listener:
             listener.bind(self._address)

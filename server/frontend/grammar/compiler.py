@@ -31,13 +31,12 @@ class GrammarError(Exception):
 class Compiler:
     """A thread-safe compiler with an LRU cache. Its matchers are shared, so copy one to use it."""
 
-    def __init__(self, vocabulary: Vocabulary, seconds: float = limits.COMPILE_SECONDS) -> None:
+    def __init__(self, vocabulary: Vocabulary) -> None:
         source, ends = vocabulary.tokenizer_json, vocabulary.end_token_ids
         try:
             self.tokenizer = LLTokenizer(source, n_vocab=vocabulary.size, eos_token=ends)
         except ValueError as error:
             raise GrammarError(f"this model's tokenizer is not supported: {error}") from None
-        self._seconds = seconds
         self._cache: OrderedDict[Constraint, LLMatcher] = OrderedDict()  # least recently used first
         self._lock = threading.Lock()
 
@@ -56,7 +55,7 @@ class Compiler:
                     self._cache.popitem(last=False)
         return matcher
 
-    def forget(self, matcher: LLMatcher) -> None:
+    def evict(self, matcher: LLMatcher) -> None:
         """Evict a matcher whose copy has failed: copies share a lexer, which may stay broken."""
         with self._lock:
             for constraint in [key for key, value in self._cache.items() if value is matcher]:
@@ -75,7 +74,9 @@ class Compiler:
         """Return the translated grammar if it compiles within the limits."""
         status, output = run_in_fork(partial(self._trial, constraint))
         if status == -signal.SIGALRM:
-            raise GrammarError(f"it takes more than the limit of {self._seconds} s to compile")
+            raise GrammarError(
+                f"it takes more than the limit of {limits.COMPILE_SECONDS} s to compile"
+            )
         if status < 0:
             raise GrammarError(
                 "it is nested too deeply, or takes more than the limit of "
@@ -87,7 +88,7 @@ class Compiler:
 
     def _trial(self, constraint: Constraint) -> bytes:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.setitimer(signal.ITIMER_REAL, self._seconds)
+        signal.setitimer(signal.ITIMER_REAL, limits.COMPILE_SECONDS)
         _limit_memory()
         try:
             self._build(grammar := translate(constraint, self.tokenizer))

@@ -5,4 +5,4 @@ SCHEMA_DEPTH = 100  # of JSON objects and arrays
 COMPILE_SECONDS = 5
 COMPILE_MEMORY_BYTES = 384 * 2**20
 MASK_MILLISECONDS = 50  # of CPU time, for each token of a reply
-MASK_OVERRUN_SECONDS = 1  # the excess that a run of slower masks may accumulate
+MASK_OVERRUN_SECONDS = 1  # the total time by which consecutive masks may exceed that limit

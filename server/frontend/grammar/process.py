@@ -139,7 +139,7 @@ class _GrammarServer:
                 reply.masks.append([mask[: self._mask_bytes] for mask in masks])
             except GrammarError as error:
                 reply.errors[sequence_id] = str(error)
-                self._compiler.forget(compiled)
+                self._compiler.evict(compiled)
         return reply
 
 

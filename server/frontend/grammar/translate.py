@@ -9,19 +9,19 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from server.frontend.grammar import limits
 from server.frontend.grammar.constraint import JSON_WHITESPACE, Constraint
-from server.frontend.limits import json_depth
+from server.frontend.json_values import dump_json, json_depth
 
 _GBNF_PIECE = re.compile(r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]|(?:#.*|\s)+\|?|[\w-]+|\.')
 _GBNF_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|(.))")
 
 
 def translate(constraint: Constraint, tokenizer: LLTokenizer) -> str:
-    """Return the grammar as JSON text. Raise an error for a fault that is visible in the source."""
+    """Return the grammar as JSON text. Raise `ValueError` if the source is malformed."""
     reply = _reply_grammar(constraint, tokenizer)
     if (end := constraint.reasoning_end) is None:
         return json.dumps({"grammars": [reply]})
     # Accept the marker as one token or as plain text, because the reply parser accepts both.
-    lark = f"spelled[lazy]: ANY {_literal(end)}\nANY: /(?s:.*)/\nGAP: /[ \\n]{{1,4}}/\n"
+    lark = f"spelled[lazy]: ANY {dump_json(end)}\nANY: /(?s:.*)/\nGAP: /[ \\n]{{1,4}}/\n"
     token = _special_token(end, tokenizer)
     lark += f"reasoning: spelled | ANY? {token}\n" if token else "reasoning: spelled\n"
     if (start := constraint.reasoning_start) is None:
@@ -91,7 +91,7 @@ def _normalize_gbnf_escape(match: re.Match[str]) -> str:
 
 
 def _marker(text: str, tokenizer: LLTokenizer) -> str:
-    return _special_token(text, tokenizer) or _literal(text)
+    return _special_token(text, tokenizer) or dump_json(text)
 
 
 def _special_token(text: str, tokenizer: LLTokenizer) -> str | None:
@@ -99,7 +99,3 @@ def _special_token(text: str, tokenizer: LLTokenizer) -> str | None:
     tokens = tokenizer.tokenize_str(text, parse_special=True)
     is_special = len(tokens) == 1 and tokenizer.is_special_token(tokens[0])
     return f"<[{tokens[0]}]>" if is_special else None
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)

@@ -1,4 +1,4 @@
-"""Finds what a template can show by rendering small chats, since its source is not a safe guide."""
+"""Renders sample chats to learn what a template supports, which its source does not reveal."""
 
 from functools import lru_cache
 

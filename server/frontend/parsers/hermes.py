@@ -1,7 +1,6 @@
 """Qwen2.5 and Qwen3: `<tool_call>{"name": ..., "arguments": {...}}</tool_call>`."""
 
-import json
-
+from server.frontend.json_values import dump_json
 from server.frontend.parsers.json_calls import call_rule, read_call
 from server.frontend.parsers.lark import LarkBuilder
 from server.frontend.parsers.scanner import SPACE, Markers, Parsing, Scanner
@@ -27,7 +26,7 @@ class HermesSyntax(ToolSyntax):
         yield from scanner.accept(_CLOSE, or_cut_short=True)
 
     def write(self, name: str, arguments: object) -> str:
-        call = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
+        call = dump_json({"name": name, "arguments": arguments})
         return f"{_OPEN}\n{call}\n{_CLOSE}"
 
     def opened_calls_rule(self, lark: LarkBuilder) -> str:

@@ -7,7 +7,8 @@ from io import StringIO
 import msgspec
 
 from server.frontend import limits
-from server.frontend.parsers.lark import LarkBuilder, literal
+from server.frontend.json_values import dump_json, is_json
+from server.frontend.parsers.lark import LarkBuilder
 from server.frontend.parsers.scanner import SPACE, MismatchError, Parsing, Scanner, Sink, discard
 from server.frontend.parsers.transcript import Transcript
 
@@ -74,7 +75,7 @@ def read_arguments(scanner: Scanner, transcript: Transcript, name: str) -> Parsi
 def call_rule(lark: LarkBuilder) -> str:
     """Return the rule for what `read_call` parses, spaced as the chat templates write it."""
     bodies = [
-        literal(f'{{"name": "{function.name}", "arguments": ')
+        dump_json(f'{{"name": "{function.name}", "arguments": ')
         + f' {lark.json(function.parameters, function.is_strict)} "}}"'
         for function in lark.functions
     ]
@@ -131,10 +132,8 @@ def _read_string(scanner: Scanner, sink: Sink) -> Parsing[None]:
 
 
 def _validated(source: str) -> str:
-    try:
-        msgspec.json.decode(source, type=msgspec.Raw)  # Raw validates without building objects.
-    except (msgspec.DecodeError, RecursionError):
-        raise MismatchError from None
+    if not is_json(source):
+        raise MismatchError
     return source
 
 

@@ -1,12 +1,12 @@
 """Builds the Lark grammar that constrains a reply to its tools' schemas."""
 
-import json
 import re
 
 from msgspec import Struct
 
 from server.frontend.grammar import limits
 from server.frontend.grammar.constraint import Constraint, lark_json
+from server.frontend.json_values import dump_json
 from server.frontend.limits import check
 from server.frontend.parsers.schemas import Schema
 
@@ -42,7 +42,7 @@ class LarkBuilder:
 
     def up_to(self, text: str, end: str) -> str:
         """Match the terminal `text`, or nothing, and then the first occurrence of `end`."""
-        return self._define(f"rule{len(self._lines)}", "[lazy]", f"{text}? {literal(end)}")
+        return self._define(f"rule{len(self._lines)}", "[lazy]", f"{text}? {dump_json(end)}")
 
     def calls(self, call: str, separator: str) -> str:
         """Match one `call`, or several if the request allows parallel calls."""
@@ -65,7 +65,3 @@ class LarkBuilder:
     def _define(self, name: str, options: str, expression: str) -> str:
         self._lines.append(f"{name}{options}: {expression}")
         return name
-
-
-def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)

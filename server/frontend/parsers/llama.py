@@ -1,7 +1,6 @@
 """Llama 3: `{"name": ..., "parameters": {...}}`, as the whole reply or after `<|python_tag|>`."""
 
-import json
-
+from server.frontend.json_values import dump_json
 from server.frontend.parsers import schemas
 from server.frontend.parsers.json_calls import read_call
 from server.frontend.parsers.lark import LarkBuilder, ToolFunction
@@ -29,7 +28,7 @@ class LlamaSyntax(ToolSyntax):
             scanner.start_recording()
 
     def write(self, name: str, arguments: object) -> str:
-        return json.dumps({"name": name, "parameters": arguments}, ensure_ascii=False)
+        return dump_json({"name": name, "parameters": arguments})
 
     def opened_calls_rule(self, lark: LarkBuilder) -> str:
         # A JSON answer also starts with a brace. The lexer can separate the two only as schemas.

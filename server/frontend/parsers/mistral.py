@@ -1,10 +1,10 @@
 """Mistral: `[TOOL_CALLS][{"name": ..., "arguments": {...}}]`, or `[TOOL_CALLS]name[ARGS]{...}`."""
 
 import hashlib
-import json
 
+from server.frontend.json_values import dump_json
 from server.frontend.parsers.json_calls import call_rule, read_arguments, read_call
-from server.frontend.parsers.lark import LarkBuilder, literal
+from server.frontend.parsers.lark import LarkBuilder
 from server.frontend.parsers.scanner import SPACE, Markers, Parsing, Scanner
 from server.frontend.parsers.syntax import NAME, ToolSchemas, ToolSyntax
 from server.frontend.parsers.transcript import Transcript
@@ -37,8 +37,8 @@ class MistralSyntax(ToolSyntax):
 
     def write(self, name: str, arguments: object) -> str:
         if self._writes_list:
-            return _OPEN + json.dumps([{"name": name, "arguments": arguments}], ensure_ascii=False)
-        return f"{_OPEN}{name}{_ARGUMENTS}{json.dumps(arguments, ensure_ascii=False)}"
+            return _OPEN + dump_json([{"name": name, "arguments": arguments}])
+        return f"{_OPEN}{name}{_ARGUMENTS}{dump_json(arguments)}"
 
     def opened_calls_rule(self, lark: LarkBuilder) -> str:
         if self._writes_list:
@@ -46,7 +46,7 @@ class MistralSyntax(ToolSyntax):
             return f'" "? "[" {calls} "]"'
         marker = lark.marker(_ARGUMENTS)
         bodies = (
-            f"{literal(tool.name)} {marker} {lark.json(tool.parameters, tool.is_strict)}"
+            f"{dump_json(tool.name)} {marker} {lark.json(tool.parameters, tool.is_strict)}"
             for tool in lark.functions
         )
         return lark.calls(lark.rule(*bodies), lark.marker(_OPEN))

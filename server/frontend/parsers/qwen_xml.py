@@ -3,16 +3,14 @@
 Strings are written without quotes, so only the function's schema can tell `1` from `"1"`.
 """
 
-import json
 import re
 from collections.abc import Mapping
 from io import StringIO
 
-import msgspec
-
 from server.frontend.errors import InvalidRequestError
+from server.frontend.json_values import dump_json, is_json
 from server.frontend.parsers import schemas
-from server.frontend.parsers.lark import LarkBuilder, ToolFunction, literal
+from server.frontend.parsers.lark import LarkBuilder, ToolFunction
 from server.frontend.parsers.scanner import SPACE, Markers, MismatchError, Parsing, Scanner, Sink
 from server.frontend.parsers.syntax import NAME, ToolSchemas, ToolSyntax
 from server.frontend.parsers.transcript import Transcript
@@ -56,7 +54,7 @@ class QwenXmlSyntax(ToolSyntax):
     def write(self, name: str, arguments: object) -> str:
         lines = [_OPEN, f"{_FUNCTION}{name}>"]
         for key, value in arguments.items() if isinstance(arguments, Mapping) else ():
-            text = value if isinstance(value, str) else _json(value)
+            text = value if isinstance(value, str) else dump_json(value)
             lines += [f"{_PARAMETER}{key}>", text, _END_PARAMETER]
         return "\n".join([*lines, _END_FUNCTION, _CLOSE])
 
@@ -79,25 +77,25 @@ def _function_rule(lark: LarkBuilder, function: ToolFunction, text: str) -> str:
             f"parameters of {function.name}. List them as properties.",
         )
     definitions = {"$defs": {"root": schemas.relocate(root, "#/$defs/root")}}
-    end, parts = literal(f"\n{_END_PARAMETER}"), [literal(f"\n{_FUNCTION}{function.name}>")]
+    end, parts = dump_json(f"\n{_END_PARAMETER}"), [dump_json(f"\n{_FUNCTION}{function.name}>")]
     for key, value in schemas.properties(root).items():
         rule = text
         if isinstance(value, Mapping) and not schemas.value_kind(value, root).is_free_text:
             choices = value.get("enum") if value.get("type") == "string" else None
-            if isinstance(choices, list) and choices and all(map(_is_word, choices)):
-                rule = lark.rule(*(literal(f"{choice}\n{_END_PARAMETER}") for choice in choices))
+            if isinstance(choices, list) and choices and all(map(_survives_unquoted, choices)):
+                rule = lark.rule(*(dump_json(f"{choice}\n{_END_PARAMETER}") for choice in choices))
             else:
                 relocated = schemas.relocate(value, "#/$defs/root")
                 standalone = {**relocated, **definitions} if relocated != value else relocated
                 rule = f"{lark.json(standalone, function.is_strict)} {end}"
-        opening = literal(f"\n{_PARAMETER}{key}>\n")
+        opening = dump_json(f"\n{_PARAMETER}{key}>\n")
         parts.append(f"({opening} {rule})" + "?" * (key not in required))
     if "properties" not in schema and schema.get("additionalProperties") is not False:
         parts.append(rf"(/\n{_PARAMETER}[^>\n]+>\n/ {text})*")
-    return " ".join([*parts, literal(f"\n{_END_FUNCTION}")])
+    return " ".join([*parts, dump_json(f"\n{_END_FUNCTION}")])
 
 
-def _is_word(value: object) -> bool:
+def _survives_unquoted(value: object) -> bool:
     """Return whether `value` parses back as the same string when it is written unquoted."""
     return isinstance(value, str) and value.isprintable() and not set(value) & set('<"')
 
@@ -109,7 +107,7 @@ def _read_parameters(scanner: Scanner, sink: Sink, parameters: schemas.Schema) -
     while (yield from scanner.accept(_PARAMETER)):
         key = yield from scanner.word(_KEY)
         yield from scanner.expect(">")
-        sink(f"{comma}{_json(key)}: ")
+        sink(f"{comma}{dump_json(key)}: ")
         yield from _read_value(scanner, sink, schemas.value_kind(properties.get(key), parameters))
         yield from scanner.span(SPACE)
         comma = ", "
@@ -125,7 +123,7 @@ def _read_value(scanner: Scanner, sink: Sink, kind: schemas.ValueKind) -> Parsin
     )
     if kind.is_free_text and not may_be_null:
         sink('"')
-        end = yield from scanner.until(_VALUE_ENDS, lambda text: sink(_json(text)[1:-1]))
+        end = yield from scanner.until(_VALUE_ENDS, lambda text: sink(dump_json(text)[1:-1]))
         sink('"' if end else "")
     else:
         value = StringIO()
@@ -140,13 +138,7 @@ def _read_value(scanner: Scanner, sink: Sink, kind: schemas.ValueKind) -> Parsin
 def _to_json_value(text: str, kind: schemas.ValueKind) -> str:
     """Convert a value to JSON: a string, unless it parses as one of its schema's types."""
     source = _PYTHON_WORDS.get(text.strip(), text.strip())
-    try:
-        msgspec.json.decode(source, type=msgspec.Raw)
-    except (msgspec.DecodeError, RecursionError):
-        return _json(text)
+    if not is_json(source):
+        return dump_json(text)
     fits = "string" not in kind.types or _JSON_TYPES.get(source[0], "number") in kind.types
-    return source if fits else _json(text)
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    return source if fits else dump_json(text)

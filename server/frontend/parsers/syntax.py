@@ -16,7 +16,7 @@ NAME = re.compile(r"[^\s<>\[\]{}\"\\]*")  # excludes the delimiters of every syn
 
 class ToolSyntax(ABC):
     markers: tuple[str, ...]  # the strings that may be special tokens; the first opens a call
-    openers: Markers  # `read` must consume at least one character of each, or parsing would loop
+    openers: Markers  # what begins a call; `read` must consume part of it, or parsing would loop
 
     @abstractmethod
     def read(self, scanner: Scanner, transcript: Transcript, tools: ToolSchemas) -> Parsing[None]:

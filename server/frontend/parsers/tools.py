@@ -1,6 +1,5 @@
 """Validates a chat's tools and calls, and rewrites them into a form that its template can show."""
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -10,6 +9,7 @@ from msgspec import structs
 
 from server.frontend import limits
 from server.frontend.errors import InvalidRequestError
+from server.frontend.json_values import dump_json, json_depth
 from server.frontend.parsers.abilities import probe_abilities
 from server.frontend.parsers.hermes import HermesSyntax
 from server.frontend.parsers.llama import LlamaSyntax
@@ -92,7 +92,7 @@ def _check_tools(chat: Chat) -> None:
 
 def _check_depth(value: object, param: str) -> None:
     what = "levels of nesting in a tool's parameters or a call's arguments"
-    limits.check(limits.json_depth(value), limits.JSON_DEPTH, what, param, "Flatten it")
+    limits.check(json_depth(value), limits.JSON_DEPTH, what, param, "Flatten it")
 
 
 def _normalize_message(message: _Message, syntax: ToolSyntax) -> _Message:
@@ -155,7 +155,7 @@ def _one_call_per_turn(messages: Sequence[_Message]) -> Iterator[_Message]:
 
 
 def _describe_tools(tools: Sequence[_Message], syntax: ToolSyntax) -> str:
-    functions = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    functions = "\n".join(dump_json(tool["function"]) for tool in tools)
     return (
         f"You can call these functions:\n{functions}\n\n"
         f"To call one, reply in this form:\n{syntax.write('function_name', {'key': 'value'})}\n"

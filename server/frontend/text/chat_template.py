@@ -49,7 +49,7 @@ class ChatTemplate:
 
     @property
     def is_for_reranking(self) -> bool:
-        """Detect a reranker's template. SGLang's ignore roles, so look for their answers too."""
+        """Detect a reranker's template by its roles, or by yes and no, as SGLang's have."""
         return self.names_rerank_roles or self._has_literals("yes", "no")
 
     @property

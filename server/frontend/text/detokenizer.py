@@ -29,7 +29,7 @@ class Detokenizer:
         return self._decode(b"", True)
 
 
-class StopStrings:
+class StopStringMatcher:
     """Passes text through until a stop string, holding back any suffix that could begin one."""
 
     def __init__(self, stops: Sequence[str], *, keep_match: bool) -> None:

@@ -44,7 +44,7 @@ def render_chat(tokenizer: "Tokenizer", chat: Chat) -> RenderedChat:
 def render_if_quick(tokenizer: "Tokenizer", chat: Chat) -> RenderedChat | None:
     """Render a small chat without tools on the event loop, or return None if that is too slow."""
     template = _select_template(tokenizer, chat)
-    if _may_spell_tokens(tokenizer, chat):
+    if _may_need_escaping(tokenizer, chat):
         return None
     text = template.render_if_quick(*_render_arguments(chat))
     return None if text is None else RenderedChat(_cut_at_end_mark(chat, text), template, None)
@@ -59,7 +59,7 @@ def _select_template(tokenizer: "Tokenizer", chat: Chat) -> "ChatTemplate":
     return template
 
 
-def _may_spell_tokens(tokenizer: "Tokenizer", chat: Chat) -> bool:
+def _may_need_escaping(tokenizer: "Tokenizer", chat: Chat) -> bool:
     """Check cheaply for special tokens in untrusted text, so most chats never need the escaper."""
     if tokenizer.chat_options.special_tokens_in_messages:
         return False
@@ -70,7 +70,7 @@ def _may_spell_tokens(tokenizer: "Tokenizer", chat: Chat) -> bool:
 
 
 def _escape(tokenizer: "Tokenizer", chat: Chat) -> tuple[Chat, "Escaper | None"]:
-    if not _may_spell_tokens(tokenizer, chat):
+    if not _may_need_escaping(tokenizer, chat):
         return chat, None
     escaper = tokenizer.escaper
     untrusted = [turn if turn["role"] in _UNTRUSTED_ROLES else None for turn in chat.messages]

@@ -33,7 +33,7 @@ _BYTE_FALLBACK = re.compile("<0x([0-9A-Fa-f]{2})>")  # how SentencePiece writes 
 
 @dataclass(frozen=True, kw_only=True)
 class Tokenizer:
-    """The text half of a model snapshot. Caches live on it, so none can outlive its version."""
+    """A model snapshot's tokenizer and templates. It owns their caches, so none goes stale."""
 
     backend: tokenizers.Tokenizer
     has_vocabulary: bool

@@ -21,7 +21,7 @@ _RAW_GAP = msgspec.Raw(_GAP)
 
 
 def lazy(items: Iterable[_Item], count: int, entries_per_item: int = 1) -> list[_Item]:
-    """Make an array that only `encode` may read. A long one is a list only to the type checker."""
+    """Make an array for `encode`. A long one is typed as a list, but cannot be read as one."""
     if count * entries_per_item <= _PIECE_ENTRIES:
         return list(items)
     return cast("list[_Item]", _LazyArray(iter(items), max(1, _PIECE_ENTRIES // entries_per_item)))

@@ -12,7 +12,7 @@ import msgspec
 from server.frontend.events import SequenceEvent
 from server.frontend.frontend import Frontend
 from server.frontend.generation import Generation, PoolingJob
-from server.frontend.offload import Pacer
+from server.frontend.offload import TimeSlicer
 from server.frontend.request import GenerationRequest
 from server.frontend.sequence import SequenceState
 from server.http.access_log import RequestRecord
@@ -93,10 +93,10 @@ class PendingReply(Generic[_Body, _Chunk]):
 
 async def to_json(reply: object) -> bytearray:
     """Encode a whole reply, letting other tasks run between its pieces."""
-    body, pacer = bytearray(), Pacer()
+    body, slicer = bytearray(), TimeSlicer()
     for piece in encode(await reply.result() if isinstance(reply, PendingReply) else reply):
         body += piece
-        await pacer.pause()
+        await slicer.yield_if_due()
     return body
 
 
@@ -117,13 +117,13 @@ async def send_reply(reply: object, record: RequestRecord, send: Send) -> None:
 
 
 async def _send_json(content: object, send: Send) -> None:
-    body, pieces, pacer = bytearray(), iter(encode(content)), Pacer()
+    body, pieces, slicer = bytearray(), iter(encode(content)), TimeSlicer()
     headers: Sequence[tuple[bytes, bytes]] = _JSON_HEADERS
     for piece in pieces:
         body += piece
         if len(body) > _SIZED_REPLY_BYTES:
             break
-        await pacer.pause()
+        await slicer.yield_if_due()
     else:
         headers = (*headers, (b"content-length", b"%d" % len(body)))
     await send({"type": "http.response.start", "status": 200, "headers": headers})

@@ -27,7 +27,7 @@ CacheSalt = Annotated[str, Field(max_length=limits.RID_CHARS)]
 Priority = Annotated[int, Field(ge=-(2**63), lt=2**63, description="The highest is served first.")]
 ModelName = Annotated[
     str | None,
-    Field(description="Selects one of several models; the first by default. With one, any name."),
+    Field(description="The model to use; the first by default. A single model accepts any name."),
 ]
 KeepLastTokens = Annotated[
     Annotated[int, Field(ge=1)] | Literal[-1] | None,
@@ -42,7 +42,7 @@ _MODEL_DEFAULTS = frozenset({"temperature", "top_p", "top_k", "min_p", "repetiti
 _INLINE_BYTES = 2**15  # A body of this size takes at most a few milliseconds to validate.
 
 
-def refusal(key: str | None, reason: str) -> PydanticCustomError:
+def field_error(key: str | None, reason: str) -> PydanticCustomError:
     """Make a validation error about one key of an object, or about the whole object."""
     return PydanticCustomError("refused", "{reason}", {"key": key, "reason": reason})
 
@@ -57,14 +57,12 @@ def cache_namespace(cache_salt: str, extra_key: str) -> str:
     return f"{len(cache_salt)}:{cache_salt}{extra_key}" if cache_salt or extra_key else ""
 
 
-def only_constraint(*constraints: Constraint | None) -> Constraint | None:
-    match [constraint for constraint in constraints if constraint is not None]:
-        case [first, second, *_]:
-            message = f"Give only one of {first.param} and {second.param}."
-            raise InvalidRequestError(second.param, message)
-        case [only]:
-            return only
-    return None
+def _only_constraint(*candidates: Constraint | None) -> Constraint | None:
+    constraints = [constraint for constraint in candidates if constraint is not None]
+    if len(constraints) > 1:
+        first, second = constraints[0].param, constraints[1].param
+        raise InvalidRequestError(second, f"Give only one of {first} and {second}.")
+    return constraints[0] if constraints else None
 
 
 def split_prompts(
@@ -87,7 +85,7 @@ class Body(BaseModel):
 
     @classmethod
     async def from_json(cls, body: bytes) -> Self:
-        """Parse and validate a body. A large one is done on a thread, so other requests go on."""
+        """Parse and validate a body. Use a thread for a large one, to keep the event loop free."""
         if len(body) <= _INLINE_BYTES:
             return parse_body(body, cls)
         return await asyncio.to_thread(parse_body, body, cls)
@@ -105,9 +103,9 @@ class Body(BaseModel):
                 accepted[key] = value
             elif key in cls.unsupported:
                 if value not in cls.unsupported[key]:
-                    raise refusal(key, "This server does not support it")
+                    raise field_error(key, "This server does not support it")
             elif not cls.ignores_unknown_keys:
-                raise refusal(key[:100], "This server has no such parameter")
+                raise field_error(key[:100], "This server has no such parameter")
         return accepted
 
 
@@ -122,7 +120,7 @@ class SchedulingFields(LenientBody):
 
     model: ModelName = None
     lora_path: str = Field(default="", description="The name of a loaded LoRA adapter.")
-    cache_salt: CacheSalt = Field(default="", description="Keeps cached prefixes apart.")
+    cache_salt: CacheSalt = Field(default="", description="Isolates the prefix cache.")
     extra_key: CacheSalt = Field(default="", description="Acts as a second cache_salt.")
     priority: Priority = 0
 
@@ -160,30 +158,23 @@ class SamplingFields(Body):
     regex: str | None = Field(default=None, description="The whole reply matches this.")
     ebnf: str | None = Field(default=None, description="The reply follows this GBNF grammar.")
 
-    def constraint(self) -> Constraint | None:
-        """Return the one grammar that was requested. As in SGLang, an empty string is none."""
+    def to_params(
+        self, *constraints: Constraint | None, model_defaults: bool, **fields: Any
+    ) -> SamplingParams:
+        """Convert these keys. `constraints` and `fields` come from a subclass's own keys.
+
+        With `model_defaults`, an omitted key takes the checkpoint's value.
+        """
         schema = self.json_schema
-        return only_constraint(
+        constraint = _only_constraint(  # As in SGLang, an empty string means no grammar.
+            *constraints,
             None if schema is None or schema == "" else json_schema(schema, "json_schema"),
             Constraint("regex", self.regex, "regex") if self.regex else None,
             Constraint("ebnf", self.ebnf, "ebnf") if self.ebnf else None,
         )
-
-    def to_params(
-        self,
-        *,
-        max_new_tokens: int | None,
-        min_new_tokens: int,
-        seed: int | None,
-        model_defaults: bool,
-    ) -> SamplingParams:
-        """Convert the keys. With `model_defaults`, an omitted key takes the checkpoint's value."""
         left_out = _MODEL_DEFAULTS - self.model_fields_set if model_defaults else ()
         return SamplingParams(
             n=self.n,
-            max_new_tokens=max_new_tokens,
-            min_new_tokens=min_new_tokens,
-            seed=seed,
             frequency_penalty=self.frequency_penalty,
             presence_penalty=self.presence_penalty,
             logit_bias={int(token_id): bias for token_id, bias in self.logit_bias.items()},
@@ -192,8 +183,9 @@ class SamplingFields(Body):
             no_stop_trim=self.no_stop_trim,
             ignore_eos=self.ignore_eos,
             skip_special_tokens=self.skip_special_tokens,
-            constraint=self.constraint(),
+            constraint=constraint,
             **{key: getattr(self, key) for key in _MODEL_DEFAULTS if key not in left_out},
+            **fields,
         )
 
     @field_validator("top_k")
@@ -213,5 +205,5 @@ class SamplingFields(Body):
     def _not_too_many(cls, biases: Any) -> Any:
         # pydantic's max_length would validate every entry before it counted them.
         if isinstance(biases, dict) and len(biases) > limits.LOGIT_BIASES:
-            raise refusal(None, f"Input should have at most {limits.LOGIT_BIASES} entries")
+            raise field_error(None, f"Input should have at most {limits.LOGIT_BIASES} entries")
         return biases

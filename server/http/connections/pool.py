@@ -12,7 +12,7 @@ import socket
 import time
 
 from server.http.asgi import App
-from server.http.connections.protocol import Connection, Uvicorn
+from server.http.connections.protocol import HttpConnection, UvicornState
 
 logger = logging.getLogger(__name__)
 
@@ -30,30 +30,30 @@ class ConnectionPool:
         descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         self._limit = min(wanted, max(descriptors - _OTHER_DESCRIPTORS, descriptors // 2))
         self._listener = listener
-        self._uvicorn: Uvicorn | None = None
-        self._connections: set[Connection] = set()
+        self._uvicorn: UvicornState | None = None
+        self._connections: set[HttpConnection] = set()
         self._opening: set[asyncio.Task[None]] = set()
         # The connections that wait for their client, and their last activity, oldest first.
-        self._waiting: dict[Connection, float] = {}
+        self._waiting: dict[HttpConnection, float] = {}
         # None until a drain begins. Then the connections with a request from before the drain.
-        self._draining: set[Connection] | None = None
+        self._draining: set[HttpConnection] | None = None
         self._drained = asyncio.Event()
         self._retry: asyncio.TimerHandle | None = None
         self._warn_after = 0.0
 
     @property
-    def crowded(self) -> bool:
+    def is_nearly_full(self) -> bool:
         """Return True if one more long request would leave too few connections for probes."""
         return len(self._connections) - len(self._waiting) > self._limit - _PROBE_CONNECTIONS
 
     def start(self, app: App) -> None:
-        self._uvicorn = Uvicorn(app)
+        self._uvicorn = UvicornState(app)
         self._listener.setblocking(False)
         self._listen()
 
-    def close_kept(self) -> None:
+    def close_keep_alive(self) -> None:
         for connection in list(self._connections):
-            connection.close_if_kept()
+            connection.close_if_keep_alive()
 
     def begin_drain(self) -> None:
         """Record every request sent so far, including those still in the kernel's buffers."""
@@ -83,22 +83,22 @@ class ConnectionPool:
         if handlers := self._uvicorn.handlers:  # The disconnects above have cancelled them.
             await asyncio.wait(handlers, timeout=0.05)
 
-    def changed(self, connection: Connection) -> None:
+    def changed(self, connection: HttpConnection) -> None:
         self._waiting.pop(connection, None)
         if connection.awaits_client and connection in self._connections:
             self._waiting[connection] = time.monotonic()
         if self._draining and connection in self._draining and not _has_work(connection):
             self._mark_drained(connection)
 
-    def lost(self, connection: Connection) -> None:
+    def lost(self, connection: HttpConnection) -> None:
         self._connections.discard(connection)
         self._waiting.pop(connection, None)
         self._mark_drained(connection)
 
-    def is_late(self, connection: Connection) -> bool:
+    def is_late(self, connection: HttpConnection) -> bool:
         return self._draining is not None and connection not in self._draining
 
-    def _mark_drained(self, connection: Connection) -> None:
+    def _mark_drained(self, connection: HttpConnection) -> None:
         if self._draining:
             self._draining.discard(connection)
             if not self._draining:
@@ -136,7 +136,7 @@ class ConnectionPool:
         self._stop_listening()
         self._retry = asyncio.get_running_loop().call_later(_RETRY_S, self._listen)
 
-    def _longest_waiting(self) -> Connection | None:
+    def _longest_waiting(self) -> HttpConnection | None:
         latest = time.monotonic() - _EVICTION_GRACE_S
         for connection, since in itertools.islice(self._waiting.items(), _PROBE_CONNECTIONS):
             # Unread bytes on an idle connection are a new request.
@@ -158,7 +158,7 @@ class ConnectionPool:
         # Without this a small write can wait 40 ms for an acknowledgement. asyncio sets it only on
         # a socket made with IPPROTO_TCP. A client that connected early would not inherit it.
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        connection = Connection(self._uvicorn, sock, self)
+        connection = HttpConnection(self._uvicorn, sock, self)
 
         async def attach() -> None:
             try:
@@ -173,5 +173,5 @@ class ConnectionPool:
         task.add_done_callback(self._opening.discard)
 
 
-def _has_work(connection: Connection) -> bool:
+def _has_work(connection: HttpConnection) -> bool:
     return connection.has_request or connection.has_unread_bytes()

@@ -29,17 +29,17 @@ _REFUSAL_HEADERS = (
 )
 
 
-class Owner(Protocol):
-    def changed(self, connection: "Connection") -> None:
+class ConnectionOwner(Protocol):
+    def changed(self, connection: "HttpConnection") -> None:
         """Note that the connection has sent or received something."""
 
-    def lost(self, connection: "Connection") -> None: ...
+    def lost(self, connection: "HttpConnection") -> None: ...
 
-    def is_late(self, connection: "Connection") -> bool:
-        """Return True if a request that now arrives on the connection came after the drain."""
+    def is_late(self, connection: "HttpConnection") -> bool:
+        """Return True if a drain has begun, and the connection has no request from before it."""
 
 
-class Uvicorn:
+class UvicornState:
     """uvicorn's configuration and state, which all connections share."""
 
     def __init__(self, app: App) -> None:
@@ -62,13 +62,13 @@ class Uvicorn:
         return self.state.tasks
 
 
-class Connection(HttpToolsProtocol):
+class HttpConnection(HttpToolsProtocol):
     """One client's connection. It adds two keys to a request's scope, for the gateway.
 
-    `late` is the answer of `Owner.is_late`. `refusal` is the error, if this class sent one itself.
+    `late` is True if the request arrived after a drain began. `refusal` is an error sent from here.
     """
 
-    def __init__(self, uvicorn: Uvicorn, sock: socket.socket, owner: Owner) -> None:
+    def __init__(self, uvicorn: UvicornState, sock: socket.socket, owner: ConnectionOwner) -> None:
         super().__init__(uvicorn.config, uvicorn.state, {})
         self.url = b""
         self._socket = sock
@@ -95,7 +95,7 @@ class Connection(HttpToolsProtocol):
         except OSError:
             return False
 
-    def close_if_kept(self) -> None:
+    def close_if_keep_alive(self) -> None:
         """Close after the reply to the last request, unless another has begun to arrive."""
         if self.cycle is not None and not self._receiving and not self.has_unread_bytes():
             self.shutdown()

@@ -4,11 +4,10 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from server.errors import LaunchError
 from server.frontend.adapters import Adapters
 from server.http.bodies.schemas import Body, ModelName, Unsupported, example
 from server.http.context import ServerContext
-from server.http.protocols.admin import AdminReply, ModelPath, run_to_completion
+from server.http.protocols.admin import AdminReply, ModelPath, admin_error, run_to_completion
 
 # A name has no colon, because BASE:NAME selects the adapter of one of several models.
 _AdapterName = Annotated[str, Field(min_length=1, max_length=256, pattern=r"^[^\x00-\x1f:]+$")]
@@ -31,25 +30,19 @@ class LoadAdapterRequest(UnloadAdapterRequest):
 
 async def load_lora_adapter(context: ServerContext, request: LoadAdapterRequest) -> AdminReply:
     """Read and verify an adapter. Running requests are not interrupted."""
-    return await run_to_completion(_load(context, request), "The adapter has been loaded.")
+    if request.lora_name in context.frontends.base_names:
+        raise admin_error("That is the name of a model. Give the adapter another name.")
+    load = _adapters(context, request.model).load(request.lora_name, request.lora_path)
+    return await run_to_completion(load, "The adapter has been loaded.")
 
 
 async def unload_lora_adapter(context: ServerContext, request: UnloadAdapterRequest) -> AdminReply:
     """Refuse new requests for an adapter, and free it once the running ones have finished."""
-    return await run_to_completion(_unload(context, request), "The adapter has been unloaded.")
-
-
-async def _load(context: ServerContext, request: LoadAdapterRequest) -> None:
-    if request.lora_name in context.frontends.base_names:
-        raise LaunchError("That is the name of a model. Give the adapter another name.")
-    await _adapters(context, request.model).load(request.lora_name, request.lora_path)
-
-
-async def _unload(context: ServerContext, request: UnloadAdapterRequest) -> None:
-    await _adapters(context, request.model).unload(request.lora_name)
+    unload = _adapters(context, request.model).unload(request.lora_name)
+    return await run_to_completion(unload, "The adapter has been unloaded.")
 
 
 def _adapters(context: ServerContext, model: str | None) -> Adapters:
     if (adapters := context.frontends.pick(model).lifecycle.adapters) is None:
-        raise LaunchError("This server has no slots for adapters. Start it with --enable-lora.")
+        raise admin_error("This server has no slots for adapters. Start it with --enable-lora.")
     return adapters

@@ -10,14 +10,8 @@ from pydantic import Field
 
 from server.errors import LaunchError
 from server.frontend.errors import InvalidRequestError
-from server.frontend.frontend import Frontend
 from server.frontend.lifecycle import Lifecycle, ModelLifecycle
-from server.http.bodies.schemas import (
-    Body,
-    ModelName,
-    Unsupported,
-    example,
-)
+from server.http.bodies.schemas import Body, ModelName, Unsupported, example
 from server.http.context import ServerContext
 from server.http.errors import ApiError
 
@@ -101,7 +95,8 @@ async def update_weights_from_disk(
     """Replace the weights with another checkpoint of the same model config, without a restart."""
     frontend = context.frontends.pick(request.model)
     version = None if request.weight_version is None else str(request.weight_version)
-    on_pause = partial(_abort_if_asked, frontend, request)
+    abort_all = partial(frontend.abort, None, "Aborted for an update of the weights.")
+    on_pause = abort_all if request.abort_all_requests else lambda: None
     update = frontend.lifecycle.update_weights(request.model_path, version, on_pause)
     outcome = _WHEN_UPDATED.get(frontend.lifecycle.status, "have been updated")
     return await run_to_completion(update, f"The weights {outcome}.")
@@ -119,26 +114,25 @@ async def resume_memory_occupation(context: ServerContext, request: MemoryReques
     return await run_to_completion(resume, "The model is verified and serving.")
 
 
+def admin_error(message: str) -> ApiError:
+    # SGLang's clients read these two keys, and OpenAI's read `error`.
+    return ApiError(400, message, extra_keys={"success": False, "message": message})
+
+
 async def run_to_completion(operation: Awaitable[None], success_message: str) -> AdminReply:
     """Finish an operation even if the client disconnects, so that no weights are half written."""
     if (message := await asyncio.shield(_catch_refusal(operation))) is not None:
-        # SGLang's clients read these two keys, and OpenAI's read `error`.
-        raise ApiError(400, message, extra_keys={"success": False, "message": message})
+        raise admin_error(message)
     return AdminReply(True, success_message)
 
 
 async def _catch_refusal(operation: Awaitable[None]) -> str | None:
-    """Return a refusal's message. If it were raised with no client left, asyncio would log it."""
+    """Return a refusal instead of raising it, which asyncio would log if the client has left."""
     try:
         await operation
     except LaunchError as refusal:
         return str(refusal)
     return None
-
-
-def _abort_if_asked(frontend: Frontend, request: UpdateWeightsRequest) -> None:
-    if request.abort_all_requests:
-        frontend.abort(None, "Aborted for an update of the weights.")
 
 
 def _one_or_all(context: ServerContext, model: str | None) -> Lifecycle | ModelLifecycle:

@@ -6,8 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-import msgspec
-
 from server.frontend.events import (
     Finished,
     ReasoningDelta,
@@ -29,32 +27,18 @@ _KINDS: dict[type, BlockKind] = {
 }
 
 
-def random_id() -> str:
-    return os.urandom(12).hex()
-
-
 @dataclass(slots=True)
 class ReplyBlock:
     kind: BlockKind
     index: int
     name: str  # the tool's name, if the block is a call
-    id: str = field(default_factory=random_id)
+    id: str
     pieces: list[str] = field(default_factory=list)
 
     @property
     def text(self) -> str:
         """Return the block's text, which for a call is its JSON arguments."""
         return "".join(self.pieces)
-
-    @property
-    def is_broken_call(self) -> bool:
-        """Return True for a streamed call that was cut off. A text block then repeats it."""
-        try:
-            if self.kind == "call":
-                msgspec.json.decode(self.text, type=msgspec.Raw)
-        except (msgspec.DecodeError, RecursionError):
-            return True
-        return False
 
 
 class BlockFormatter(StreamFormatter):
@@ -127,5 +111,5 @@ class BlockFormatter(StreamFormatter):
     def _open(self, kind: BlockKind, name: str = "") -> Iterator[Iterable[NamedEvent]]:
         if self.blocks:
             yield self.on_block_end(self.blocks[-1])
-        self.blocks.append(ReplyBlock(kind, len(self.blocks), name))
+        self.blocks.append(ReplyBlock(kind, len(self.blocks), name, os.urandom(12).hex()))
         yield self.on_block_start(self.blocks[-1])

@@ -33,13 +33,13 @@ from server.http.bodies.schemas import (
     TopLogprobs,
     Unsupported,
     example,
-    refusal,
+    field_error,
 )
 from server.http.context import ServerContext
 from server.http.protocols.openai import (
-    Envelope,
     FinishReason,
     OpenAIFormatter,
+    OpenAIReply,
     OpenAIRequest,
     TokenIdsOrUnset,
     finish_reason,
@@ -105,9 +105,9 @@ class ChatMessage(LenientBody):
     @model_validator(mode="after")
     def _fits_its_role(self) -> Self:
         if self.content is None and self.role != "assistant":
-            raise refusal("content", "Field required")
+            raise field_error("content", "Field required")
         if self.tool_calls and self.role != "assistant":
-            raise refusal("tool_calls", "Only an assistant's message can have calls")
+            raise field_error("tool_calls", "Only an assistant's message can have calls")
         return self
 
 
@@ -119,7 +119,8 @@ class _OrderedBody(LenientBody):
     def for_template(self) -> dict[str, Any]:
         values = {key: getattr(self, key) for key in self._keys}
         return {
-            k: v.for_template() if isinstance(v, _OrderedBody) else v for k, v in values.items()
+            key: value.for_template() if isinstance(value, _OrderedBody) else value
+            for key, value in values.items()
         }
 
     @model_validator(mode="wrap")
@@ -164,7 +165,7 @@ class AllowedChoice(LenientBody):
 def _refuse_reserved(variables: dict[str, Any]) -> dict[str, Any]:
     for key in ("messages", "add_generation_prompt"):
         if key in variables:
-            raise refusal(key, "The server sets this variable, from the request's own keys")
+            raise field_error(key, "The server sets this variable, from the request's own keys")
     return variables
 
 
@@ -218,7 +219,7 @@ class ChatRequest(ChatFields, OpenAIRequest):
     max_completion_tokens: Count | None = Field(
         default=None, description="Without it, the answer may run to the end of the context."
     )
-    max_tokens: Count | None = Field(default=None, description="An older name for the same.")
+    max_tokens: Count | None = Field(default=None, description="Use max_completion_tokens.")
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
 
@@ -295,9 +296,9 @@ class ChatChunkChoice(Struct):
 
 async def chat_completions(
     context: ServerContext, request: ChatRequest
-) -> PendingReply[Envelope[ChatChoice], Envelope[ChatChunkChoice]]:
+) -> PendingReply[OpenAIReply[ChatChoice], OpenAIReply[ChatChunkChoice]]:
     """Answer a conversation, using the model's chat template."""
-    frontend, rid = context.frontends.pick(request.model), request.reply_id("chatcmpl")
+    frontend, rid = context.frontends.pick(request.model), request.reply_id("chatcmpl-")
     formatter = _ChatFormatter(request, rid)
     return PendingReply(frontend, [request.to_request(rid)], formatter, rid, request.stream)
 
@@ -305,7 +306,7 @@ async def chat_completions(
 class _ChatFormatter(OpenAIFormatter):
     reply_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
-    envelope_has_prompt_ids = True
+    has_top_level_prompt_ids = True
 
     def choice(self, sequence: SequenceState, events: Sequence[SequenceEvent]) -> ChatChoice:
         texts, calls, tokens, reason = [], [], TextDelta(), None
@@ -340,8 +341,16 @@ class _ChatFormatter(OpenAIFormatter):
                     yield ChatChunkChoice(index, message, logprobs, None, token_ids)
             elif isinstance(event, Finished):
                 yield ChatChunkChoice(index, AssistantMessage(), None, finish_reason(event))
+            elif isinstance(event, Started):
+                yield ChatChunkChoice(index, AssistantMessage("assistant", ""))
+            elif isinstance(event, ReasoningDelta):
+                yield ChatChunkChoice(index, AssistantMessage(reasoning_content=event.text))
+            elif isinstance(event, ToolCallStarted):
+                call = _new_call(event, event.index)
+                yield ChatChunkChoice(index, AssistantMessage(tool_calls=[call]))
             else:
-                yield ChatChunkChoice(index, _delta(event))
+                call = ReplyToolCall(index=event.index, function=FunctionCall(arguments=event.text))
+                yield ChatChunkChoice(index, AssistantMessage(tool_calls=[call]))
 
 
 def _logprobs(sequence: SequenceState, delta: TextDelta) -> ChatLogprobs | None:
@@ -362,19 +371,6 @@ def _describe_token(
 ) -> tuple[str, float, list[int]]:
     raw = tokenizer.token_bytes(token)
     return raw.decode(errors="replace"), logprob, list(raw)
-
-
-def _delta(
-    event: Started | ReasoningDelta | ToolCallStarted | ToolArgumentsDelta,
-) -> AssistantMessage:
-    if isinstance(event, Started):
-        return AssistantMessage("assistant", "")
-    if isinstance(event, ReasoningDelta):
-        return AssistantMessage(reasoning_content=event.text)
-    if isinstance(event, ToolCallStarted):
-        return AssistantMessage(tool_calls=[_new_call(event, event.index)])
-    call = ReplyToolCall(index=event.index, function=FunctionCall(arguments=event.text))
-    return AssistantMessage(tool_calls=[call])
 
 
 def _new_call(event: ToolCallStarted, index: int | UnsetType) -> ReplyToolCall:

@@ -26,9 +26,9 @@ from server.http.bodies.schemas import (
 )
 from server.http.context import ServerContext
 from server.http.protocols.openai import (
-    Envelope,
     FinishReason,
     OpenAIFormatter,
+    OpenAIReply,
     OpenAIRequest,
     TokenIdsOrUnset,
     finish_reason,
@@ -69,9 +69,9 @@ class CompletionChoice(Struct):
 
 async def completions(
     context: ServerContext, request: CompletionRequest
-) -> PendingReply[Envelope[CompletionChoice], Envelope[CompletionChoice]]:
+) -> PendingReply[OpenAIReply[CompletionChoice], OpenAIReply[CompletionChoice]]:
     """Continue one prompt or a batch, given as text or as token ids."""
-    rid, params = request.reply_id("cmpl"), request.sampling_params(request.max_tokens)
+    rid, params = request.reply_id("cmpl-"), request.sampling_params(request.max_tokens)
     requests = [
         request.generation_request(
             rid=rid,

@@ -1,6 +1,5 @@
 """Turns a history of typed items into a chat, for the Responses and Messages requests."""
 
-import os
 from abc import abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -11,6 +10,8 @@ from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag
 from server.frontend import limits
 from server.frontend.errors import InvalidRequestError
 from server.frontend.request import Chat, GenerationRequest, SamplingParams
+from server.http.bodies.replies import Formatter, PendingReply
+from server.http.context import ServerContext
 from server.http.protocols.chat import TemplateVariables
 from server.http.protocols.openai import OpenAIRequest
 
@@ -56,11 +57,14 @@ class ConversationRequest(OpenAIRequest):
 
     def model_post_init(self, context: object) -> None:
         """Convert the request during validation, which runs on a thread if the body is large."""
-        rid = self.rid or f"{self.id_prefix}_{os.urandom(16).hex()}"
-        chat, params = self.to_chat(), self.to_sampling()
+        rid, chat, params = self.reply_id(self.id_prefix), self.to_chat(), self.to_sampling()
         self._generation = self.generation_request(
             rid=rid, prompt=chat, prompt_param=self.prompt_param, params=params
         )
+
+    def pending_reply(self, context: ServerContext, formatter: Formatter) -> PendingReply[Any, Any]:
+        frontend, request = context.frontends.pick(self.model), self.generation
+        return PendingReply(frontend, [request], formatter, request.rid, self.stream)
 
 
 class SchemaFormat(BaseModel):

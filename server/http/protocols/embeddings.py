@@ -26,7 +26,7 @@ from server.http.protocols.pooling import PoolingFormatter, PoolingRequest, coun
 
 
 class _VectorRequest(PoolingRequest):
-    dimensions: int | None = Field(default=None, ge=1, description="Cut each vector to this.")
+    dimensions: int | None = Field(default=None, ge=1, description="Truncate vectors to this size.")
     prompt_name: str | None = Field(
         default=None, description="Names one of the model's prompts, to put before each text."
     )

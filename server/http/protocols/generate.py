@@ -32,7 +32,7 @@ from server.http.bodies.schemas import (
     Unsupported,
     cache_namespace,
     example,
-    refusal,
+    field_error,
     split_prompts,
 )
 from server.http.context import ServerContext
@@ -49,7 +49,7 @@ class GenerateSamplingParams(SamplingFields):
     )
     min_new_tokens: Count = 0
     sampling_seed: Seed | None = None
-    stream_interval: Count = Field(default=1, description="A hint: tokens are sent as they come.")
+    stream_interval: Count = Field(default=1, description="A hint: tokens are sent as generated.")
 
     meaningful_nulls = frozenset({"max_new_tokens"})
     unsupported: ClassVar[Unsupported] = {
@@ -60,7 +60,7 @@ class GenerateSamplingParams(SamplingFields):
         "spaces_between_special_tokens": (True,),  # SGLang's clients always send this default.
     }
 
-    def convert(self) -> SamplingParams:
+    def to_sampling(self) -> SamplingParams:
         return self.to_params(
             max_new_tokens=self.max_new_tokens,
             min_new_tokens=self.min_new_tokens,
@@ -71,7 +71,7 @@ class GenerateSamplingParams(SamplingFields):
     @model_validator(mode="after")
     def _min_within_max(self) -> Self:
         if self.max_new_tokens is not None and self.min_new_tokens > self.max_new_tokens:
-            raise refusal("min_new_tokens", "Input should be at most max_new_tokens")
+            raise field_error("min_new_tokens", "Input should be at most max_new_tokens")
         return self
 
 
@@ -100,7 +100,7 @@ class GenerateRequest(LenientBody):
     )
     return_text_in_logprobs: bool = False
     cache_salt: CacheSalt | Batch[CacheSalt] = Field(
-        default="", description="Keeps cached prefixes apart."
+        default="", description="Isolates the prefix cache."
     )
     extra_key: CacheSalt | Batch[CacheSalt] = Field(
         default="", description="Acts as a second cache_salt."
@@ -183,11 +183,12 @@ def _generation_requests(
     rids = _per_prompt("rid", rid, count)
     params: list[SamplingParams]
     if isinstance(sampling := request.sampling_params, list):
-        params = _per_prompt("sampling_params", [item.convert() for item in sampling], count)
+        params = _per_prompt("sampling_params", [item.to_sampling() for item in sampling], count)
     else:
-        params = [sampling.convert()] * count
+        params = [sampling.to_sampling()] * count
     id_lists, has_list_per_prompt = split_prompts(request.token_ids_logprob)
-    id_lists *= 1 if has_list_per_prompt else count
+    if not has_list_per_prompt:
+        id_lists *= count
     scored_ids: list[Any] = _per_prompt("token_ids_logprob", id_lists, count)
     salts = _per_prompt("cache_salt", request.cache_salt, count)
     extra_keys = _per_prompt("extra_key", request.extra_key, count)

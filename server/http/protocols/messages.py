@@ -137,7 +137,7 @@ class MessagesRequest(ConversationRequest):
     tool_choice: ToolChoiceParam = ToolChoiceParam(type="auto")
     thinking: ThinkingParam = ThinkingParam(type="disabled")
     output_config: OutputConfigParam = OutputConfigParam()
-    output_format: SchemaFormat | None = Field(default=None, description="An older name.")
+    output_format: SchemaFormat | None = Field(default=None, description="Prefer output_config.")
     cache_control: dict[str, Any] | None = None
 
     unsupported: ClassVar[Unsupported] = {
@@ -145,11 +145,11 @@ class MessagesRequest(ConversationRequest):
         **dict.fromkeys(("container", "thread", "compaction", "resumption"), ()),
         "mcp_servers": ([],),
     }
-    id_prefix: ClassVar[str] = "msg"
-    prompt_param: ClassVar[str] = "messages"
+    id_prefix = "msg_"
+    prompt_param = "messages"
 
     def to_chat(self) -> Chat:
-        conversation = Conversation("messages")
+        conversation = Conversation(self.prompt_param)
         if self.system:
             conversation.add_text("system", _texts(self.system))
         for message in self.messages:
@@ -184,15 +184,9 @@ class MessagesRequest(ConversationRequest):
         return None
 
     def asks_for_caching(self) -> bool:
-        return self.cache_control is not None or any(
-            part.cache_control for part in self._cacheables()
-        )
-
-    def _cacheables(self) -> Iterator[_Cacheable]:
-        yield from self.tools
-        for content in (self.system, *(message.content for message in self.messages)):
-            if not isinstance(content, str):
-                yield from content
+        contents = (self.tools, self.system, *(message.content for message in self.messages))
+        parts = (part for content in contents if not isinstance(content, str) for part in content)
+        return self.cache_control is not None or any(part.cache_control for part in parts)
 
 
 StopReason = Literal[
@@ -248,9 +242,7 @@ async def messages(
     context: ServerContext, request: MessagesRequest
 ) -> PendingReply[MessageObject, NamedEvent]:
     """Answer a conversation, or continue its last message if that is the assistant's."""
-    frontend, generation = context.frontends.pick(request.model), request.generation
-    formatter = _MessagesFormatter(request)
-    return PendingReply(frontend, [generation], formatter, generation.rid, request.stream)
+    return request.pending_reply(context, _MessagesFormatter(request))
 
 
 async def count_tokens(context: ServerContext, request: MessagesRequest) -> TokenCount:
@@ -314,7 +306,7 @@ class _MessagesFormatter(BlockFormatter):
                 return "end_turn", None
             case ReachedLength(length) if length != self._max_tokens:
                 return "model_context_window_exceeded", None
-        return "max_tokens", None  # The API has no reason for an abort, so that gets this one too.
+        return "max_tokens", None  # also for an abort, which has no stop reason in this API
 
     def _usage(self, sequence: SequenceState) -> MessageUsage:
         # `input_tokens` excludes cache reads, which only a client that uses caching adds back.

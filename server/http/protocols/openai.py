@@ -1,4 +1,4 @@
-"""The request keys and the reply envelope that OpenAI's Completions and Chat APIs share."""
+"""The request keys and the reply fields that OpenAI's Completions and Chat APIs share."""
 
 import os
 import time
@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, Generic, Literal, Self, TypeVar
 
-from msgspec import UNSET, Struct, UnsetType, structs
+from msgspec import UNSET, Struct, UnsetType
 from pydantic import BaseModel, Field, model_validator
 
 from server.frontend.errors import InvalidRequestError
@@ -25,8 +25,7 @@ from server.http.bodies.schemas import (
     SchedulingFields,
     Seed,
     Unsupported,
-    only_constraint,
-    refusal,
+    field_error,
 )
 
 _Choice = TypeVar("_Choice")
@@ -58,7 +57,7 @@ class NamedSchema(_SchemaHolder):
     def _not_the_schema_itself(cls, data: Any) -> Any:
         keywords = {"type", "properties", "$ref", "anyOf", "enum"}
         if isinstance(data, dict) and data.get("schema") is None and keywords & data.keys():
-            raise refusal("schema", "Put the schema under this key")
+            raise field_error("schema", "Put the schema under this key")
         return data
 
 
@@ -79,7 +78,7 @@ class ResponseFormat(_SchemaHolder):
     @model_validator(mode="after")
     def _has_its_schema(self) -> Self:
         if self.type == "json_schema" and self.json_schema is None:
-            raise refusal("json_schema", "Field required")
+            raise field_error("json_schema", "Field required")
         return self
 
 
@@ -111,7 +110,7 @@ class OpenAIRequest(SamplingFields, SchedulingFields):
         return super().generation_request(keep_last_tokens=self.truncate_prompt_tokens, **fields)
 
     def reply_id(self, prefix: str) -> str:
-        return self.rid or f"{prefix}-{os.urandom(16).hex()}"
+        return self.rid or f"{prefix}{os.urandom(16).hex()}"
 
     def sampling_params(
         self, max_tokens: int | None, output_format: Constraint | None = None
@@ -119,15 +118,14 @@ class OpenAIRequest(SamplingFields, SchedulingFields):
         """Convert the sampling keys. `output_format` is a grammar from a subclass's own key."""
         if max_tokens is not None and self.min_tokens > max_tokens:
             raise InvalidRequestError("min_tokens", "min_tokens must be at most max_tokens.")
-        params = self.to_params(
+        return self.to_params(
+            output_format,
+            self.response_format.constraint() if self.response_format else None,
             max_new_tokens=max_tokens,
             min_new_tokens=self.min_tokens,
             seed=self.seed,
             model_defaults=True,
         )
-        response_format = self.response_format.constraint() if self.response_format else None
-        constraint = only_constraint(output_format, response_format, params.constraint)
-        return structs.replace(params, constraint=constraint)
 
 
 class PromptTokensDetails(Struct):
@@ -146,7 +144,7 @@ class Usage(Struct):
     completion_tokens_details: CompletionTokensDetails
 
 
-class Envelope(Struct, Generic[_Choice]):
+class OpenAIReply(Struct, Generic[_Choice]):
     id: str
     object: str
     created: int
@@ -161,11 +159,11 @@ def finish_reason(event: Finished) -> FinishReason:
 
 
 class OpenAIFormatter(StreamFormatter):
-    """Writes the envelope and the usage. Each API's subclass writes the choices."""
+    """Writes the reply's id, model and usage. Each API's subclass writes the choices."""
 
     reply_object: ClassVar[str]
     chunk_object: ClassVar[str]
-    envelope_has_prompt_ids: ClassVar[bool] = False  # If False, each choice has them.
+    has_top_level_prompt_ids: ClassVar[bool] = False  # If False, each choice has them.
 
     def __init__(self, request: OpenAIRequest, rid: str) -> None:
         self._stream_options = request.stream_options
@@ -190,7 +188,7 @@ class OpenAIFormatter(StreamFormatter):
         choices = (self.choice(sequence, sequence.take_events()) for sequence in sequences)
         lazy_choices = one_at_a_time(choices, len(sequences))
         reply = self._wrap(self.reply_object, sequences[0], lazy_choices, _total_usage(sequences))
-        if self.envelope_has_prompt_ids:
+        if self.has_top_level_prompt_ids:
             reply.prompt_token_ids = self.token_ids(sequences[0].prompt)
         return reply
 
@@ -199,7 +197,7 @@ class OpenAIFormatter(StreamFormatter):
         usage = _usage([sequence], [sequence]) if is_continuous else None
         choices = self.chunk_choices(sequence, events)
         chunks = [self._wrap(self.chunk_object, sequence, [choice], usage) for choice in choices]
-        if self.envelope_has_prompt_ids and events and isinstance(events[0], Started):
+        if self.has_top_level_prompt_ids and events and isinstance(events[0], Started):
             chunks[0].prompt_token_ids = self.token_ids(sequence.prompt)
         return chunks
 
@@ -210,8 +208,8 @@ class OpenAIFormatter(StreamFormatter):
 
     def _wrap(
         self, kind: str, sequence: SequenceState, choices: list[object], usage: Usage | None
-    ) -> Envelope[object]:
-        return Envelope(self._id, kind, self._created, sequence.model.name, choices, usage)
+    ) -> OpenAIReply[object]:
+        return OpenAIReply(self._id, kind, self._created, sequence.model.name, choices, usage)
 
 
 def _total_usage(sequences: Sequence[SequenceState]) -> Usage:

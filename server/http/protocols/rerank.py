@@ -11,12 +11,7 @@ from server.frontend.pooling import RerankJob, relevance_of
 from server.frontend.sequence import SequenceState
 from server.http.bodies.encoding import one_at_a_time
 from server.http.bodies.replies import PendingReply
-from server.http.bodies.schemas import (
-    Batch,
-    LenientBody,
-    Unsupported,
-    example,
-)
+from server.http.bodies.schemas import Batch, LenientBody, Unsupported, example
 from server.http.context import ServerContext
 from server.http.protocols.pooling import PoolingFormatter, PoolingRequest, count_prompt_tokens
 

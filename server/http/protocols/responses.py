@@ -11,12 +11,13 @@ from pydantic import BaseModel, Field, field_validator
 
 from server.frontend import limits
 from server.frontend.events import ReachedLength, Stopped
-from server.frontend.grammar.constraint import Constraint, json_object, json_schema
+from server.frontend.grammar.constraint import json_object, json_schema
+from server.frontend.json_values import is_json
 from server.frontend.request import Chat, NamedTool, SamplingParams, ToolChoice
 from server.frontend.sequence import SequenceState
 from server.http.bodies.encoding import lazy
 from server.http.bodies.replies import PendingReply
-from server.http.bodies.schemas import Count, Items, LenientBody, Unsupported, example, refusal
+from server.http.bodies.schemas import Count, Items, LenientBody, Unsupported, example, field_error
 from server.http.context import ServerContext
 from server.http.errors import ApiError
 from server.http.protocols.blocks import BlockFormatter, NamedEvent, ReplyBlock
@@ -133,9 +134,7 @@ class TextOptions(LenientBody):
 
 
 class ReasoningOptions(LenientBody):
-    effort: str | None = Field(
-        default=None, description="`none` turns thinking off; any other, on."
-    )
+    effort: str | None = Field(default=None, description="Any value but `none` turns thinking on.")
 
 
 class ResponsesRequest(ConversationRequest):
@@ -144,7 +143,7 @@ class ResponsesRequest(ConversationRequest):
     input: str | Annotated[Items[_InputItem], Field(min_length=1, max_length=limits.MESSAGES)]
     instructions: str | None = None
     max_output_tokens: Count | None = None
-    max_tokens: Count | None = Field(default=None, description="An older name for the same.")
+    max_tokens: Count | None = Field(default=None, description="An alias of max_output_tokens.")
     tools: Items[ResponsesFunction] = Field(default=[])
     tool_choice: Literal["auto", "none", "required"] | _ToolChoiceObject = "auto"
     parallel_tool_calls: bool = True
@@ -159,8 +158,8 @@ class ResponsesRequest(ConversationRequest):
         "background": (False,),
         "top_logprobs": (0,),
     }
-    id_prefix: ClassVar[str] = "resp"
-    prompt_param: ClassVar[str] = "input"
+    id_prefix = "resp_"
+    prompt_param = "input"
     _echo: dict[str, Any]
 
     @property
@@ -179,11 +178,11 @@ class ResponsesRequest(ConversationRequest):
     @classmethod
     def _no_logprobs(cls, include: list[str]) -> list[str]:
         if "message.output_text.logprobs" in include:
-            raise refusal(None, "Ask /v1/chat/completions for logprobs")
+            raise field_error(None, "Ask /v1/chat/completions for logprobs")
         return include
 
     def to_chat(self) -> Chat:
-        conversation = Conversation("input")
+        conversation = Conversation(self.prompt_param)
         if self.instructions:
             conversation.add_text("system", [self.instructions])
         if isinstance(self.input, str):
@@ -203,22 +202,19 @@ class ResponsesRequest(ConversationRequest):
         )
 
     def to_sampling(self) -> SamplingParams:
-        return self.sampling_params(self.max_output_tokens, self._constraint())
-
-    def _constraint(self) -> Constraint | None:
-        output = self.text.format
+        output, constraint = self.text.format, None
         if isinstance(output, SchemaFormat):
-            return json_schema(output.json_schema, "text.format.schema")
-        return json_object("text.format") if output.type == "json_object" else None
+            constraint = json_schema(output.json_schema, "text.format.schema")
+        elif output.type == "json_object":
+            constraint = json_object("text.format")
+        return self.sampling_params(self.max_output_tokens, constraint)
 
     def _offered_tools(self) -> tuple[list[ResponsesFunction], ToolChoice]:
         choice = self.tool_choice
         if isinstance(choice, AllowedFunctions):
             allowed = {tool.name for tool in choice.tools}
             return [tool for tool in self.tools if tool.name in allowed], choice.mode
-        return self.tools, NamedTool(choice.name) if isinstance(
-            choice, FunctionReference
-        ) else choice
+        return self.tools, choice if isinstance(choice, str) else NamedTool(choice.name)
 
 
 Status = Literal["in_progress", "completed", "incomplete"]
@@ -300,10 +296,8 @@ class ResponseObject(Struct, tag="response", tag_field="object", kw_only=True):
 async def responses(
     context: ServerContext, request: ResponsesRequest
 ) -> PendingReply[ResponseObject, NamedEvent]:
-    """Answer a conversation. Nothing is stored, so each request must bring its whole history."""
-    frontend, generation = context.frontends.pick(request.model), request.generation
-    formatter = _ResponsesFormatter(request)
-    return PendingReply(frontend, [generation], formatter, generation.rid, request.stream)
+    """Answer a conversation. Nothing is stored, so each request must send its whole history."""
+    return request.pending_reply(context, _ResponsesFormatter(request))
 
 
 class _ResponsesFormatter(BlockFormatter):
@@ -345,7 +339,8 @@ class _ResponsesFormatter(BlockFormatter):
         if block.kind != "call":
             yield self._text_event("done", block, text=block.text)
             yield self._block_event("response.content_part.done", block, part=_part(block))
-        elif block.is_broken_call:  # The final output omits it, or the client would run it.
+        elif not is_json(block.text):
+            # The call was cut off, and a text block repeats it. The client must not run it.
             self._broken_calls.add(block.index)
         else:
             yield self._text_event("done", block, name=block.name, arguments=block.text)

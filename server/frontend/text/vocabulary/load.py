@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, decoders, processors
 from tokenizers.models import BPE
@@ -19,20 +19,18 @@ from server.frontend.text.vocabulary.side_files import SideTokens, read_side_tok
 logger = logging.getLogger(__name__)
 
 
-class LoadedVocabulary(NamedTuple):
-    backend: Tokenizer
-    named_tokens: dict[str, str]  # eos_token and the like
-
-
 def load_vocabulary(
     folder: Path, config: TokenizerConfig, content: dict[str, Any]
-) -> LoadedVocabulary:
-    """Load the folder's vocabulary, or an empty one. `content` is all of tokenizer_config.json."""
+) -> tuple[Tokenizer, dict[str, str]]:
+    """Return the folder's vocabulary (or an empty one) and its named tokens, such as eos_token.
+
+    `content` is all of tokenizer_config.json.
+    """
     model = read_optional(folder / "config.json", ModelKeys)
     kind = choose_class(model.model_type, config.tokenizer_class or model.tokenizer_class)
     if (name := vocabulary_file(lambda name: (folder / name).exists())) is None:
         tokens = read_side_tokens(folder, content, {})
-        return LoadedVocabulary(Tokenizer(BPE()), _named_texts(tokens))
+        return Tokenizer(BPE()), _named_texts(tokens)
     read = {"tokenizer.json": _from_json, "vocab.json": _from_merges}.get(name, _from_sentencepiece)
     backend, kind, tokens = read(folder / name, kind, config, content)
     _add_tokens(backend, tokens, folder)
@@ -46,7 +44,7 @@ def load_vocabulary(
     elif class_adds_bos is not None:
         _add_bos_eos(backend, _named_texts(tokens), bos=class_adds_bos, eos=False)
     backend.encode_special_tokens = config.split_special_tokens
-    return LoadedVocabulary(backend, _named_texts(tokens))
+    return backend, _named_texts(tokens)
 
 
 _ReadResult = tuple[Tokenizer, TokenizerClass | None, SideTokens]
