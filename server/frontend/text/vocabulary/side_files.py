@@ -28,7 +28,7 @@ class StoredToken(Struct, frozen=True):
 _Token = str | StoredToken
 
 
-class _TokenLists(Struct):
+class _ListedTokens(Struct):
     added_tokens_decoder: dict[int, StoredToken] | None = None
     additional_special_tokens: list[_Token] = []
     extra_special_tokens: list[_Token] | dict[str, _Token] = []
@@ -61,7 +61,7 @@ def read_side_tokens(
     unless the config lists its own special tokens.
     """
     path = folder / "tokenizer_config.json"
-    lists = parse(config, _TokenLists, path)
+    lists = parse(config, _ListedTokens, path)
     named = {name: _special(token) for name, token in defaults.items() if name not in config}
     named |= _named(config, lists, path)
     extra = _unnamed(lists.extra_special_tokens or lists.additional_special_tokens)
@@ -69,7 +69,7 @@ def read_side_tokens(
     added = {id: token.as_added() for id, token in (listed or {}).items()}
     # transformers reads these two files only if the config has no added_tokens_decoder.
     if listed is None and (path := folder / "special_tokens_map.json").exists():
-        lists = parse(content := read_json(path), _TokenLists, path)
+        lists = parse(content := read_json(path), _ListedTokens, path)
         named |= _named(content, lists, path, special=True)
         extra += _unnamed(lists.extra_special_tokens)
         fallback = lists.additional_special_tokens or fallback
@@ -83,7 +83,7 @@ def read_side_tokens(
 
 
 def _named(
-    content: dict[str, Any], lists: _TokenLists, path: Path, *, special: bool = False
+    content: dict[str, Any], lists: _ListedTokens, path: Path, *, special: bool = False
 ) -> dict[str, AddedToken]:
     """Read every key that ends in _token, except flags such as add_bos_token."""
     candidates = [key for key in content if key.endswith("_token")]
