@@ -1,11 +1,14 @@
-"""A launch from top to bottom. The command, `serve`, `launch` and `Engine` all come here.
+"""A launch from top to bottom. The command (`cli.py`), `serve`, `launch` and `Engine` come here.
+
+The *front* is this process, which serves HTTP and never imports torch. A *rank* is a child process
+(`worker/__main__.py`) that holds one device and its share of the model.
 
 1. `_spawn` binds the port and starts the rank processes, before this process imports anything
    heavy. The ranks import torch while the front goes on, on another core.
 2. `wiring.make_service` splits the settings and builds the service and its set of models.
-3. `Service.run`, in `lifecycle/service.py`, starts the models. That runs two graphs from
+3. `Service.run`, in `lifecycle/service.py`, calls `ModelSet.start`. That runs two graphs from
    `loading/graphs.py` side by side: `SERVER`, which opens the devices and starts the HTTP server,
-   and `START`, which resolves, reads, captures, commits and verifies the first model.
+   and `_START`, which resolves, reads, captures, commits and verifies the first model.
 4. When both have finished, the server is ready. The requests that came early are answered, and it
    serves until a signal or a failure. Leaving `open_service` then kills and reaps the ranks.
 """
@@ -20,7 +23,7 @@ from typing import TYPE_CHECKING
 
 from launcher import host
 from launcher.caches import cache_variables
-from launcher.ipc.network import open_sockets
+from launcher.ipc.network import open_listener, open_sockets
 from launcher.ipc.spawn import ServerResources, spawn_ranks
 from launcher.settings.device_defaults import apply_device_defaults, device_warnings
 from launcher.settings.fields import Settings, local_ranks
@@ -121,14 +124,8 @@ def rank_environment(platform: Platform, count: int, *, is_alone: bool) -> dict[
 
 
 def _listen(address: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
     try:
-        return socket.create_server(
-            (address, port),
-            family=family,
-            backlog=socket.SOMAXCONN,
-            dualstack_ipv6=address == "::" and socket.has_dualstack_ipv6(),
-        )
+        return open_listener(address, port)
     except (OSError, TypeError) as error:
         number = getattr(error, "errno", None)
         cause = os.strerror(number) if number and number > 0 else "no such address"

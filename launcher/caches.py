@@ -11,8 +11,9 @@ from server.errors import LaunchError
 def cache_dir(requested: str | None) -> Path:
     home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     path = os.path.expanduser(requested or os.path.join(home, "launch-server"))
-    # `expanduser` keeps the tilde when the user has no home and no passwd entry.
-    return _temporary() if path.startswith("~") else Path(path).absolute()
+    if path.startswith("~"):  # The user has no home and no passwd entry.
+        return Path(os.environ.get("TMPDIR", "/tmp"), f"launch-server-{os.getuid()}")
+    return Path(path).absolute()
 
 
 def cache_variables(
@@ -53,7 +54,3 @@ def _writable_copy(folder: Path, cleanup: ExitStack) -> Path:
             shutil.copytree(folder / "triton", copy / "triton", copy_function=shutil.copyfile)
         return copy
     return folder
-
-
-def _temporary() -> Path:
-    return Path(os.environ.get("TMPDIR", "/tmp"), f"launch-server-{os.getuid()}")

@@ -33,7 +33,12 @@ def describe_plan(weights: WeightSet) -> Facts:
     """Return all that the shapes of the collectives depend on. This reads no file."""
     facts: dict[str, str] = {}
     for checkpoint, whose in zip(weights.checkpoints, _OWNERS, strict=False):
-        facts |= _describe_checkpoint(checkpoint, whose)
+        plan = checkpoint.plan
+        assert plan is not None
+        listing = [(name, source.dtype, source.shape) for name, source in _sources(plan).items()]
+        facts |= _describe(plan, f"{whose} ")
+        facts[f"{whose} weights"] = "dummy" if plan.format == "dummy" else "stored"
+        facts[f"{whose} list of tensors"] = _digest([msgpack.encode(listing)])
     return facts
 
 
@@ -43,16 +48,6 @@ def sample_weights(weights: WeightSet, progress: Progress) -> Facts:
     for checkpoint, whose in zip(weights.checkpoints, _OWNERS, strict=False):
         facts |= _sample_checkpoint(checkpoint, whose, progress)
     return facts
-
-
-def _describe_checkpoint(checkpoint: Checkpoint, whose: str) -> Facts:
-    plan = checkpoint.plan
-    assert plan is not None
-    listing = [(name, source.dtype, source.shape) for name, source in _sources(plan).items()]
-    return _describe(plan, f"{whose} ") | {
-        f"{whose} weights": "dummy" if plan.format == "dummy" else "stored",
-        f"{whose} list of tensors": _digest([msgpack.encode(listing)]),
-    }
 
 
 def _sample_checkpoint(checkpoint: Checkpoint, whose: str, progress: Progress) -> Facts:
@@ -132,9 +127,9 @@ def _thin_out(names: list[str], limit: int) -> list[str]:
 
 def _spans(first: int, last: int, count: int) -> list[tuple[int, int]]:
     """Return the byte ranges of `count` samples, spread from the first byte to the last."""
-    if (room := last - first - _SAMPLE_BYTES) <= (count - 1) * _SAMPLE_BYTES:
+    if (slack := last - first - _SAMPLE_BYTES) <= (count - 1) * _SAMPLE_BYTES:
         return [(first, last)]
-    starts = (first + room * index // (count - 1) for index in range(count))
+    starts = (first + slack * index // (count - 1) for index in range(count))
     return [(start, start + _SAMPLE_BYTES) for start in starts]
 
 

@@ -116,8 +116,7 @@ class Follower(MultiNode):
             self._send(messages.RunFailed(id, str(error)))
             return error
         except Exception as error:  # The leader would wait for ever.
-            logger.exception("The operation broke off half done")
-            self._node.fail(LaunchError(f"An operation broke off half done: {error!r}"))
+            self._node.fail(error)
         return None
 
     async def _reach_barrier(self, run: int, name: str, facts: Facts) -> Any:
@@ -183,7 +182,7 @@ class Follower(MultiNode):
     def _lose_leader(self, cause: str) -> None:
         self._shutdown_delivered.set()
         if self._is_leaving and not self._leader_is_ready.is_set():
-            self._dismiss()  # It may have stopped before it knew of this node.
+            self._dismiss()  # The leader may have stopped before it knew of this node.
         elif not (self._is_closing or self._dismissed.is_set()):
             self._node.fail(LaunchError(f"Node 0 ({self._leader_address}) is lost: {cause}"))
 

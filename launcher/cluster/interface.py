@@ -68,7 +68,7 @@ class Node(Protocol):
 
     def report(self) -> StartupReport: ...
 
-    def fail(self, error: LaunchError) -> None: ...
+    def fail(self, error: BaseException) -> None: ...
 
     async def execute(self, work: Work, run: Run) -> None: ...
 
@@ -105,7 +105,7 @@ class Cluster:
     async def leave(self) -> None:
         """Ask the leader to drain, on a follower, and wait until it has."""
 
-    # Each of these three blocks, and returns facts for a barrier to compare.
+    # The next three return facts for a barrier to compare. They block, so call them on a thread.
 
     def describe_plan(self, weights: WeightSet) -> Facts:
         return {}

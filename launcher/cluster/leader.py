@@ -127,16 +127,12 @@ class Leader(MultiNode):
             NodeReport(node_rank=rank, host=None, state="missing", mode=None, phases=[])
             for rank in range(self._config.count)
         ]
-        known = [(0, socket.gethostname(), own_report["mode"], own_report["phases"])]
+        reports[0].update({"host": socket.gethostname(), "state": state})
+        reports[0].update({"mode": own_report["mode"], "phases": own_report["phases"]})
         for rank, member in self._members.items():
-            if member.heartbeat is not None:
-                known.append(
-                    (rank, member.hello.host, member.heartbeat.mode, member.heartbeat.phases)
-                )
-        for rank, name, mode, phases in known:
-            reports[rank] = NodeReport(
-                node_rank=rank, host=name, state=state, mode=mode, phases=phases
-            )
+            if heartbeat := member.heartbeat:
+                reports[rank].update({"host": member.hello.host, "state": state})
+                reports[rank].update({"mode": heartbeat.mode, "phases": heartbeat.phases})
         return reports
 
     def waiting_for(self) -> str | None:
@@ -171,12 +167,9 @@ class Leader(MultiNode):
         if isinstance(message := envelope.message, messages.Hello):
             self._admit(_Member(message, envelope.mailbox))
             return
-        senders = [
-            member for member in self._members.values() if member.mailbox == envelope.mailbox
-        ]
-        if not senders:  # It is from a node that was turned away.
+        by_mailbox = {member.mailbox: member for member in self._members.values()}
+        if (member := by_mailbox.get(envelope.mailbox)) is None:  # That node was turned away.
             return
-        (member,) = senders
         member.silence = 0
         match message:
             case messages.FollowerHeartbeat():
@@ -199,7 +192,7 @@ class Leader(MultiNode):
                     self._node.fail(LaunchError(f"{member} {cause}"))
 
     def _admit(self, member: _Member) -> None:
-        if cause := self._why_no_place_for(member.hello.node):
+        if cause := self._reason_to_refuse(member.hello.node):
             # Only the stray node fails, so that it cannot harm a group that is serving.
             refusal = f"{member} was turned away: {cause}."
             logger.warning("%s", refusal)
@@ -216,14 +209,13 @@ class Leader(MultiNode):
             self._all_present.set()
         self._send_heartbeat()
 
-    def _why_no_place_for(self, node: int) -> str | None:
+    def _reason_to_refuse(self, node: int) -> str | None:
         if self._is_closing:
             return "node 0 is stopping"
         if holder := self._members.get(node):
             return f"{holder.hello.host} ({holder.hello.address}) has --node-rank {node} already"
-        return (
-            None if 0 < node < self._config.count else f"node 0 has --nnodes {self._config.count}"
-        )
+        count = self._config.count
+        return None if 0 < node < count else f"node 0 has --nnodes {count}"
 
     def _missing(self) -> list[int]:
         return [node for node in range(1, self._config.count) if node not in self._members]

@@ -10,15 +10,12 @@ from contextlib import suppress
 from msgspec import DecodeError, msgpack
 
 from launcher import host
-from launcher.checkpoint.plan import AdapterPlan
-from launcher.checkpoint.weights import WeightSet
 from launcher.cluster import agreement
 from launcher.cluster.interface import Cluster, Facts, Node
 from launcher.cluster.messages import Envelope, ToFollower
 from launcher.cluster.ranks import MultiNodeRankGroup
 from launcher.ipc import relay_messages as relay
 from launcher.ipc.messages import Deframer, NodeConfig
-from launcher.tasks.progress import Progress
 from launcher.tasks.timeline import Deadline
 from server.errors import LaunchError
 from server.framing import frame
@@ -38,6 +35,10 @@ class MultiNode(Cluster, asyncio.Protocol, ABC):
     """
 
     has_peers = True
+    describe_plan = staticmethod(agreement.describe_plan)
+    sample_weights = staticmethod(agreement.sample_weights)
+    sample_adapter = staticmethod(agreement.sample_adapter)
+
     _node: Node  # this and the next three are set by `open`
     _stop: Callable[[], None]
     _transport: asyncio.Transport
@@ -71,15 +72,6 @@ class MultiNode(Cluster, asyncio.Protocol, ABC):
 
     async def wait_for_all_nodes(self) -> None:
         await self._all_present.wait()
-
-    def describe_plan(self, weights: WeightSet) -> Facts:
-        return agreement.describe_plan(weights)
-
-    def sample_weights(self, weights: WeightSet, progress: Progress) -> Facts:
-        return agreement.sample_weights(weights, progress)
-
-    def sample_adapter(self, plan: AdapterPlan) -> Facts:
-        return agreement.sample_adapter(plan)
 
     def data_received(self, data: bytes) -> None:
         for event in self._deframer.feed(data):

@@ -44,11 +44,8 @@ class MultiNodeRankGroup(RankGroup):
         return self.local if is_local else self._all_ranks
 
     def _name(self, rank: int) -> str:
-        return (
-            f"Rank {rank}"
-            if rank in self.local
-            else f"Rank {rank}, on node {rank // len(self.local)},"
-        )
+        node = rank // len(self.local)
+        return f"Rank {rank}" if rank in self.local else f"Rank {rank}, on node {node},"
 
     def _receive(self, rank: int, report: messages.FromRank) -> None:
         match report:

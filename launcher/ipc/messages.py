@@ -236,9 +236,7 @@ class Done(Struct, frozen=True, tag=True):
     allocation: Allocation | None = None
     footprint: Footprint | None = None
     tensors: list[list[StoredTensor]] | None = None
-    finite: bool = (
-        True  # False if the canary's logits are not finite though this rank's weights are
-    )
+    finite: bool = True  # False if the weights are finite, but the canary's logits are not
     faulty_adapter: int | None = None  # the id of one that makes the logits overflow
     deferred: Deferred | None = None
     notes: list[str] = []

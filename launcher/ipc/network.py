@@ -1,4 +1,4 @@
-"""Addresses, interfaces and node 0's port, for a server on several nodes.
+"""Opens listening sockets, and finds the addresses and interfaces that lead to other nodes.
 
 The start uses this before it spawns the ranks, so it imports little.
 """
@@ -21,6 +21,13 @@ def open_sockets(
     return ours, NodeSockets(rendezvous, theirs)
 
 
+def open_listener(address: str, port: int) -> socket.socket:
+    dualstack = address == "::" and socket.has_dualstack_ipv6()
+    return socket.create_server(
+        (address, port), family=_family(address), backlog=socket.SOMAXCONN, dualstack_ipv6=dualstack
+    )
+
+
 def _listen(host: str, port: int) -> socket.socket:
     """Listen on the address, or on all if `host` is a name.
 
@@ -30,12 +37,7 @@ def _listen(host: str, port: int) -> socket.socket:
     if not _is_numeric(address):
         address = "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
     try:
-        return socket.create_server(
-            (address, port),
-            family=_family(address),
-            backlog=socket.SOMAXCONN,
-            dualstack_ipv6=address == "::",
-        )
+        return open_listener(address, port)
     except OSError as error:
         remedy = "It must be an address of node 0: is this node's --node-rank right?"
         if error.errno in (errno.EADDRINUSE, errno.EACCES):

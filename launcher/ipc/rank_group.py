@@ -87,8 +87,11 @@ class RankGroup:
     async def connect(self, fail: Callable[[LaunchError], None]) -> None:
         """`fail` is called when a rank dies or cannot go on. Pending calls then never return."""
         self._fail = fail
-        for rank in self.local:
-            await self._connect(rank)
+        loop = asyncio.get_running_loop()
+        for rank, process in self._processes.items():
+            protocol = partial(_Connection, partial(self._receive, rank), partial(self._died, rank))
+            transport, _ = await loop.create_connection(protocol, sock=process.channel)
+            self._transports.append(transport)
 
     def close(self) -> None:
         self._closed = True
@@ -156,13 +159,6 @@ class RankGroup:
 
     def _name(self, rank: int) -> str:
         return f"Rank {rank}"
-
-    async def _connect(self, rank: int) -> None:
-        connection = _Connection(partial(self._receive, rank), partial(self._died, rank))
-        transport, _ = await asyncio.get_running_loop().create_connection(
-            lambda: connection, sock=self._processes[rank].channel
-        )
-        self._transports.append(transport)
 
     def _send(self, message: messages.ToRank) -> None:
         if not self._transports[0].is_closing():

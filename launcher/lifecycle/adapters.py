@@ -1,4 +1,4 @@
-"""Loads and unloads a model's LoRA adapters while it serves. Only adapter slots import this."""
+"""Loads and unloads a model's LoRA adapters while it serves. Imported only if LoRA is enabled."""
 
 import logging
 from functools import partial

@@ -1,44 +1,23 @@
-"""Decides which models the ranks hold: evicts the least recently used, and releases idle ones."""
+"""Decides which models the ranks hold, and evicts the least recently used to make room."""
+
+from __future__ import annotations
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
-from typing import Generic, Protocol, Self, TypeVar
+from functools import partial
+from typing import TYPE_CHECKING
 
 from launcher import host
 from launcher.ipc.messages import Footprint
 from launcher.tasks.orchestrator import Notifier
+from launcher.tasks.timeline import Operation
+
+if TYPE_CHECKING:
+    from launcher.lifecycle.model import Model
 
 
-class CacheEntry(Protocol):
-    """What the cache needs of a model. Times are by `host.now`."""
-
-    name: str
-    last_used: float
-    protected_until: float  # until then it admits new requests, even if another model is waiting
-
-    @property
-    def is_evictable(self) -> bool:
-        """It is loaded, and neither an operation nor a request that waited for it is pending."""
-
-    @property
-    def is_idle(self) -> bool:
-        """It is evictable, and no request is using it."""
-
-    @property
-    def is_evicting(self) -> bool: ...
-
-    def set_evicting(self, is_evicting: bool) -> None:
-        """Hold new requests, so that the model becomes idle, or admit them again."""
-
-    def unload(self, reason: str, reuse_target: Self | None) -> None:
-        """Give up an idle model's memory, or hand its storage and graphs to `reuse_target`."""
-
-
-Entry = TypeVar("Entry", bound=CacheEntry)
-
-
-class ModelCache(Generic[Entry]):
+class ModelCache:
     """Invariants:
     - A model is in `entries` from its reservation until its release has been queued.
     - The entries fit together, by count and by memory.
@@ -47,41 +26,46 @@ class ModelCache(Generic[Entry]):
     """
 
     def __init__(self, max_models: int) -> None:
-        self.entries: dict[Entry, Footprint] = {}
+        self.entries: dict[Model, Footprint] = {}
         self.changed = Notifier()  # notified when a model's state or use changes
-        self.last_release: asyncio.Task[None] | None = None
+        self._last_release: asyncio.Task[None] | None = None
         self._max_models = max_models
         self._reservations = asyncio.Lock()  # It is fair, so no model waits for ever.
 
-    def remove(self, model: Entry) -> Footprint | None:
+    def release(
+        self, model: Model, operation: Operation, reuse_target: Model | None = None
+    ) -> None:
+        """Queue the release of a model's memory in the ranks, behind any earlier releases."""
+        self.entries.pop(model, None)
         self.changed.notify()
-        return self.entries.pop(model, None)
+        target = reuse_target.ranks.model_index if reuse_target else None
+        release = partial(model.perform, operation, reuse_target=target)
+        # If a release fails, nobody knows what the ranks hold, so the server must end.
+        self._last_release = model.server.spawn_critical(_run_after(self._last_release, release))
 
     async def wait_for_releases(self) -> None:
-        if self.last_release is not None and not self.last_release.done():
-            await asyncio.wait([self.last_release])
+        if self._last_release is not None and not self._last_release.done():
+            await asyncio.wait([self._last_release])
 
     async def wait_until_idle(self) -> None:
         while not all(model.is_idle for model in self.entries):
             await self.changed.wait()
 
-    def choose_that_fit(self, models: Mapping[Entry, Footprint]) -> list[Entry]:
+    def choose_that_fit(self, models: Mapping[Model, Footprint]) -> list[Model]:
         """Return the most recently used of `models` that can be loaded with no eviction."""
-        chosen: dict[Entry, Footprint] = {}
+        chosen: dict[Model, Footprint] = {}
         for model in sorted(models, key=lambda model: model.last_used, reverse=True):
             if self._fits(models[model], [*self.entries.values(), *chosen.values()]):
                 chosen[model] = models[model]
         return list(chosen)
 
-    async def reserve(self, model: Entry, footprint: Footprint) -> Entry | None:
+    async def reserve(self, model: Model, footprint: Footprint) -> Model | None:
         """Evict until the model fits. Return the victim whose storage it reuses, if any."""
         async with self._reservations:
             try:
                 victims = await self._wait_for_idle_victims(footprint)
-                alike = [
-                    victim for victim in victims if self.entries[victim].shape == footprint.shape
-                ]
-                donor = alike[0] if alike else None
+                shapes = {self.entries[victim].shape: victim for victim in reversed(victims)}
+                donor = shapes.get(footprint.shape)
                 for victim in victims:
                     victim.unload(
                         f"to make room for {model.name}", model if victim is donor else None
@@ -93,21 +77,22 @@ class ModelCache(Generic[Entry]):
             await self.wait_for_releases()
             return donor
 
-    async def _wait_for_idle_victims(self, footprint: Footprint) -> list[Entry]:
+    async def _wait_for_idle_victims(self, footprint: Footprint) -> list[Model]:
         """Choose again at each change, since a model that has become idle is a better victim."""
         while True:
             victims = self._choose_victims(footprint)
             if victims is not None and all(victim.is_idle for victim in victims):
                 return victims
-            now, chosen = host.now(), victims or []
+            now = host.now()
+            waits = {victim: victim.loads.protected_until - now for victim in victims or []}
             for model in self.entries:
-                model.set_evicting(model in chosen and model.protected_until <= now)
-            waits = [model.protected_until - now for model in chosen if model.protected_until > now]
+                model.set_evicting(model in waits and waits[model] <= 0)
+            timeout = min((wait for wait in waits.values() if wait > 0), default=None)
             with suppress(TimeoutError):
-                async with asyncio.timeout(min(waits, default=None)):
+                async with asyncio.timeout(timeout):
                     await self.changed.wait()
 
-    def _choose_victims(self, footprint: Footprint) -> list[Entry] | None:
+    def _choose_victims(self, footprint: Footprint) -> list[Model] | None:
         """Return the fewest models that must go, or None if some of them may not go yet.
 
         Idle models go before busy ones, and the least recently used go first.
@@ -124,11 +109,19 @@ class ModelCache(Generic[Entry]):
                 victims = others
         return victims
 
-    def _fits_without(self, victims: list[Entry], footprint: Footprint) -> bool:
+    def _fits_without(self, victims: list[Model], footprint: Footprint) -> bool:
         staying = [size for model, size in self.entries.items() if model not in victims]
         return self._fits(footprint, staying)
 
     def _fits(self, new: Footprint, loaded: list[Footprint]) -> bool:
-        """A model always fits alone: its own load reports it if the memory is too small."""
+        """Return True for a model that is alone: its load reports it if memory is too small."""
         total = new.nbytes + sum(footprint.nbytes for footprint in loaded)
         return not loaded or (len(loaded) < self._max_models and total <= new.capacity)
+
+
+async def _run_after(
+    earlier: asyncio.Task[None] | None, work: Callable[[], Awaitable[None]]
+) -> None:
+    if earlier is not None:
+        await asyncio.wait([earlier])
+    await work()

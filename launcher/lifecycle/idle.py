@@ -43,7 +43,7 @@ class IdleTimer:
     async def _unload_if_reloadable(self) -> None:
         model = self._model
         try:
-            await model.loader.runner.call_storage(model.loader.version.snapshot.check_unchanged)
+            await model.loader.runner.call_storage(model.versions.resolved.snapshot.check_unchanged)
             self._last_warning = ""
         except LaunchError as error:
             if str(error) != self._last_warning:

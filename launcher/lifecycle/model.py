@@ -1,12 +1,13 @@
-"""One model's lifecycle: which requests may use it, and when it is loaded and unloaded.
+"""Admits one model's requests and operations, by the table in `states.py`.
 
-The HTTP side sees a `Model` as a `ModelLifecycle`, and the model cache sees it as a `CacheEntry`.
+The HTTP side sees a `Model` as a `ModelLifecycle`. `operations.py` has the steps of an update, a
+release and a resume, and `loads.py` has those of a load.
 """
 
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -16,10 +17,10 @@ from launcher.ipc.messages import Footprint
 from launcher.ipc.ranks import ModelRanks
 from launcher.lifecycle import operations
 from launcher.lifecycle.idle import IdleTimer
+from launcher.lifecycle.loads import ModelLoads
 from launcher.lifecycle.states import Event, State, StateMachine
 from launcher.loading.loader import ModelLoader
 from launcher.loading.options import ModelOptions
-from launcher.loading.phases import Room
 from launcher.tasks.timeline import Operation
 from server.errors import LaunchError, UnavailableError
 from server.frontend.lifecycle import ModelReport, ModelStatus, ServedModel
@@ -30,8 +31,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_FIRST_RETRY_SECONDS, _MAX_RETRY_SECONDS = 1.0, 30.0
-_MAX_PROTECTED_SECONDS = 10.0
 _SHUTTING_DOWN = "The server is shutting down."
 
 
@@ -47,7 +46,7 @@ class Model:
         self.ranks, self.engine, self.timeline = ranks, ranks.engine, ranks.timeline
         self.current_model: ServedModel | None = None
         self.machine = StateMachine(self._on_new_state)
-        self.last_used = self.protected_until = 0.0
+        self.last_used = 0.0  # by `host.now`
         self.released_footprint: Footprint | None = None  # if it was loaded when it was released
         self.adapters: ModelAdapters | None = None
         if options.checkpoint.lora:
@@ -56,15 +55,11 @@ class Model:
             self.adapters = adapters.ModelAdapters(self, options.checkpoint.lora)
         adapter_loader = self.adapters.loader if self.adapters else None
         self.loader = ModelLoader(options, ranks, server.cluster, server.phases, adapter_loader)
+        self.versions, self.loads = self.loader.versions, ModelLoads(self)
 
         self._waiting_requests = self._submitting_requests = self._pending_operations = 0
         self._is_serving_request = False  # A health check's sequence does not count as a use.
         self._operation_lock = asyncio.Lock()
-        self._has_unfinished_load = False
-        self._finishing_load: asyncio.Task[None] | None = None
-        self._loads = self._failed_loads = 0
-        self._load_error: LaunchError | None = None
-        self._load_began = self._retry_at = self._retry_seconds = 0.0
         self._idle_timer = IdleTimer(self, server.options.idle_timeout)
         self.engine.on_idle = self._on_change
 
@@ -84,9 +79,9 @@ class Model:
         return ModelReport(
             name=self.name,
             state=self.status,
-            error=str(self._load_error) if self._load_error else None,
-            loads=self._loads,
-            failed_loads=self._failed_loads,
+            error=str(self.loads.error) if self.loads.error else None,
+            loads=self.loads.successes,
+            failed_loads=self.loads.failures,
             phases=self.timeline.report(),
         )
 
@@ -94,7 +89,7 @@ class Model:
 
     @asynccontextmanager
     async def use(self) -> AsyncIterator[ServedModel]:
-        if self.machine.state is State.LOAD_FAILED and host.now() >= self._retry_at:
+        if self.machine.state is State.LOAD_FAILED and host.now() >= self.loads.retry_at:
             self.machine.apply(Event.ALLOW_LOAD)
         self._waiting_requests += 1
         try:
@@ -129,7 +124,7 @@ class Model:
             return _SHUTTING_DOWN
         if self.machine.state is State.LOAD_FAILED:
             return (
-                f"The model {self.name} failed to load, and will be tried again. {self._load_error}"
+                f"The model {self.name} failed to load, and will be tried again. {self.loads.error}"
             )
         return f"The model {self.name} is asleep. POST /resume_memory_occupation wakes it."
 
@@ -167,7 +162,7 @@ class Model:
             async with self._operation_lock:
                 if await self.machine.admits_operation():
                     await self.server.cache.wait_for_releases()
-                    await self.finish_load()
+                    await self.loads.wait_for_deferred_work()
                 if not await self.machine.admits_operation():  # A drain may have begun meanwhile.
                     raise UnavailableError(_SHUTTING_DOWN)
                 await self._run_or_fail(operation)
@@ -185,125 +180,33 @@ class Model:
         except Exception as error:
             if self.machine.can(Event.GAVE_UP) or self.machine.can(Event.VERIFIED):
                 # Only the operation could have ended this state, so requests would wait for ever.
-                logger.exception("The operation broke off half done")
-                self.server.fail(LaunchError(f"An operation broke off half done: {error!r}"))
+                self.server.fail(error)
             raise
 
     async def perform(self, operation: Operation, **details: Any) -> None:
         """Run the operation's phases on every node."""
         index, is_loaded = self.ranks.model_index, self.is_loaded
         work = Work(operation=operation, model_index=index, is_loaded=is_loaded, **details)
-        await self.loader.perform(work, self._make_room)
+        await self.loader.perform(work, self.loads.make_room)
 
     async def ensure_planned(self) -> None:
         """Make the plan of a model that is not loaded, to compare an update or an adapter with."""
         if not self.is_loaded:
             await self.perform(Operation.PLAN)
 
-    # Loading
-
-    async def load(self, operation: Operation) -> LaunchError | None:
-        """Load the model into the ranks. Return the error if that fails, and change no state."""
-        await self.server.cache.wait_for_releases()
-        self._load_began = host.now()
-        try:
-            await self.perform(operation)
-        except LaunchError as error:
-            return error
-        except Exception as error:
-            logger.exception("Loading %s broke off", self.name)
-            return LaunchError(f"The load broke off: {error!r}")
-        # Serving for as long as the load took keeps two busy models from only ever switching.
-        self.last_used = now = host.now()
-        self.protected_until = now + min(now - self._load_began, _MAX_PROTECTED_SECONDS)
-        self._loads, self._load_error, self._retry_seconds = self._loads + 1, None, 0
-        return None
-
-    def end_load(self, error: LaunchError | None) -> None:
-        """Serve the model after a start or a load on demand, or have it fail for a while."""
-        if error is None:
-            self.serve()
-            return
-        logger.error("%s failed to load. %s", self.name, error)
-        self._failed_loads, self._load_error = self._failed_loads + 1, error
-        seconds = max(2 * self._retry_seconds, _FIRST_RETRY_SECONDS)
-        self._retry_seconds = min(seconds, _MAX_RETRY_SECONDS)
-        self._retry_at = host.now() + self._retry_seconds
-        if self in self.server.cache.entries:
-            self.release(Operation.UNLOAD)
-        self.current_model = None
-        self.machine.apply(Event.GAVE_UP)
-
-    def retry_at_once(self) -> None:
-        self._retry_at = 0
-
     async def load_now(self) -> None:
-        """Load the model as a request would."""
-        self.retry_at_once()
+        """Load the model as a request would, even if it has just failed to load."""
+        self.loads.retry_at = 0
         try:
             await self.model()
         except UnavailableError as refusal:
             raise LaunchError(str(refusal)) from None
 
-    def serve(self) -> None:
-        """Admit requests to the current version, which `verify` has just passed."""
-        version = self.loader.version
-        self.current_model = version.served_model(self.name, self.engine)
-        self.engine.weight_version = version.name
-        self.engine.flush_cache()
-        self.machine.apply(Event.VERIFIED)
-        self._has_unfinished_load = True
-        self.server.spawn(self.finish_load())
-
-    async def finish_load(self) -> None:
-        """Do what the last load has left for after ready. Requests are served meanwhile."""
-        if self._has_unfinished_load and self.is_loaded and not self.machine.is_draining:
-            self._has_unfinished_load = False
-            self._finishing_load = self.server.spawn(self._run_deferred_work())
-        if self._finishing_load is not None:
-            await asyncio.wait([self._finishing_load])
-
-    async def _run_deferred_work(self) -> None:
-        try:
-            await self.loader.run_deferred_work()
-            await self.perform(Operation.FINISH_LOAD)
-        except LaunchError as error:
-            self.server.fail(error)
-
-    async def read_ahead(self) -> None:
-        """Read the config and the tokenizer. A failure only warns: the first request gets it."""
-
-        async def read() -> None:
-            if self.machine.state is State.UNLOADED and self.loader.current is None:
-                logger.info("Reading the config and the tokenizer of %s", self.name)
-                await self.perform(Operation.READ_AHEAD)
-
-        with suppress(LaunchError, UnavailableError):
-            await self.run_operation(read)
-
-    async def _make_room(self, footprint: Footprint) -> Room:
-        donor = await self.server.cache.reserve(self, footprint)
-        self._load_began = host.now()
-        reused = donor.loader.version.allocation if donor else None
-        return Room(reused, is_shared=len(self.server.cache.entries) > 1)
-
-    def _load_if_wanted(self) -> None:
-        if self._waiting_requests and not self._pending_operations and self.machine.can(Event.LOAD):
-            self.machine.apply(Event.LOAD)
-            self.server.spawn(self._load_on_demand())
-
-    async def _load_on_demand(self) -> None:
-        began = host.now()
-        logger.info("Loading %s", self.name)
-        self.timeline.forget(Operation.LOAD)
-        if (error := await self.load(Operation.LOAD)) is None:
-            logger.info("Loaded %s in %.2f s", self.name, host.now() - began)
-        self.end_load(error)
-
-    # Eviction: see `CacheEntry`.
+    # Eviction
 
     @property
     def is_evictable(self) -> bool:
+        """True if the model is loaded, and no operation or held request is about to use it."""
         is_wanted = self._waiting_requests or self._pending_operations
         return self.is_evicting or (self.machine.can(Event.EVICT) and not is_wanted)
 
@@ -316,37 +219,18 @@ class Model:
         return self.machine.state is State.EVICTING
 
     def set_evicting(self, is_evicting: bool) -> None:
+        """Hold new requests, so that the model becomes idle, or admit them again."""
         if is_evicting != self.is_evicting:
             self.machine.apply(Event.EVICT if is_evicting else Event.GAVE_UP)
 
     def unload(self, reason: str, reuse_target: "Model | None" = None) -> None:
+        """Free an idle model's memory, or hand its storage and graphs to `reuse_target`."""
         logger.info("Unloading %s %s", self.name, reason)
-        if self._finishing_load is not None:
-            self._finishing_load.cancel()
+        self.loads.cancel_deferred_work()
         self.set_evicting(True)
         self.machine.apply(Event.IDLE)
-        self.release(Operation.UNLOAD, reuse_target)
+        self.server.cache.release(self, Operation.UNLOAD, reuse_target)
         self.server.forget_old_tokenizers()
-
-    def release(
-        self, operation: Operation, reuse_target: "Model | None" = None
-    ) -> asyncio.Task[None]:
-        """Queue the release of the model's memory in the ranks, behind any earlier releases."""
-        cache = self.server.cache
-        cache.remove(self)
-        target = reuse_target.ranks.model_index if reuse_target else None
-        cache.last_release = self.server.spawn(self._release(cache.last_release, operation, target))
-        return cache.last_release
-
-    async def _release(
-        self, earlier: asyncio.Task[None] | None, operation: Operation, target: int | None
-    ) -> None:
-        if earlier is not None:
-            await asyncio.wait([earlier])
-        try:
-            await self.perform(operation, reuse_target=target)
-        except LaunchError as error:
-            self.server.fail(error)  # Nobody knows any longer what the ranks hold.
 
     # Changes
 
@@ -356,10 +240,15 @@ class Model:
         self._on_change()
 
     def _on_change(self) -> None:
-        """Start whatever a change of the state or of a count calls for. Change neither."""
+        """React to a new state or count. Callers are mid-change, so a load is only scheduled."""
         if self._is_serving_request:
             self.last_used, self._is_serving_request = host.now(), self.engine.busy
         self.server.cache.changed.notify()
         if self._waiting_requests and self.machine.can(Event.LOAD):
             asyncio.get_running_loop().call_soon(self._load_if_wanted)
         self._idle_timer.reset()
+
+    def _load_if_wanted(self) -> None:
+        if self._waiting_requests and not self._pending_operations and self.machine.can(Event.LOAD):
+            self.machine.apply(Event.LOAD)
+            self.server.spawn_critical(self.loads.load_on_demand())

@@ -8,6 +8,7 @@ import asyncio
 import logging
 import signal
 from collections.abc import Awaitable, Coroutine, Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -26,7 +27,7 @@ from launcher.loading.options import ModelOptions
 from launcher.tasks.orchestrator import Orchestrator, Phase
 from launcher.tasks.progress import Progress
 from launcher.tasks.timeline import Operation, Timeline
-from server.errors import LaunchError
+from server.errors import LaunchError, UnavailableError
 from server.frontend.lifecycle import PublicState, StartupReport
 
 logger = logging.getLogger(__name__)
@@ -50,7 +51,7 @@ class ModelSet:
     ) -> None:
         """Call it on the event loop. `origin` is time zero of the timelines."""
         self.options, self.group, self.cluster = options, group, cluster
-        self.cache = ModelCache[Model](options.max_loaded_models)
+        self.cache = ModelCache(options.max_loaded_models)
         self.failure: asyncio.Future[LaunchError] = asyncio.get_running_loop().create_future()
         ranks = [ModelRanks(group, Timeline(origin)) for _ in options.models]
         self.timeline = ranks[0].timeline  # The server's start is shown with the first model's.
@@ -75,7 +76,7 @@ class ModelSet:
         first = self._models[0]
         report = StartupReport(
             state=self.state,
-            mode=first.loader.mode,
+            mode=first.versions.mode,
             elapsed_s=self._ready_at or self.timeline.now(),
             phases=self.timeline.report(),
         )
@@ -95,10 +96,10 @@ class ModelSet:
         imports = Phase("ranks", self._start_ranks, started_at=spawned_at)
         join = Phase("ranks", self._join) if self.cluster.has_peers else None
         async with self.phases:
-            self.phases.guard(first.loader.runner.enforce_timeouts())
+            self.phases.guard(self._limit_server_phases())
             self.phases.start({"import": imports, "probes": probes, "api": api, "join": join})
             if self.cluster.is_leader:
-                error = await first.load(Operation.START)
+                error = await first.loads.load(Operation.START)
             else:
                 error = await self.cluster.follow_start()
             if error is not None and not others:
@@ -108,7 +109,17 @@ class ModelSet:
         if self.cluster.is_leader:
             for model in others:
                 model.machine.apply(Event.ALLOW_LOAD)
-            first.end_load(error)
+            if error is None:
+                first.loads.serve()
+            else:
+                first.loads.back_off(error)
+
+    async def _limit_server_phases(self) -> None:
+        try:
+            await self._models[0].loader.runner.enforce_timeouts()
+        except LaunchError:
+            if not self.phases.has_finished:  # Otherwise only the first model is late.
+                raise
 
     async def _start_ranks(self, progress: Progress) -> None:
         task = messages.Start(self.options.ranks)
@@ -127,18 +138,19 @@ class ModelSet:
 
     async def finish_start(self) -> None:
         """Wait for what the first load has left for after ready."""
-        await self._models[0].finish_load()
+        await self._models[0].loads.wait_for_deferred_work()
 
     async def load_each_in_turn(self) -> None:
         for model in self._models:
             await model.load_now()
-            await model.finish_load()
+            await model.loads.wait_for_deferred_work()
 
     async def read_ahead(self) -> None:
         """Read the next models' tokenizers, which take as long to load as small weights do."""
         for model in self._models[1 : 1 + _SPARE_TOKENIZERS] if self.cluster.is_leader else ():
             await self.cache.wait_until_idle()  # Loading a tokenizer holds the GIL.
-            await model.read_ahead()
+            with suppress(LaunchError, UnavailableError):  # The first request gets the error.
+                await model.run_operation(partial(operations.read_ahead, model))
             self.forget_old_tokenizers()
 
     def forget_old_tokenizers(self) -> None:
@@ -148,12 +160,12 @@ class ModelSet:
             model
             for model in self._models
             if model.status == "unloaded"
-            and (version := model.loader.current) is not None
+            and (version := model.versions.current) is not None
             and version.tokenizer is not None
             and not version.is_update
         ]
         for model in sorted(holders, key=lambda model: model.last_used)[:-_SPARE_TOKENIZERS]:
-            model.current_model = model.loader.version.tokenizer = None
+            model.current_model = model.versions.resolved.tokenizer = None
 
     async def sleep(self) -> None:
         await _run_all(model.sleep() for model in self._models)
@@ -176,8 +188,11 @@ class ModelSet:
         for model in self._models:
             model.machine.drain()
 
-    def fail(self, error: LaunchError) -> None:
+    def fail(self, error: BaseException) -> None:
         """End every request with this error. Only the first failure counts."""
+        if not isinstance(error, LaunchError):
+            logger.error("The operation broke off half done", exc_info=error)
+            error = LaunchError(f"An operation broke off half done: {error!r}")
         if not self.failure.done():
             self.failure.set_result(self.cluster.explain(self._explain_bus_error(error)))
             for model in self._models:
@@ -186,7 +201,7 @@ class ModelSet:
     def _explain_bus_error(self, error: LaunchError) -> LaunchError:
         """Name the changed file, since a rank gets SIGBUS if a file that it maps is truncated."""
         if isinstance(error, RankKilledError) and error.signal is signal.SIGBUS:
-            for version in (model.loader.current for model in self._models):
+            for version in (model.versions.current for model in self._models):
                 try:
                     if version is not None and version.allocation is not None:
                         version.snapshot.weights.check_unchanged()
@@ -200,6 +215,16 @@ class ModelSet:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
+
+    def spawn_critical(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Spawn `work`, and end the server if it fails, since nothing else would notice."""
+        task = self.spawn(work)
+        task.add_done_callback(self._fail_if_raised)
+        return task
+
+    def _fail_if_raised(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled() and (error := task.exception()):
+            self.fail(error)
 
     async def close(self) -> None:
         """End every request, whether waiting or running, and every task."""

@@ -1,7 +1,8 @@
 """What an admin can do to a model: update its weights, release it and resume it.
 
 `Model.run_operation` runs these one at a time. Each reports how it went to the model's state
-machine, and raises `LaunchError` if it could not be done.
+machine, and raises `LaunchError` if it could not be done. `model.perform` runs an operation's
+phase graph, from `loading/graphs.py`, on every node.
 """
 
 import asyncio
@@ -37,7 +38,8 @@ async def update(
     4. If that restore fails too, the storage may hold a mix of both, so the server exits.
 
     With several ranks, a failure inside the canary's collectives also ends the server, because
-    the other ranks may be left waiting there for ever.
+    the other ranks may be left waiting there for ever. With several nodes, a failure on any node
+    counts as the leader's own, so all of them keep or restore the old version.
     """
     if not model_path.strip():
         raise UsageError(f"--model-path must be text that is not empty, not {model_path!r}.")
@@ -46,21 +48,25 @@ async def update(
         Operation.CHECK_UPDATE, model_path=model_path, weight_version=weight_version
     )
     if not model.is_loaded:
-        model.loader.accept_update()
-        model.retry_at_once()
+        model.versions.accept_update()
+        model.loads.retry_at = 0
         logger.info("The weights of %r will be loaded with the model", model_path)
         return
 
     model.machine.apply(Event.UPDATE)
     on_pause()
-    await _pause(model, Operation.UPDATE)
+    try:
+        await _pause(model, Operation.UPDATE)
+    except LaunchError:
+        model.versions.discard_update()  # It may hold the whole download in memory.
+        raise
     try:
         await model.perform(Operation.UPDATE)
     except LaunchError as error:
         await _restore(model, error)
         raise LaunchError(f"{error} The old weights were restored.") from error
-    model.loader.accept_update()
-    model.serve()
+    model.versions.accept_update()
+    model.loads.serve()
     logger.info("Now serving the weights of %r", model_path)
 
 
@@ -72,7 +78,7 @@ async def _restore(model: "Model", cause: LaunchError) -> None:
         fatal = LaunchError(f"{cause} The old weights cannot be restored: {error}")
         model.server.fail(fatal)
         raise fatal from error
-    model.serve()
+    model.loads.serve()
 
 
 async def sleep(model: "Model") -> None:
@@ -81,9 +87,11 @@ async def sleep(model: "Model") -> None:
     model.machine.apply(Event.SLEEP)
     if model.machine.state is State.FALLING_ASLEEP:
         await _pause(model, Operation.SLEEP)
-        model.released_footprint = model.server.cache.remove(model)
+        cache = model.server.cache
+        model.released_footprint = cache.entries.get(model)
         logger.info("Releasing the weights and the KV pool")
-        await asyncio.wait([model.release(Operation.SLEEP)])
+        cache.release(model, Operation.SLEEP)
+        await cache.wait_for_releases()
 
 
 async def wake(model: "Model") -> None:
@@ -91,13 +99,13 @@ async def wake(model: "Model") -> None:
     if not model.machine.can(Event.WAKE):
         return  # It is awake already.
     model.machine.apply(Event.WAKE)
-    if error := await model.load(Operation.RESUME):
-        released = model.release(Operation.SLEEP)
+    if error := await model.loads.load(Operation.RESUME):
+        model.server.cache.release(model, Operation.SLEEP)
         model.machine.apply(Event.GAVE_UP)
-        await asyncio.wait([released])
+        await model.server.cache.wait_for_releases()
         raise LaunchError(f"{error} The model stays asleep.") from error
     model.released_footprint = None
-    model.serve()
+    model.loads.serve()
     logger.info("Awake")
 
 
@@ -106,6 +114,12 @@ async def allow_load(model: "Model") -> None:
     model.released_footprint = None
     if model.machine.can(Event.ALLOW_LOAD):
         model.machine.apply(Event.ALLOW_LOAD)
+
+
+async def read_ahead(model: "Model") -> None:
+    if model.machine.state is State.UNLOADED and model.versions.current is None:
+        logger.info("Reading the config and the tokenizer of %s", model.name)
+        await model.perform(Operation.READ_AHEAD)
 
 
 async def _pause(model: "Model", operation: Operation) -> None:

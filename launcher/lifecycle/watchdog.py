@@ -1,4 +1,4 @@
-"""Ends a started server whose ranks owe it an answer and make no progress."""
+"""Ends a started server whose ranks have work to do but make no progress."""
 
 import asyncio
 import time

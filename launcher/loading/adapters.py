@@ -72,9 +72,6 @@ class AdapterLoader:
         self.sources[source.id] = source
         await self._read({source.id: folder}, base.plan, progress)
 
-    async def verify_all(self, progress: Progress) -> None:
-        await self.verify(self.ids, progress)
-
     async def verify(self, ids: Sequence[int], progress: Progress) -> None:
         """Run the canary with each adapter, on the ranks of all nodes."""
         names = {id: self.sources[id].name for id in ids}

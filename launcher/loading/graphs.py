@@ -50,7 +50,7 @@ _LOAD: Graph = {
 }
 
 # A graph records addresses and not values, so `capture` and `commit` may run in either order.
-# A start-up mode is only the edges that it adds to a load.
+# A start-up mode is just a set of edges that is added to a load's graph.
 MODE_EDGES: Mapping[str, Graph] = {
     "serial": {"prefetch": ("allocate", "room"), "capture": ("commit",)},
     "overlap": {"commit": ("capture",)},

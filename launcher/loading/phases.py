@@ -31,14 +31,14 @@ _GATHER_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
-class Room:
-    """The place that the model cache has made for a model."""
+class Reservation:
+    """The memory that the model cache has set aside for a model."""
 
     reused: messages.Allocation | None  # the storage and graphs of an evicted model of its shape
     is_shared: bool  # other models are loaded too
 
 
-MakeRoom = Callable[[messages.Footprint], Awaitable[Room]]
+MakeRoom = Callable[[messages.Footprint], Awaitable[Reservation]]
 
 
 @dataclass(eq=False)
@@ -59,71 +59,53 @@ class Phases:
     cluster: Cluster
     adapters: "AdapterLoader | None"
     make_room: MakeRoom | None
-    _consumer: Progress = field(
-        default_factory=Progress
-    )  # of the phase that prefetch runs ahead of
+    _consumer: Progress = field(default_factory=Progress)  # of commit or scan; it paces prefetch
 
     def start(self, graph: Graph) -> None:
         """Start the phases of `graph` that follow `resolve`, and skip those that are not needed."""
-        opens_stream = "stream" in graph and self._open_stream()
-        names = [name for name in graph if name != "resolve"]
-        self.orchestrator.start({name: self._build(name, opens_stream) for name in names})
+        phases = self._all_phases(streams="stream" in graph and self._open_stream())
+        for name in graph:
+            if name != "resolve":
+                is_needed, phase = phases[name]
+                self.orchestrator.start({name: phase if is_needed else None})
         if "capture" in graph and not self._gathers:
             self.orchestrator.add_edges(MODE_EDGES[self.version.mode])
 
-    def _build(self, name: str, opens_stream: bool) -> Phase | None:
+    def _all_phases(self, *, streams: bool) -> dict[str, tuple[bool, Phase]]:
+        """Return each phase by name, with whether this run needs it."""
         version, options, weights = self.version, self.options, self.version.snapshot.weights
         has_peers, on_demand = self.cluster.has_peers, options.on_demand
-        match name:
-            case "tokenizer":
-                needed = self.cluster.is_leader and version.tokenizer is None
-                phase = Phase("front", self._load_tokenizer)
-            case "download":
-                needed = weights.missing_bytes > 0 and version.stream is None
-                if self.work.operation is Operation.PLAN:
-                    needed &= weights.plan is None
-                phase = Phase("io", partial(in_thread, weights.download), Deadline.PROGRESS)
-            case "stream":
-                needed = opens_stream
-                phase = Phase("io", self._stream, Deadline.PROGRESS, label="download")
-            case "checksums":
-                needed = options.verify_checksums
-                phase = Phase("io", partial(in_thread, weights.verify_checksums))
-            case "prefetch":
-                wanted = version.mode != "serial" or options.prefetch_in_serial_mode
-                needed = wanted and bool(weights.files) and version.stream is None
-                phase = Phase("io", self._prefetch, optional=True)
-            case "describe":
-                needed, phase = weights.plan is None, Phase("ranks", self._describe)
-            case "identify":
-                needed, phase = has_peers and version.samples is None, Phase("io", self._identify)
-            case "adapters":
-                needed = self.adapters is not None and self.adapters.has_unread
-                phase = Phase("io", self._read_adapters, Deadline.PROGRESS)
-            case "measure":
-                needed = on_demand and (has_peers or version.footprint is None)
-                phase = Phase("ranks", self._measure)
-            case "room":
-                needed, phase = on_demand, Phase("front", self._room, Deadline.NONE)
-            case "allocate":
-                needed, phase = True, Phase("ranks", self._allocate)
-            case "gather":
-                needed, phase = self._gathers, Phase("front", self._gather)
-            case "agree":
-                needed, phase = has_peers, Phase("ranks", self._agree)
-            case "capture":
-                needed, phase = True, Phase("ranks", self._capture)
-            case "commit":
-                needed, phase = True, Phase("ranks", self._commit)
-            case "verify":
-                needed, phase = True, Phase("ranks", self._verify)
-            case "scan":
-                needed, phase = True, Phase("ranks", self._scan, Deadline.PROGRESS)
-            case "nodes":
-                needed, phase = has_peers, Phase("front", self._wait_for_nodes, Deadline.NONE)
-            case _:
-                raise KeyError(f"There is no phase {name}.")
-        return phase if needed else None
+        is_streamed = version.stream is not None
+        # Making a plan needs the whole files only if they are pickles.
+        reads_files = self.work.operation is not Operation.PLAN or weights.plan is None
+        downloads = reads_files and weights.missing_bytes > 0 and not is_streamed
+        may_prefetch = version.mode != "serial" or options.prefetch_in_serial_mode
+        prefetches = may_prefetch and bool(weights.files) and not is_streamed
+        needs_tokenizer = self.cluster.is_leader and version.tokenizer is None
+        has_unread_adapters = self.adapters is not None and self.adapters.has_unread
+        measures = on_demand and (has_peers or version.footprint is None)
+        download = partial(in_thread, weights.download)
+        verify_checksums = partial(in_thread, weights.verify_checksums)
+        return {
+            "tokenizer": (needs_tokenizer, Phase("front", self._load_tokenizer)),
+            "download": (downloads, Phase("io", download, Deadline.PROGRESS)),
+            "stream": (streams, Phase("io", self._stream, Deadline.PROGRESS, label="download")),
+            "checksums": (options.verify_checksums, Phase("io", verify_checksums)),
+            "prefetch": (prefetches, Phase("io", self._prefetch, optional=True)),
+            "describe": (weights.plan is None, Phase("ranks", self._describe)),
+            "identify": (has_peers and version.samples is None, Phase("io", self._identify)),
+            "adapters": (has_unread_adapters, Phase("io", self._read_adapters, Deadline.PROGRESS)),
+            "measure": (measures, Phase("ranks", self._measure)),
+            "room": (on_demand, Phase("front", self._room, Deadline.NONE)),
+            "allocate": (True, Phase("ranks", self._allocate)),
+            "gather": (self._gathers, Phase("front", self._gather)),
+            "agree": (has_peers, Phase("ranks", self._agree)),
+            "capture": (True, Phase("ranks", self._capture)),
+            "commit": (True, Phase("ranks", self._commit)),
+            "verify": (True, Phase("ranks", self._verify)),
+            "scan": (True, Phase("ranks", self._scan, Deadline.PROGRESS)),
+            "nodes": (has_peers, Phase("front", self._wait_for_nodes, Deadline.NONE)),
+        }
 
     @property
     def _gathers(self) -> bool:
@@ -234,9 +216,9 @@ class Phases:
 
     async def _make_room(self) -> tuple[bool, bool]:
         assert self.make_room is not None and self.version.footprint is not None
-        room = await self.make_room(self.version.footprint)
-        self.version.allocation = room.reused
-        return room.reused is not None, room.is_shared
+        reservation = await self.make_room(self.version.footprint)
+        self.version.allocation = reservation.reused
+        return reservation.reused is not None, reservation.is_shared
 
     async def _allocate(self, progress: Progress) -> None:
         task = messages.Allocate(self.version.plan, self._choose_mapping(), self._lora)
@@ -247,8 +229,7 @@ class Phases:
             logger.info("%s", note)
 
     async def _gather(self, _: Progress) -> None:
-        """Choose overlap's order if every node comes soon. Capturing takes them all, so otherwise
-        this node commits while it waits."""
+        """Capture first if all nodes come soon. A capture needs them all, so else commit first."""
         try:
             await asyncio.wait_for(self.cluster.wait_for_all_nodes(), _GATHER_SECONDS)
             self.orchestrator.add_edges(MODE_EDGES["overlap"])
@@ -287,7 +268,7 @@ class Phases:
                 f"The model overflows {self.version.plan.dtype}; try another --dtype."
             )
         if self.adapters:
-            await self.adapters.verify_all(progress)
+            await self.adapters.verify(self.adapters.ids, progress)
         self.version.deferred_work = next((r.deferred for r in replies if r.deferred), None)
 
     async def _scan(self, progress: Progress) -> None:

@@ -33,7 +33,7 @@ class Orchestrator:
 
     Invariants:
     - A phase begins only when every dependency has finished or has been skipped. The order of the
-      calls to `start` is therefore no part of the graph.
+      calls to `start` therefore does not matter.
     - A name that the graph does not declare is an error, and so is a phase that is never started.
     - The first failure cancels the other phases, and no phase outlives the block.
     """
@@ -50,9 +50,13 @@ class Orchestrator:
         self._dependencies: dict[str, list[str]] = {name: [] for name in graph}
         self._finished = {name: asyncio.Event() for name in graph}
         self._spans: dict[str, Span] = {}
-        self._tasks: list[asyncio.Task[None]] = []
+        self._tasks: list[asyncio.Task[Any]] = []
         self._required: list[str] = []
         self.add_edges(graph)
+
+    @property
+    def has_finished(self) -> bool:
+        return all(finished.is_set() for finished in self._finished.values())
 
     async def __aenter__(self) -> Self:
         if self._parent is not None:
@@ -90,6 +94,13 @@ class Orchestrator:
             self._tasks.append(asyncio.create_task(self._run(name, phase, span)))
             if not phase.optional:
                 self._required.append(name)
+
+    async def run(self, name: str, phase: Phase) -> Any:
+        """Run one phase, and return its result."""
+        self.start({name: phase})
+        task = self._tasks[-1]
+        await self.wait(name)
+        return task.result()
 
     def skip(self, *names: str) -> None:
         """Count phases that have not begun as finished, and leave them out of the timeline."""
@@ -143,17 +154,18 @@ class Orchestrator:
         if name in self._spans and self._spans[name].state != "pending":
             raise RuntimeError(f"The phase {name} has already begun.")
 
-    async def _run(self, name: str, phase: Phase, span: Span) -> None:
+    async def _run(self, name: str, phase: Phase, span: Span) -> object:
+        result = None
         for dependency in self._dependencies[name]:  # `add_edges` may extend the list meanwhile
             owner = self._owner_of(dependency)
             await owner._finished[dependency].wait()
             if dependency in owner._spans:
                 span.dependencies.append(owner._spans[dependency])
         if self._finished[name].is_set():  # it was skipped while it waited
-            return
+            return None
         span.state, span.start = "running", phase.started_at or self._timeline.now()
         try:
-            await phase.run(span.progress)
+            result = await phase.run(span.progress)
             span.state = "done"
         except BaseException as error:
             span.state = "cancelled" if isinstance(error, asyncio.CancelledError) else "failed"
@@ -164,6 +176,7 @@ class Orchestrator:
         finally:
             span.end = self._timeline.now()
         self._finished[name].set()
+        return result
 
 
 async def in_thread(function: Callable[..., T], *args: object) -> T:

@@ -47,7 +47,7 @@ def main() -> None:
     gc.freeze()
     gc.enable()
     sockets = (descriptor if descriptor >= 0 else None for descriptor in (listener, link))
-    worker = Worker(rank, front, peers, *sockets)
+    worker = Worker(rank, front, peers, *sockets)  # It must keep its sockets open during the pause.
     worker.run()
     signal.pause()  # It has reported why it stopped. An exit would be reported as a crash.
 

@@ -69,9 +69,7 @@ class Worker:
     def _time_to_wait(self) -> float | None:
         if self._is_busy():
             return 0
-        due = [
-            model.capture_due for model in self._models.values() if model.capture_due is not None
-        ]
+        due = [model.capture_due for model in self._models.values() if model.capture_due]
         return min(due) - time.monotonic() if due else None
 
     def _handle(self, index: int, message: messages.ModelMessage | messages.Cancel) -> None:

@@ -54,9 +54,8 @@ class ModelWorker:
             case messages.Describe(paths, use_mmap) if self._rank % self._config.local_size == 0:
                 from launcher.checkpoint.formats.pickle import describe
 
-                return messages.Done(
-                    id, tensors=[describe(path, use_mmap=use_mmap) for path in paths]
-                )
+                tensors = [describe(path, use_mmap=use_mmap) for path in paths]
+                return messages.Done(id, tensors=tensors)
             case messages.Measure():
                 return messages.Done(id, footprint=self._measure(task))
             case messages.Allocate():
@@ -87,9 +86,8 @@ class ModelWorker:
                 spec = ModelSpec(config, self._rank, self._config.tp_size)
                 self._adapters.read(plans, spec, dtype, self.tasks.reporter(id))
             case messages.CheckAdapters(ids):
-                return messages.Done(
-                    id, faulty_adapter=self._adapters.check(ids, self._current().runner)
-                )
+                faulty = self._adapters.check(ids, self._current().runner)
+                return messages.Done(id, faulty_adapter=faulty)
             case messages.DropAdapter(adapter):
                 self._adapters.drop(adapter, self.loaded.runner if self.loaded else None)
             case messages.Release():

@@ -17,6 +17,7 @@ from server.core.device import Device
 from server.errors import LaunchError
 
 _REPORT_INTERVAL = 0.05
+_REPLACES_STORAGE = (messages.Allocate, messages.Commit, messages.Release, messages.HandOver)
 
 TaskFunction = Callable[[], messages.Done | None]
 
@@ -34,9 +35,7 @@ class Tasks:
         self._threads: dict[int, _TaskThread] = {}  # by command id
 
     def run(self, id: int, task: messages.Task, work: TaskFunction) -> None:
-        if isinstance(
-            task, messages.Allocate | messages.Commit | messages.Release | messages.HandOver
-        ):
+        if isinstance(task, _REPLACES_STORAGE):
             self._stop_writers()
         if isinstance(task, messages.BackgroundTask):
             self._start_thread(id, task, work)

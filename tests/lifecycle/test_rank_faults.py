@@ -145,7 +145,7 @@ async def test_any_other_failure_ends_the_server(
 async def test_a_fault_in_the_front_leaves_no_request_held(tiny_folder, faults, monkeypatch):
     async with two_ranks(tiny_folder, faults) as server:
         await start(server)
-        monkeypatch.setattr("launcher.loading.loader.ModelLoader.accept_update", None)
+        monkeypatch.setattr("launcher.loading.history.VersionHistory.accept_update", None)
         await asyncio.gather(
             only_model(server).update_weights(str(tiny_folder)), return_exceptions=True
         )

@@ -8,12 +8,16 @@ from functools import partial
 import pytest
 
 from launcher import Settings
-from launcher.cluster.interface import Cluster
+from launcher.cluster.interface import Cluster, Run, Work
 from launcher.ipc import messages as m
 from launcher.ipc.rank_group import RankGroup
 from launcher.lifecycle.model_set import ModelSet
 from launcher.lifecycle.states import RULES, Event, State, StateMachine
+from launcher.loading.phases import Phases
+from launcher.loading.runner import GraphRunner
+from launcher.loading.version import ModelVersion
 from launcher.settings.device_defaults import apply_device_defaults
+from launcher.tasks.timeline import Operation
 from launcher.wiring import model_set_options
 from server.core.protocol import EngineStats, Output, Sampling, StepResult, Submit
 from server.errors import LaunchError, UnavailableError
@@ -265,6 +269,75 @@ def test_an_idle_model_goes_before_an_older_one_that_is_in_use(tiny_folder):
             for model in others:
                 assert await generate_from(model, 0) == "length"
         assert ranks.verified == {0, 2}
+        await server.close()
+
+    asyncio.run(run())
+
+
+def test_a_first_model_that_runs_out_of_time_leaves_the_others_serving(tiny_folder, monkeypatch):
+    async def run():
+        server, _ = make_several(tiny_folder, [1, 1], startup_timeout=0.2)
+        first, second = server.models.values()
+        with monkeypatch.context() as patch:
+            patch.setattr(Phases, "_commit", lambda *_: asyncio.Future())
+            await server.start()
+        assert "--startup-timeout" in first.report()["error"]
+        monkeypatch.setattr(GraphRunner, "enforce_timeouts", lambda _: asyncio.sleep(0))
+        assert await generate_from(second, 0) == "length"
+        await server.close()
+
+    asyncio.run(run())
+
+
+def test_a_bug_at_the_end_of_a_load_leaves_no_request_waiting(tiny_folder, monkeypatch):
+    async def run():
+        server, _ = make_several(tiny_folder, [1, 1])
+        await server.start()
+        monkeypatch.setattr(ModelVersion, "served_model", None)
+        assert await asyncio.wait_for(generate_from(server.models["model-1"], 0), 10) is None
+        assert "broke off half done" in str(server.failure.result())
+        await server.close()
+
+    asyncio.run(run())
+
+
+def test_an_update_that_cannot_pause_frees_its_download(tiny_folder):
+    async def run():
+        server, _ = make_server(model_path=tiny_folder, watchdog_timeout=0.5)
+        (model,) = server.models.values()
+        await server.start()
+        async with model.use():
+            with pytest.raises(LaunchError, match="still running"):
+                await model.update_weights(str(tiny_folder))
+        assert model.versions.candidate is None
+        await server.close()
+
+    asyncio.run(run())
+
+
+def test_a_follower_resolves_again_after_the_leader_has_cancelled_its_load(tiny_folder):
+    """The leader does, so a follower that kept an older revision could never agree with it."""
+
+    class NeverPassed(Run):
+        def __init__(self):
+            self.reached = asyncio.Event()
+
+        async def barrier(self, *_):
+            self.reached.set()
+            await asyncio.Future()
+
+    async def run():
+        server, _ = make_several(tiny_folder, [1, 1])
+        await server.start()
+        versions, snapshots = server.models["model-1"].versions, []
+        for _ in range(2):
+            work, barriers = Work(operation=Operation.LOAD, model_index=1), NeverPassed()
+            load = asyncio.create_task(server.execute(work, barriers))
+            await barriers.reached.wait()
+            load.cancel()
+            await asyncio.wait([load])
+            snapshots.append(versions.current.snapshot)
+        assert snapshots[0] is not snapshots[1]
         await server.close()
 
     asyncio.run(run())

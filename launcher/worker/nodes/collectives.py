@@ -25,9 +25,7 @@ def join_group(group: TorchProcessGroup, task: Join, port: int) -> None:
 
 def point_nccl_at(address: str) -> None:
     if "NCCL_SOCKET_IFNAME" not in os.environ:
-        os.environ["NCCL_SOCKET_IFNAME"] = (
-            f"={interface_of(address)}"  # "=" asks for an exact match.
-        )
+        os.environ["NCCL_SOCKET_IFNAME"] = f"={interface_of(address)}"  # "=" means an exact match
         os.environ.setdefault("NCCL_SOCKET_FAMILY", "AF_INET6" if ":" in address else "AF_INET")
 
 
