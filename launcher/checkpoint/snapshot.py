@@ -52,13 +52,13 @@ class Snapshot:
             _check_unchanged(self.tokenizer_files)
 
     def tokenizer_digest(self) -> str:
-        """Hash the tokenizer's files and options. Equal digests mean an equal tokenizer."""
+        """Hash the tokenizer's files and options, to compare two snapshots of one process."""
         try:
-            digests = [files.content_digests() for files in self.tokenizer_files]
+            hashes = [files.content_hashes() for files in self.tokenizer_files]
         finally:
             _check_unchanged(self.tokenizer_files)
         options = self.options
-        return digest_of(digests, options.chat_template, options.config_overrides, options.chat)
+        return digest_of(hashes, options.chat_template, options.config_overrides, options.chat)
 
     def check_unchanged(self) -> None:
         """Raise `LaunchError` if any file has changed, appeared or vanished since `resolve`."""

@@ -33,6 +33,7 @@ from tests.support.process import wait_for
 LAUNCHER = """
 import json, sys
 from launcher.checkpoint.resolve import resolve
+from launcher.checkpoint.sources.hub_cache import HubCache
 from launcher.tasks.progress import Progress
 from launcher.settings.fields import Settings
 from launcher.wiring import checkpoint_options
@@ -210,6 +211,28 @@ def test_a_small_file_missing_from_the_cache_is_fetched_if_it_can_be(hub, folder
     hub.close()
     assert resolve(NAME).commit == commit
     assert "may lack some of the small files" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["chat_template.jinja", "tokenizer.json"])
+def test_a_small_file_missing_from_a_read_only_cache_is_read_into_memory(
+    hub, folder, resolve, monkeypatch, name
+):
+    hub.publish(folder)
+    complete = downloaded(resolve(NAME))
+    digest = complete.tokenizer_digest()
+    (complete.folder / name).unlink()
+    cached = sorted(hub.cache.rglob("*"))
+    monkeypatch.setattr(HubCache, "is_writable", lambda cache: False)  # root ignores permissions
+    hub.requests.clear()
+    snapshot = resolve(NAME)
+    assert snapshot.tokenizer_digest() == digest
+    tokenizer = snapshot.load_tokenizer()
+    assert len(tokenizer.encode("abc")) == 3
+    assert tokenizer.chat_template is not None
+    snapshot.make_current()
+    assert [path.rpartition("/")[2] for _, path, _ in hub.requests if "/resolve/" in path] == [name]
+    assert snapshot.weights.files == complete.weights.files
+    assert sorted(hub.cache.rglob("*")) == cached
 
 
 def test_a_tokenizer_from_the_hub_brings_no_weights(hub, folder, resolve):

@@ -92,3 +92,12 @@ def test_caching_a_bucket_model_keeps_its_fingerprint(bucket, folder, resolve, t
     assert resolve(url, **cache).fingerprint == first.fingerprint
     rewrite(folder / "chat_template.jinja")
     assert resolve(bucket.upload(folder), **cache).fingerprint != first.fingerprint
+
+
+def test_the_digest_and_the_tokenizer_share_one_download_from_a_bucket(bucket, folder, resolve):
+    snapshot = resolve(bucket.upload(folder))
+    bucket.proxy.requests.clear()
+    snapshot.tokenizer_digest()
+    snapshot.load_tokenizer()
+    (request,) = bucket.proxy.requests
+    assert request.path.endswith("/tokenizer.json")

@@ -1,6 +1,5 @@
 """A model's small files (configs, tokenizer, templates): their names, and their versions."""
 
-import hashlib
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -50,25 +49,28 @@ class SmallFiles:
 
     @property
     def version(self) -> object:
-        """A value that identifies these files. A commit does, whichever of them are cached."""
+        """A value that identifies these files. For the hub, it is the commit."""
         return self._commit or sorted(self._versions.items())
 
     def check_unchanged(self) -> None:
         before, now = self._versions, self._scan()
         for name in sorted(before | now):
             if before.get(name) != now.get(name):
-                change = "appeared" if name not in before else "changed"
+                change = "changed" if name in before else "appeared"
                 raise LaunchError(
                     f"{self._repository.folder / name} has {change if name in now else 'vanished'} "
                     "since the model's files were listed. Load the model again once they are "
                     "complete, and write a new version to a new folder."
                 )
 
-    def content_digests(self) -> dict[str, str]:
-        return {
-            name: hashlib.sha256(read_bytes(self._repository.folder / name)).hexdigest()
-            for name in sorted(self._versions)
-        }
+    def content_hashes(self) -> dict[str, int]:
+        """Hash each file, for comparison within this process only.
+
+        Every start waits for this. `hash` is a 64-bit SipHash, which is much faster than SHA-256.
+        A remote file is kept in memory once it is read, so the tokenizer does not fetch it again.
+        """
+        folder = self._repository.folder
+        return {name: hash(read_bytes(folder / name)) for name in sorted(self._versions)}
 
     def _scan(self) -> dict[str, object]:
         repository, names = self._repository, list(self._names)
