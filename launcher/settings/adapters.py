@@ -1,9 +1,8 @@
 """Validates and reads the LoRA flags, for `Settings` and for the wiring."""
 
-import json
 from typing import TYPE_CHECKING
 
-from launcher.settings.option import flag
+from launcher.settings.option import as_tuple, flag
 from server.errors import UsageError
 
 if TYPE_CHECKING:
@@ -31,7 +30,7 @@ def check(settings: "Settings", models: tuple[str, ...]) -> None:
 def listed(settings: "Settings", models: tuple[str, ...]) -> dict[str, dict[str, str]]:
     """Return each model's adapter paths by name. An entry with no base goes to the first model."""
     by_model: dict[str, dict[str, str]] = {model: {} for model in models}
-    for entry in _as_tuple(settings.lora_paths):
+    for entry in as_tuple(settings.lora_paths):
         full_name, path = _read_entry(entry)
         base, _, name = full_name.rpartition(":")
         if not (name.strip() and path.strip() and full_name.isprintable()) or "://" in full_name:
@@ -47,6 +46,8 @@ def listed(settings: "Settings", models: tuple[str, ...]) -> dict[str, dict[str,
 
 def entries_by_model(settings: "Settings", models: tuple[str, ...]) -> dict[str, tuple[str, ...]]:
     """Split --lora-paths into the value that each model would have on a server of its own."""
+    import json
+
     return {
         model: tuple(json.dumps({"name": name, "path": path}) for name, path in paths.items())
         for model, paths in listed(settings, models).items()
@@ -55,19 +56,17 @@ def entries_by_model(settings: "Settings", models: tuple[str, ...]) -> dict[str,
 
 def target_kinds(settings: "Settings") -> tuple[str, ...]:
     """Return the modules that --lora-target-modules names. An empty result means all of them."""
-    words = _as_tuple(settings.lora_target_modules)
+    words = as_tuple(settings.lora_target_modules)
     kinds = (kind for word in words for kind in _FUSED.get(word, (word,)))
     return () if "all" in words else tuple(kinds)
-
-
-def _as_tuple(value: object) -> tuple[str, ...]:
-    return value if isinstance(value, tuple) else (str(value),) if value else ()
 
 
 def _read_entry(entry: str) -> tuple[str, str]:
     if not entry.lstrip().startswith("{"):
         name, equals, path = entry.partition("=")
         return name, path if equals else name
+    import json  # At the top of the file, this would delay the spawning of the ranks.
+
     try:
         keys = json.loads(entry)
     except ValueError:

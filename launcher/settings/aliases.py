@@ -6,6 +6,7 @@ from typing import Any
 from launcher.settings.fields import options
 from launcher.settings.option import Option, from_text
 
+PREFIX = "LAUNCH_SERVER_"  # of every environment variable
 ALIASES = {
     "model_path": ("model",),
     "tokenizer_path": ("tokenizer",),

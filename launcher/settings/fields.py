@@ -11,7 +11,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from launcher.settings import adapters, groups, nodes
-from launcher.settings.option import Option, check_value, flag
+from launcher.settings.option import Option, as_tuple, check_value, flag
 from launcher.urls import check_url
 from server.errors import UsageError
 
@@ -38,16 +38,17 @@ class Settings(
 
     def __post_init__(self) -> None:
         for setting in fields(self):
-            value = getattr(self, setting.name)
+            value, option = getattr(self, setting.name), setting.metadata["option"]
             if isinstance(value, os.PathLike):
                 value = os.fspath(value)
-                object.__setattr__(self, setting.name, value)
-            if isinstance(value, Mapping) and setting.metadata["option"].many:
-                value = [f"{name}={path or ''}" for name, path in value.items()]
-            if isinstance(value, list) and setting.metadata["option"].many:
-                object.__setattr__(self, setting.name, value := tuple(value))
+            elif option.many and isinstance(value, Mapping):
+                value = tuple(f"{name}={path or ''}" for name, path in value.items())
+            elif option.many and isinstance(value, list):
+                value = tuple(value)
+            object.__setattr__(self, setting.name, value)
             if value is not None or setting.default is not None:
-                check_value(flag(setting.name), setting.metadata["option"], value)
+                check_value(flag(setting.name), option, value)
+        # These three raise if they cannot read their settings.
         commit_threads(self)
         allowed_origins(self)
         config_overrides(self)
@@ -96,8 +97,7 @@ def local_ranks(settings: Settings) -> range:
 
 
 def model_names(settings: Settings) -> tuple[str, ...]:
-    names = settings.served_model_name or settings.model_path
-    return (names,) if isinstance(names, str) else tuple(dict.fromkeys(names))
+    return tuple(dict.fromkeys(as_tuple(settings.served_model_name or settings.model_path)))
 
 
 def each_model(settings: Settings) -> list[Settings]:
@@ -116,8 +116,8 @@ def each_model(settings: Settings) -> list[Settings]:
 
 
 def _listed_models(settings: Settings) -> dict[str, str]:
-    entries, paths = settings.models or (), dict[str, str]()
-    for entry in (entries,) if isinstance(entries, str) else entries:
+    paths: dict[str, str] = {}
+    for entry in as_tuple(settings.models):
         name, _, path = entry.partition("=")
         if not (name.strip() and path.strip()) or "://" in name:
             raise UsageError(f"--models takes NAME=PATH for each model, not {entry!r}.")
@@ -135,7 +135,7 @@ def _check_urls(settings: Settings) -> None:
         settings.models,
         settings.lora_paths,
     ):
-        for entry in (value,) if isinstance(value, str) else value or ():
+        for entry in as_tuple(value):
             if url := re.search(r'\w*://[^"]*', entry):  # It may follow NAME=, or be inside JSON.
                 check_url(url[0])
 
@@ -167,8 +167,7 @@ def config_overrides(settings: Settings) -> dict[str, object]:
 
 def allowed_origins(settings: Settings) -> tuple[str, ...]:
     """Return the origins of --allowed-origins, in the form that browsers send."""
-    value = settings.allowed_origins or ()
-    text = (value if isinstance(value, str) else " ".join(value)).strip().lower()
+    text = " ".join(as_tuple(settings.allowed_origins)).strip().lower()
     if text.startswith("["):  # vLLM takes a JSON list. No origin contains a JSON escape.
         text = text[1:].removesuffix("]").replace('"', " ")
     origins = tuple(word.removesuffix("/") for word in text.replace(",", " ").split())

@@ -14,7 +14,7 @@ from launcher.settings.fields import options
 from launcher.settings.option import Option, flag
 from server.errors import UsageError
 
-# All but -h are vLLM's.
+# vLLM's short flags.
 _SHORT = {
     "-tp": "tp_size",
     "-q": "quantization",

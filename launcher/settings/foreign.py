@@ -6,7 +6,7 @@ Another server's flag is accepted if it asks for what this server does anyway.
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from launcher.settings.option import BOOLEANS, flag
+from launcher.settings.option import BOOLEANS
 from server.errors import UsageError
 
 
@@ -107,9 +107,7 @@ def check_flag(
         _check(typed, name.removeprefix("no_"), "false", typed)
         return False
     if name not in _BY_NAME:
-        meant = _misspelt(name, known)
-        hint = f"Did you mean {flag(meant)}?" if meant else "See launch-server --help."
-        raise UsageError(f"There is no flag {typed}. {hint}")
+        raise UsageError(f"There is no flag {typed}. {_hint(name, known, '--')}")
     if text is None and _is_switch(name) and (following or "").lower() not in ("true", "false"):
         _check(typed, name, "true", typed)
         return False
@@ -123,9 +121,7 @@ def check_key(key: str, text: str | None, known: Iterable[str]) -> None:
     """Accept or refuse an unknown key of the config file. `text` is None for a null value."""
     name = key.replace("-", "_")
     if name not in _BY_NAME:
-        meant = _misspelt(name, known)
-        hint = f"Did you mean {flag(meant)[2:]}?" if meant else "See launch-server --help."
-        raise UsageError(f"there is no key {key!r}. {hint}")
+        raise UsageError(f"there is no key {key!r}. {_hint(name, known, '')}")
     if text is not None:
         _check(key, name, text, f"{key}: {text}")
 
@@ -143,20 +139,19 @@ def _check(typed: str, name: str, text: str, asked: str) -> None:
         raise UsageError(f"{asked if row.accepted else typed} is not supported. {row.remedy}")
 
 
-def _misspelt(name: str, known: Iterable[str]) -> str | None:
-    """Find the name that a typo stands for. `dp_size` is no typo for `tp_size`, only similar."""
-    words = name.lower().strip("_").split("_")
+def _hint(name: str, known: Iterable[str], prefix: str) -> str:
     for candidate in (*known, *_BY_NAME):
-        known_words = candidate.split("_")
-        if "".join(words) == "".join(known_words):
-            return candidate
-        if len(words) == len(known_words):
-            differing = [
-                pair for pair in zip(words, known_words, strict=True) if pair[0] != pair[1]
-            ]
-            if len(differing) == 1 and _is_typo(*differing[0]):
-                return candidate
-    return None
+        if _is_misspelling(name.lower().strip("_").split("_"), candidate.split("_")):
+            return f"Did you mean {prefix}{candidate.replace('_', '-')}?"
+    return "See launch-server --help."
+
+
+def _is_misspelling(typed: list[str], words: list[str]) -> bool:
+    """Compare two names word by word, so that `dp_size` is not taken for a typo of `tp_size`."""
+    if "".join(typed) == "".join(words):
+        return True
+    differing = [pair for pair in zip(typed, words, strict=False) if pair[0] != pair[1]]
+    return len(typed) == len(words) and len(differing) == 1 and _is_typo(*differing[0])
 
 
 def _is_typo(typed: str, word: str) -> bool:

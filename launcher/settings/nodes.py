@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from launcher.settings.fields import Settings
 
 # Every setting must be the same on all nodes, unless it is a secret, a path, or listed here.
-# What a path leads to is compared as part of the checkpoint.
+# Paths may differ because the nodes compare the checkpoints themselves.
 _PATH_ENDINGS = ("_path", "_paths", "_dir", "revision")
 _MAY_DIFFER = frozenset(
     (

@@ -30,6 +30,11 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def as_tuple(value: Any) -> tuple[str, ...]:
+    """Return the values of a `many` setting, which may be unset or a single string."""
+    return (value,) if isinstance(value, str) else tuple(value or ())
+
+
 def expected(option: Option) -> str:
     """Describe the valid values, for an error message or the manual."""
     if option.choices:

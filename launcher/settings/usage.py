@@ -3,10 +3,9 @@
 import argparse
 from typing import Any
 
-from launcher.settings.aliases import OPPOSITES, names_of
+from launcher.settings.aliases import OPPOSITES, PREFIX, names_of
 from launcher.settings.groups import GROUPS, members
 from launcher.settings.option import flag
-from launcher.settings.variables import PREFIX
 from launcher.version import __version__
 
 _METAVARS = {int: "N", float: "X", dict: "JSON"}

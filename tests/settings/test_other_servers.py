@@ -227,7 +227,7 @@ def test_a_line_of_our_own_flags_imports_neither_the_table_nor_the_help():
         "parse(['serve', 'a/b', '--max_model_len', '4k'], {}); print(*sys.modules)"
     )
     modules = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
-    assert not modules & {"argparse", "launcher.settings.foreign"}
+    assert not modules & {"argparse", "json", "launcher.settings.foreign"}
 
 
 def test_the_help_spells_an_opposite_as_one(capsys):
