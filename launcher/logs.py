@@ -55,7 +55,7 @@ class _ServerLog(QueueHandler):
 
 
 class _LogWriter(QueueListener):
-    """Uses no handler, because `logging.shutdown` would wait for the lock of a stalled one."""
+    """Writes without a handler, because `logging.shutdown` waits for a stalled handler's lock."""
 
     def __init__(self, log: _ServerLog) -> None:
         super().__init__(log.queue)
@@ -107,7 +107,7 @@ class _LogRouter(logging.Handler):
     """Passes each line to the log of the server whose thread wrote it, or else to the newest log.
 
     Loggers belong to the process, so all its servers share this handler, and no line is written
-    twice. The handler is installed exactly while it has a log.
+    twice. The handler is installed only while it has a log.
     """
 
     def __init__(self) -> None:

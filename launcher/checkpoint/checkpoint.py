@@ -35,7 +35,7 @@ class Checkpoint:
     Invariants:
     - `files` has one entry for each of `selection.names`, in the same order.
     - A `LocalFile` keeps the size and time that it was first seen with, so a later write shows.
-    - `plan` is None only for a `PickledCheckpoint` that has not been described.
+    - `plan` is None only for a `PickledCheckpoint` whose tensors no rank has listed yet.
     """
 
     def __init__(
@@ -79,23 +79,22 @@ class Checkpoint:
         )
 
     def describe(self, tensors: list[list[StoredTensor]], progress: Progress) -> None:
-        """Make the plan from the tensors that were found in each file."""
-        self.plan = self._make_plan(self.selection.format, self.files, self._apply_index(tensors))
+        """Make the plan of a `PickledCheckpoint`. Other formats are planned from their headers."""
 
     def download(self, progress: Progress) -> None:
         """Download the remote files whole, and check that they have the planned headers."""
         if not self.missing_bytes:
             return
-        planned = list(zip(self.files, self._headers, strict=True))
+        planned = self.files
         with as_launch_error():
             self.repository.fetch(self.selection.names, progress)
             self.locate_files()
-            downloaded = list(zip(self.files, self._read_headers(), strict=True))
-        for (old, old_header), (new, new_header) in zip(planned, downloaded, strict=True):
-            if (old.size, old_header) != (new.size, new_header):
+            headers = self._read_headers()
+        for index, file in enumerate(self.files):
+            if file.size != planned[index].size or headers[index] != self._headers[index]:
                 raise LaunchError(
-                    f"{new.path} is not the file that the hub described a moment ago. "
-                    f"Delete it and {os.path.realpath(new.path)}, and start again."
+                    f"{file.path} is not the file that the hub described a moment ago. "
+                    f"Delete it and {os.path.realpath(file.path)}, and start again."
                 )
 
     def peek(self, file: WeightFile, start: int, stop: int) -> bytes | None:

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 # The sizes of one family pad their embeddings differently, and add a few special tokens.
 _MAX_EXTRA_TOKENS = 128
-# These formats say how to load. The others only choose files, which may differ for the draft.
+# These values of --load-format apply to the draft too. The others describe only the served model.
 _SHARED_FORMATS = ("dummy", "fastsafetensors", "npcache")
 
 
@@ -76,7 +76,7 @@ def _vocabulary_path(snapshot: "Snapshot") -> Path | None:
 
 
 def join_plans(served: LoadPlan, draft: LoadPlan) -> LoadPlan:
-    """Append the draft's files and parameters to a plan, so no phase has to know about drafts."""
+    """Append the draft's files and parameters to a plan, so that both load as one model."""
     offset = len(served.files)
     return replace(
         served,

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors by their canonical names. The planner takes them one by one."""
+"""Indexes a checkpoint's tensors by their canonical names, for the planner."""
 
 import logging
 from collections import Counter

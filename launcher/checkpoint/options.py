@@ -16,7 +16,7 @@ class LoraOptions(Struct, frozen=True, kw_only=True):
 
 
 class CheckpointOptions(Struct, frozen=True, kw_only=True):
-    """A field without a comment holds the setting of the same name."""
+    """Most fields hold the setting of the same name."""
 
     model_path: str
     revision: str | None

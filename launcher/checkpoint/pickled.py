@@ -14,9 +14,9 @@ logger = logging.getLogger(__name__)
 
 
 class PickledCheckpoint(Checkpoint):
-    """Listing a pickle's tensors needs torch, so a rank does it and the plan comes later.
+    """Has no plan until a rank has listed its tensors, because reading a pickle needs torch.
 
-    With a finished npcache conversion, the plan comes from its manifest at once.
+    If an npcache conversion exists, the plan comes from its manifest instead, with no rank.
     """
 
     def describe(self, tensors: list[list[StoredTensor]], progress: Progress) -> None:

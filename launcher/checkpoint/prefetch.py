@@ -6,6 +6,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, Popen
 from typing import IO, NamedTuple
@@ -37,24 +38,19 @@ class _Batch(NamedTuple):
 def planned_ranges(plan: LoadPlan, ranks: range | None = None) -> list[ByteRange]:
     """Return the byte ranges that `ranks` read (by default, all ranks), in order of use.
 
-    Together the ranks read every tensor whole. Some of the ranks read only their rows, except of
-    a matrix that is split by columns or quantized.
+    All ranks together read each tensor whole. A subset reads only its own rows of a tensor, unless
+    the tensor is sharded by columns or quantized.
     """
     layouts = [plan.ranks[rank] for rank in ranks or range(len(plan.ranks))]
     reads_all = len(layouts) == len(plan.ranks)
-    ranges = (
-        ByteRange(
-            plan.files[source.file].path,
-            *source.byte_span(
-                (0, source.shape[0]) if reads_all or len(piece.sources) > 1 else piece.rows
-            ),
-        )
-        for shards in zip(*(layouts[:1] if reads_all else layouts), strict=True)
-        for parameter in shards
-        for piece in parameter.pieces
-        for source in piece.sources
-        if source.file >= 0
-    )
+    parameters = layouts[0] if reads_all else chain.from_iterable(zip(*layouts, strict=True))
+    ranges = []
+    for piece in (piece for parameter in parameters for piece in parameter.pieces):
+        sources = piece.sources
+        for source in sources:
+            if source.file >= 0:  # dummy weights have no file
+                rows = (0, source.shape[0]) if reads_all or len(sources) > 1 else piece.rows
+                ranges.append(ByteRange(plan.files[source.file].path, *source.byte_span(rows)))
     return list(dict.fromkeys(ranges))
 
 
@@ -94,8 +90,7 @@ def _reader(threads: int) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
     command = [sys.executable, "-I", "-S", str(script), str(threads)]
     # A separate process group keeps Ctrl-C from reaching the child.
     with Popen(command, 0, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, process_group=0) as child:
-        assert child.stdin
-        assert child.stdout
+        assert child.stdin and child.stdout
         try:
             yield child.stdin, child.stdout
         finally:

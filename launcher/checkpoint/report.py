@@ -23,6 +23,7 @@ def dry_run_report(snapshot: Snapshot) -> str:
     taken = zip(served.selection.names, served.files, strict=True)
     heads = {"tokens": "tied" if config.tied_head else "separate", "score": "score", "none": "no"}
     form = "as stored" if plan.quantization else f"in {plan.dtype}"
+    state = f"{format_bytes(state_bytes)} a request or snapshot{per_rank}"
     experts = config.experts
     sections: dict[str, list[str]] = {
         "model": [options.model_path],
@@ -45,7 +46,7 @@ def dry_run_report(snapshot: Snapshot) -> str:
         "to download": [format_bytes(weights.missing_bytes)] if weights.missing_bytes else [],
         "tensors": [_describe_tensors(weights.plan)],
         "tensors skipped": [f"{count}: {why}" for why, count in served.skipped_tensors.items()],
-        "draft layer": [p.name for p in plan.ranks[0] if p.name.startswith(MTP)],
+        "draft layer": [weight.name for weight in plan.ranks[0] if weight.name.startswith(MTP)],
         "draft model": list(map(_describe_draft, drafts)),
         "dtype": [plan.dtype],
         "quantization": [quant_method(served.stored.quantization).describe(plan.ranks[0])],
@@ -54,10 +55,8 @@ def dry_run_report(snapshot: Snapshot) -> str:
             f"{format_bytes(kv_bytes)} a token{per_rank}; "
             f"{format_bytes(kv_bytes * context)} for a context of {context}"
         ],
+        "recurrent state": [state] if state_bytes else [],
     }
-    if state_bytes:
-        size = format_bytes(state_bytes)
-        sections["recurrent state"] = [f"{size} a request or snapshot{per_rank}"]
     return "\n".join(
         f"{'' if number else title:<17}{line}"
         for title, lines in sections.items()
@@ -75,7 +74,7 @@ def _describe_tensors(plan: LoadPlan | None) -> str:
         return "not checked: reading a pickle needs torch, so the sizes below come from the config"
     if plan.format == "dummy":
         return "random, from the config alone"
-    dtypes = Counter(piece.source.dtype for p in plan.ranks[0] for piece in p.pieces)
+    dtypes = Counter(piece.source.dtype for weight in plan.ranks[0] for piece in weight.pieces)
     counts = ", ".join(f"{count} in {dtype}" for dtype, count in dtypes.items())
     nbytes = sum(stop - start for _, start, stop in planned_ranges(plan))
     return f"{counts}; {format_bytes(nbytes)} to read"

@@ -85,7 +85,12 @@ def _resolve_model(options: CheckpointOptions) -> Snapshot:
         template = os.path.abspath(options.chat_template)
         tokenizer_files.append(SmallFiles(Repository(Path("/")), names=[template]))
 
-    checkpoint = _checkpoint_class(selection)(options, repository, selection, stored)
+    checkpoint_class = Checkpoint
+    if selection.format in ("pt", "npcache"):
+        from launcher.checkpoint.pickled import PickledCheckpoint
+
+        checkpoint_class = PickledCheckpoint
+    checkpoint = checkpoint_class(options, repository, selection, stored)
     return Snapshot(
         options=options,
         config=checkpoint.plan.config if checkpoint.plan else stored.model,
@@ -102,14 +107,6 @@ def _resolve_model(options: CheckpointOptions) -> Snapshot:
         config_files=tuple(config_files),
         tokenizer_files=tuple(tokenizer_files),
     )
-
-
-def _checkpoint_class(selection: Selection) -> type[Checkpoint]:
-    if selection.format in ("pt", "npcache"):
-        from launcher.checkpoint.pickled import PickledCheckpoint
-
-        return PickledCheckpoint
-    return Checkpoint
 
 
 def _open_tokenizer(path: str, options: CheckpointOptions) -> Repository:

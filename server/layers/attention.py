@@ -72,3 +72,19 @@ class Attention:
         self, x: Tensor, cache: Tensor, attend: PagedAttention, batch: ForwardBatch
     ) -> Tensor:
         return self.o(attend(self.qkv(x), cache, self.q_norm, self.k_norm, self.window))
+
+
+class GatedAttention(Attention):
+    """Attention with an output gate. The QKV projection puts each head's gate after its query."""
+
+    def __init__(self, config: ModelConfig, weights: Weights, window: int) -> None:
+        super().__init__(config, weights, window)
+        self._heads = config.local_heads(weights.device.group.size)[0]
+        self._head_dim, self._kernels = config.head_dim, weights.kernels.hybrid()
+
+    def __call__(
+        self, x: Tensor, cache: Tensor, attend: PagedAttention, batch: ForwardBatch
+    ) -> Tensor:
+        qkv, gates = self._kernels.split_gates(self.qkv(x), self._heads, self._head_dim)
+        attended = attend(qkv, cache, self.q_norm, self.k_norm, self.window)
+        return self.o(self._kernels.sigmoid_mul(gates, attended))

@@ -28,7 +28,7 @@ _UNSUPPORTED = {
     "arrow_config": "routing among adapters",
     "kasa_config": "KaSA",
 }
-# These methods subtract the initial adapter from the base weights, so it fits only the remainder.
+# These methods subtract the initial adapter from the base weights, so it fits no other weights.
 _CHANGES_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 
 

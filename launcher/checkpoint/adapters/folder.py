@@ -18,6 +18,7 @@ from launcher.host import format_bytes
 from launcher.tasks.progress import Progress
 from server.errors import LaunchError
 from server.layers.lora.targets import Module, find_targets
+from server.layers.quantization.method import FLOATS
 from server.models.spec import ModelSpec
 
 logger = logging.getLogger(__name__)
@@ -25,7 +26,6 @@ logger = logging.getLogger(__name__)
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _PEFT_PREFIX = "base_model.model."
 _MATRIX = re.compile(r"(.+)\.lora_([AB])(?:\.\w+)?\.weight")  # a raw state dict adds a name
-_FLOATS = ("float64", "float32", "bfloat16", "float16")
 _DEFAULT_MAX_RANK = 16
 _RANK_LIMIT = 1024  # the limit of --max-lora-rank
 
@@ -39,8 +39,7 @@ class AdapterFolder:
         try:
             with as_launch_error():
                 self._open(path)
-                head = partial(self._repository.head, _WEIGHTS)
-                self._plan(read_header(self._file, head))
+                self._plan(read_header(self._file, partial(self._repository.head, _WEIGHTS)))
         except LaunchError as error:
             raise LaunchError(f"The adapter {name}: {error}") from error
 
@@ -127,7 +126,7 @@ class AdapterFolder:
         if missing := {"A", "B"} - pair.keys():
             raise LaunchError(f"{self._file.path} lacks lora_{missing.pop()} for {stored}.")
         a, b, rank = pair["A"], pair["B"], self._config.rank(stored)
-        if a.dtype not in _FLOATS or b.dtype not in _FLOATS:
+        if a.dtype not in FLOATS or b.dtype not in FLOATS:
             raise LaunchError(f"{stored} is stored as {a.dtype} and {b.dtype}, not as floats.")
         if 0 in a.shape + b.shape:
             raise LaunchError(
@@ -162,7 +161,7 @@ class AdapterFolder:
             raise LaunchError(f"It has {tensor.name}, which is not a LoRA matrix. {MERGE}")
 
     def _check_base(self, targets: dict[str, Module]) -> None:
-        """Detect a base that shapes cannot show: one with fewer layers, or with another name."""
+        """Detect a wrong base model whose shapes fit: one with fewer layers, or another name."""
         kinds = self._kinds.intersection(self._config.targets_in_every_layer())
         last = [name for name, module in targets.items() if module.kind in kinds - {"lm_head"}][-1:]
         if last and last[0] not in self.modules:

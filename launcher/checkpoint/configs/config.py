@@ -58,7 +58,7 @@ class _CommonKeys(Struct):
     architectures: list[str] = []
     hidden_act: str = "silu"
     tie_word_embeddings: bool = False
-    rope_scaling: dict[str, Any] | None = None
+    rope_scaling: dict[str, Any] | None = None  # `read_rope` relies on these two types
     rope_parameters: dict[str, Any] | None = None
     dtype: str | None = None
     torch_dtype: str | None = None

@@ -1,4 +1,4 @@
-"""Finds the keys of `config.json` that change a model's results elsewhere but not here."""
+"""Finds the keys of `config.json` that would change a model's results, but are not applied."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -184,7 +184,7 @@ def _read_pooling(path: Path, prompts: Mapping[str, str]) -> Pooling:
 
 
 def _check_attention(model: _PoolingModelKeys, path: Path) -> None:
-    """Refuse keys for which a chat model only warns, because wrong vectors look plausible."""
+    """Refuse non-causal attention. A warning is too weak, as wrong vectors look plausible."""
     if not model.is_causal or model.use_bidirectional_attention:
         key = "use_bidirectional_attention" if model.is_causal else "is_causal"
         raise LaunchError(

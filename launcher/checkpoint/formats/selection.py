@@ -33,8 +33,6 @@ _NEVER_WEIGHTS = (
     (re.compile(r"adapter_model.*"), "a LoRA adapter"),
     (re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state).*"), "a training leftover"),
 )
-
-
 _SUFFIXES: dict[Format, tuple[str, ...]] = {"pt": (".bin", ".pt"), "npcache": (".bin", ".pt")}
 _AUTO_FORMATS: tuple[Format, ...] = ("safetensors", "pt", "mistral")  # in order of preference
 
@@ -172,8 +170,8 @@ def _why_no_weights(repository: Repository, names: list[str], load_format: str) 
         )
     if gguf := [name for name in names if name.endswith(".gguf")]:
         return f"{folder / gguf[0]}: {GGUF_REMEDY}"
-    others = [name for name in names if name.endswith((".safetensors", ".bin", ".pt"))]
-    others = [name for name in others if not _why_not_weights(name)]
+    suffixes = (".safetensors", ".bin", ".pt")
+    others = [name for name in names if name.endswith(suffixes) and not _why_not_weights(name)]
     if load_format != "auto" and others:
         needs = " (consolidated*.safetensors with params.json)" * (load_format == "mistral")
         return (

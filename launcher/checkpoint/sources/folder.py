@@ -52,7 +52,7 @@ class Repository:
             return file.read(length)
 
     def sha256(self, name: str) -> str | None:
-        """Return the hub's checksum of a file. Its cache links large files to blobs so named."""
+        """Return the hub's SHA-256 of a file, which is the name of its blob in the hub cache."""
         path = self.folder / name
         blob = path.is_symlink() and re.search(r"/blobs/([0-9a-f]{64})$", os.readlink(path))
         return blob[1] if blob else None

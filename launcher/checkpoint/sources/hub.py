@@ -124,8 +124,8 @@ class HubRepository(RemoteRepository):
                 return None
             blobs.mkdir(parents=True, exist_ok=True)
             others = blobs.glob("*.incomplete")
-            promised = sum(path.stat().st_size - bytes_written(path) for path in others)
-            if file.size + promised > shutil.disk_usage(blobs).free:
+            reserved = sum(path.stat().st_size - bytes_written(path) for path in others)
+            if file.size + reserved > shutil.disk_usage(blobs).free:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             path = blobs / f"{file.blob}.{os.urandom(4).hex()}.incomplete"
             cleanup.callback(path.unlink, missing_ok=True)

@@ -93,7 +93,7 @@ class CachedRepository(Repository):
         return file.lfs_sha256 if file else super().sha256(name)
 
     def has_small_files(self, pattern: str) -> bool:
-        # Without a listing, a tokenizer is the only sign that the small files were downloaded.
+        # Without a listing, assume that the small files are cached if the vocabulary is.
         names = self._listing or [vocabulary_file(self.has) or "tokenizer.json"]
         wanted = select_small_files(names, pattern)
         return all(self.has(name) or re.fullmatch(_OPTIONAL_FILES, name) for name in wanted)

@@ -108,7 +108,7 @@ class RemoteRepository(Repository, ABC):
         return self._small_files[name]
 
     def preload_small_files(self, names: Sequence[str]) -> None:
-        """Read small files in parallel. A vocabulary is large, and waits for the tokenizer."""
+        """Read small files in parallel, except the vocabulary: `resolve` does not need it."""
         names = [name for name in names if not any(name in form for form in VOCABULARY_FILES)]
         map_threads(self.read_small_file, names, IO_THREADS, Progress())
 

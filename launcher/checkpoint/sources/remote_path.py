@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class RemotePath:
-    """The part of `Path` that they use. Not a subclass, so no caller can open it as a file."""
+    """A small subset of `Path`. Not a subclass, so no caller can open it as a local file."""
 
     repository: "RemoteRepository"
     root: str  # for messages

@@ -69,7 +69,7 @@ class FileProgress:
     """Reports the download of one file into a cache, whichever process is downloading it."""
 
     def __init__(self, progress: Progress, folder: Path, pattern: str, limit: int = 0) -> None:
-        """`pattern` matches the partial files. Bytes past `limit` only show that it is alive."""
+        """`pattern` matches the partial files. At most `limit` bytes count as progress."""
         self._progress, self._folder, self._pattern = progress, folder, pattern
         self._remaining, self._seen = limit, 0
 

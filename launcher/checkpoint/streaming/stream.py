@@ -30,7 +30,7 @@ class WeightStream:
 
     @property
     def is_spent(self) -> bool:
-        """After one pass, whether the stream is of no more use: its bytes are freed or cached."""
+        """Whether the stream can be discarded after one pass: its bytes are freed or cached."""
         return bool(self.downloader.result().plan.readers) or not self._weights.missing_bytes
 
     async def run(self, progress: Progress) -> None:
@@ -41,8 +41,7 @@ class WeightStream:
         served, *drafts = self._weights.checkpoints
         for draft in drafts:
             draft.download(progress)
-        assert served.plan
-        assert isinstance(served.repository, RemoteRepository)
+        assert served.plan and isinstance(served.repository, RemoteRepository)
         names, used = served.selection.names, served.plan.used_spans()
         with served.repository.open_download(
             names, progress, used, readers=self._readers, window=self._window

@@ -70,7 +70,7 @@ class LoraSlots:
 
     def select(self, row_slots: Tensor | None) -> None:
         """Set each row's adapter slot for the next linear layers: from 1, or 0 for no adapter."""
-        # The `partial` hides this step's temporary tensors from the identity check.
+        # The identity check would report this step's temporary tensors, but skips a `partial`.
         self._add_lora = None if row_slots is None else partial(self._kernels.lora(row_slots))
 
     def hook_for(self, layer: str) -> Callable[[Tensor, Tensor], None] | None:

@@ -143,7 +143,7 @@ class Int4Method(PackedMethod):
 
     def lay_out(self, parameters: Sequence[Parameter], device: Device) -> list[Parameter]:
         kept = keep_packed(parameters) if device.quantized_kernels("packed") else {}
-        return [held for p in parameters for held in kept.get(p.name, [p])]
+        return [role for weight in parameters for role in kept.get(weight.name, [weight])]
 
     def summarize(self, layout: Sequence[Parameter], *, required: bool) -> list[str]:
         kept = self.count_packed(layout)

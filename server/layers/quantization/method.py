@@ -1,4 +1,4 @@
-"""The base class of the quantization methods, and their shared helpers. None imports torch."""
+"""The base class of the quantization methods, and their helpers. No method imports torch."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ class QuantMethod:
 
     def __init__(self, config: QuantConfig | None = None, layout: Sequence[Parameter] = ()) -> None:
         self.config = config
-        self.packings = {held.name: held.packing for held in layout if held.packing}
+        self.packings = {weight.name: weight.packing for weight in layout if weight.packing}
 
     def canonical(self, name: str) -> str:
         """Rename quantized values to `.weight`, and their scales and such to `.weight_*`."""

@@ -1,7 +1,7 @@
 """Quantized matrices that stay in their files' layout, so that the files can be mapped.
 
 Part `i` of a weight becomes the parameters `NAME.i` and `NAME.i.scales`, and sometimes `.zeros` and
-`.indices`. These are its four roles. Experts all have one shape, so each role stacks all of them.
+`.indices`. These four tensors are its roles. For a layer's experts, each role is one stack of them.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from msgspec.structs import replace
 
 from server.core.kernels import Blocks, RoutedExperts, split_matrices
-from server.layers.parameters import WORD, Layout, Packing, Parameter, Piece, Source, Span
+from server.layers.parameters import MATRICES, WORD, Layout, Packing, Parameter, Piece, Source, Span
 from server.layers.quantization.method import QuantConfig, QuantMethod
 
 if TYPE_CHECKING:
@@ -144,11 +144,12 @@ def stored_pieces(piece: Piece) -> list[Piece | None]:
 
 def keep_packed(parameters: Sequence[Parameter]) -> dict[str, list[Parameter]]:
     """Map each parameter that can stay packed to the parameters that will hold its roles."""
-    kept = {p.name: held for p in parameters if (held := _packed_parameters(p))}
+    kept = {weight.name: roles for weight in parameters if (roles := _packed_parameters(weight))}
     # One kernel runs all of a layer's experts, so gate_up and down must agree.
-    unpacked = {_owner(p) for p in parameters if p.kind == "experts" and p.name not in kept}
-    for parameter in parameters:
-        if parameter.kind == "experts" and _owner(parameter) in unpacked:
+    experts = [parameter for parameter in parameters if parameter.kind == "experts"]
+    unpacked = {_owner(parameter) for parameter in experts if parameter.name not in kept}
+    for parameter in experts:
+        if _owner(parameter) in unpacked:
             kept.pop(parameter.name, None)
     return kept
 
@@ -162,7 +163,7 @@ def stored_bytes(parameter: Parameter) -> int:
 
 def _packed_parameters(parameter: Parameter) -> list[Parameter]:
     pieces = parameter.pieces
-    if parameter.kind not in ("linear", "experts") or not all(map(_is_packable, pieces)):
+    if parameter.kind not in MATRICES or not all(map(_is_packable, pieces)):
         return []
     packings, stored = list(map(packing_of, pieces)), list(map(stored_pieces, pieces))
     if len({indices is None for *_, indices in stored}) > 1:
@@ -173,17 +174,17 @@ def _packed_parameters(parameter: Parameter) -> list[Parameter]:
         parts = [stored]
     else:
         return []
-    held = []
+    packed = []
     for index, stack in enumerate(parts):
         for role, column in zip(ROLES, zip(*stack, strict=True), strict=True):
             if column[0] is not None:
                 dtypes = {piece.source.dtype for piece in column}
                 dtype = dtypes.pop() if len(dtypes) == 1 and "float64" not in dtypes else "float32"
                 name, packing = f"{parameter.name}.{index}{role}", None if role else packings[index]
-                held.append(
+                packed.append(
                     replace(parameter, name=name, dtype=dtype, pieces=column, packing=packing)
                 )
-    return held
+    return packed
 
 
 def _is_packable(piece: Piece) -> bool:

@@ -1,1 +1,1 @@
-"""One module per `model_type`, each with a `FAMILY`. None imports torch or another family."""
+"""One module per `model_type`, each with a `FAMILY`. They import neither torch nor each other."""

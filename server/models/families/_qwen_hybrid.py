@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from server.core.config import DeltaNetConfig, ModelConfig
 from server.errors import LaunchError
 from server.files import parse
+from server.layers.attention import GatedAttention
 from server.layers.delta_net import GatedDeltaNet
-from server.layers.gated_attention import GatedAttention
 from server.models.families._qwen import with_qwen3_attention
 from server.models.family import Family, LayerSpec, layers_of_type
 

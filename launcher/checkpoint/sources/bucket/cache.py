@@ -90,21 +90,21 @@ class ObjectCache:
         """Evict the least recently used entries, but only if that frees enough space."""
         from filelock import FileLock, Timeout
 
-        promised = 0  # the final size of the downloads in progress
+        reserved = 0  # the final size of the downloads in progress
         for partial in self.root.glob("*/*.partial"):
             try:
                 with FileLock(partial.with_suffix(".lock"), timeout=0, mode=0o666):
                     partial.unlink(missing_ok=True)
             except Timeout:
                 with suppress(OSError):  # it has just been published
-                    promised += partial.stat().st_size
+                    reserved += partial.stat().st_size
         entries = sorted(
             (path.stat().st_atime, bytes_written(path), path)
             for path in self.root.glob("*/*.object")
         )
         written = sum(map(bytes_written, self.root.glob("*/*.partial")))
-        over_limit = sum(size for _, size, _ in entries) + promised + needed - self._limit
-        over_disk = promised - written + needed - shutil.disk_usage(self.root).free
+        over_limit = sum(size for _, size, _ in entries) + reserved + needed - self._limit
+        over_disk = reserved - written + needed - shutil.disk_usage(self.root).free
         excess, victims = max(over_limit, over_disk), []
         for used_at, size, path in entries:
             if excess > 0 and used_at <= time.time() - GRACE_SECONDS:
