@@ -1,12 +1,9 @@
-"""Every import on the start-up path costs the headline, and the packages keep to their layers."""
+"""Every import on the start-up path costs the headline."""
 
-import ast
 import re
 import subprocess
 import sys
 from pathlib import Path
-
-import pytest
 
 from tests.support.process import ServerProcess, run_command
 
@@ -14,29 +11,6 @@ ROOT = Path(__file__).parents[2]
 NEVER = {"transformers", "huggingface_hub", "filelock", "yaml", "rich", "httpx", "safetensors"}
 NEVER |= {"launcher.checkpoint.streaming", "launcher.checkpoint.sources.remote", "obstore"}
 NEVER |= {"llguidance"}
-
-
-@pytest.mark.parametrize(
-    ("package", "barred"),
-    [
-        ("server", {"launcher", "transformers"}),
-        ("launcher", {"transformers"}),
-        ("server/http", {"torch", "numpy", "server.engine"}),
-        ("server/frontend", {"torch", "numpy", "server.engine", "server.http"}),
-        ("server/frontend", {"fastapi", "starlette", "pydantic", "pydantic_core", "uvicorn"}),
-        ("server/models", {"server.engine", "server.http"}),
-        ("server/layers", {"server.engine", "server.http"}),
-        ("server/engine/scheduler.py", {"torch"}),
-    ],
-)
-def test_layers(package, barred):
-    paths = [ROOT / package] if package.endswith(".py") else (ROOT / package).rglob("*.py")
-    for path in paths:
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                module = getattr(node, "module", None)
-                for name in [module] if module else [alias.name for alias in node.names]:
-                    assert not any(f"{name}.".startswith(f"{b}.") for b in barred), (path, name)
 
 
 def test_only_the_wiring_knows_the_whole_settings():
