@@ -64,7 +64,7 @@ CASES = {
 class NullModel:
     """Its logits follow Zipf's law, as a real model's roughly do."""
 
-    lora = None
+    lora = outputs = None
 
     def __init__(self, vocab):
         ranks = torch.randperm(vocab, generator=torch.Generator().manual_seed(0)) + 1

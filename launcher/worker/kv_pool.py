@@ -41,9 +41,8 @@ class PoolSizes:
             return 0
         needed = _STATES_PER_REQUEST * self._requests
         slots = tokens * self.per_token // self._per_state
-        return (
-            max(min(needed, _MIN_STATES), min(slots, needed + _SPARE_STATES)) + self._draft_tokens
-        )
+        least, most = min(needed, _MIN_STATES), needed + _SPARE_STATES
+        return max(least, min(slots, most)) + self._draft_tokens
 
     def state_bytes(self, tokens: int) -> int:
         return (self.state_slots(tokens) + RESERVED_STATES) * self._per_state + self._draft_bytes
@@ -57,7 +56,7 @@ class PoolSizes:
 
 def draft_state_slots(plan: LoadPlan, config: RankConfig) -> int:
     is_recurrent = plan.draft is not None and plan.draft.config.delta_net is not None
-    return min(2 * config.max_running_requests, _MAX_DRAFT_STATES) * is_recurrent
+    return min(2 * config.max_running_requests, _MAX_DRAFT_STATES) if is_recurrent else 0
 
 
 def budget(
@@ -92,9 +91,8 @@ def size_pool(
     context = config.context_length or plan.config.max_positions
     state = request_state_bytes(requests, min(context, wanted or context), plan.config.vocab_size)
     sizes, working = PoolSizes(plan, config), working_bytes(plan, config, context)
-    free, room, remedy = budget(
-        config, device, weight_bytes + state, working, sizes.nbytes(context)
-    )
+    one_context = sizes.nbytes(context)
+    free, room, remedy = budget(config, device, weight_bytes + state, working, one_context)
     fits = sizes.tokens_within(int(room))
     if across_ranks:
         fits = device.group.all_reduce_min(fits)

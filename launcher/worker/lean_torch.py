@@ -37,7 +37,7 @@ _GPU_OVERRIDES = "torch._native"  # newer versions import it only to replace som
 
 
 def import_torch() -> None:
-    """Import torch. This may raise any exception if a version of torch orders its imports anew."""
+    """Import torch. This may raise any exception if a new torch changes its import order."""
     placeholders = {name: ModuleType(name) for name in DEFERRED}
     for name, placeholder in placeholders.items():
         for function in DEFERRED[name]:

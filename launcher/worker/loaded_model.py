@@ -10,7 +10,7 @@ from launcher.worker import kv_pool
 from launcher.worker.verification import verify
 from launcher.worker.verification.canary import choose_canary
 from launcher.worker.verification.manifest import Manifest
-from launcher.worker.weights.commit import OnProgress, ProgressCounter, Transfer, transfers
+from launcher.worker.weights.commit import OnProgress, Transfer, transfers
 from launcher.worker.weights.mapped_files import MappedFiles
 from launcher.worker.weights.open_files import OpenFiles
 from launcher.worker.weights.readers import Reader, open_reader, open_stream_reader, torch_dtype
@@ -89,12 +89,10 @@ class LoadedModel:
         target_layout = _target_parameters(layout)
         notes = quantization.summarize(target_layout, required=config.require_quantization)
         if kv_tokens is None:
+            resident = resident_bytes(plan, layout, config, device, lora)
             # Nodes allocate independently, so they run no collective here, and agree later.
-            resident, agree = (
-                resident_bytes(plan, layout, config, device, lora),
-                config.node is None,
-            )
-            kv_tokens = kv_pool.size_pool(plan, config, resident, device, across_ranks=agree)
+            is_one_node = config.node is None
+            kv_tokens = kv_pool.size_pool(plan, config, resident, device, across_ranks=is_one_node)
         context = kv_pool.fit_context(plan, config, kv_tokens)
         self.state_slots = slots = kv_pool.PoolSizes(plan, config).state_slots(kv_tokens)
         if slots:
@@ -172,12 +170,8 @@ class LoadedModel:
         everything = list(transfers(self._layout))
         self._written = [transfer for transfer in everything if transfer.parameter in mapped]
         work = [transfer for transfer in everything if transfer.parameter not in mapped]
-        progress, threads = ProgressCounter(work, report), self._config.commit_threads
-        for transfer in reader.for_each(
-            partial(self._copy, reader), work, threads, progress.report
-        ):
-            self._written.append(transfer)
-            progress.add(transfer)
+        copy, threads = partial(self._copy, reader), self._config.commit_threads
+        self._written += reader.run(copy, work, threads, report)
         self._uploader.wait()
         files.check_unchanged()
 
@@ -201,11 +195,12 @@ class LoadedModel:
             for size in canary.graphs.captured if finite and canary.graphs else ():
                 canary.check_graph(size)
         after_collectives()
-        self._check_content()
+        if self._reader is not None:
+            verify.check_content(self.storage, self._written, self._reader)
         if not finite:
             self._scan(self._written)
         if self._mapping == "if_leased" and self.mapped.writer_is_waiting():
-            list(self.mapped.detach())  # the writer's wait may be nearly over
+            list(self.mapped.detach())  # the lease that blocks the writer may expire soon
         self.mapped.check_unchanged()
         if not self.mapped.is_attached:
             self._reader = None
@@ -255,10 +250,6 @@ class LoadedModel:
             return False
         self.mapped.attach(files)
         return True
-
-    def _check_content(self) -> None:
-        if self._reader is not None:
-            verify.check_content(self.storage, self._written, self._reader)
 
     def _needs_scan(self, parameter: Parameter) -> bool:
         """Return True if the parameter could hold a bad value that the canary would not read."""

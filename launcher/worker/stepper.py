@@ -41,7 +41,7 @@ class Stepper:
 
     @property
     def kv_tokens(self) -> int | None:
-        """The first load's pool size. Later loads keep it, so that the context length holds."""
+        """The first load's pool size. Later loads reuse it, to keep the same context length."""
         return self._core.scheduler.pool.size * PAGE_SIZE if self._core else None
 
     def attach(self, loaded: LoadedModel, config: RankConfig) -> None:

@@ -28,7 +28,7 @@ class ExpertsConfig(Struct, frozen=True, kw_only=True):
     count: int
     top_k: int  # the experts that each token uses
     width: int  # each expert's intermediate size
-    shared_width: int = 0  # that of the shared expert, which every token uses
+    shared_width: int = 0  # the intermediate size of the shared expert, which every token uses
     normalizes: bool = False  # the chosen experts' weights are scaled to sum to 1
     layers: tuple[int, ...] = ()  # the others have a dense MLP
 

@@ -120,8 +120,8 @@ class Output(Struct, omit_defaults=True, gc=False):
 
 
 class DraftStats(Struct, frozen=True, array_like=True):
-    drafted: int = 0  # tokens that were verified; this and the next are counters
-    accepted: int = 0
+    drafted: int = 0  # the total of draft tokens that were verified
+    accepted: int = 0  # the total that were accepted
     length: float = 0.0  # the recent mean length of a draft
     acceptance: float = 0.0  # the share of those that were accepted
 
@@ -131,8 +131,8 @@ class EngineStats(Struct, frozen=True, array_like=True):
     queued: int = 0
     kv_tokens_used: int = 0  # in pages that sequences hold; cached prefixes count as free
     kv_tokens_total: int = 0
-    prefix_hit_tokens: int = 0  # this and the next are counters
-    preemptions: int = 0
+    prefix_hit_tokens: int = 0  # a total since the start
+    preemptions: int = 0  # a total since the start
     drafts: DraftStats | None = None  # with speculation
 
 

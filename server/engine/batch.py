@@ -38,7 +38,7 @@ class Row(Struct, frozen=True, array_like=True, gc=False):
     new_pages: list[int]  # these extend the pages of the request's earlier rows
     request_index: int = 0
     samples: bool = False  # False while more of the prompt is to come
-    uniform: float = 1.0  # from the sequence's own generator, so that no batch changes a sample
+    uniform: float = 1.0  # the random number to sample with, from the sequence's own generator
     # For prompt logprobs: `targets[i]` is the token after `tokens[targets_offset + i]`.
     targets: tuple[int, ...] = ()
     targets_offset: int = 0

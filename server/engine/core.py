@@ -1,4 +1,13 @@
-"""One engine step: schedule, launch the model, sample, finish. Rank 0's `Stepper` calls it."""
+"""Drives one engine step. Rank 0's `Stepper` calls `EngineCore.step` while there is work.
+
+1. `Scheduler.schedule` makes a batch with a `Row` for each sequence: one token or a prefill chunk.
+2. `Executor.launch` broadcasts the batch, and every rank's `ModelRunner` starts the model on it.
+3. `Executor.sample` samples on rank 0, and starts to copy the tokens to the host.
+4. `Scheduler.finish` appends the tokens, frees the sequences that end, and returns the outputs.
+
+With `run_ahead` (overlap scheduling, on a GPU), a call does 1 to 3 for a new batch and 4 for the
+previous one. The new batch then takes its input tokens from the device: see `IN_FLIGHT`.
+"""
 
 from collections import deque
 from collections.abc import Mapping
@@ -14,7 +23,7 @@ from server.engine.sequence import Sequence
 
 
 class Executor(Protocol):
-    """Runs batches on every rank. `ModelRunner` describes the methods, and is one for one rank."""
+    """Runs batches on every rank. `Stepper` implements it by calling each rank's `ModelRunner`."""
 
     def launch(self, batch: SchedulerOutput) -> ForwardOutputs: ...
 

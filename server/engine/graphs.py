@@ -23,7 +23,7 @@ class BaseRunner(ABC):
     def __init__(
         self, model: Decoder, kv_pool: Tensor, states: Mapping[int, Tensor], device: Device
     ) -> None:
-        """`states` has the state slots of each recurrent layer, which is not in `kv_pool`."""
+        """`states` has each recurrent layer's state slots. `kv_pool` has the other layers."""
         self.model, self.device = model, device
         self.caches = list(kv_pool)  # one for each layer
         for layer, state_slots in sorted(states.items()):

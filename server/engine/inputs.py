@@ -1,5 +1,6 @@
 """Turns a batch's rows into host arrays, and the uploaded arrays into a `ForwardBatch`."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -12,7 +13,6 @@ from server.engine.batch import (
     EMPTY_STATE,
     IN_FLIGHT,
     PREVIOUS_ROW,
-    SCRATCH_PAGE,
     Row,
     SchedulerOutput,
     StateSlots,
@@ -20,11 +20,11 @@ from server.engine.batch import (
 
 
 class BatchShape(NamedTuple):
-    """The parts of a `ForwardBatch` that stay on the host."""
+    """The facts about a batch that stay on the host."""
 
     chunks: tuple[PrefillChunk, ...]
+    request_indices: list[int]
     seq_lens: list[int]
-    max_pages: int
     max_state_chain: int
 
 
@@ -35,7 +35,7 @@ class RequestTable:
         self._device = device
         self._page_table = device.int_zeros(max_running_requests, -(-context_length // PAGE_SIZE))
         self._last_tokens = device.int_zeros(max_running_requests)
-        self._pages: dict[int, list[int]] = {}  # the host's copy, to compute the slot mapping
+        self._pages = defaultdict[int, list[int]](list)  # the host's copy, for the slot mapping
 
     @staticmethod
     def nbytes(max_running_requests: int, context_length: int) -> int:
@@ -46,20 +46,36 @@ class RequestTable:
         rows, ints = batch.rows, arrays.int32
         for request in batch.new_requests:
             self._pages[request.index] = []
-        indices = ints["request_indices"] = [row.request_index for row in rows]
+        input_ids: list[int] = []
         cells = []  # (request index, column, page)
+        positions, slots, seq_lens, chunks = [], [], [], []
         for row in rows:
+            pages, first, count = self._pages[row.request_index], row.position, len(row.tokens)
             for page in row.new_pages:
-                pages = self._pages[row.request_index]
                 cells.append((row.request_index, len(pages), page))
                 pages.append(page)
+            if count == 1:
+                positions.append(first)
+                slots.append(pages[first // PAGE_SIZE] * PAGE_SIZE + first % PAGE_SIZE)
+            else:
+                chunks.append(PrefillChunk(len(input_ids), count, first + count))
+                positions += (span := range(first, first + count))
+                slots += [pages[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for at in span]
+            input_ids += row.tokens
+            seq_lens.append(first + count)
+        ints.update(input_ids=input_ids, positions=positions, slots=slots, seq_lens=seq_lens)
+        indices = ints["request_indices"] = [row.request_index for row in rows]
         if cells:
             ints["page_requests"], ints["page_columns"], ints["pages"] = zip(*cells, strict=True)
-        # Such rows have one token and come first, so a row's number is also its token's index.
+        if chunks:
+            starts = [chunk.start for chunk in chunks] + [len(input_ids)]
+            ints["chunk_starts"] = [start - starts[0] for start in starts]
+        # Rows of one token come first, so such a row's number is also its token's index.
         if in_flight := [number for number, row in enumerate(rows) if row.tokens[0] == IN_FLIGHT]:
             ints["in_flight_rows"] = in_flight
             ints["in_flight_requests"] = [indices[number] for number in in_flight]
-        return _add_rows(rows, [self._pages[index] for index in indices], arrays)
+        max_state_chain = _add_state_indices(rows, arrays) if rows[0].state else 1
+        return BatchShape(tuple(chunks), indices, seq_lens, max_state_chain)
 
     def forward_batch(self, shape: BatchShape, tensors: Mapping[str, Tensor]) -> ForwardBatch:
         """Write the uploaded pages into the table, and assemble the model's inputs."""
@@ -70,9 +86,24 @@ class RequestTable:
         if "in_flight_rows" in tensors:
             tokens = device.gather(self._last_tokens, tensors["in_flight_requests"])
             device.scatter(tensors["input_ids"], (tensors["in_flight_rows"],), tokens)
-        # Past its own pages a row has an earlier request's, which `seq_lens` keeps unread.
-        table = device.gather(self._page_table[:, : shape.max_pages], tensors["request_indices"])
-        return _assemble(shape, tensors, table)
+        states = None
+        if "state_reads" in tensors:
+            states = StateIndices(tensors["state_reads"], tensors["state_writes"])
+        # A short row ends with stale pages of an earlier request, but `seq_lens` keeps them unread.
+        table = self._page_table[:, : -(-max(shape.seq_lens) // PAGE_SIZE)]
+        return ForwardBatch(
+            input_ids=tensors["input_ids"],
+            positions=tensors["positions"],
+            slot_mapping=tensors["slots"],
+            seq_lens=tensors["seq_lens"],
+            page_table=device.gather(table, tensors["request_indices"]),
+            chunks=shape.chunks,
+            chunk_starts=tensors.get("chunk_starts"),
+            host_seq_lens=shape.seq_lens,
+            adapter_slots=tensors.get("adapter_slots"),
+            state_indices=states,
+            max_state_chain=shape.max_state_chain,
+        )
 
     def slot(self, request_index: int, position: int) -> int:
         return self._pages[request_index][position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE
@@ -84,35 +115,14 @@ class RequestTable:
 
 def build_forward_batch(rows: list[Row], device: Device) -> ForwardBatch:
     """Build a batch from rows that belong to no request, and so list all of their pages."""
-    rows = [replace(row, state=row.state or StateSlots()) for row in rows]
-    arrays, pages = HostArrays(), [row.new_pages for row in rows]
-    shape = _add_rows(rows, pages, arrays)
-    padded = [(*row, *[SCRATCH_PAGE] * shape.max_pages)[: shape.max_pages] for row in pages]
-    arrays.int32["page_table"] = [page for row in padded for page in row]
-    tensors = device.upload(arrays)
-    return _assemble(shape, tensors, tensors["page_table"].view(len(rows), -1))
-
-
-def _add_rows(rows: list[Row], row_pages: list[list[int]], arrays: HostArrays) -> BatchShape:
-    input_ids: list[int] = []
-    positions, slots, seq_lens, chunks = [], [], [], []
-    for row, pages in zip(rows, row_pages, strict=True):
-        first, count = row.position, len(row.tokens)
-        if count == 1:
-            positions.append(first)
-            slots.append(pages[first // PAGE_SIZE] * PAGE_SIZE + first % PAGE_SIZE)
-        else:
-            chunks.append(PrefillChunk(len(input_ids), count, first + count))
-            positions += (span := range(first, first + count))
-            slots += [pages[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for at in span]
-        input_ids += row.tokens
-        seq_lens.append(first + count)
-    arrays.int32.update(input_ids=input_ids, positions=positions, slots=slots, seq_lens=seq_lens)
-    if chunks:
-        starts = [chunk.start for chunk in chunks] + [len(input_ids)]
-        arrays.int32["chunk_starts"] = [start - starts[0] for start in starts]
-    max_state_chain = _add_state_indices(rows, arrays) if rows[0].state else 1
-    return BatchShape(tuple(chunks), seq_lens, max(map(len, row_pages)), max_state_chain)
+    rows = [
+        replace(row, request_index=index, state=row.state or StateSlots())
+        for index, row in enumerate(rows)
+    ]
+    context_length = PAGE_SIZE * max(len(row.new_pages) for row in rows)
+    table, arrays = RequestTable(device, len(rows), context_length), HostArrays()
+    shape = table.prepare(SchedulerOutput(rows), arrays)
+    return table.forward_batch(shape, device.upload(arrays))
 
 
 def _add_state_indices(rows: list[Row], arrays: HostArrays) -> int:
@@ -131,22 +141,3 @@ def _add_state_indices(rows: list[Row], arrays: HostArrays) -> int:
             writes[first + offset] = state_slot
     arrays.int32.update(state_reads=reads, state_writes=writes)
     return longest
-
-
-def _assemble(shape: BatchShape, tensors: Mapping[str, Tensor], page_table: Tensor) -> ForwardBatch:
-    states = None
-    if "state_reads" in tensors:
-        states = StateIndices(tensors["state_reads"], tensors["state_writes"])
-    return ForwardBatch(
-        input_ids=tensors["input_ids"],
-        positions=tensors["positions"],
-        slot_mapping=tensors["slots"],
-        seq_lens=tensors["seq_lens"],
-        page_table=page_table,
-        chunks=shape.chunks,
-        chunk_starts=tensors.get("chunk_starts"),
-        host_seq_lens=shape.seq_lens,
-        adapter_slots=tensors.get("adapter_slots"),
-        state_indices=states,
-        max_state_chain=shape.max_state_chain,
-    )

@@ -44,7 +44,7 @@ class MaskClient:
             self._pending.append((connection, [sequence.request.id for sequence in group]))
 
     def collect(self) -> tuple[dict[int, list[bytes]], list[Output]]:
-        """Wait for the masks, by sequence id. Also return an error for each that has none."""
+        """Wait for the masks, by sequence id. Also return the sequences that failed."""
         masks: dict[int, list[bytes]] = {}
         failures: list[Output] = []
         while self._pending:
@@ -59,7 +59,7 @@ class MaskClient:
 
 
 class _MaskConnection:
-    """The process keeps each connection's sequences apart, so a new one sends all their tokens."""
+    """The process tracks sequences per connection, so a new connection resends all tokens."""
 
     def __init__(self, address: str) -> None:
         self._socket = socket.socket(socket.AF_UNIX)

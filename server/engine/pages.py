@@ -4,7 +4,6 @@ from array import array
 from collections import OrderedDict
 from hashlib import blake2b
 from itertools import islice
-from typing import NamedTuple
 
 from server.engine.batch import RESERVED_PAGES
 
@@ -17,18 +16,13 @@ def page_hash(parent: bytes, tokens: list[int]) -> bytes:
 
 
 def root_hash(salt: str, adapter: int = 0) -> bytes:
-    """Hash the empty prefix. It is personalized, so that no salt can imitate a page's hash."""
+    """Hash the empty prefix. `person` keeps a crafted salt from colliding with a page's hash."""
     return blake2b(adapter.to_bytes(8) + salt.encode(), digest_size=16, person=b"salt").digest()
 
 
 def _common_length(a: list[int], b: list[int]) -> int:
     differing = (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
     return next(differing, min(len(a), len(b)))
-
-
-class _CachedPage(NamedTuple):
-    parent: bytes
-    digest: bytes
 
 
 class PagePool:
@@ -42,7 +36,7 @@ class PagePool:
         # A stack, so that used pages are reused first and a light load touches little memory.
         self._free = list(reversed(range(RESERVED_PAGES, RESERVED_PAGES + size)))
         self._ref_counts: dict[int, int] = {}
-        self._cached: dict[int, _CachedPage] = {}
+        self._cached: dict[int, tuple[bytes, bytes]] = {}  # by page: its parent's hash and its own
         self._by_hash: dict[bytes, int] = {}
         self._children: dict[bytes, dict[int, list[int]]] = {}  # by parent, then by page
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -89,7 +83,7 @@ class PagePool:
         """Offer a page to later prompts. Nothing more may be written to it."""
         digest = page_hash(parent, tokens)
         if digest not in self._by_hash and page not in self._cached:
-            self._by_hash[digest], self._cached[page] = page, _CachedPage(parent, digest)
+            self._by_hash[digest], self._cached[page] = page, (parent, digest)
             self._children.setdefault(parent, {})[page] = tokens
 
     def flush(self) -> None:

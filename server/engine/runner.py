@@ -17,7 +17,7 @@ from server.core.forward_batch import ForwardBatch
 from server.core.sampler import LogprobsRequest, SamplerLimits, SamplerOutput, SamplingBatch
 from server.engine.batch import Row, SchedulerOutput
 from server.engine.graphs import BaseRunner
-from server.engine.inputs import RequestTable
+from server.engine.inputs import BatchShape, RequestTable
 from server.engine.outputs import OutputLayout, PromptSpan, StepOutputs
 
 if TYPE_CHECKING:
@@ -46,10 +46,8 @@ class ForwardOutputs(NamedTuple):
 
 def request_state_bytes(max_running_requests: int, context_length: int, vocab_size: int) -> int:
     """Compute the device memory that a runner keeps for its running requests."""
-    sampler_words = prod(
-        SamplerLimits(vocab_size, max_running_requests, context_length).state_shape
-    )
-    return RequestTable.nbytes(max_running_requests, context_length) + 4 * sampler_words
+    limits = SamplerLimits(vocab_size, max_running_requests, context_length)
+    return RequestTable.nbytes(max_running_requests, context_length) + 4 * prod(limits.state_shape)
 
 
 class ModelRunner(BaseRunner):
@@ -68,7 +66,7 @@ class ModelRunner(BaseRunner):
         self.draft: DraftRunner | None = None
         self.is_asynchronous = device.is_asynchronous
         self.table = RequestTable(device, max_running_requests, context_length)
-        self._logprobs: dict[int, LogprobsRequest | None] = {}  # by request index
+        self._logprobs: dict[int, LogprobsRequest] = {}  # by request index, for those that ask
         limits = SamplerLimits(model.config.vocab_size, max_running_requests, context_length)
         samples = device.group.rank == 0 and model.config.head == "tokens"
         self.sampler = device.sampler(limits) if samples else None
@@ -79,14 +77,15 @@ class ModelRunner(BaseRunner):
 
     def launch(self, batch: SchedulerOutput) -> ForwardOutputs:
         """Start a step. The caller passes the result to `sample` once it has any grammar masks."""
-        inputs = self.prepare(batch)
-        return self.forward(inputs)
+        return self.forward(self.prepare(batch))
 
     def prepare(self, batch: SchedulerOutput) -> StepInputs:
         """Gather the step's host arrays, upload them once, and update the device's tables."""
         rows, arrays = batch.rows, HostArrays()
         for request in batch.new_requests:
-            self._logprobs[request.index] = request.logprobs
+            self._logprobs.pop(request.index, None)
+            if request.logprobs is not None:
+                self._logprobs[request.index] = request.logprobs
             if self.sampler:
                 self.sampler.add_request(request)
         shape = self.table.prepare(batch, arrays)
@@ -94,18 +93,18 @@ class ModelRunner(BaseRunner):
             self.adapters.prepare(rows, arrays)
 
         sampled = [number for number, row in enumerate(rows) if row.samples]
-        layout, graph_size, plan = OutputLayout(len(rows), sampled, {}, [], []), None, None
-        only_decodes = len(sampled) == len(rows) and not shape.chunks
-        if self.graphs and only_decodes and not any(row.targets for row in rows):
+        sampling_batch, graph_size, plan = self._sampling_batch(rows, shape, sampled), None, None
+        layout = OutputLayout(len(rows), sampled, {}, [], [])
+        # A row of one token that samples is past the prompt's targets, so it needs no other output.
+        if self.graphs and len(sampled) == len(rows) and not shape.chunks:
             graph_size = self.graphs.size_for(len(rows))
         if graph_size is None:
             self._prepare_eager_outputs(rows, layout, arrays)
         if sampled and self.sampler:
-            sampling_batch = self._sampling_batch([rows[number] for number in sampled])
             layout.logprobs.update(sampling_batch.logprobs)
             plan = self.sampler.prepare(sampling_batch, arrays)
         if sampled and self.is_asynchronous:
-            arrays.int32["sampled_requests"] = [rows[number].request_index for number in sampled]
+            arrays.int32["sampled_requests"] = sampling_batch.request_indices
 
         tensors = self.device.upload(arrays)
         for source, target in batch.page_copies:
@@ -140,8 +139,8 @@ class ModelRunner(BaseRunner):
     def sample(self, outputs: ForwardOutputs, masks: Mapping[int, list[bytes]]) -> StepOutputs:
         """Sample the tokens, and start the step's one read back.
 
-        `masks` has, by request index, a grammar's mask for each of the request's rows in turn. The
-        rows of a draft that the grammar has cut have none.
+        `masks` maps a request index to its grammar's masks, one for each of the request's rows.
+        Draft rows that the grammar has rejected have no mask.
         """
         inputs, logits, sampled = outputs.inputs, outputs.logits, None
         if logits is not None and self.sampler:
@@ -178,11 +177,9 @@ class ModelRunner(BaseRunner):
                 layout.pooled_rows.append(number)
                 pooled_indices += range(end - row.num_pooled, end)
             for offset in range(0, len(row.targets), _MAX_SPAN_TOKENS):
-                request = self._logprobs[row.request_index] or LogprobsRequest()
-                targets, span = (
-                    row.targets[offset : offset + _MAX_SPAN_TOKENS],
-                    len(layout.prompt_spans),
-                )
+                request = self._logprobs.get(row.request_index, LogprobsRequest())
+                targets = row.targets[offset : offset + _MAX_SPAN_TOKENS]
+                span = len(layout.prompt_spans)
                 first = end - len(row.tokens) + row.targets_offset + offset
                 arrays.int32[f"span_indices.{span}"] = range(first, first + len(targets))
                 arrays.int32[f"span_targets.{span}"] = targets
@@ -192,16 +189,18 @@ class ModelRunner(BaseRunner):
         if pooled_indices:
             arrays.int32["pooled_indices"] = pooled_indices
 
-    def _sampling_batch(self, rows: list[Row]) -> SamplingBatch:
-        indices = [row.request_index for row in rows]
-        requests = enumerate(map(self._logprobs.__getitem__, indices))
-        return SamplingBatch(
-            request_indices=indices,
-            seq_lens=[row.position + len(row.tokens) for row in rows],
-            uniforms=[row.uniform for row in rows],
-            draft_tokens={number: row.tokens[0] for number, row in enumerate(rows) if row.is_draft},
-            logprobs={number: request for number, request in requests if request is not None},
-        )
+    def _sampling_batch(
+        self, rows: list[Row], shape: BatchShape, sampled: list[int]
+    ) -> SamplingBatch:
+        indices, seq_lens, logprobs = shape.request_indices, shape.seq_lens, {}
+        if len(sampled) < len(rows):
+            rows = [rows[number] for number in sampled]
+            indices = [indices[number] for number in sampled]
+            seq_lens = [seq_lens[number] for number in sampled]
+        if asked := self._logprobs:
+            logprobs = {row: asked[index] for row, index in enumerate(indices) if index in asked}
+        drafts = {number: row.tokens[0] for number, row in enumerate(rows) if row.is_draft}
+        return SamplingBatch(indices, seq_lens, [row.uniform for row in rows], drafts, logprobs)
 
     def _logits_at(self, indices: Tensor, hidden: Tensor, batch: ForwardBatch) -> Tensor:
         if (adapter_slots := batch.adapter_slots) is not None:

@@ -25,6 +25,7 @@ _ScheduledRows = list[tuple[Sequence, Row]]
 class Scheduler:
     """Holds no tensors, and keeps these invariants:
 
+    - A running sequence has a *request index*, its row in the tables that the ranks keep.
     - Each batch from `schedule` gets one call of `finish`, oldest first.
     - A batch may be scheduled while the previous one is in flight. A sequence that stops in the
       earlier one runs one extra row, whose result is dropped. Its pages and request index can be
@@ -114,6 +115,8 @@ class Scheduler:
 
     def reserve_draft_pages(self, sequence: Sequence, count: int) -> int:
         """Find spare pages for `count` draft tokens, and return how many tokens fit."""
+        if not self.is_running(sequence):
+            return 0
         known, count = len(sequence.tokens), min(count, sequence.tokens_left - 1)
         missing = -(-(known + count) // PAGE_SIZE) - len(sequence.pages)
         if 0 < missing <= self.pool.available - len(self._running):  # leave one for each sequence
@@ -220,7 +223,7 @@ class Scheduler:
         self._preemptions += 1
 
     def _next_waiting(self) -> Sequence | None:
-        """Choose whom to admit. If the first needs an adapter slot, no other adapter may pass."""
+        """Choose the next sequence. If the first waits for an adapter slot, skip all adapters."""
         first = self._waiting.first()
         if adapter := first.request.adapter:
             others = {other.request.adapter for other in self._running.values()} - {0, adapter}
@@ -259,7 +262,7 @@ class Scheduler:
         if sequence.cached_tokens is None:
             sequence.cached_tokens = cached
             self._prefix_hit_tokens += cached
-        index = free.pop(0 if is_processed else -1)  # others leave the low indices free
+        index = free.pop(0 if is_processed else -1)  # the logits processor needs a low index
         batch.new_requests.append(sequence.start(index, pages, cached))
         self._waiting.pop(sequence.request.id)
         self._running[sequence.request.id] = sequence

@@ -43,7 +43,7 @@ class Sequence:
         self._max_length = self.length + request.sampling.max_new_tokens
         self._stop_tokens = frozenset(request.sampling.stop_token_ids)
         self._random = Random(seed % 2**64)
-        self._uniforms: deque[float] | None = None  # taken early for drafts, and not yet used
+        self._uniforms: deque[float] | None = None  # generated early for drafts, and not yet used
         self._hashes = [root_hash(request.cache_salt, request.adapter)]  # by number of pages
         self._next_to_score = request.prompt_logprobs_from or self.length
         self._prompt_logprobs = PackedLogprobs()
@@ -124,7 +124,7 @@ class Sequence:
         )
 
     def draft_rows(self) -> list[Row]:
-        """Make the rows that follow `next_row`. Each gets the uniform of its position."""
+        """Make a row for each draft token, with the uniform that `next_row` would give it."""
         draft = list(itertools.takewhile(lambda token: token not in self._stop_tokens, self.draft))
         uniforms = self._uniforms = self._uniforms or deque()
         uniforms.extend(1 - self._random.random() for _ in range(len(draft) - len(uniforms)))

@@ -24,7 +24,7 @@ class _SequenceStates:
     own_slot: int
     latest_slot: int  # what the next row reads: `own_slot`, a snapshot or `EMPTY_STATE`
     planned: set[int]  # the page counts at which the prompt will take snapshots
-    reply_hash: bytes | None = None  # identifies its one snapshot past the prompt
+    reply_hash: bytes | None = None  # of its latest snapshot past the prompt; only one is kept
 
 
 class StatePool:
@@ -43,13 +43,10 @@ class StatePool:
         self._running: dict[Sequence, _SequenceStates] = {}
 
     def usable_pages(self, sequence: Sequence, cached: int) -> int | None:
-        """Count the cached pages up to the last snapshot, or return None to await a later one."""
-        found = (
-            pages
-            for pages in range(cached, 0, -1)
-            if sequence.prefix_hash(pages) in self._snapshots
-        )
-        usable, most = next(found, 0), sequence.max_cached_tokens // PAGE_SIZE
+        """Count the cached pages up to the last snapshot. Return None if a later one is coming."""
+        usable, most = cached, sequence.max_cached_tokens // PAGE_SIZE
+        while usable and sequence.prefix_hash(usable) not in self._snapshots:
+            usable -= 1
         is_coming = any(
             usable < pages <= most and other.prefix_hash(pages) == sequence.prefix_hash(pages)
             for other, running in self._running.items()
@@ -71,20 +68,16 @@ class StatePool:
         if usable:
             self._snapshots.move_to_end(sequence.prefix_hash(usable))
         near_end = (len(sequence.request.prompt) - _REWRITTEN_TOKENS) // PAGE_SIZE
-        planned = {
-            pages for pages in (cached, near_end) if pages > usable and self._takes_snapshots
-        }
+        candidates = (cached, near_end) if self._takes_snapshots else ()
+        planned = {pages for pages in candidates if pages > usable}
         self._running[sequence] = _SequenceStates(own_slot, first, planned)
         return True
 
     def assign(self, sequence: Sequence, row: Row) -> Row:
         """Give a row its state slots, which it references until `finish`."""
         running, end = self._running[sequence], row.position + len(row.tokens)
-        wanted = {
-            pages * PAGE_SIZE
-            for pages in running.planned
-            if row.position < pages * PAGE_SIZE <= end
-        }
+        lengths = (pages * PAGE_SIZE for pages in running.planned)
+        wanted = {length for length in lengths if row.position < length <= end}
         if self._takes_snapshots and end > len(sequence.request.prompt) and not end % PAGE_SIZE:
             wanted.add(end)
         writes = {}
@@ -118,13 +111,11 @@ class StatePool:
     def add_to_cache(self, sequence: Sequence, row: Row) -> None:
         """Offer a finished row's snapshots to later prompts."""
         assert row.state is not None
-        running = self._running[sequence]
-        running.planned = {
-            pages for pages in running.planned if pages * PAGE_SIZE > sequence.num_computed
-        }
+        running, computed = self._running[sequence], sequence.num_computed
+        running.planned = {pages for pages in running.planned if pages * PAGE_SIZE > computed}
         for offset, slot in row.state.writes:
             length = row.position + offset + 1
-            if slot == running.own_slot or length > sequence.num_computed:
+            if slot == running.own_slot or length > computed:
                 continue
             if length % PAGE_SIZE or not self._takes_snapshots:  # written for a draft token
                 continue
@@ -155,12 +146,10 @@ class StatePool:
 
     def _acquire(self) -> int | None:
         if not self._free:
-            idle = (
-                digest for digest, slot in self._snapshots.items() if slot not in self._ref_counts
-            )
-            if (digest := next(idle, None)) is None:
+            idle = (slot for slot in self._snapshots.values() if slot not in self._ref_counts)
+            if (victim := next(idle, None)) is None:
                 return None
-            self._evict(digest)
+            self._evict(self._hashes[victim])
         self._ref_counts[slot := self._free.pop()] += 1
         return slot
 

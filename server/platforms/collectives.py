@@ -10,7 +10,7 @@ TIMEOUT = timedelta(days=1)  # the front times out first, and names the rank at 
 
 
 class TorchProcessGroup:
-    description = "torch's"  # all ranks must use the same collectives
+    description = "torch's"  # nodes compare this, since all must use the same collectives
 
     def __init__(self, rank: int, size: int, device: torch.device) -> None:
         self.rank, self.size = rank, size

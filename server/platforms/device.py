@@ -53,7 +53,7 @@ class TorchReadBack:
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._typecodes = ["f" if tensor.is_floating_point() else "i" for tensor in tensors]
-        self._offsets = [0, *accumulate(tensor.nbytes for tensor in tensors)]
+        self._offsets = [0, *accumulate([tensor.nbytes for tensor in tensors])]
         words = [tensor.view(torch.int32).flatten() for tensor in tensors]
         self._words = words[0] if len(words) == 1 else torch.cat(words)
 
@@ -79,7 +79,9 @@ class TorchBackedDevice(Device):
         words = self.to_device(torch.frombuffer(bytearray().join(parts), dtype=torch.int32))
         views = words.split_with_sizes([len(part) * part.itemsize // 4 for part in parts])
         tensors = dict(zip([*arrays.float64, *arrays.int32], views, strict=True))
-        return tensors | {name: tensors[name].view(torch.float64) for name in arrays.float64}
+        for name in arrays.float64:
+            tensors[name] = tensors[name].view(torch.float64)
+        return tensors
 
     def to_device(self, host: Tensor) -> Tensor:
         return host

@@ -6,8 +6,7 @@ from launcher.settings.device_defaults import apply_device_defaults
 from launcher.settings.parse import parse
 from launcher.wiring import rank_config
 from launcher.worker import kv_pool
-from server.platforms.cuda.device import CudaDevice
-from server.platforms.device import DeviceOptions
+from server.platforms.device import DeviceOptions, open_device
 from tests.simulator import Simulator
 from tests.support import engine
 from tests.support.manifests import CONFIGS
@@ -47,5 +46,6 @@ def test_preset_fits_its_gpu(tmp_path, preset, shape, gibibytes, least_context):
     config, weights = rank_config(settings, 0, 0), sum(each.nbytes for each in plan.ranks[0])
     with Simulator(memory=int(gibibytes * 2**30)) as gpu:
         gpu.used = 600 << 20  # CUDA's context and libraries
-        tokens = kv_pool.size_pool(plan, config, weights, CudaDevice(DeviceOptions("triton")))
+        device = open_device("cuda", DeviceOptions("torch_native"))
+        tokens = kv_pool.size_pool(plan, config, weights, device)
     assert kv_pool.fit_context(plan, config, tokens) >= least_context

@@ -1,8 +1,8 @@
 """The canary: a short prompt that reads every dense weight, run eagerly and through each graph.
 
-No distance between logits can tell stale weights from noise: summing in another order can move a
-token's logits further than a fine-tune does. So staleness is left to the checks that have no
-tolerance: a placeholder gives NaN, and the identity check covers each address in a graph.
+Comparing logits cannot detect stale weights, because summing in another order can change a token's
+logits more than a fine-tune does. Exact checks detect those instead: a placeholder gives NaN, and
+the identity check covers each address in a graph.
 """
 
 from collections.abc import Iterable
@@ -35,7 +35,7 @@ class Canary:
         return self._runner.graphs
 
     def warm_up(self) -> None:
-        """Run the first layers, which load every kernel but those for later experts or windows."""
+        """Run the first layers to load their kernels. Later experts or windows may need more."""
         for batch in self._eager_steps():
             self._runner.model(batch, self._runner.caches[: self._depth])
 

@@ -7,7 +7,7 @@ import torch
 
 from launcher.checkpoint.plan import LoadPlan
 from launcher.worker.verification.verify import check_finite
-from launcher.worker.weights.commit import OnProgress, ProgressCounter, Transfer, transfers
+from launcher.worker.weights.commit import OnProgress, Transfer, transfers
 from launcher.worker.weights.open_files import OpenFiles
 from launcher.worker.weights.readers import Reader, open_stream_reader, torch_dtype
 from server.layers.parameters import Parameter
@@ -16,12 +16,7 @@ from server.layers.parameters import Parameter
 def scan(plan: LoadPlan, layout: Sequence[Parameter], threads: int, report: OnProgress) -> None:
     reader = open_stream_reader(plan, layout) if plan.stream else Reader(OpenFiles(plan.files))
     dtypes = {parameter.name: torch_dtype(parameter.dtype) for parameter in layout}
-    work = list(transfers(layout))
-    progress = ProgressCounter(work, report)
-    for transfer in reader.for_each(
-        partial(_check, reader, dtypes), work, threads, progress.report
-    ):
-        progress.add(transfer)
+    reader.run(partial(_check, reader, dtypes), list(transfers(layout)), threads, report)
 
 
 def _check(reader: Reader, dtypes: Mapping[str, torch.dtype], transfer: Transfer) -> None:

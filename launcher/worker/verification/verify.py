@@ -56,9 +56,8 @@ def check_finite(transfer: Transfer, values: Tensor, reader: Reader) -> None:
         _check_indices(transfer, values, reader)
         return
     if values.dtype == torch.float8_e4m3fn:  # its two NaNs are the largest signed and unsigned byte
-        finite = bool(
-            values.view(torch.int8).max() < 0x7F and values.view(torch.uint8).max() < 0xFF
-        )
+        signed, unsigned = values.view(torch.int8), values.view(torch.uint8)
+        finite = bool(signed.max() < 0x7F and unsigned.max() < 0xFF)
     else:
         # This is much faster than `isfinite`, and it propagates NaN.
         finite = bool(torch.stack(torch.aminmax(values)).isfinite().all())

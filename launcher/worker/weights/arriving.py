@@ -40,7 +40,7 @@ class ArrivingReader(Reader):
         self._samples: dict[Piece, Tensor] = {}
         self._ended = threading.Event()  # set when the pass has finished or failed
         self._is_complete = False
-        self._reader: int | None = None  # None if the front keeps every range
+        self._reader: int | None = None  # its index in the tracker; None if no range is dropped
         try:
             descriptor = os.open(stream.tracker_path, os.O_RDWR)
         except OSError as error:
@@ -96,7 +96,7 @@ class ArrivingReader(Reader):
             raise CancelledWorkError
 
     def _ranges_of(self, piece: Piece) -> set[int]:
-        """A quantized piece needs its tensors whole, since their rows need not match its own."""
+        """Find the ranges that a piece reads. A quantized piece needs all of its tensors' rows."""
         ranges: set[int] = set()
         for source in (sources := piece.sources):
             rows = piece.rows if len(sources) == 1 else (0, source.shape[0])

@@ -1,4 +1,4 @@
-"""Splits a rank's parameters into transfers, and runs those on threads, for commit and scan."""
+"""Splits a rank's parameters into transfers, which commit and scan run on threads."""
 
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -26,11 +26,6 @@ class Transfer(NamedTuple):
     def height(self) -> int:
         return self.piece.rows[1] - self.piece.rows[0]
 
-    @property
-    def nbytes(self) -> int:
-        """The size in the checkpoint."""
-        return self.piece.nbytes
-
     def part(self, start: int, count: int) -> "Transfer":
         first = self.piece.rows[0] + start
         spans = ((first, min(first + count, self.piece.rows[1])), *self.piece.spans[1:])
@@ -43,19 +38,6 @@ class Transfer(NamedTuple):
 
 
 Work = Callable[[Transfer], None]
-
-
-class ProgressCounter:
-    def __init__(self, work: Iterable[Transfer], on_progress: OnProgress) -> None:
-        self._done, self._total = 0, sum(transfer.nbytes for transfer in work)
-        self._on_progress = on_progress
-
-    def add(self, transfer: Transfer) -> None:
-        self._done += transfer.nbytes
-        self.report()
-
-    def report(self) -> None:
-        self._on_progress(self._done, self._total)
 
 
 def transfers(layout: Iterable[Parameter]) -> Iterator[Transfer]:

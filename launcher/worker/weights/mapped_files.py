@@ -15,7 +15,7 @@ from server.layers.parameters import ITEMSIZE, MATRICES, Parameter, Piece, Span
 from server.platforms.host_memory import Region
 
 _COPY_BYTES = 32 << 20  # a multiple of the huge page
-_SMALL_GAP = 1 << 16  # mapping it too costs less than another mapping
+_SMALL_GAP = 1 << 16  # mapping a gap this small costs less than a second mapping
 
 
 class MappedFiles:
@@ -63,7 +63,7 @@ class MappedFiles:
             for start, stop in pairwise((first, *cuts, last)):
                 self._regions[file].replace(start, stop, partial(_read_pages, files, file, start))
                 yield stop - start
-        with self._lock:  # a step's check must not see what the waiting writer does next
+        with self._lock:  # so that no step checks the files once a writer may change them
             files.check_unchanged()
             self._files = None
         files.end_leases()
@@ -89,7 +89,7 @@ def _read_pages(files: OpenFiles, file: int, start: int, pages: memoryview) -> N
 
 
 def _is_mappable(parameter: Parameter) -> bool:
-    """The kernels accept a matrix in several blocks, but a vector only in one."""
+    """Check that no piece needs converting. Only a matrix may be mapped in several blocks."""
     return (parameter.kind in MATRICES or len(parameter.pieces) == 1) and all(
         is_verbatim(piece, torch_dtype(parameter.dtype))
         and piece.source.offset % ITEMSIZE[parameter.dtype] == 0

@@ -19,10 +19,9 @@ class OpenFiles:
         self.descriptors: list[int] = []
         self._leased: set[int] = set()
         for index, file in enumerate(files):
+            path = self._staging_paths.get(index, file.path)
             try:
-                self.descriptors.append(
-                    os.open(self._staging_paths.get(index, file.path), os.O_RDONLY)
-                )
+                self.descriptors.append(os.open(path, os.O_RDONLY))
             except OSError as error:
                 raise LaunchError(f"Cannot read {file.path}: {error.strerror}.") from error
         self.check_unchanged()
@@ -43,14 +42,14 @@ class OpenFiles:
                 continue
             status = os.fstat(descriptor)
             changed = (status.st_size, status.st_mtime_ns) != (file.size, file.mtime_ns)
-            if changed and not self._keeps_writers_out(descriptor):  # as with `touch`
+            if changed and not self._keeps_writers_out(descriptor):  # `touch` changes only the time
                 raise LaunchError(
                     f"{file.path} changed while its weights were in use. "
                     "Write a new checkpoint to a new folder, or rename its files into place."
                 )
 
     def take_leases(self) -> float:
-        """Make writers wait. Return for how many seconds, or 0 if any file has no lease.
+        """Block writers. Return the seconds for which a lease holds one, or 0 if one is missing.
 
         The kernel grants a lease only to the file's owner, on a local file system, and while no
         one has the file open for writing.

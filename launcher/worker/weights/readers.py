@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from launcher.checkpoint.plan import LoadPlan
-from launcher.worker.weights.commit import Transfer, Work, commit_pool
+from launcher.worker.weights.commit import OnProgress, Transfer, Work, commit_pool
 from launcher.worker.weights.open_files import OpenFiles
 from server.errors import LaunchError
 from server.layers.parameters import ITEMSIZE, Parameter, Piece, Scale, Source, Span, row_major
@@ -43,12 +43,27 @@ def is_verbatim(piece: Piece, dtype: torch.dtype) -> bool:
 
 
 class Reader:
-    """Uses plain reads."""
+    """Reads with `pread`. Subclasses get the bytes in other ways."""
 
     def __init__(self, files: OpenFiles) -> None:
         self.files = files
 
-    def batches(self, work: list[Transfer]) -> list[list[Transfer]]:
+    def run(
+        self, work: Work, items: list[Transfer], threads: int, report: OnProgress
+    ) -> list[Transfer]:
+        """Run `work` on each transfer while reporting progress, and return those that finished."""
+        finished, done, total = [], 0, sum(transfer.piece.nbytes for transfer in items)
+
+        def report_now() -> None:
+            report(done, total)
+
+        for transfer in self.for_each(work, items, threads, report_now):
+            finished.append(transfer)
+            done += transfer.piece.nbytes
+            report_now()
+        return finished
+
+    def _batches(self, work: list[Transfer]) -> list[list[Transfer]]:
         """Group the transfers. Each group finishes before the next begins."""
         return [work]
 
@@ -60,7 +75,7 @@ class Reader:
         The first failure cancels the rest. `on_wait` is called while bytes are still being
         downloaded, and may raise to end the wait.
         """
-        for batch in self.batches(items):
+        for batch in self._batches(items):
             with commit_pool(threads) as pool:
                 yield from pool.map(partial(_run, work), batch)
 
@@ -136,7 +151,7 @@ class FastSafetensorsReader(Reader):
         self._lock = threading.Lock()
         self._loaded: tuple[int, Any] | None = None
 
-    def batches(self, work: list[Transfer]) -> list[list[Transfer]]:
+    def _batches(self, work: list[Transfer]) -> list[list[Transfer]]:
         files = range(len(self.files.files))
         return [[item for item in work if item.piece.source.file == file] for file in files]
 

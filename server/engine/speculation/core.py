@@ -20,7 +20,7 @@ from server.engine.sequence import Sequence
 from server.engine.speculation.estimates import StepCost
 
 _RECENT_STEPS = 64  # the gauges average over about this many
-_RUN_AHEAD_GAIN = 1.05  # an estimate of the speed that a step with drafts gives up
+_RUN_AHEAD_GAIN = 1.05  # the estimated speedup from running ahead, which drafts prevent
 
 
 class DecodeLoad(NamedTuple):
@@ -88,10 +88,8 @@ class SpeculativeCore(EngineCore):
     def _step_with_drafts(self, load: DecodeLoad, lengths: list[int]) -> list[Output]:
         outputs, scheduler = self.finish() or [], self.scheduler
         lengths = [
-            scheduler.reserve_draft_pages(seq, length)
-            if length and scheduler.is_running(seq)
-            else 0
-            for seq, length in zip(load.sequences, lengths, strict=True)
+            scheduler.reserve_draft_pages(sequence, length) if length else 0
+            for sequence, length in zip(load.sequences, lengths, strict=True)
         ]
         drafts = zip(load.sequences, self._drafter.draft(load, lengths), strict=True)
         verified = [(sequence, draft, len(sequence.tokens)) for sequence, draft in drafts if draft]

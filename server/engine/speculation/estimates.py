@@ -49,8 +49,7 @@ class StepCost:
 
     def add(self, rows: int, seconds: float) -> None:
         added_rows = rows - self._last[0]
-        if seconds > (limit := 2 * self.estimate(rows)):
-            seconds = limit
+        seconds = min(seconds, 2 * self.estimate(rows))
         expected, bound = self.per_row * added_rows, _MAX_DEVIATION * max(seconds, self._last[1])
         added_seconds = expected + min(max(seconds - self._last[1] - expected, -bound), bound)
         decay = 0.98 if added_rows else 0.998  # without data, drift back to the prior

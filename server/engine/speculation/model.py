@@ -43,7 +43,7 @@ class DraftModel(NamedTuple):
 
 @dataclass
 class _DraftProgress:
-    num_starts: int  # the sequence's, since a preemption takes away its pages
+    num_starts: int  # if the sequence's count differs, it was preempted and lost its pages
     rate: HitRate
     num_computed: int  # positions that the draft model has run with known tokens
     state_pair: int | None = None
@@ -61,10 +61,8 @@ class ModelDrafter:
     ) -> None:
         self._model, self._launch, self._clock = model, executor.launch_draft, clock
         self._max_tokens, self._chunked_prefill_size = max_tokens, chunked_prefill_size
-        self._pacer, self._rate = (
-            DraftPacer(model.relative_cost),
-            HitRate(_PRIOR_HIT_RATE, memory=128),
-        )
+        self._pacer = DraftPacer(model.relative_cost)
+        self._rate = HitRate(_PRIOR_HIT_RATE, memory=128)
         self._progress: WeakKeyDictionary[Sequence, _DraftProgress] = WeakKeyDictionary()
         self._complete_pages: dict[int, bytes] = {}  # each full draft page's prefix hash
 
@@ -114,7 +112,7 @@ class ModelDrafter:
         return known
 
     def _cached_pages(self, sequence: Sequence) -> int:
-        """Count the leading pages that the draft model need not run. It keeps no snapshots."""
+        """Count the leading pages that the draft model has run. A recurrent one reuses none."""
         limit = 0 if self._model.state_pairs else (self._runnable_length(sequence) - 1) // PAGE_SIZE
         for number, page in enumerate(sequence.pages[:limit]):
             if self._complete_pages.get(page) != sequence.prefix_hash(number + 1):
@@ -126,7 +124,7 @@ class ModelDrafter:
 
     def _candidate(self, sequence: Sequence, progress: _DraftProgress) -> Candidate:
         has_states = not self._model.state_pairs or progress.state_pair is not None
-        max_tokens = min(self._max_tokens, sequence.tokens_left - 1) * has_states
+        max_tokens = min(self._max_tokens, sequence.tokens_left - 1) if has_states else 0
         missed = self._runnable_length(sequence) - progress.num_computed
         # Assume that a reply will go on for as long as it already has.
         generated = len(sequence.tokens) - len(sequence.request.prompt)
@@ -162,9 +160,8 @@ class ModelDrafter:
             state_slot = RESERVED_STATES + STATES_PER_SEQUENCE * progress.state_pair
             read = state_slot if first else EMPTY_STATE
             read = PREVIOUS_ROW if first > progress.num_computed else read
-            state = StateSlots(
-                read, ((end - first - 1, state_slot),) * (is_last or end > first + 1)
-            )
+            stores_state = is_last or end > first + 1
+            state = StateSlots(read, ((end - first - 1, state_slot),) if stores_state else ())
         tokens, pages = sequence.tokens[first + shift : end + shift], sequence.take_new_pages()
         return Row(tokens, first, pages, sequence.request_index, is_last, state=state)
 

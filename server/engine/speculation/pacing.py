@@ -26,9 +26,7 @@ class DraftPacer:
 
     def plan(self, load: DecodeLoad, candidates: list[Candidate]) -> list[int]:
         seconds, count = load.cost.estimate(len(candidates)), len(candidates)
-        per_prefilled = (
-            self._per_prefilled or self._relative_cost * load.cost.estimate(1) / _PREFILL_ROWS
-        )
+        per_prefilled = self._per_prefilled or self._pass_seconds(load, 1) / _PREFILL_ROWS
         lengths, gain = self._lengths(load, candidates)
         saved_per_token = seconds / count * (1 - 1 / gain)
         worthwhile = [  # catching up must cost less than the rest of the reply saves
@@ -41,13 +39,13 @@ class DraftPacer:
             lengths, gain = self._lengths(load, worthwhile)
         if gain > max(_MIN_GAIN, load.min_gain):
             return lengths
+        # Drafts do not pay off. Probe now and then with the sequence that is the least behind.
         lengths = [0] * count
         if able := [(c.behind, index) for index, c in enumerate(candidates) if c.max_tokens]:
             behind, index = min(able)
             length = min(_PROBED_TOKENS, candidates[index].max_tokens, load.spare_rows)
-            price = behind * per_prefilled + length * (
-                self._pass_seconds(load, 1) + load.cost.per_row
-            )
+            per_token = self._pass_seconds(load, 1) + load.cost.per_row
+            price = behind * per_prefilled + length * per_token
             self._credit = price if self._credit is None else self._credit
             self._credit += seconds * _PROBING_SHARE
             if self._credit >= price:

@@ -48,9 +48,8 @@ class CpuDevice(TorchBackedDevice):
         self._stream = Stream(library, threads) if library else None
         if self._stream is not None:
             self.group = StreamGroup(options.rank, options.tp_size, self._stream)
-            self.notes.append(
-                f"Kernels: {self._stream.library.instruction_set}; threads: {threads}"
-            )
+            instruction_set = self._stream.library.instruction_set
+            self.notes.append(f"Kernels: {instruction_set}; threads: {threads}")
         else:
             self.group = TorchProcessGroup(options.rank, options.tp_size, self.torch_device)
             self.warnings.append(

@@ -11,6 +11,7 @@ from server.core.config import ExpertsConfig
 from server.core.forward_batch import ForwardBatch
 from server.core.kernels import AddLora, Blocks, HybridKernels, Kernels, Norm, PagedAttention, Rope
 from server.platforms.cpu.experts import NativeExperts
+from server.platforms.cpu.hybrid import NativeHybrid
 from server.platforms.cpu.stream import DTYPES, Argument, Stream
 from server.platforms.torch_ops.attention import SdpaAttention
 
@@ -67,8 +68,6 @@ class NativeKernels(Kernels):
         return NativeExperts(self._stream, config, gate_up, down)
 
     def hybrid(self) -> HybridKernels:
-        from server.platforms.cpu.hybrid import NativeHybrid
-
         return NativeHybrid(self._stream, self._matmul_dtype)
 
     def lora(self, adapter_slots: Tensor) -> AddLora:

@@ -44,9 +44,8 @@ class _PackedTable(AddressTable):
         self.tensors = tuple(t for matrix in matrices for t in matrix[1:] if t is not None)
         assert all(tensor.is_contiguous() for tensor in self.tensors)
         self._k_block = min(map(_k_block, matrices))
-        self._table = np.array(
-            [_struct_fields(matrix, self._k_block) for matrix in matrices], np.int64
-        )
+        fields = [_struct_fields(matrix, self._k_block) for matrix in matrices]
+        self._table = np.array(fields, np.int64)
         self._uses_digits = matrices[0].packing.layout != "fp8" and matrices[0].indices is None
         self.count, self.height = len(matrices), matrices[0].packing.height
 

@@ -29,18 +29,19 @@ _RUNTIME_BYTES = 1 << 30  # graphs, loaded kernels and cuBLAS's workspaces
 
 
 def open_device(options: DeviceOptions) -> TorchBackedDevice:
-    device = CudaDevice(options)
-    requirements.check_gpus(options, device.torch_device)
-    if options.attention_backend == "triton":
-        requirements.check_triton()
-        from server.platforms.cuda.kernel_cache import use_write_once_cache
-
-        use_write_once_cache()
-        internals.hash_triton_in_background()
-    else:
+    gpu = torch.device("cuda", options.base_gpu_id + options.local_rank)
+    requirements.check_gpus(options, gpu)
+    if options.attention_backend != "triton":
         # From Hopper on SDPA prefers cuDNN, which builds a plan for each new length of history.
         torch.backends.cuda.enable_cudnn_sdp(False)
-    return device
+        return CudaDevice(options, gpu, TorchKernels())
+    requirements.check_triton()
+    internals.hash_triton_in_background()
+    from server.platforms.cuda import kernel_cache, triton_kernels
+
+    kernel_cache.use_write_once_cache()
+    capability = torch.cuda.get_device_capability(gpu)
+    return CudaDevice(options, gpu, triton_kernels.TritonKernels(capability))
 
 
 class _PinnedReadBack(TorchReadBack):
@@ -61,9 +62,9 @@ class CudaDevice(TorchBackedDevice):
     shares_cores = False
     is_asynchronous = True
 
-    def __init__(self, options: DeviceOptions) -> None:
+    def __init__(self, options: DeviceOptions, gpu: torch.device, kernels: Kernels) -> None:
         super().__init__()
-        self.torch_device = torch.device("cuda", options.base_gpu_id + options.local_rank)
+        self.torch_device, self._kernels = gpu, kernels
         self.group = TorchProcessGroup(options.rank, options.tp_size, self.torch_device)
         self._triton = options.attention_backend == "triton"
         self._dequantizes = options.dequantize
@@ -72,11 +73,7 @@ class CudaDevice(TorchBackedDevice):
         self._recorders: WeakSet[CudaRecorder] = WeakSet()
 
     def kernels(self, dtype: torch.dtype) -> Kernels:
-        if not self._triton:
-            return TorchKernels()
-        from server.platforms.cuda.triton_kernels import TritonKernels
-
-        return TritonKernels(torch.cuda.get_device_capability(self.torch_device))
+        return self._kernels
 
     def quantized_kernels(self, method: str) -> Any:
         if self._dequantizes:

@@ -39,9 +39,8 @@ class Fp8Kernels:
         if height % 16 or width % (4 * BLOCK if scaling == "block" else 16):
             return False
         if (key := (scaling, parameter.shape, parameter.dtype)) not in self._supported:
-            self._supported[key] = self._probe(
-                scaling, height, width, getattr(torch, parameter.dtype)
-            )
+            dtype = getattr(torch, parameter.dtype)
+            self._supported[key] = self._probe(scaling, height, width, dtype)
         return self._supported[key]
 
     def matmul(self, x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
