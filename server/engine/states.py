@@ -34,7 +34,7 @@ class StatePool:
     """
 
     def __init__(self, size: int, *, snapshots: bool) -> None:
-        self.size, self._takes_snapshots = size, snapshots
+        self._takes_snapshots = snapshots
         # A stack, so that a light load touches little memory.
         self._free = list(reversed(range(RESERVED_STATES, RESERVED_STATES + size)))
         self._ref_counts: Counter[int] = Counter()
