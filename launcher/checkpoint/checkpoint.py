@@ -125,8 +125,8 @@ class Checkpoint:
             except OSError as error:
                 change = f"has vanished ({error.strerror})"
             raise LaunchError(
-                f"{file.path} {change} since its header was read. Start again once the files are "
-                "complete, and write new weights to a new folder."
+                f"{file.path} {change} since its header was read. Write new weights to a new "
+                "folder, and load them only once they are complete."
             )
 
     def locate_files(self) -> None:

@@ -10,7 +10,8 @@ from launcher.checkpoint.formats.selection import GATHER_REMEDY
 from launcher.checkpoint.plan import StoredTensor, WeightFile
 from server.errors import LaunchError
 from server.layers.parameters import ITEMSIZE, Source, row_major
-from server.layers.quantization import quant_method, unsupported_type
+from server.layers.quantization.method import unsupported_type
+from server.layers.quantization.registry import quant_method
 
 logger = logging.getLogger(__name__)
 

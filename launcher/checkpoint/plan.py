@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from server.core.config import DType, ModelConfig
 from server.layers.parameters import ITEMSIZE, Parameter, Span
-from server.layers.quantization import QuantConfig
+from server.layers.quantization.method import QuantConfig
 from server.models.spec import ModelSpec
 
 Format = Literal["safetensors", "fastsafetensors", "pt", "npcache", "mistral", "dummy"]

@@ -12,7 +12,7 @@ from launcher.checkpoint.plan import Draft, Format, LoadPlan, WeightFile
 from server.core.config import DType, ModelConfig
 from server.errors import LaunchError
 from server.layers.parameters import Parameter, ParameterSpec, Piece, Source, row_major
-from server.layers.quantization import quant_method
+from server.layers.quantization.registry import quant_method
 from server.models.family import find_family
 from server.models.spec import EMBEDDING, HEAD, MTP, ModelSpec, mtp_config
 

@@ -8,7 +8,7 @@ from launcher.checkpoint.planner import make_dummy_plan
 from launcher.checkpoint.prefetch import planned_ranges
 from launcher.checkpoint.snapshot import Snapshot
 from launcher.host import format_bytes
-from server.layers.quantization import quant_method
+from server.layers.quantization.registry import quant_method
 from server.models.spec import MTP
 
 

@@ -182,7 +182,7 @@ class Leader(MultiNode):
                     if run.id == message.run:
                         run.record(member, message)
             case messages.DrainRequest() if not self._is_closing:
-                logger.info("%s was asked to stop, so all the nodes do", member)
+                logger.info("%s was asked to stop, so all nodes are stopping", member)
                 self._stop()
             case messages.Shutdown(error):
                 member.has_left = True
@@ -202,7 +202,7 @@ class Leader(MultiNode):
         if mismatch := describe_mismatch(str(member), self._facts, member.hello.facts):
             self._node.fail(LaunchError(mismatch))
             return
-        logger.info("%s has come: %d of %d", member, len(self._members) + 1, self._config.count)
+        logger.info("%s has joined (%d of %d)", member, len(self._members) + 1, self._config.count)
         if self._early_cancel is not None:
             self._post(member.mailbox, self._early_cancel)
         if not self._missing():

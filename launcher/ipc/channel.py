@@ -43,7 +43,7 @@ class Channel:
         return list(self._deframer.feed(data))
 
 
-class SlotChannel:
+class ModelChannel:
     """Sends messages on behalf of one model."""
 
     def __init__(self, channel: Sender, model_index: int) -> None:

@@ -47,7 +47,7 @@ class IdleTimer:
             self._last_warning = ""
         except LaunchError as error:
             if str(error) != self._last_warning:
-                message = "%s stays loaded, since the ranks hold its only copy: %s"
+                message = "%s stays loaded, since it could not be loaded again: %s"
                 logger.warning(message, model.name, error)
             # A store or a mount may be out of reach only for a while.
             self._last_warning, self._not_before = str(error), host.now() + _RECHECK_SECONDS

@@ -50,7 +50,9 @@ async def update(
     if not model.is_loaded:
         model.versions.accept_update()
         model.loads.retry_at = 0
-        logger.info("The weights of %r will be loaded with the model", model_path)
+        logger.info(
+            "The weights of %r will be loaded on resume or for the next request", model_path
+        )
         return
 
     model.machine.apply(Event.UPDATE)
@@ -103,7 +105,7 @@ async def wake(model: "Model") -> None:
         model.server.cache.release(model, Operation.SLEEP)
         model.machine.apply(Event.GAVE_UP)
         await model.server.cache.wait_for_releases()
-        raise LaunchError(f"{error} The model stays asleep.") from error
+        raise LaunchError(f"{error} The model {model.name} stays asleep.") from error
     model.released_footprint = None
     model.loads.serve()
     logger.info("Awake")

@@ -130,7 +130,7 @@ class ModelLoader:
             await self.runner.call_storage(current.snapshot.check_unchanged)
         except LaunchError as error:
             if work.operation is Operation.RESUME:
-                raise LaunchError(f"{error} To take it as it is now, update the weights.") from None
+                raise LaunchError(f"{error} Update the weights first, and then resume.") from None
             return None  # A load on demand takes the files as they are, as a restart would.
         return current
 

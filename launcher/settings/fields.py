@@ -146,7 +146,7 @@ def _check_models(settings: Settings) -> None:
             raise UsageError("--max-loaded-models needs --models.")
     elif settings.model_path != groups.DEFAULT_MODEL or settings.served_model_name:
         raise UsageError(
-            "--models gives each model's name and path, so it goes with neither --model-path nor "
+            "--models gives each model's name and path, so it cannot be used with --model-path or "
             "--served-model-name."
         )
     elif settings.revision and count > 1:

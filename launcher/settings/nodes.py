@@ -54,8 +54,8 @@ def check(settings: "Settings") -> None:
         )
     if settings.tp_size % settings.nnodes:
         raise UsageError(
-            f"--tp-size counts the ranks of all nodes, so {settings.tp_size} must be a multiple of "
-            f"--nnodes {settings.nnodes}."
+            f"--tp-size ({settings.tp_size}) must be a multiple of --nnodes ({settings.nnodes}), "
+            "since it counts the ranks of all nodes."
         )
     if settings.dist_init_addr:  # One node does not need it, but a template may give it.
         leader_address(settings)

@@ -64,7 +64,7 @@ async def _log_progress(timeline: Timeline) -> None:
         running = (
             f"{span.name} {_describe_bytes(span, now)}".rstrip() for span in timeline.running()
         )
-        logger.info("At %.0f s: %s", now, "; ".join(running))
+        logger.info("After %.0f s, waiting for: %s", now, "; ".join(running))
         interval = min(interval * 1.5, 15)
 
 

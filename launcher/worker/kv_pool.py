@@ -17,7 +17,7 @@ from server.layers.caches import KVCacheSpec, StateSpec
 from server.models.spec import ModelSpec
 
 _RESERVED_TOKENS = RESERVED_PAGES * PAGE_SIZE
-_STATES_PER_REQUEST = 3  # its running state, and snapshots of its prompt and of its reply
+_STATES_PER_REQUEST = 3  # its running state, and saved states of its prompt and of its reply
 _MIN_STATES, _SPARE_STATES = 16, 32
 _MAX_DRAFT_STATES = 64  # a recurrent draft model takes two for each sequence that it drafts for
 

@@ -20,7 +20,7 @@ from server.engine.graphs import DecodeGraphs
 from server.engine.runner import ModelRunner
 from server.errors import LaunchError
 from server.layers.parameters import Parameter
-from server.layers.quantization import quant_method
+from server.layers.quantization.registry import quant_method
 from server.layers.weights import Weights
 from server.models.decoder import Decoder
 
@@ -96,7 +96,7 @@ class LoadedModel:
         context = kv_pool.fit_context(plan, config, kv_tokens)
         self.state_slots = slots = kv_pool.PoolSizes(plan, config).state_slots(kv_tokens)
         if slots:
-            notes.append(f"Recurrent state: {slots} slots, for running requests and snapshots")
+            notes.append(f"Recurrent state: {slots} slots, for running requests and prefixes")
         if config.draft_tokens and plan.config.head != "tokens":
             notes.append("No speculation for this model, since it generates no tokens")
         self.allocation = Allocation(context, kv_tokens, notes)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from launcher.checkpoint.plan import LoadPlan
 from launcher.ipc import messages
-from launcher.ipc.channel import Channel, Sender, SlotChannel
+from launcher.ipc.channel import Channel, ModelChannel, Sender
 from launcher.worker.footprint import measure
 from launcher.worker.loaded_model import LoadedModel, lay_out
 from launcher.worker.stepper import Stepper
@@ -123,7 +123,7 @@ class ModelWorker:
         return AdapterStore()
 
     def _new_stepper(self) -> Stepper:
-        front, *followers = (SlotChannel(to, self.index) for to in (self._front, *self._followers))
+        front, *followers = (ModelChannel(to, self.index) for to in (self._front, *self._followers))
         return Stepper(self._rank, front, followers)
 
     def _measure(self, task: messages.Measure) -> messages.Footprint:

@@ -14,7 +14,7 @@ from server.engine.speculation.model import STATES_PER_SEQUENCE, DraftModel, Mod
 from server.engine.speculation.ngram import NgramDrafter
 from server.engine.speculation.runner import DraftRunner
 from server.layers.parameters import Parameter
-from server.layers.quantization import quant_method
+from server.layers.quantization.registry import quant_method
 from server.layers.weights import Weights
 from server.models.decoder import Decoder
 from server.models.mtp import MtpLayer

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from launcher.ipc.channel import SlotChannel
+from launcher.ipc.channel import ModelChannel
 from launcher.ipc.messages import RankConfig
 from launcher.worker.loaded_model import LoadedModel
 from server.core.config import PAGE_SIZE
@@ -29,7 +29,7 @@ class Stepper:
     This is the core's `Executor`. The core outlives a release, and so holds no runner itself.
     """
 
-    def __init__(self, rank: int, front: SlotChannel, followers: list[SlotChannel]) -> None:
+    def __init__(self, rank: int, front: ModelChannel, followers: list[ModelChannel]) -> None:
         self._rank, self._front, self._followers = rank, front, followers
         self._loaded: LoadedModel | None = None
         self._core: EngineCore | None = None

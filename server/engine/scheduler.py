@@ -48,7 +48,7 @@ class Scheduler:
     ) -> None:
         self.pool = PagePool(pages)
         # Only a model with recurrent layers has state slots.
-        self._states = StatePool(state_slots, snapshots=prefix_cache) if state_slots else None
+        self._states = StatePool(state_slots, saves_states=prefix_cache) if state_slots else None
         self._chunked_prefill_size = chunked_prefill_size
         self._disable_chunked_prefill = disable_chunked_prefill
         self._prefix_cache = prefix_cache

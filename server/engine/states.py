@@ -1,8 +1,8 @@
 """Allocates recurrent state slots for the scheduler, and keeps their part of the prefix cache.
 
 A recurrent layer summarizes a whole prefix in one state, so cached pages are usable only up to a
-*snapshot*: the state at the end of a page. A row reads one state slot, and any of its tokens can
-write another. So taking or using a snapshot copies nothing and splits no chunk. Each draft token
+*saved state*: the state at the end of a page. A row reads one state slot, and any of its tokens can
+write another. So saving or using a state copies nothing and splits no chunk. Each draft token
 writes a state slot, and the next step reads that of the last accepted token.
 """
 
@@ -22,30 +22,30 @@ _REWRITTEN_TOKENS = 8
 @dataclass
 class _SequenceStates:
     own_slot: int
-    latest_slot: int  # what the next row reads: `own_slot`, a snapshot or `EMPTY_STATE`
-    planned: set[int]  # the page counts at which the prompt will take snapshots
-    reply_hash: bytes | None = None  # of its latest snapshot past the prompt; only one is kept
+    latest_slot: int  # what the next row reads: `own_slot`, a saved state or `EMPTY_STATE`
+    planned: set[int]  # the page counts at which the prompt will save states
+    reply_hash: bytes | None = None  # of its latest saved state past the prompt; only one is kept
 
 
 class StatePool:
-    """Each running sequence owns a state slot, and snapshots fill the rest until they are evicted.
+    """Each running sequence owns a state slot, and saved states fill the rest until evicted.
 
-    A state slot is free only if no sequence or row in flight references it, and it is no snapshot.
+    A state slot is free only if no sequence or row in flight references it, and it is not saved.
     """
 
-    def __init__(self, size: int, *, snapshots: bool) -> None:
-        self._takes_snapshots = snapshots
+    def __init__(self, size: int, *, saves_states: bool) -> None:
+        self._saves_states = saves_states
         # A stack, so that a light load touches little memory.
         self._free = list(reversed(range(RESERVED_STATES, RESERVED_STATES + size)))
         self._ref_counts: Counter[int] = Counter()
-        self._snapshots: OrderedDict[bytes, int] = OrderedDict()  # by prefix hash, LRU first
+        self._saved_states: OrderedDict[bytes, int] = OrderedDict()  # by prefix hash, LRU first
         self._hashes: dict[int, bytes] = {}  # by state slot
         self._running: dict[Sequence, _SequenceStates] = {}
 
     def usable_pages(self, sequence: Sequence, cached: int) -> int | None:
-        """Count the cached pages up to the last snapshot. Return None if a later one is coming."""
+        """Count the cached pages up to the last saved state, or None if a later one is due."""
         usable, most = cached, sequence.max_cached_tokens // PAGE_SIZE
-        while usable and sequence.prefix_hash(usable) not in self._snapshots:
+        while usable and sequence.prefix_hash(usable) not in self._saved_states:
             usable -= 1
         is_coming = any(
             usable < pages <= most and other.prefix_hash(pages) == sequence.prefix_hash(pages)
@@ -55,20 +55,20 @@ class StatePool:
         return None if is_coming else usable
 
     def start(self, sequence: Sequence, usable: int, cached: int) -> bool:
-        """Start from the snapshot after `usable` pages. Return False if no state slot is free.
+        """Start from the saved state after `usable` pages. Return False if no state slot is free.
 
-        The sequence will take a snapshot near the end of its prompt, and one where it diverges
+        The sequence will save a state near the end of its prompt, and one where it diverges
         from the `cached` pages.
         """
-        first = self._snapshots[sequence.prefix_hash(usable)] if usable else EMPTY_STATE
+        first = self._saved_states[sequence.prefix_hash(usable)] if usable else EMPTY_STATE
         self._ref_counts[first] += 1
         if (own_slot := self._acquire()) is None:
             self._release_slot(first)
             return False
         if usable:
-            self._snapshots.move_to_end(sequence.prefix_hash(usable))
+            self._saved_states.move_to_end(sequence.prefix_hash(usable))
         near_end = (len(sequence.request.prompt) - _REWRITTEN_TOKENS) // PAGE_SIZE
-        candidates = (cached, near_end) if self._takes_snapshots else ()
+        candidates = (cached, near_end) if self._saves_states else ()
         planned = {pages for pages in candidates if pages > usable}
         self._running[sequence] = _SequenceStates(own_slot, first, planned)
         return True
@@ -78,7 +78,7 @@ class StatePool:
         running, end = self._running[sequence], row.position + len(row.tokens)
         lengths = (pages * PAGE_SIZE for pages in running.planned)
         wanted = {length for length in lengths if row.position < length <= end}
-        if self._takes_snapshots and end > len(sequence.request.prompt) and not end % PAGE_SIZE:
+        if self._saves_states and end > len(sequence.request.prompt) and not end % PAGE_SIZE:
             wanted.add(end)
         writes = {}
         for length in sorted(wanted):
@@ -109,7 +109,7 @@ class StatePool:
         running.latest_slot = slot
 
     def add_to_cache(self, sequence: Sequence, row: Row) -> None:
-        """Offer a finished row's snapshots to later prompts."""
+        """Offer a finished row's saved states to later prompts."""
         assert row.state is not None
         running, computed = self._running[sequence], sequence.num_computed
         running.planned = {pages for pages in running.planned if pages * PAGE_SIZE > computed}
@@ -117,13 +117,13 @@ class StatePool:
             length = row.position + offset + 1
             if slot == running.own_slot or length > computed:
                 continue
-            if length % PAGE_SIZE or not self._takes_snapshots:  # written for a draft token
+            if length % PAGE_SIZE or not self._saves_states:  # written for a draft token
                 continue
-            if (digest := sequence.prefix_hash(length // PAGE_SIZE)) in self._snapshots:
+            if (digest := sequence.prefix_hash(length // PAGE_SIZE)) in self._saved_states:
                 continue
-            self._snapshots[digest], self._hashes[slot] = slot, digest
+            self._saved_states[digest], self._hashes[slot] = slot, digest
             if length > len(sequence.request.prompt):
-                if running.reply_hash and running.reply_hash in self._snapshots:
+                if running.reply_hash and running.reply_hash in self._saved_states:
                     self._evict(running.reply_hash)
                 running.reply_hash = digest
 
@@ -141,12 +141,12 @@ class StatePool:
         self._release_slot(running.own_slot)
 
     def flush(self) -> None:
-        for digest in list(self._snapshots):
+        for digest in list(self._saved_states):
             self._evict(digest)
 
     def _acquire(self) -> int | None:
         if not self._free:
-            idle = (slot for slot in self._snapshots.values() if slot not in self._ref_counts)
+            idle = (slot for slot in self._saved_states.values() if slot not in self._ref_counts)
             if (victim := next(idle, None)) is None:
                 return None
             self._evict(self._hashes[victim])
@@ -161,6 +161,6 @@ class StatePool:
                 self._free.append(slot)
 
     def _evict(self, digest: bytes) -> None:
-        del self._hashes[slot := self._snapshots.pop(digest)]
+        del self._hashes[slot := self._saved_states.pop(digest)]
         if slot not in self._ref_counts:
             self._free.append(slot)

@@ -51,6 +51,8 @@ async def _error_response(request: Request, cause: Exception) -> Response:
     if isinstance(cause, HTTPException):  # Only the router raises one, with 404 or 405.
         route = f"{scope['method']} {scope['raw_path'][:200].decode('ascii')}"
         message = f"There is no route {route}. /docs lists the routes."
+        if allowed := (cause.headers or {}).get("Allow"):
+            message = f"There is no route {route}. That path takes {allowed}."
         error = ApiError(cause.status_code, message, headers=cause.headers)
     else:
         error = to_api_error(cause)

@@ -19,7 +19,7 @@ def plan(tiny_folder):
 
 @pytest.mark.parametrize("asynchronous", [False, True])
 @pytest.mark.parametrize(
-    "seed", [0, 1, 5, *(pytest.param(n, marks=pytest.mark.slow) for n in (2, 3, 4))]
+    "seed", [0, 1, 5, *(pytest.param(n, marks=pytest.mark.exhaustive) for n in (2, 3, 4))]
 )
 def test_random_traffic_on_a_tiny_pool(plan, seed, asynchronous):
     check_random_traffic(plan, seed, asynchronous)

@@ -18,7 +18,10 @@ def plan(tmp_path_factory):
 @pytest.mark.parametrize("asynchronous", [False, True])
 @pytest.mark.parametrize(
     ("seed", "slots"),
-    [(0, 4), *(pytest.param(*p, marks=pytest.mark.slow) for p in enumerate([16, 3, 5, 8, 4], 1))],
+    [
+        (0, 4),
+        *(pytest.param(*p, marks=pytest.mark.exhaustive) for p in enumerate([16, 3, 5, 8, 4], 1)),
+    ],
 )
 def test_random_traffic_with_few_slots(plan, seed, slots, asynchronous):
     scheduler = check_random_traffic(plan, seed, asynchronous, state_slots=slots)

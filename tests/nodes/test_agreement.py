@@ -28,8 +28,8 @@ GROUP = {"nnodes": 2, "tp_size": 2, "dist_init_addr": "10.0.0.1:29500"}
     [
         ({"node_rank": 2}, "--node-rank 2 must be below --nnodes"),
         ({"nnodes": 1, "node_rank": 1}, "--node-rank 1 must be below --nnodes"),
-        ({"tp_size": 3}, "3 must be a multiple of --nnodes 2"),
-        ({"tp_size": 1}, "--tp-size counts the ranks of all nodes"),
+        ({"tp_size": 3}, r"--tp-size \(3\) must be a multiple of --nnodes \(2\)"),
+        ({"tp_size": 1}, "counts the ranks of all nodes"),
         ({"dist_init_addr": None}, "--nnodes needs --dist-init-addr"),
         ({"warm_cache": True}, "--warm-cache does not work with several nodes"),
         *(

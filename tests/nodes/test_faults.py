@@ -61,7 +61,7 @@ def test_a_node_that_never_comes_is_named(impatient, tiny_folder, tmp_path):
         nodes = [
             group.start(n, tiny_folder, env=gate.env if n == impatient else {}) for n in (0, 1)
         ]
-        wait_for(lambda: "has come" in nodes[0].log and nodes[1].startup())
+        wait_for(lambda: "has joined" in nodes[0].log and nodes[1].startup())
         wait_for_phase(nodes[1], "commit")
         wait_for(lambda: all("Waiting for nodes 2, 3" in node.log for node in nodes))
         gate.skip_an_hour()
@@ -145,7 +145,7 @@ def test_a_failed_load_on_one_node_ends_the_start(tiny_folder, tmp_path):
     with Group() as group:
         mode = "--startup-weight-load-mode", "overlap", "--weight-loader-disable-mmap"
         nodes = group.start(0, tiny_folder), group.start(1, tiny_folder, *mode, env=gate.env)
-        wait_for(lambda: "has come" in nodes[0].log)
+        wait_for(lambda: "has joined" in nodes[0].log)
         gate.fail_reads()
         gate.open()
         assert_all_fail(nodes, "Rank 1 failed during commit")
@@ -157,7 +157,7 @@ def test_a_failed_load_on_one_node_ends_the_start(tiny_folder, tmp_path):
 def test_a_stop_during_the_start(signalled, tiny_folder):
     with Group(4) as group:
         nodes = [group.start(n, tiny_folder) for n in (0, 1)]
-        wait_for(lambda: "has come" in nodes[0].log)
+        wait_for(lambda: "has joined" in nodes[0].log)
         for rank in signalled:
             nodes[rank].process.terminate()
         assert [node.process.wait(20) for node in nodes] == [0, 0]

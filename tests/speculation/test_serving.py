@@ -9,7 +9,7 @@ from tests.support.process import ServerProcess, run_command
 from tests.support.serving import ADMIN_FLAGS, admin, metric_value, update
 from tests.support.speculation import ReferenceMtp, answers
 
-slow = pytest.mark.slow
+EXHAUSTIVE = pytest.mark.exhaustive
 # Few tokens are likely, so that a lookup finds matches and a random draft is sometimes right.
 
 
@@ -17,8 +17,8 @@ slow = pytest.mark.slow
     ("algorithm", "ranks"),
     [
         ("NEXTN", 1),
-        *(pytest.param(name, 1, marks=slow) for name in ("NGRAM", "STANDALONE")),
-        *(pytest.param(name, 2, marks=slow) for name in ("NGRAM", "STANDALONE", "NEXTN")),
+        *(pytest.param(name, 1, marks=EXHAUSTIVE) for name in ("NGRAM", "STANDALONE")),
+        *(pytest.param(name, 2, marks=EXHAUSTIVE) for name in ("NGRAM", "STANDALONE", "NEXTN")),
     ],
 )
 def test_a_servers_life(hybrid_folder, tiny_folder, tmp_path, algorithm, ranks):
@@ -44,7 +44,7 @@ def test_a_servers_life(hybrid_folder, tiny_folder, tmp_path, algorithm, ranks):
         assert answers(server) == answers(plain) != first
 
 
-@slow
+@EXHAUSTIVE
 def test_an_update_without_the_mtp_layer_is_refused(hybrid_folder, hybrid, tmp_path):
     with ServerProcess(hybrid_folder, "--draft-model-idx", 0, *ADMIN_FLAGS) as server:
         before = answers(server.wait_ready())
@@ -54,7 +54,7 @@ def test_an_update_without_the_mtp_layer_is_refused(hybrid_folder, hybrid, tmp_p
         assert answers(server) == before
 
 
-@slow
+@EXHAUSTIVE
 @pytest.mark.parametrize("remote", ["model", "draft", "model and draft"])
 def test_from_a_bucket(bucket, hybrid_folder, tiny_folder, remote):
     folders = {"model": hybrid_folder, "draft": tiny_folder}
@@ -67,7 +67,7 @@ def test_from_a_bucket(bucket, hybrid_folder, tiny_folder, remote):
         assert answers(server) == before
 
 
-@slow
+@EXHAUSTIVE
 def test_several_models_share_a_draft(hybrid_folder, tiny_folder):
     models = ["--models", f"a={hybrid_folder}", f"b={tiny_folder}", "--max-loaded-models", 1]
     with ServerProcess(*models, "--speculative-draft-model-path", tiny_folder) as server:
@@ -87,7 +87,7 @@ def test_a_dry_run_shows_the_draft(hybrid_folder, tiny_folder):
     assert re.search(rf"draft model +{tiny_folder}: llama, 2 layers", done.stdout), done.stderr
 
 
-@slow
+@EXHAUSTIVE
 def test_a_real_model_quotes_the_same_with_lookup(smollm2_folder):
     text = "The harbour opens at six, and the first ferry leaves for the islands at half past. " * 3
     with (

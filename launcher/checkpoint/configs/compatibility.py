@@ -4,7 +4,7 @@ from launcher.checkpoint.configs.config import StoredConfig
 from launcher.checkpoint.options import CheckpointOptions
 from server.core.config import ModelConfig, shard
 from server.errors import LaunchError
-from server.layers.quantization import MODULES
+from server.layers.quantization.registry import MODULES
 
 
 def check_options(options: CheckpointOptions, stored: StoredConfig) -> None:

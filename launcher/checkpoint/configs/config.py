@@ -15,7 +15,8 @@ from launcher.checkpoint.formats.mistral import params_as_config
 from server.core.config import ModelConfig, PoolingTask
 from server.errors import LaunchError
 from server.files import parse, read_json, text_model_keys
-from server.layers.quantization import QuantConfig, read_quantization
+from server.layers.quantization.method import QuantConfig
+from server.layers.quantization.registry import read_quantization
 from server.models.family import Family, all_families, find_family
 
 logger = logging.getLogger(__name__)
