@@ -24,13 +24,12 @@ from typing import TYPE_CHECKING
 from launcher import host
 from launcher.caches import cache_variables
 from launcher.ipc.network import open_listener, open_sockets
-from launcher.ipc.spawn import ServerResources, spawn_ranks
+from launcher.ipc.spawn import WHOLE_TORCH, ServerResources, spawn_ranks
 from launcher.settings.device_defaults import apply_device_defaults, device_warnings
 from launcher.settings.fields import Settings, local_ranks
 from launcher.settings.nodes import leader_address
 from launcher.settings.option import flag
 from launcher.signals import Signalled, signals_raise
-from launcher.worker.lean_torch import WHOLE_TORCH
 from server.errors import LaunchError
 from server.platforms import choose_platform
 from server.platforms.platform import Platform

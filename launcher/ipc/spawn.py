@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
+WHOLE_TORCH = "_LAUNCH_SERVER_WHOLE_TORCH"  # a variable that makes a rank import all of torch
 _REAP_SECONDS = 20
 
 

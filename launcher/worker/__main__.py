@@ -10,6 +10,7 @@ import resource
 import signal
 import sys
 
+from launcher.ipc.spawn import WHOLE_TORCH
 from launcher.worker import lean_torch
 
 _PR_SET_PDEATHSIG = 1
@@ -25,12 +26,12 @@ def _tie_life_to_front(front_pid: int) -> None:
 
 
 def _import_torch() -> None:
-    if lean_torch.WHOLE_TORCH not in os.environ:
+    if WHOLE_TORCH not in os.environ:
         try:
             lean_torch.import_torch()
         except Exception as error:
             # Half an import cannot be undone. Starting over costs time, and nothing else.
-            variables = {lean_torch.WHOLE_TORCH: "1", lean_torch.FAILURE: repr(error)[:200]}
+            variables = {WHOLE_TORCH: "1", lean_torch.FAILURE: repr(error)[:200]}
             os.execve(sys.executable, sys.orig_argv, os.environ | variables)
 
 

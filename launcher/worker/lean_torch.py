@@ -12,7 +12,6 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-WHOLE_TORCH = "_LAUNCH_SERVER_WHOLE_TORCH"  # set it to make a rank import all of torch
 FAILURE = "_LAUNCH_SERVER_LEAN_TORCH_FAILURE"  # the error that made a rank do so
 
 # Each module, and the names that `torch/__init__.py` takes from it.

@@ -162,7 +162,7 @@ def test_identity_covers_each_address_in_a_table_of_experts(model, tmp_path):
     experts.down.tensors = real
     loaded.capture()
     loaded.commit(plan, engine.ignore_progress)
-    with pytest.raises(LaunchError, match=f"has held the address {stray.data_ptr():#x}"):
+    with pytest.raises(LaunchError, match=f"uses the address {stray.data_ptr():#x}"):
         loaded.check_storage()
 
 

@@ -109,7 +109,7 @@ def test_4_bit_matrices_of_any_size_share_a_kernel(compile_for):
     assert_fit_tensor_cores(binaries)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
 @pytest.mark.parametrize("kind", ["awq-128", "gptq", "gptq-act-order", "w4a16", "fp8-blocks"])
 def test_each_packed_layout_compiles_for_prefill_and_for_experts(compile_for, capability, kind):

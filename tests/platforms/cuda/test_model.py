@@ -194,7 +194,9 @@ def test_sampling_draws_what_the_cpu_does(gpu, folder, sampling):
         pytest.param("serial", 1, "offload", marks=SLOW),
         pytest.param("stream", 2, "fp8", marks=SLOW),
         pytest.param("stream", 2, "fp8 experts", marks=SLOW),
-        pytest.param("overlap", 1, "interpreter", marks=[SLOW, pytest.mark.timeout(600)]),
+        pytest.param(
+            "overlap", 1, "interpreter", marks=[pytest.mark.exhaustive, pytest.mark.timeout(600)]
+        ),
     ],
 )
 def test_a_server_updates_sleeps_and_wakes(is_real, tmp_path, mode, tp_size, extra):
