@@ -39,3 +39,6 @@ class CheckpointOptions(Struct, frozen=True, kw_only=True):
     draft_model_path: str | None
     lora: LoraOptions | None  # None if the model has no adapter slots
     tp_size: int
+    # Ask the hub or the store for the current version of `model_path`, and fail if it cannot say.
+    refresh: bool = False
+    pinned_commit: str | None = None  # what the last refresh found; it overrides `revision`

@@ -7,6 +7,8 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from launcher.checkpoint.checkpoint import Checkpoint, as_launch_error
 from launcher.checkpoint.configs.compatibility import check_options
 from launcher.checkpoint.configs.config import read_config
@@ -27,7 +29,7 @@ logger = logging.getLogger(__name__)
 def resolve(options: CheckpointOptions) -> Snapshot:
     """Find, check and plan a model and its draft. This blocks.
 
-    A hub model that is cached costs no request, except under --download-only.
+    A hub model that is cached costs no request, except with `refresh` or --download-only.
     """
     if options.load_format == "fastsafetensors" and find_spec("fastsafetensors") is None:
         raise LaunchError(
@@ -39,7 +41,7 @@ def resolve(options: CheckpointOptions) -> Snapshot:
     if options.draft_model_path is None or served.config.head != "tokens":
         return served
     try:
-        draft = resolve(draft_options(options))
+        draft = resolve(replace(draft_options(options), refresh=False, pinned_commit=None))
         check_can_draft(served, draft)
     except LaunchError as error:
         raise LaunchError(f"--speculative-draft-model-path: {error}") from error
@@ -57,10 +59,13 @@ def _resolve_model(options: CheckpointOptions) -> Snapshot:
     repository = open_repository(
         options.model_path,
         options,
-        revision=options.revision,
+        revision=options.revision if options.refresh else options.pinned_commit or options.revision,
+        refresh=options.refresh,
         small_files=MODEL_FILES if has_tokenizer_path else f"{MODEL_FILES}|{TOKENIZER_FILES}",
         is_usable=partial(_has_weights_and_config, options),
     )
+    if options.refresh:  # a reload must find this version, even if the cache names another
+        options = replace(options, refresh=False, pinned_commit=repository.commit)
     config_files = [SmallFiles(repository, MODEL_FILES)]
     selection, config_path = _select(repository, options)
     stored = read_config(config_path, options.config_overrides, dummy=selection.format == "dummy")

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from launcher.checkpoint.options import CheckpointOptions
 from launcher.checkpoint.sources.folder import Repository
 from launcher.checkpoint.sources.hub_cache import CachedRepository, HubCache, is_offline
@@ -30,14 +32,16 @@ def open_repository(
     options: CheckpointOptions,
     *,
     revision: str | None = None,
+    refresh: bool = False,
     small_files: str,
     is_usable: Callable[[Repository], bool],
 ) -> Repository:
     """Open a repository, and make the files that match `small_files` readable in its `folder`.
 
-    The hub is asked only under --download-only, or if the cached copy lacks a small file or fails
-    `is_usable`.
+    The hub is asked only with `refresh` or --download-only, or if the cached copy lacks a small
+    file or fails `is_usable`. With either of those two, an unreachable store is an error.
     """
+    options = replace(options, refresh=refresh or options.download_only)
     if "://" in name:
         check_url(name)
         return _open_remote("bucket", name, options, revision, small_files)
@@ -52,7 +56,7 @@ def open_repository(
     cache, revision = HubCache(name, options.download_dir), revision or "main"
     commit = cache.commit(revision)
     cached = CachedRepository(cache, commit) if commit else None
-    if cached is None or not is_usable(cached) or (options.download_only and not is_offline()):
+    if cached is None or not is_usable(cached) or (options.refresh and not is_offline()):
         _check_online(cache, revision)
         return _open_remote("hub", name, options, revision, small_files)
     if not cached.has_small_files(small_files):

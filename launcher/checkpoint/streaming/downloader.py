@@ -2,7 +2,7 @@
 
 import ctypes
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import TYPE_CHECKING
@@ -68,11 +68,14 @@ class RangeDownloader:
         self._polled_at = self._synced_at = host.now()
         self._stopped = threading.Event()
 
-    def run(self, progress: Progress) -> None:
-        """Download every range, and then publish the files that go into a cache."""
+    def run(self, progress: Progress, on_data: Callable[[], None] = lambda: None) -> None:
+        """Download every range, and then publish the files that go into a cache.
+
+        The download threads call `on_data` whenever they have received bytes.
+        """
         ranges = self.plan.ranges
         progress.total = progress.done + sum(part.stop - part.start for part in ranges)
-        fetch, poll = partial(self._fetch, progress), partial(self._poll, progress)
+        fetch, poll = partial(self._fetch, progress, on_data), partial(self._poll, progress)
         try:
             map_threads(fetch, range(len(ranges)), CONNECTIONS, progress, poll)
         finally:
@@ -92,7 +95,7 @@ class RangeDownloader:
         self.staging.clear()
         del self._tracker, self._tracker_file
 
-    def _fetch(self, progress: Progress, index: int) -> None:
+    def _fetch(self, progress: Progress, on_data: Callable[[], None], index: int) -> None:
         while not self._may_start(index):
             if self._stopped.wait(_POLL_SECONDS):
                 raise CancelledWorkError
@@ -104,6 +107,7 @@ class RangeDownloader:
                 raise CancelledWorkError
             offset += (written := self.staging[part.file].write(offset, content))
             progress.advance(written)
+            on_data()
         self._tracker.mark_downloaded(index)
         self._in_flight.remove(index)
         if self._memory_bytes[index] and self.plan.readers:
@@ -111,7 +115,8 @@ class RangeDownloader:
 
     def _may_start(self, index: int) -> bool:
         fits = self._cumulative_bytes[index] - self._freed_bytes <= self._window
-        return fits or not self.plan.readers or index < self._tracker.wanted
+        # The first range never waits for a reader, because the readers may be waiting for it.
+        return fits or not self.plan.readers or index < max(1, self._tracker.wanted)
 
     def _poll(self, progress: Progress) -> None:
         before, self._polled_at = self._polled_at, host.now()

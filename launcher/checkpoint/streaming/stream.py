@@ -1,7 +1,8 @@
 """A `download` phase that `commit` does not wait for. `WeightSet.open_stream` creates it."""
 
 import asyncio
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -27,6 +28,8 @@ class WeightStream:
         self._weights, self._readers, self._window = weights, readers, window
         self.downloader: Future[RangeDownloader] = Future()  # set once the staging files exist
         self.downloader.set_running_or_notify_cancel()  # so that no cancelled waiter cancels it
+        self._first_data: Future[None] = Future()
+        self._first_data.set_running_or_notify_cancel()
 
     @property
     def is_spent(self) -> bool:
@@ -48,8 +51,16 @@ class WeightStream:
         ) as downloader:
             served.locate_files()  # another launcher may have cached some meanwhile
             self.downloader.set_result(downloader)
-            downloader.run(progress)
+            downloader.run(progress, self._note_data)
         served.locate_files()
+        self._note_data()  # there may have been nothing left to download
+
+    async def wait_for_data(self) -> None:
+        """Wait until the store has sent some weights, or the download has ended without an error.
+
+        If the download fails first, `run` raises, and the caller must cancel this wait.
+        """
+        await asyncio.wrap_future(self._first_data)
 
     async def plan(self) -> LoadPlan:
         """Return the plan for the ranks. Wait while another launcher is filling the same cache."""
@@ -60,3 +71,7 @@ class WeightStream:
     def discard(self) -> None:
         if self.downloader.done():
             self.downloader.result().discard()
+
+    def _note_data(self) -> None:
+        with suppress(InvalidStateError):  # every call but the first
+            self._first_data.set_result(None)

@@ -35,21 +35,25 @@ def open_remote(
         )
     if revision:
         logger.warning("--revision has no effect: %s is in a bucket", name)
-    repository = BucketRepository(url, cache, must_cache=options.download_only)
+    repository = BucketRepository(
+        url, cache, must_cache=options.download_only, refresh=options.refresh
+    )
     repository.preload_small_files(select_small_files(repository.names_in(""), small_files))
     return repository
 
 
 class BucketRepository(RemoteRepository):
-    def __init__(self, url: str, cache: ObjectCache | None, *, must_cache: bool) -> None:
-        """List the prefix. Fall back to the cached listing only if the store is unreachable."""
+    def __init__(
+        self, url: str, cache: ObjectCache | None, *, must_cache: bool, refresh: bool
+    ) -> None:
+        """List the prefix. Without `refresh`, use the cached listing if the store is down."""
         super().__init__(url, cache.root if cache else None, must_cache=must_cache)
         self._store, self._cache = Store(url), cache
         try:
             self._listings = {"": self._store.list()}  # by subfolder
         except StoreError as error:
             self._listings = cache.listings() if cache else {}
-            if must_cache or not (error.is_transient and self._listings):
+            if refresh or not (error.is_transient and self._listings):
                 raise
             logger.warning("Using the cached copy, which may be out of date. %s", error)
         if not self.names():
