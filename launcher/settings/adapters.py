@@ -1,5 +1,6 @@
 """Validates and reads the LoRA flags, for `Settings` and for the wiring."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from launcher.settings.option import as_tuple, flag
@@ -21,10 +22,15 @@ def check(settings: "Settings", models: tuple[str, ...]) -> None:
         name = next(name for name in _TUNING if getattr(settings, name))
         raise UsageError(f"{flag(name)} needs --lora-paths, or --enable-lora to load them later.")
     by_model = listed(settings, models)
-    for name in (name for paths in by_model.values() for name in paths if name in models):
-        raise UsageError(f"--lora-paths gives an adapter the model's name, {name!r}. Rename it.")
+    for paths in by_model.values():
+        check_names(paths, models)
     if (limit := settings.max_loaded_loras) and max(map(len, by_model.values())) > limit:
         raise UsageError(f"--lora-paths has more adapters than --max-loaded-loras {limit} allows.")
+
+
+def check_names(names: Iterable[str], models: tuple[str, ...]) -> None:
+    for name in (name for name in names if name in models):
+        raise UsageError(f"--lora-paths gives an adapter the model's name, {name!r}. Rename it.")
 
 
 def listed(settings: "Settings", models: tuple[str, ...]) -> dict[str, dict[str, str]]:

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from launcher.settings import adapters, groups, nodes
+from launcher.settings import adapters, groups, models, nodes
 from launcher.settings.option import Option, as_tuple, check_value, flag
 from launcher.urls import check_url
 from server.errors import UsageError
@@ -37,7 +37,10 @@ class Settings(
     }
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "models", models.normalize(self.models))
         for setting in fields(self):
+            if setting.name == "models":  # `models.listed` checks it.
+                continue
             value, option = getattr(self, setting.name), setting.metadata["option"]
             if isinstance(value, os.PathLike):
                 value = os.fspath(value)
@@ -52,14 +55,17 @@ class Settings(
         commit_threads(self)
         allowed_origins(self)
         config_overrides(self)
-        _check_urls(self)
-        _check_models(self)
+        entries = models.listed(self.models)
+        _check_urls(self, entries)
+        _check_models(self, len(entries))
         _check_combinations(self)
         _check_speculation(self)
         if self.nnodes > 1 or self.node_rank or self.dist_init_addr:
             nodes.check(self)
         if any(getattr(self, name) for name in groups.AdapterSettings.__annotations__):
-            adapters.check(self, tuple(_listed_models(self)) or model_names(self))
+            adapters.check(self, tuple(entries) or model_names(self))
+        if any(entry.settings for entry in entries.values()):
+            each_model(self)  # This raises if a model's own settings are wrong.
 
 
 def options() -> dict[str, Option]:
@@ -102,37 +108,44 @@ def model_names(settings: Settings) -> tuple[str, ...]:
 
 def each_model(settings: Settings) -> list[Settings]:
     """Return, for each model, the settings of a server that would serve only that model."""
-    paths = _listed_models(settings)
-    changes: dict[str, dict[str, Any]] = {
-        name: {"model_path": path, "served_model_name": name} for name, path in paths.items()
-    }
-    if paths and settings.lora_paths:
-        for name, entries in adapters.entries_by_model(settings, tuple(paths)).items():
-            changes[name] |= {"enable_lora": True, "lora_paths": entries or None}
-    return [
-        replace(settings, models=None, max_loaded_models=None, **change)
-        for change in changes.values()
-    ] or [settings]
+    entries = models.listed(settings.models)
+    shared_adapters = {}
+    if entries and settings.lora_paths:
+        shared_adapters = adapters.entries_by_model(settings, tuple(entries))
+    each = []
+    for name, entry in entries.items():
+        try:
+            model = _one_model(settings, name, entry, shared_adapters.get(name))
+            if model.lora_paths:
+                adapters.check_names(adapters.listed(model, (name,))[name], tuple(entries))
+        except UsageError as error:
+            raise UsageError(f"Model {name!r}: {error}") from None
+        each.append(model)
+    return each or [settings]
 
 
-def _listed_models(settings: Settings) -> dict[str, str]:
-    paths: dict[str, str] = {}
-    for entry in as_tuple(settings.models):
-        name, _, path = entry.partition("=")
-        if not (name.strip() and path.strip()) or "://" in name:
-            raise UsageError(f"--models takes NAME=PATH for each model, not {entry!r}.")
-        if name in paths:
-            raise UsageError(f"--models has two models named {name!r}. Rename one.")
-        paths[name] = path
-    return paths
+def _one_model(
+    shared: Settings, name: str, entry: models.ModelEntry, lora_paths: tuple[str, ...] | None
+) -> Settings:
+    """Apply an entry of --models. `lora_paths` is this model's part of the shared --lora-paths."""
+    changes: dict[str, Any] = {"model_path": entry.path, "served_model_name": name}
+    changes |= {"models": None, "max_loaded_models": None, "lora_paths": lora_paths or None}
+    if shared.lora_paths:
+        changes["enable_lora"] = True
+    for key, value in entry.settings.items():
+        changes[key] = getattr(Settings, key) if value is None else value
+    model = replace(shared, **changes)
+    if lora_paths and "lora_paths" in entry.settings:
+        return replace(model, lora_paths=(*lora_paths, *as_tuple(model.lora_paths)))
+    return model
 
 
-def _check_urls(settings: Settings) -> None:
+def _check_urls(settings: Settings, entries: dict[str, models.ModelEntry]) -> None:
     for value in (
         settings.model_path,
         settings.tokenizer_path,
         settings.speculative_draft_model_path,
-        settings.models,
+        tuple(entry.path for entry in entries.values()),
         settings.lora_paths,
     ):
         for entry in as_tuple(value):
@@ -140,8 +153,8 @@ def _check_urls(settings: Settings) -> None:
                 check_url(url[0])
 
 
-def _check_models(settings: Settings) -> None:
-    if not (count := len(_listed_models(settings))):
+def _check_models(settings: Settings, count: int) -> None:
+    if not count:
         if settings.max_loaded_models:
             raise UsageError("--max-loaded-models needs --models.")
     elif settings.model_path != groups.DEFAULT_MODEL or settings.served_model_name:
@@ -151,8 +164,8 @@ def _check_models(settings: Settings) -> None:
         )
     elif settings.revision and count > 1:
         raise UsageError(
-            "--revision is of one model. Fetch that revision with --download-only, and give "
-            "--models the folder that it prints."
+            "--revision is of one model. In a config file, put revision beside the path in that "
+            "model's entry of models."
         )
 
 

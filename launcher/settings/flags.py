@@ -11,7 +11,7 @@ from typing import Any
 
 from launcher.settings.aliases import read_value, spellings
 from launcher.settings.fields import options
-from launcher.settings.option import Option, flag
+from launcher.settings.option import Option, check_value, flag
 from server.errors import UsageError
 
 # vLLM's short flags.
@@ -78,6 +78,7 @@ class _CommandLine:
             print_and_exit(flag(name))
         if name == "config":
             self.values[name] = self._take_values(typed, Option(str))[0] if text is None else text
+            check_value(typed, Option(str), self.values[name])
             return
         positive = name.removeprefix("no_")
         if name not in self._settings and self._is_switch(positive) and text is None:

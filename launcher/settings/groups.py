@@ -4,7 +4,7 @@ The groups only declare fields, which `Settings` gathers into one dataclass. A d
 group would add over a millisecond before the ranks are spawned.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import Field
 from os import PathLike
 from typing import Any, TypeVar, dataclass_transform
@@ -15,6 +15,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MOST_LOADED_MODELS = 16  # Each model captures graphs on its own CUDA stream, and torch has 32.
 
 T = TypeVar("T")
+_Entry = Mapping[str, object]  # one model's path and its own settings
 
 
 @dataclass_transform(kw_only_default=True, frozen_default=True)
@@ -30,8 +31,11 @@ class ModelSettings:
 
     model_path: str = setting(
         DEFAULT_MODEL, str, "The model: a folder, a hub name, or an s3://, gs:// or az:// prefix.")
-    models: str | tuple[str, ...] | Mapping[str, str | PathLike[str]] | None = setting(
-        None, str, "Serve several models, each given as NAME=PATH and loaded on demand.", many=True)
+    models: str | Sequence[str | _Entry] | Mapping[str, str | PathLike[str] | _Entry] | None = (
+        setting(
+            None, str,
+            "Serve several models, each given as NAME=PATH and loaded on demand. In a config file, "
+            "each may have its own settings.", many=True))
     max_loaded_models: int | None = setting(
         None, int,
         "Keep at most this many of --models loaded, each in an equal share of the memory. By "

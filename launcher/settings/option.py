@@ -20,6 +20,12 @@ class Option(NamedTuple):
     many: bool = False  # whether it also takes a tuple of values
 
 
+class Blank(NamedTuple):
+    """A key or variable that is there without a value, as when a template was not filled in."""
+
+    where: str
+
+
 def setting(default: object, kind: type, help: str, **more: Any) -> Any:
     """Make a dataclass field that carries its `Option`."""
     option = Option(kind, help, **more)

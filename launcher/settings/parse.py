@@ -6,15 +6,23 @@ from typing import Any
 from launcher.settings.aliases import PREFIX, read_value, spellings
 from launcher.settings.fields import Settings, options
 from launcher.settings.flags import from_flags
+from launcher.settings.option import Blank
+from server.errors import UsageError
+
+_CONFIG = PREFIX + "CONFIG"
+_NAMES_A_MODEL = ("model_path", "models", "config")
 
 
 def parse(argv: list[str], environ: Mapping[str, str]) -> Settings:
-    flags, stored = from_flags(argv), {}
-    if path := flags.pop("config", None) or environ.get(PREFIX + "CONFIG"):
+    flags = from_flags(argv)
+    stored: dict[str, Any] = {}
+    if path := flags.pop("config", None) or environ.get(_CONFIG):
         from launcher.settings.config_file import from_file  # PyYAML is slow to import.
 
         stored = from_file(path)
-    return Settings(**stored | _from_variables(environ) | flags)
+    elif path is not None:
+        stored = {"config": Blank(_CONFIG)}
+    return Settings(**_merge(stored, _from_variables(environ), flags))
 
 
 def _from_variables(environ: Mapping[str, str]) -> dict[str, Any]:
@@ -28,4 +36,17 @@ def _from_variables(environ: Mapping[str, str]) -> dict[str, Any]:
         # An empty variable counts as unset, but an empty key is refused: unset opens the API.
         if text or known[name].secret:
             values[name] = read_value(name, alias, known[name], text, variable)
+        elif name in _NAMES_A_MODEL:
+            values.setdefault(name, Blank(variable))
+    return values
+
+
+def _merge(*sources: dict[str, Any]) -> dict[str, Any]:
+    """Let later sources override earlier ones, and refuse a blank that no source fills in."""
+    items = [item for source in sources for item in source.items()]
+    values = {name: value for name, value in items if not isinstance(value, Blank)}
+    has_model = any(name in values for name in _NAMES_A_MODEL)
+    for name, value in items:
+        if not (has_model if name in _NAMES_A_MODEL else name in values):
+            raise UsageError(f"{value.where} has no value. Give it one, or remove it.")
     return values

@@ -104,6 +104,45 @@ def test_a_bad_file_is_explained(config, content, message):
     assert message in str(refusal.value)
 
 
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        *((text, "is empty") for text in ("", "\ufeff\n", "# model: a", "---\n", "null", "{}")),
+        ("model:", "is empty"),
+        ("port: 1\nmodel:", "line 2: model has no value"),
+        ("port: 1\nmodel: null", "line 2: model has no value"),
+        ("port: 1\nmodels:\n#  a: b", "line 2: models has no value"),
+        ("model: ''", "model must be text that is not empty"),
+        ("models: {}", "takes NAME=PATH"),
+        ("model: a\nrevision:", "line 2: revision has no value"),
+        ("model: a\napi-key:", "line 2: api-key has no value"),
+    ],
+)
+def test_a_file_that_was_not_filled_in_is_refused(config, content, message):
+    with pytest.raises(UsageError, match=message):
+        parse(config(content), {})
+
+
+@pytest.mark.parametrize("argv", [[""], ["--model="], ["--models", ""], ["--config", ""]])
+def test_an_empty_flag_does_not_select_the_default_model(argv):
+    with pytest.raises(UsageError, match="not empty"):
+        parse(argv, {})
+
+
+@pytest.mark.parametrize("name", ["MODEL", "MODEL_PATH", "MODELS", "CONFIG"])
+def test_an_empty_variable_does_not_select_the_default_model(name):
+    variables = {f"LAUNCH_SERVER_{name}": ""}
+    with pytest.raises(UsageError, match=f"LAUNCH_SERVER_{name} has no value"):
+        parse([], variables)
+    assert parse(["a"], variables) == Settings(model_path="a")
+
+
+def test_another_source_may_fill_in_a_blank_key(config):
+    file = config("port: 1\nmodel:\napi-key:\nrevision: null")
+    settings = parse([*file, "a"], {"LAUNCH_SERVER_API_KEY": "k"})
+    assert settings == Settings(model_path="a", port=1, api_key="k")
+
+
 @pytest.mark.parametrize("key", ["", "\n"])
 def test_an_empty_key_is_refused_and_does_not_open_the_api(key):
     with pytest.raises(UsageError, match="LAUNCH_SERVER_API_KEY must be text that is not empty"):
