@@ -11,6 +11,8 @@ from server.core.config import Pooling
 
 Logprob = tuple[float, int]  # (log-probability, token id)
 
+_PIECE_BYTES = 256 << 10  # of prompt logprobs in one output; the front stalls while it decodes one
+
 
 class Sampling(Struct, frozen=True, kw_only=True):
     """The front has validated these, so the engine trusts every range and id."""
@@ -90,6 +92,17 @@ class PackedLogprobs(Struct, array_like=True):
         self.top_count = len(scores.top)
         self.rows += struct.pack("=f" + "fi" * self.top_count, scores.logprob, *chain(*scores.top))
 
+    def extend(self, other: "PackedLogprobs") -> None:
+        self.top_count = other.top_count
+        self.rows += other.rows
+
+    def split(self, max_bytes: int) -> Iterator["PackedLogprobs"]:
+        """Yield consecutive pieces, each of whole rows."""
+        row_bytes = 4 + 8 * self.top_count
+        size = max(1, max_bytes // row_bytes) * row_bytes
+        for start in range(0, len(self.rows), size):
+            yield PackedLogprobs(self.top_count, self.rows[start : start + size])
+
     def __len__(self) -> int:
         return len(self.rows) // (4 + 8 * self.top_count)
 
@@ -117,6 +130,8 @@ class Output(Struct, omit_defaults=True, gc=False):
     cached_tokens: int = 0
     prompt_logprobs: PackedLogprobs | None = None
     pooled: bytes = b""  # float32: the prompt's vector, or a classifier's score
+    # A partial output has only a piece of `prompt_logprobs`. All pieces precede the first output.
+    is_partial: bool = False
 
 
 class DraftStats(Struct, frozen=True, array_like=True):
@@ -141,3 +156,13 @@ class StepResult(Struct, frozen=True, tag=True):
 
     outputs: list[Output]
     stats: EngineStats
+
+
+def step_results(outputs: list[Output], stats: EngineStats) -> Iterator[StepResult]:
+    """Yield the messages for one step. Long prompt logprobs move into partial outputs."""
+    for output in outputs:
+        if (logprobs := output.prompt_logprobs) is not None and len(logprobs.rows) > _PIECE_BYTES:
+            output.prompt_logprobs = None
+            for piece in logprobs.split(_PIECE_BYTES):
+                yield StepResult([Output(output.id, prompt_logprobs=piece, is_partial=True)], stats)
+    yield StepResult(outputs, stats)
