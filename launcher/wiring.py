@@ -7,6 +7,8 @@ import os
 from contextlib import AbstractContextManager
 from functools import partial
 
+from msgspec.structs import replace
+
 from launcher import host
 from launcher.caches import cache_dir
 from launcher.checkpoint.options import CheckpointOptions, LoraOptions
@@ -64,7 +66,7 @@ def _make_models(settings: Settings, resources: ServerResources) -> ModelSet:
     else:
         from launcher.cluster.connect import make_node
 
-        group, cluster = make_node(resources, options.ranks, shared_facts(settings))
+        group, cluster = make_node(resources, options.models[0].ranks, shared_facts(settings))
     return ModelSet(options, group, cluster, resources.origin)
 
 
@@ -73,8 +75,8 @@ def run_without_ranks(requested: Settings) -> None:
     from launcher.loading.resolve_only import download_only, dry_run
 
     with logging_for(requested):
-        for settings in each_model(apply_device_defaults(requested)):
-            options = _model_options(settings, _load_options(settings, host.available_memory()))
+        settings = apply_device_defaults(requested)
+        for options in model_set_options(settings, host.available_memory(), 0).models:
             if settings.download_only:
                 download_only(options, settings.log_format)
             else:
@@ -84,18 +86,21 @@ def run_without_ranks(requested: Settings) -> None:
 def model_set_options(
     settings: Settings, host_memory: int, rendezvous_port: int
 ) -> ModelSetOptions:
-    load = _load_options(settings, host_memory)
+    load, models = _load_options(settings, host_memory), each_model(settings)
+    # These are of the whole server, which a model's own settings do not describe.
+    shared = {"has_several_models": len(models) > 1, "node": _node_config(settings)}
     return ModelSetOptions(
-        models=tuple(_model_options(model, load) for model in each_model(settings)),
-        ranks=rank_config(settings, host_memory, rendezvous_port),
+        models=tuple(
+            ModelOptions(
+                name=model_names(model)[0],
+                checkpoint=checkpoint_options(model),
+                load=load,
+                ranks=replace(rank_config(model, host_memory, rendezvous_port), **shared),
+            )
+            for model in models
+        ),
         max_loaded_models=settings.max_loaded_models or MOST_LOADED_MODELS,
         idle_timeout=settings.idle_timeout,
-    )
-
-
-def _model_options(settings: Settings, load: LoadOptions) -> ModelOptions:
-    return ModelOptions(
-        name=model_names(settings)[0], checkpoint=checkpoint_options(settings), load=load
     )
 
 
@@ -109,19 +114,24 @@ def _loads_on_demand(settings: Settings) -> bool:
 
 def shared_facts(settings: Settings) -> Facts:
     """Return the version and the settings that must be the same on every node."""
+    facts = {"launch-server": __version__} | _shared_settings(settings)
+    if settings.models:  # Paths may differ, but the order of the names gives each model its index.
+        models = {model_names(model)[0]: model for model in each_model(settings)}
+        facts["--models"] = " ".join(models)
+        for name, model in models.items():
+            facts |= {f"{key} of {name}": value for key, value in _shared_settings(model).items()}
+    return facts
+
+
+def _shared_settings(settings: Settings) -> dict[str, str]:
     values = {
         name: getattr(settings, name)
         for name, option in fields.options().items()
         if nodes.must_be_shared(name) and not option.secret
     }
-    # Paths may differ, but the order of the names gives each model and adapter its id.
-    models = each_model(settings)
-    if settings.models:
-        values["models"] = " ".join(model_names(model)[0] for model in models)
-    if settings.lora_paths:
-        values["lora_paths"] = "; ".join(" ".join(_lora_options(model).paths) for model in models)
-    flags = {flag(name): str(value) for name, value in values.items() if value is not None}
-    return {"launch-server": __version__} | flags
+    if settings.lora_paths and not settings.models:  # An adapter's id is its place in the list.
+        values["lora_paths"] = " ".join(_lora_options(settings).paths)
+    return {flag(name): str(value) for name, value in values.items() if value is not None}
 
 
 def checkpoint_options(settings: Settings) -> CheckpointOptions:
@@ -223,12 +233,12 @@ def rank_config(settings: Settings, host_memory: int, rendezvous_port: int) -> R
         or settings.scheduling_policy != "fcfs",
         prefix_cache=not settings.disable_radix_cache,
         seed=settings.random_seed,
-        has_several_models=_has_several_models(settings),
-        node=_node_config(settings) if settings.nnodes > 1 else None,
     )
 
 
-def _node_config(settings: Settings) -> NodeConfig:
+def _node_config(settings: Settings) -> NodeConfig | None:
+    if settings.nnodes == 1 or not settings.dist_init_addr:  # A dry run needs no address.
+        return None
     address, port = nodes.leader_address(settings)
     # A follower's mailbox is not named by its rank, which another node may claim too.
     mailbox = f"front/{os.urandom(8).hex()}" if settings.node_rank else LEADER_MAILBOX

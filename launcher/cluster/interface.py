@@ -37,6 +37,7 @@ class Work(Struct, frozen=True, kw_only=True):
     is_loaded: bool = False  # whether the ranks hold the model
     model_path: str = ""  # for CHECK_UPDATE
     weight_version: str | None = None  # for CHECK_UPDATE
+    is_repair: bool = False  # for CHECK_UPDATE: the model cannot be loaded, so any may replace it
     adapter: AdapterSource | None = None  # for LOAD_ADAPTER
     reuse_target: int | None = None  # for UNLOAD: the model that gets the storage and the graphs
 

@@ -35,7 +35,7 @@ class NodeConfig(Struct, frozen=True, kw_only=True):
 
 
 class RankConfig(Struct, frozen=True, kw_only=True):
-    """The settings that a rank needs, with every default filled in."""
+    """The settings that a rank needs for one model, with every default filled in."""
 
     device: str
     attention_backend: str
@@ -70,7 +70,9 @@ class RankConfig(Struct, frozen=True, kw_only=True):
 
 
 class Start(Struct, frozen=True, tag=True):
-    config: RankConfig
+    """Open the device. The models' configs differ only in the settings that belong to a model."""
+
+    configs: list[RankConfig]  # by model index
 
 
 class Join(Struct, frozen=True, tag=True):

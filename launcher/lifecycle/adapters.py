@@ -35,6 +35,17 @@ class ModelAdapters(Adapters):
             raise LaunchError(f"There is no adapter {name!r}. /v1/models lists them.")
         await self._model.run_operation(partial(self._unload, name))
 
+    def unload_rejected(self) -> None:
+        """Unload the adapters that a load has dropped, and refuse the requests held for them."""
+        names = {adapter.id: name for name, adapter in self.by_name.items()}
+        while self.loader.rejected:
+            id, reason = self.loader.rejected.popitem()
+            message = f"The adapter {names.get(id, 'of this request')} was unloaded. {reason}"
+            logger.error("%s", message)
+            self._model.engine.refused_adapters[id] = message
+            if id in names:
+                self._remove(names[id])
+
     async def _load(self, name: str, path: str) -> None:
         if name in self.by_name:
             raise LaunchError(f"An adapter is already named {name!r}. Unload it first.")
@@ -60,6 +71,7 @@ class ModelAdapters(Adapters):
             logger.info("Unloaded the adapter %r", name)
 
     def _drop(self, id: int) -> None:
+        self._model.engine.refused_adapters.pop(id, None)
         self.loader.keep_only(self.loader.sources.keys() - {id})
         if not self._model.machine.has_ended:
             self._model.server.spawn(self._model.ranks.call(DropAdapter(id), Progress()))

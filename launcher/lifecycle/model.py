@@ -9,7 +9,7 @@ import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from launcher import host
 from launcher.cluster.interface import Work
@@ -23,13 +23,15 @@ from launcher.loading.loader import ModelLoader
 from launcher.loading.options import ModelOptions
 from launcher.tasks.timeline import Operation
 from server.errors import LaunchError, UnavailableError
-from server.frontend.lifecycle import ModelReport, ModelStatus, ServedModel
+from server.frontend.lifecycle import LoadedVersion, ModelReport, ModelStatus, ServedModel
 
 if TYPE_CHECKING:
     from launcher.lifecycle.adapters import ModelAdapters
     from launcher.lifecycle.model_set import ModelSet
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _SHUTTING_DOWN = "The server is shutting down."
 
@@ -135,8 +137,10 @@ class Model:
         model_path: str,
         version: str | None = None,
         on_pause: Callable[[], None] = lambda: None,
-    ) -> None:
-        await self.run_operation(partial(operations.update, self, model_path, version, on_pause))
+    ) -> LoadedVersion:
+        return await self.run_operation(
+            partial(operations.update, self, model_path, version, on_pause)
+        )
 
     async def sleep(self) -> None:
         await self.run_operation(partial(operations.sleep, self))
@@ -146,7 +150,7 @@ class Model:
         if self.status in ("unloaded", "failed"):  # It was not asleep, but a resume loads it too.
             await self.load_now()
 
-    async def run_operation(self, operation: Callable[[], Awaitable[None]]) -> None:
+    async def run_operation(self, operation: Callable[[], Awaitable[T]]) -> T:
         """Run an operation in a task of its own, so that no client can leave it half done."""
         task = self.server.spawn(self._take_turn(operation))
         # Reading the exception keeps asyncio from logging it when the client has gone.
@@ -154,9 +158,9 @@ class Model:
         await asyncio.wait([task])
         if self.machine.has_ended:
             raise UnavailableError(self._refusal())
-        task.result()
+        return task.result()
 
-    async def _take_turn(self, operation: Callable[[], Awaitable[None]]) -> None:
+    async def _take_turn(self, operation: Callable[[], Awaitable[T]]) -> T:
         self._pending_operations += 1
         try:
             async with self._operation_lock:
@@ -165,15 +169,15 @@ class Model:
                     await self.loads.wait_for_deferred_work()
                 if not await self.machine.admits_operation():  # A drain may have begun meanwhile.
                     raise UnavailableError(_SHUTTING_DOWN)
-                await self._run_or_fail(operation)
+                return await self._run_or_fail(operation)
         finally:
             self._pending_operations -= 1
             self._idle_timer.postpone()
             self._on_change()
 
-    async def _run_or_fail(self, operation: Callable[[], Awaitable[None]]) -> None:
+    async def _run_or_fail(self, operation: Callable[[], Awaitable[T]]) -> T:
         try:
-            await operation()
+            return await operation()
         except LaunchError as error:
             logger.warning("%s", error)
             raise
@@ -187,7 +191,11 @@ class Model:
         """Run the operation's phases on every node."""
         index, is_loaded = self.ranks.model_index, self.is_loaded
         work = Work(operation=operation, model_index=index, is_loaded=is_loaded, **details)
-        await self.loader.perform(work, self.loads.make_room)
+        try:
+            await self.loader.perform(work, self.loads.make_room)
+        finally:
+            if self.adapters:
+                self.adapters.unload_rejected()
 
     async def ensure_planned(self) -> None:
         """Make the plan of a model that is not loaded, to compare an update or an adapter with."""

@@ -40,7 +40,6 @@ _STATE_PRIORITY: tuple[PublicState, ...] = ("failed", "draining", "ready", "star
 
 class ModelSetOptions(Struct, frozen=True, kw_only=True):
     models: tuple[ModelOptions, ...]  # the first is loaded at the start
-    ranks: messages.RankConfig
     max_loaded_models: int
     idle_timeout: float | None
 
@@ -122,7 +121,7 @@ class ModelSet:
                 raise
 
     async def _start_ranks(self, progress: Progress) -> None:
-        task = messages.Start(self.options.ranks)
+        task = messages.Start([model.ranks for model in self.options.models])
         reply, *_ = await self._models[0].ranks.call(task, progress)
         self._rank_facts = reply.facts
         for note in reply.notes:

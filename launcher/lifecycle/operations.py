@@ -17,6 +17,7 @@ from launcher.tasks.orchestrator import Orchestrator, Phase
 from launcher.tasks.progress import Progress
 from launcher.tasks.timeline import Operation
 from server.errors import LaunchError, UsageError
+from server.frontend.lifecycle import LoadedVersion
 
 if TYPE_CHECKING:
     from launcher.lifecycle.model import Model
@@ -26,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 async def update(
     model: "Model", model_path: str, weight_version: str | None, on_pause: Callable[[], None]
-) -> None:
+) -> LoadedVersion:
     """Replace the model's version. What a failure leaves depends on how far the update has got:
 
     1. The check resolves, fetches and scans the new files. It writes nothing, so if it fails, the
@@ -43,18 +44,36 @@ async def update(
     """
     if not model_path.strip():
         raise UsageError(f"--model-path must be text that is not empty, not {model_path!r}.")
-    await model.ensure_planned()
     await model.perform(
-        Operation.CHECK_UPDATE, model_path=model_path, weight_version=weight_version
+        Operation.CHECK_UPDATE,
+        model_path=model_path,
+        weight_version=weight_version,
+        is_repair=await _is_broken(model),
     )
-    if not model.is_loaded:
+    if model.is_loaded:
+        await _write(model, on_pause)
+        logger.info("Now serving the weights of %r", model_path)
+    else:
         model.versions.accept_update()
         model.loads.retry_at = 0
-        logger.info(
-            "The weights of %r will be loaded on resume or for the next request", model_path
-        )
-        return
+        logger.info("The weights of %r will be loaded on resume or on demand", model_path)
+    version = model.versions.resolved
+    snapshot = version.snapshot
+    return LoadedVersion(version.name, snapshot.commit, snapshot.fingerprint, model.status)
 
+
+async def _is_broken(model: "Model") -> bool:
+    """Return True if the model cannot be loaded, so that an update has nothing to compare with."""
+    if model.versions.must_resolve:
+        return True
+    try:
+        await model.ensure_planned()
+    except LaunchError:
+        return True
+    return False
+
+
+async def _write(model: "Model", on_pause: Callable[[], None]) -> None:
     model.machine.apply(Event.UPDATE)
     on_pause()
     try:
@@ -69,7 +88,6 @@ async def update(
         raise LaunchError(f"{error} The old weights were restored.") from error
     model.versions.accept_update()
     model.loads.serve()
-    logger.info("Now serving the weights of %r", model_path)
 
 
 async def _restore(model: "Model", cause: LaunchError) -> None:

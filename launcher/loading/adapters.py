@@ -1,6 +1,6 @@
 """Reads one model's LoRA adapters into this node's ranks, and verifies them."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 from launcher.checkpoint.adapters.folder import AdapterFolder, open_listed
 from launcher.checkpoint.options import LoraOptions
@@ -15,6 +15,10 @@ from launcher.tasks.progress import Progress
 from server.core.config import ModelConfig
 from server.errors import LaunchError
 
+_OVERFLOWS = (
+    "Its weights are finite, but the logits are not. Check its lora_alpha, or try another --dtype."
+)
+
 
 class AdapterLoader:
     """Invariant: every adapter in `sources` is in the ranks' host memory, or is read by the next
@@ -28,6 +32,8 @@ class AdapterLoader:
         self._base: tuple[ModelConfig, str] | None = None  # the config and dtype that they fit
         self._unread: dict[int, AdapterFolder] = {}
         self._samples: dict[int, Facts] = {}
+        self._listed_ids = frozenset(self.sources)
+        self.rejected: dict[int, str] = {}  # the adapters that a load has dropped, with the reason
 
     @property
     def ids(self) -> tuple[int, ...]:
@@ -53,6 +59,9 @@ class AdapterLoader:
         plan = snapshot.weights.plan
         base = (plan.config, plan.dtype) if plan else (snapshot.config, "")
         is_same_base = base == self._base
+        if not is_same_base:
+            for id in self.sources.keys() - self._listed_ids:
+                self._reject(id, "It was loaded for a base model that has since been replaced.")
         sources = [self.sources[id] for id in (self._unread if is_same_base else self.sources)]
         paths = [(source.name, source.path) for source in sources]
         capacity = self.capacity if is_same_base else None
@@ -72,15 +81,32 @@ class AdapterLoader:
         self.sources[source.id] = source
         await self._read({source.id: folder}, base.plan, progress)
 
-    async def verify(self, ids: Sequence[int], progress: Progress) -> None:
+    async def verify_all(self, progress: Progress, *, is_update: bool) -> None:
+        """Verify every adapter with the weights that were just committed.
+
+        An adapter that was added while the model was not loaded meets the canary only here, and
+        must not take the model down with it. One from --lora-paths does fail the load, and any
+        fails an update, which is then undone.
+        """
+        while source := await self._find_faulty(dict(self.sources), progress):
+            if is_update or source.id in self._listed_ids:
+                raise _canary_error(source)
+            self._reject(source.id, _OVERFLOWS)
+
+    async def verify(self, source: AdapterSource, progress: Progress) -> None:
+        if await self._find_faulty({source.id: source}, progress):
+            raise _canary_error(source)
+
+    async def _find_faulty(
+        self, sources: dict[int, AdapterSource], progress: Progress
+    ) -> AdapterSource | None:
         """Run the canary with each adapter, on the ranks of all nodes."""
-        names = {id: self.sources[id].name for id in ids}
-        reply, *_ = await self._ranks.call(messages.CheckAdapters(list(ids)), progress)
-        if reply.faulty_adapter is not None:
-            raise LaunchError(
-                f"The canary failed for the adapter {names[reply.faulty_adapter]}: its weights are "
-                "finite, but the logits are not. Check its lora_alpha, or try another --dtype."
-            )
+        reply, *_ = await self._ranks.call(messages.CheckAdapters(list(sources)), progress)
+        return None if reply.faulty_adapter is None else sources[reply.faulty_adapter]
+
+    def _reject(self, id: int, reason: str) -> None:
+        self.rejected[id] = reason
+        self.keep_only(self.sources.keys() - {id})
 
     async def _read(
         self, folders: dict[int, AdapterFolder], base: LoadPlan, progress: Progress
@@ -93,3 +119,7 @@ class AdapterLoader:
         finally:
             for folder in folders.values():
                 folder.release()
+
+
+def _canary_error(source: AdapterSource) -> LaunchError:
+    return LaunchError(f"The canary failed for the adapter {source.name}. {_OVERFLOWS}")

@@ -38,7 +38,8 @@ _LOAD: Graph = {
     # On demand only: size the model, and evict others until it fits. A model that is serving is
     # not evicted until the new model's files can be read.
     "measure": ("resolve", "describe", "import", "join"),
-    "room": ("measure", "download", "checksums"),
+    "first_bytes": ("resolve",),
+    "room": ("measure", "download", "first_bytes", "checksums"),
     "allocate": ("resolve", "describe", "import", "room"),  # Make the storage, as placeholders.
     # Several nodes only: wait briefly for the others; compare plans and settle on one pool size.
     "gather": ("allocate", "room"),

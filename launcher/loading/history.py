@@ -32,6 +32,7 @@ class VersionHistory:
         self.mode = options.load.mode  # replaced by the chosen mode, if it is "auto"
         self._options, self._adapters = options, adapters
         self._last_number = 0
+        self._candidate_is_repair = False
 
     @property
     def resolved(self) -> ModelVersion:
@@ -42,7 +43,8 @@ class VersionHistory:
     def accept_update(self) -> None:
         assert self.candidate is not None
         self._make_current(self.candidate)
-        self.candidate = None
+        # A repair may be another model, for which the memory and the adapters must be checked.
+        self.candidate, self.must_resolve = None, self._candidate_is_repair
         self.accepted_updates += 1
 
     def discard_update(self) -> None:
@@ -80,21 +82,24 @@ class VersionHistory:
         return version
 
     async def _resolve_update(self, work: Work) -> ModelVersion:
-        serving = self.resolved
+        serving = None if work.is_repair else self.resolved
         source = replace(  # the server's options, without those that describe the old files
-            serving.snapshot.options,
+            self._options.checkpoint,
             model_path=work.model_path,
             revision=None,
             load_format="auto",
-            dtype=serving.plan.dtype,
+            dtype=serving.plan.dtype if serving else self._options.checkpoint.dtype,
+            refresh=True,
         )
         snapshot = await in_thread(resolve, source)
         name = work.weight_version or str(self._last_number + 1)
         # A trainer may overwrite an update's files, so they are never mapped.
         update = ModelVersion(snapshot, name, is_update=True, plain_reads=True)
-        update.check_can_replace(serving)
-        if work.is_loaded:  # It will be written into the same storage.
-            update.allocation, update.footprint = serving.allocation, serving.footprint
+        self._candidate_is_repair = serving is None
+        if serving is not None:
+            update.check_can_replace(serving)
+            if work.is_loaded:  # It will be written into the same storage.
+                update.allocation, update.footprint = serving.allocation, serving.footprint
         return update
 
     def _name_after(self, old: ModelVersion | None, fingerprint: str) -> str:

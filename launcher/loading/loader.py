@@ -171,9 +171,7 @@ class ModelLoader:
         assert adapters is not None and source is not None
 
         async def verify(progress: Progress) -> None:
-            await run.barrier(
-                "verify", adapters.facts, partial(adapters.verify, [source.id], progress)
-            )
+            await run.barrier("verify", adapters.facts, partial(adapters.verify, source, progress))
 
         async def wait_for_nodes(_: Progress) -> None:
             await run.barrier("nodes", adapters.facts)

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from launcher.checkpoint.options import CheckpointOptions
+from launcher.ipc.messages import RankConfig
 from server.platforms.platform import Platform
 
 
@@ -30,3 +31,4 @@ class ModelOptions(Struct, frozen=True, kw_only=True):
     name: str
     checkpoint: CheckpointOptions
     load: LoadOptions
+    ranks: RankConfig

@@ -96,6 +96,7 @@ class Phases:
             "identify": (has_peers and version.samples is None, Phase("io", self._identify)),
             "adapters": (has_unread_adapters, Phase("io", self._read_adapters, Deadline.PROGRESS)),
             "measure": (measures, Phase("ranks", self._measure)),
+            "first_bytes": (on_demand and streams, Phase("io", self._wait_for_first_bytes)),
             "room": (on_demand, Phase("front", self._room, Deadline.NONE)),
             "allocate": (True, Phase("ranks", self._allocate)),
             "gather": (self._gathers, Phase("front", self._gather)),
@@ -149,6 +150,10 @@ class Phases:
     async def _stream(self, progress: Progress) -> None:
         assert self.version.stream is not None
         await self.version.stream.run(progress)
+
+    async def _wait_for_first_bytes(self, _: Progress) -> None:
+        assert self.version.stream is not None
+        await self.version.stream.wait_for_data()
 
     async def _plan_to_read(self) -> LoadPlan:
         return await self.version.stream.plan() if self.version.stream else self.version.plan
@@ -268,12 +273,13 @@ class Phases:
                 f"The model overflows {self.version.plan.dtype}; try another --dtype."
             )
         if self.adapters:
-            await self.adapters.verify(self.adapters.ids, progress)
+            is_update = self.work.operation is Operation.UPDATE
+            await self.adapters.verify_all(progress, is_update=is_update)
         self.version.deferred_work = next((r.deferred for r in replies if r.deferred), None)
 
     async def _scan(self, progress: Progress) -> None:
-        assert self.previous is not None
-        self.version.check_can_replace(self.previous)  # Pickles have been described by now.
+        if self.previous is not None and not self.work.is_repair:
+            self.version.check_can_replace(self.previous)  # Pickles have been described by now.
         self._consumer = progress
         await self.ranks.call(messages.Scan(await self._plan_to_read()), progress)
 

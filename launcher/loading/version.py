@@ -103,6 +103,7 @@ class ModelVersion:
             "tokenizer_path": self.tokenizer.path,
             "served_model_name": name,
             "commit": self.snapshot.commit,
+            "fingerprint": self.snapshot.fingerprint,
             "weight_version": self.name,
             "is_generation": plan.config.head == "tokens",
             "model_type": plan.config.model_type,

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class Worker:
     """A node's first rank receives from the front, and forwards to the other ranks."""
 
-    _config: messages.RankConfig
+    _configs: list[messages.RankConfig]
     _device: TorchBackedDevice
 
     def __init__(
@@ -74,9 +74,9 @@ class Worker:
 
     def _handle(self, index: int, message: messages.ModelMessage | messages.Cancel) -> None:
         match message:
-            case messages.Command(id, messages.Start(config)):
+            case messages.Command(id, messages.Start(configs)):
                 self._forward(index, message)
-                self._start(id, config)
+                self._start(id, configs)
             case messages.Command(id, messages.Join() as join):
                 self._forward(index, message)
                 self._join(id, join)
@@ -102,8 +102,8 @@ class Worker:
             model.stepper.finish_in_flight()
         self._forward(index, message)
 
-    def _start(self, id: int, config: messages.RankConfig) -> None:
-        self._config = config
+    def _start(self, id: int, configs: list[messages.RankConfig]) -> None:
+        self._configs, config = configs, configs[0]
         options = DeviceOptions(
             config.attention_backend,
             self._rank,
@@ -129,8 +129,9 @@ class Worker:
     def _join(self, id: int, task: messages.Join) -> None:
         from launcher.worker.nodes.collectives import join_group
 
-        assert self._config.node is not None
-        join_group(self._device.group, task, self._config.node.port)
+        node = self._configs[0].node
+        assert node is not None
+        join_group(self._device.group, task, node.port)
         if self._relay is not None and self._rank:
             self._inbox = self._relay.follow_rank_zero(self._front)
         self._front.send(messages.Done(id))
@@ -138,7 +139,12 @@ class Worker:
     def _model(self, index: int) -> ModelWorker:
         if index not in self._models:
             self._models[index] = ModelWorker(
-                index, self._config, self._device, self._front, self._followers, self._models
+                index,
+                self._configs[index],
+                self._device,
+                self._front,
+                self._followers,
+                self._models,
             )
         return self._models[index]
 

@@ -32,6 +32,7 @@ class EngineClient:
     def __init__(self, send: Callable[[Submit | Abort | FlushCache], None]) -> None:
         self.stats = EngineStats()
         self.weight_version = "0"  # changes only while the engine is idle
+        self.refused_adapters: dict[int, str] = {}  # why each was dropped while requests were held
         self.on_idle: Callable[[], None] = lambda: None
         self._send = send
         self._ids = itertools.count()
@@ -54,8 +55,9 @@ class EngineClient:
         """
         message = Submit(id=next(self._ids), prompt=prompt, sampling=sampling, **options)
         self._callbacks[message.id] = callback
-        if self._admission is Admission.REFUSE:
-            refusal = Output(message.id, finish="unavailable", message=self._refusal)
+        if self._admission is Admission.REFUSE or message.adapter in self.refused_adapters:
+            reason = self.refused_adapters.get(message.adapter, self._refusal)
+            refusal = Output(message.id, finish="unavailable", message=reason)
             asyncio.get_running_loop().call_soon(self._deliver, refusal)
         elif self._admission is Admission.HOLD:
             self._held[message.id] = message

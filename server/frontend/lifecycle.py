@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Literal, NotRequired, Protocol, TypedDict
+from typing import TYPE_CHECKING, Literal, NamedTuple, NotRequired, Protocol, TypedDict
 
 if TYPE_CHECKING:
     from server.core.config import PoolingTask
@@ -82,6 +82,15 @@ class ServedModel:
         return self.task is None or self.task.answers is not None
 
 
+class LoadedVersion(NamedTuple):
+    """What an update has loaded."""
+
+    weight_version: str
+    commit: str | None  # of a hub model
+    fingerprint: str  # of the files' names and versions
+    status: ModelStatus  # of the model when the update ended; only a ready one has the weights yet
+
+
 class Lifecycle(Protocol):
     """The server as a whole."""
 
@@ -128,7 +137,7 @@ class ModelLifecycle(Protocol):
 
     async def update_weights(
         self, model_path: str, version: str | None, on_pause: Callable[[], None]
-    ) -> None:
+    ) -> LoadedVersion:
         """Call `on_pause` once the new files have been checked, and new requests are held."""
 
     async def sleep(self) -> None: ...

@@ -1,5 +1,7 @@
 """A model in a bucket, beside one that is serving."""
 
+import asyncio
+
 import pytest
 
 from launcher.checkpoint.sources.bucket import store
@@ -47,3 +49,19 @@ def test_a_download_that_stalls_fails_only_its_own_model(bucket, tiny, tiny_fold
         bucket.proxy.holds = lambda request: False
         wait_for(lambda: post_to_model(server, "b").is_success)
         assert is_from(tiny, ask_model(server, "b"))
+
+
+@on_a_loop
+async def test_a_store_that_sends_no_weights_evicts_nothing(bucket, tiny, tiny_folder, tmp_path):
+    bucket.proxy.holds = lambda request: WEIGHTS in request.path and request.span[1] > HEADER
+    folders = {"a": tiny_folder, "b": bucket.upload(tiny_folder)}
+    async with two_ranks(folders, Faults(tmp_path), max_loaded_models=1) as server:
+        await server.start()
+        a, b = server.models.values()
+        held = asyncio.create_task(assert_model_matches(b, tiny))
+        await until(lambda: b.versions.current and b.versions.current.footprint)
+        await asyncio.sleep(0.2)
+        await assert_model_matches(a, tiny)
+        assert (a.report()["loads"], b.status) == (1, "loading")
+        bucket.proxy.holds = lambda request: False
+        await held
