@@ -33,9 +33,9 @@ from server.core.protocol import (
     EngineStats,
     Output,
     PackedLogprobs,
-    StepResult,
     Submit,
     TokenLogprobs,
+    step_results,
 )
 from server.framing import frame
 from server.frontend import limits
@@ -194,7 +194,8 @@ def run_engine(descriptor):
                 del waiting[id]
         while any(fcntl.ioctl(descriptor, termios.TIOCOUTQ, bytes(4))):
             time.sleep(0.0001)
-        channel.send(StepResult(outputs, EngineStats()))
+        for result in step_results(outputs, EngineStats()):
+            channel.send(result)
 
 
 class Front(asyncio.Protocol):

@@ -29,7 +29,7 @@ def check(settings: "Settings", models: tuple[str, ...]) -> None:
 
 
 def check_names(names: Iterable[str], models: tuple[str, ...]) -> None:
-    for name in (name for name in names if name in models):
+    for name in (name for name in names if name in (*models, "default")):  # It means the base too.
         raise UsageError(f"--lora-paths gives an adapter the model's name, {name!r}. Rename it.")
 
 

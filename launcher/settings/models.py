@@ -21,7 +21,6 @@ PER_MODEL = (
     "json_model_override_args",
     "rope_scaling",
     "quantization",
-    "dequantize",
     "load_format",
     *groups.AdapterSettings.__annotations__,
     *groups.SpeculationSettings.__annotations__,

@@ -10,7 +10,7 @@ from dataclasses import replace
 from server.core.protocol import Output, Sampling
 from server.errors import UnavailableError
 from server.frontend.errors import InvalidRequestError
-from server.frontend.generation import AdmissionControl, Generation, PoolingJob
+from server.frontend.generation import AdmissionControl, Generation, PoolingJob, RidRegistry
 from server.frontend.lifecycle import ModelLifecycle, ServedModel
 from server.frontend.metrics import RequestMetrics
 from server.frontend.offload import TextThreads
@@ -29,11 +29,14 @@ class Frontend:
     can never mix two versions in one reply. Routes see that snapshot as `SequenceState.model`.
     """
 
-    def __init__(self, lifecycle: ModelLifecycle, max_sequences: int, threads: TextThreads) -> None:
+    def __init__(
+        self, lifecycle: ModelLifecycle, max_sequences: int, threads: TextThreads, rids: RidRegistry
+    ) -> None:
         self.admission = AdmissionControl(max_sequences)
         self.metrics = RequestMetrics()
         self.lifecycle = lifecycle
         self._threads = threads
+        self._rids = rids
         self._generations: set[Generation] = set()
         self._adapter = self._name_in_replies = ""
 
@@ -58,10 +61,9 @@ class Frontend:
             generation = Generation(adapted, rid, self.admission, self.metrics)
             self._generations.add(generation)
             try:
-                async with self.lifecycle.use() as model:
-                    named = replace(model, name=self._name_in_replies) if self._adapter else model
-                    await generation.submit(named, AsyncTokenizer(model, self._threads), job)
-                yield generation
+                with self._rids.hold(generation.rids):
+                    await self._submit(generation, job)
+                    yield generation
             finally:
                 self._generations.remove(generation)
                 generation.close()
@@ -99,6 +101,11 @@ class Frontend:
             self.admission.release(1)
         if output.token is None and not output.pooled:
             raise UnavailableError(output.message)
+
+    async def _submit(self, generation: Generation, job: PoolingJob | None) -> None:
+        async with self.lifecycle.use() as model:
+            named = replace(model, name=self._name_in_replies) if self._adapter else model
+            await generation.submit(named, AsyncTokenizer(model, self._threads), job)
 
     def _hold_adapters(
         self, requests: Sequence[GenerationRequest]

@@ -2,8 +2,11 @@
 
 from server.frontend.errors import UnknownModelError
 from server.frontend.frontend import Frontend
+from server.frontend.generation import RidRegistry
 from server.frontend.lifecycle import Lifecycle
 from server.frontend.offload import TextThreads
+
+DEFAULT_NAME = "default"  # SGLang's clients send this to mean the base model.
 
 
 class Frontends:
@@ -12,9 +15,9 @@ class Frontends:
     def __init__(
         self, lifecycle: Lifecycle, max_sequences: int, other_names: tuple[str, ...] = ()
     ) -> None:
-        threads = TextThreads()
+        threads, rids = TextThreads(), RidRegistry()
         self.by_name = {
-            name: Frontend(model, max_sequences, threads)
+            name: Frontend(model, max_sequences, threads, rids)
             for name, model in lifecycle.models.items()
         }
         self.first = next(iter(self.by_name.values()))
@@ -22,15 +25,18 @@ class Frontends:
         self.base_names = (*self.by_name, *other_names)
 
     def pick(self, name: str | None) -> Frontend:
-        """Find a model or an adapter. A single model answers to any name, and None is the first."""
-        if name is not None and name not in self.base_names and (view := self._pick_adapter(name)):
-            return view
-        if name is None or not self.has_several:
+        """Find a model or an adapter. None is the first model.
+
+        A single model answers to any name, unless it has adapter slots. There an unknown name may
+        be a misspelt or lost adapter, whose requests the base model must not answer.
+        """
+        if name is None:
             return self.first
-        if name not in self.by_name:
-            message = f"There is no model {name[:200]!r}. /v1/models lists them."
-            raise UnknownModelError("model", message)
-        return self.by_name[name]
+        if name in self.base_names:
+            return self.by_name.get(name, self.first)
+        if not self.has_several and (name == DEFAULT_NAME or self.first.lifecycle.adapters is None):
+            return self.first
+        return self._pick_adapter(name)
 
     def pick_or_all(self, name: str | None) -> list[Frontend]:
         return list(self.by_name.values()) if name is None else [self.pick(name)]
@@ -39,22 +45,22 @@ class Frontends:
         """Return the name under which replies and /v1/models show an adapter."""
         return f"{base}:{adapter}" if self.has_several else adapter
 
-    def _pick_adapter(self, name: str) -> Frontend | None:
-        """Resolve `BASE:NAME`, or a bare `NAME` that an adapter has or had before its unload."""
+    def _pick_adapter(self, name: str) -> Frontend:
+        """Resolve `BASE:NAME`, or a bare `NAME` that only one model's adapters have had."""
         base, _, adapter = name.rpartition(":")
-        has_base = base in self.base_names
-        if self.has_several and base and not has_base:
-            return None
-        # Without a base, look the adapter up by name. A single model's base may be an alias.
-        owners = [
-            owner
+        owners = {
+            owner: adapters
             for owner, frontend in self.by_name.items()
-            if (adapters := frontend.lifecycle.adapters) is not None
-            and (owner == base or not self.has_several if has_base else adapters.knows(adapter))
-        ]
-        if not (owners and adapter):
-            return None
+            if (adapters := frontend.lifecycle.adapters) is not None and adapters.knows(adapter)
+            if base in ("", owner) or not self.has_several
+        }
         if len(owners) > 1:
             message = f"Several models have an adapter {adapter!r}. Send BASE:NAME."
             raise UnknownModelError("model", message)
-        return self.by_name[owners[0]].with_adapter(adapter, self.adapter_name(owners[0], adapter))
+        for owner, adapters in owners.items():
+            if adapter in adapters.by_name:
+                return self.by_name[owner].with_adapter(adapter, self.adapter_name(owner, adapter))
+        what = "adapter" if owners or base in self.base_names else "model"
+        raise UnknownModelError(
+            "model", f"There is no {what} {name[:200]!r}. /v1/models lists them."
+        )

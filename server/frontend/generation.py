@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Protocol
 
 from server.errors import UnavailableError
@@ -36,6 +37,23 @@ class AdmissionControl:
 
     def release(self, sequences: int) -> None:
         self.sequences -= sequences
+
+
+class RidRegistry:
+    """The ids of all models' unfinished requests. Each is unique, so an abort ends one request."""
+
+    def __init__(self) -> None:
+        self._in_use: set[str] = set()
+
+    @contextmanager
+    def hold(self, rids: set[str]) -> Iterator[None]:
+        for rid in rids & self._in_use:
+            raise InvalidRequestError("rid", f"Another request is using this rid: {rid!r}.")
+        self._in_use |= rids
+        try:
+            yield
+        finally:
+            self._in_use -= rids
 
 
 class PoolingJob(Protocol):
@@ -75,6 +93,10 @@ class Generation:
         self._wake = asyncio.Event()
         self._unfinished = sum(request.params.n for request in requests)
         admission.admit(self._unfinished)
+        # Every id that `abort` responds to.
+        self.rids = {request.rid for request in requests} | ({rid} if rid else set())
+        for request in requests:
+            self.rids.update(map(request.sample_id, range(request.params.n)))
 
     async def submit(
         self, model: ServedModel, tokenizer: AsyncTokenizer, job: PoolingJob | None
@@ -123,6 +145,8 @@ class Generation:
         return list(self.sequences)
 
     def abort(self, rid: str | None, message: str) -> None:
+        if rid is not None and rid not in self.rids:
+            return
         if not self._is_submitted:
             self._early_aborts[rid] = message
         for sequence in self.sequences:

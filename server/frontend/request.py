@@ -102,3 +102,6 @@ class GenerationRequest(Struct, frozen=True, kw_only=True):
     adapter: str = ""  # a name; if empty, the request's model name may select an adapter
     adapter_id: int = 0  # set by the frontend
     pooling: Pooling | None = None  # requests `SequenceState.pooled` instead of tokens
+
+    def sample_id(self, sample_index: int) -> str:
+        return self.rid if self.params.n == 1 else f"{self.rid}_{sample_index}"

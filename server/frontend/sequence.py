@@ -41,7 +41,7 @@ class SequenceState:
         self.prompt = tokenized.prompt
         self.index = index  # within the batch
         self.sample_index = sample_index  # among the prompt's `n` samples
-        self.id = request.rid if params.n == 1 else f"{request.rid}_{sample_index}"
+        self.id = request.sample_id(sample_index)
         self.completion_tokens = 0
         self.cached_tokens = 0
         self.weight_version = model.engine.weight_version
@@ -133,11 +133,15 @@ class SequenceState:
         if (start := self.request.prompt_logprobs_from) is None:
             return events.Started(self._tokenized.echo)
         logprobs, self._prompt_logprobs = self._prompt_logprobs, PackedLogprobs()
-        # A sequence that was aborted before its prefill ended has no logprobs.
+        # A sequence that was aborted before its first output may lack some or all logprobs.
         end = max(start, 1) + len(logprobs)
         return events.Started(self._tokenized.echo, self.prompt[start:end], logprobs)
 
     def _receive(self, output: Output) -> None:
+        if output.is_partial:
+            assert output.prompt_logprobs is not None
+            self._prompt_logprobs.extend(output.prompt_logprobs)
+            return
         if output.finish in ("grammar", "error", "unavailable"):
             self.error = self._error_for(output)
             self._finish(None)

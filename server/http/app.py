@@ -5,6 +5,7 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from server.http.asgi import App, Receive, Scope, Send
+from server.http.auth import has_admin_key
 from server.http.bodies.replies import send_reply
 from server.http.context import ServerContext
 from server.http.errors import EXPECTED_ERRORS, ApiError, to_api_error
@@ -42,7 +43,8 @@ class _Endpoint:
         request = Request(scope, receive)
         parameters = {**request.query_params, **request.path_params}
         handler = await get_handler(self._route)
-        reply = await handler(self._context, await request.body(), parameters)
+        body, is_admin = await request.body(), has_admin_key(scope, self._context.options)
+        reply = await handler(self._context, body, parameters, has_admin_key=is_admin)
         await send_reply(reply, scope["record"], send)
 
 

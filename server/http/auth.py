@@ -16,16 +16,30 @@ def authorize(scope: Scope, options: HttpOptions) -> None:
     if access is Access.ADMIN:
         if options.admin_api_key is None:
             raise ApiError(403, "This route is off. Start the server with --admin-api-key.")
-        _check_key(scope, options.admin_api_key, "admin key")
-    elif access is Access.API and options.api_key is not None:
-        _check_key(scope, options.api_key, "API key")
+        if not has_admin_key(scope, options):
+            raise _wrong_key("admin key")
+    elif access is Access.API_OR_ADMIN and has_admin_key(scope, options):
+        return
+    elif access in (Access.API, Access.API_OR_ADMIN) and not _has_api_key(scope, options):
+        raise _wrong_key("API key")
 
 
-def _check_key(scope: Scope, key: str, name: str) -> None:
+def has_admin_key(scope: Scope, options: HttpOptions) -> bool:
+    return options.admin_api_key is not None and _has_key(scope, options.admin_api_key)
+
+
+def _has_api_key(scope: Scope, options: HttpOptions) -> bool:
+    return options.api_key is None or _has_key(scope, options.api_key)
+
+
+def _has_key(scope: Scope, key: str) -> bool:
     scheme, _, token = header(scope, b"authorization").partition(b" ")
     offered = (token if scheme.lower() == b"bearer" else b"", header(scope, b"x-api-key"))
     expected = os.fsencode(key).strip()  # A Kubernetes Secret made from a file ends in a newline.
-    if not any(value and hmac.compare_digest(value.strip(), expected) for value in offered):
-        raise ApiError(
-            401, f"The {name} is missing or wrong: send `Authorization: Bearer KEY` or `x-api-key`."
-        )
+    return any(value and hmac.compare_digest(value.strip(), expected) for value in offered)
+
+
+def _wrong_key(name: str) -> ApiError:
+    return ApiError(
+        401, f"The {name} is missing or wrong: send `Authorization: Bearer KEY` or `x-api-key`."
+    )

@@ -87,7 +87,8 @@ class LocalClient:
         except (TypeError, ValueError) as error:
             raise ApiError(400, f"{error}.") from None
         handler = await get_handler(ROUTES[path])
-        return msgspec.json.decode(await to_json(await handler(self.context, content, {})))
+        reply = await handler(self.context, content, {}, has_admin_key=True)
+        return msgspec.json.decode(await to_json(reply))
 
 
 def _to_builtin(value: Any) -> object:

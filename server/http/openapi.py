@@ -25,6 +25,7 @@ _JSON = "application/json"
 _SECURITY: dict[Access, list[_Schema]] = {
     Access.PROBE: [],
     Access.API: [{"key": []}, {}],  # The empty entry makes the key optional.
+    Access.API_OR_ADMIN: [{"key": []}, {}],
     Access.ADMIN: [{"key": []}],
 }
 
@@ -58,6 +59,10 @@ def _build_document(version: str) -> _Schema:
         (operation,) = operations.values()
         operation["responses"] = _describe_replies(path, schemas)
         operation["security"] = _SECURITY[ROUTES[path].access]
+        # FastAPI takes the handler's `has_admin_key` argument for a query parameter.
+        parameters = operation.pop("parameters", [])
+        if parameters := [item for item in parameters if item["name"] != "has_admin_key"]:
+            operation["parameters"] = parameters
     return spec
 
 

@@ -20,6 +20,7 @@ class Access(Enum):
     PROBE = auto()  # No key. The gateway answers it without the app, and does not log it.
     PUBLIC = auto()  # No key, because a browser cannot send one until it has the page.
     API = auto()  # --api-key, if the server has one.
+    API_OR_ADMIN = auto()  # As `API`, but the admin key is accepted too, and may allow more.
     ADMIN = auto()  # --admin-api-key. Without that flag the route is off.
 
 
@@ -61,7 +62,7 @@ ROUTES_BY_SECTION = {
         Route("POST", "/detokenize", "protocols.info.detokenize"),
     ),
     "Control": (
-        Route("POST", "/abort_request", "protocols.admin.abort_request"),
+        Route("POST", "/abort_request", "protocols.admin.abort_request", Access.API_OR_ADMIN),
         Route("POST GET", "/flush_cache", "protocols.admin.flush_cache"),
     ),
     "Admin": (
@@ -106,8 +107,9 @@ class Handler:
     """A route's function, with the arguments that its annotations ask for.
 
     The function takes the `ServerContext` first. An argument named `request` gets the validated
-    body, and any other gets the path or query parameter of its name. The function returns a value
-    to send as JSON, a `TextReply` or a `PendingReply`, and raises to send an error.
+    body, and `has_admin_key` says whether the client sent that key. Any other gets the path or
+    query parameter of its name. The function returns a value to send as JSON, a `TextReply` or a
+    `PendingReply`, and raises to send an error.
     """
 
     def __init__(self, function: Callable[..., Awaitable[object]]) -> None:
@@ -117,11 +119,15 @@ class Handler:
         self._parameter_names = annotations.keys() - {"context", "request", "return"}
 
     async def __call__(
-        self, context: ServerContext, body: bytes, parameters: Mapping[str, str]
+        self,
+        context: ServerContext,
+        body: bytes,
+        parameters: Mapping[str, str],
+        *,
+        has_admin_key: bool,
     ) -> object:
-        arguments: dict[str, Any] = {
-            name: parameters[name] for name in self._parameter_names if name in parameters
-        }
+        values: dict[str, Any] = {**parameters, "has_admin_key": has_admin_key}
+        arguments = {name: values[name] for name in self._parameter_names if name in values}
         if self.body_schema is not None:
             arguments["request"] = await self.body_schema.from_json(body or b"{}")
         return await self.function(context, **arguments)

@@ -77,7 +77,7 @@ def test_a_hybrid_on_two_ranks_loads_one_among_running_requests(tmp_path, place)
         wait_for(lambda: metrics(server.http)["requests_running"])
         assert load_adapter(server, "mine", mine.folder).is_success
         assert_serves(server, {"mine": mine.model, None: base})
-        server.http.post("/abort_request", json={"abort_all": True})
+        admin(server, "/abort_request", abort_all=True)
         assert_from(base, running.result().json())
 
 
@@ -88,10 +88,41 @@ def test_a_prefix_is_cached_for_its_own_adapter_alone(server):
 
 @pytest.mark.parametrize(
     ("name", "adapter"),
-    [("all", "all"), ("base:head", "head"), ("any:head", "head"), ("base", None), ("gpt:7b", None)],
+    [
+        ("all", "all"),
+        ("base:head", "head"),
+        ("any:head", "head"),
+        ("base", None),
+        ("default", None),
+    ],
 )
 def test_the_models_name_selects_one(server, models, name, adapter):
     assert_from(models[adapter], post(server, model=name).json())
+
+
+@pytest.mark.parametrize("name", ["haed", "base:haed", "gpt:7b", ""])
+def test_an_unknown_name_never_gets_the_base_model(server, name):
+    routes = {
+        "/generate": {"text": "Hi"},
+        "/v1/completions": {"prompt": "Hi", "stream": True},
+        "/v1/chat/completions": {"messages": CHAT},
+        "/v1/responses": {"input": "Hi"},
+        "/v1/messages": {"messages": CHAT},
+        "/v1/messages/count_tokens": {"messages": CHAT},
+        "/v1/embeddings": {"input": "Hi"},
+        "/encode": {"text": "Hi"},
+        "/v2/rerank": {"query": "Hi", "documents": ["Ho"]},
+        "/tokenize": {"prompt": "Hi"},
+        "/detokenize": {"tokens": [1]},
+        "/update_weights_from_disk": {"model_path": "x"},
+    }
+    for route, body in routes.items():
+        assert (route, admin(server, route, model=name, **body).status_code) == (route, 404)
+    error_of(server.http.get("/model_info", params={"model": name}), 404)
+
+
+def test_no_adapter_can_take_the_name_that_means_the_base(server, tuned):
+    error_of(load_adapter(server, "default", tuned["head"].folder), 400)
 
 
 def test_each_protocol_selects_one_and_names_it(server):

@@ -38,6 +38,7 @@ def test_each_of_several_models_gets_its_own():
         ("--lora-paths a=", "takes NAME=PATH"),
         ("--lora-paths {oops", "takes NAME=PATH"),
         ("--lora-paths m=/x", "the model's name"),
+        ("--lora-paths default=/x", "the model's name"),
         ("--lora-paths n:a=/x", "no model is named 'n'"),
         ("--lora-paths a=/x b=/y --max-loaded-loras 1", "more adapters than"),
         ('--lora-paths {"name":"a","path":"/x","pinned":true}', "cannot pin"),

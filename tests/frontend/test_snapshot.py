@@ -10,6 +10,7 @@ from msgspec import structs
 
 from server.core.config import PoolingTask
 from server.frontend.frontend import Frontend
+from server.frontend.generation import RidRegistry
 from server.frontend.offload import TextThreads
 from server.frontend.pooling import EmbeddingJob, RerankJob, embedding_of, relevance_of
 from server.frontend.request import Chat, GenerationRequest, SamplingParams
@@ -42,7 +43,8 @@ def run(server, prompt, job=None, *, before, after):
     async def generate():
         lifecycle = SimpleNamespace(current_model=before, adapters=None, use=use)
         request = GenerationRequest(rid="a", prompt=prompt, params=SamplingParams(max_new_tokens=4))
-        async with Frontend(lifecycle, 8, TextThreads()).generate([request], "a", job) as batch:
+        frontend = Frontend(lifecycle, 8, TextThreads(), RidRegistry())
+        async with frontend.generate([request], "a", job) as batch:
             return (await batch.result())[0]
 
     return server.run(generate())

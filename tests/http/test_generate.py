@@ -213,7 +213,7 @@ def test_abort_ends_only_the_request_named(server):
     for reply in named.result().json():
         assert (reply["text"], reply["meta_info"]["finish_reason"]["type"]) == ("o", "abort")
     assert len(server.engine.running) == 1
-    server.http.post("/abort_request", json={"abort_all": True})
+    server.http.post("/abort_request", json={"abort_all": True}, headers={"x-api-key": "admin"})
     assert events(other.result())[-1]["meta_info"]["finish_reason"]["type"] == "abort"
 
 

@@ -16,9 +16,9 @@ from server.core.protocol import (
     EngineStats,
     Output,
     PackedLogprobs,
-    StepResult,
     Submit,
     TokenLogprobs,
+    step_results,
 )
 from server.errors import LaunchError, UnavailableError
 from server.frontend.engine_client import EngineClient
@@ -71,7 +71,8 @@ class ScriptedEngine:
             if output.finish:
                 del self.running[submit.id]
         stats = EngineStats(running=len(self.running), kv_tokens_total=CONTEXT_LENGTH)
-        self.client.receive(StepResult(outputs, stats))
+        for result in step_results(outputs, stats):
+            self.client.receive(result)
         if outputs:
             self.wake()
 

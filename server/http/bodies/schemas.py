@@ -27,7 +27,7 @@ CacheSalt = Annotated[str, Field(max_length=limits.RID_CHARS)]
 Priority = Annotated[int, Field(ge=-(2**63), lt=2**63, description="The highest is served first.")]
 ModelName = Annotated[
     str | None,
-    Field(description="The model to use; the first by default. A single model accepts any name."),
+    Field(description="The model or adapter to use. By default, the first model."),
 ]
 KeepLastTokens = Annotated[
     Annotated[int, Field(ge=1)] | Literal[-1] | None,
@@ -39,6 +39,12 @@ _Stop = Annotated[str, Field(min_length=1, max_length=limits.STOP_STRING_CHARS)]
 StopStrings = Annotated[Items[_Stop], Field(max_length=limits.STOP_STRINGS)]
 _BiasedId = Annotated[str, Field(pattern="^[0-9]{1,10}$")]
 _MODEL_DEFAULTS = frozenset({"temperature", "top_p", "top_k", "min_p", "repetition_penalty"})
+# SGLang's names for the sampling keys that OpenAI's routes spell differently.
+OPENAI_SPELLINGS = {
+    "max_new_tokens": "max_tokens",
+    "min_new_tokens": "min_tokens",
+    "sampling_seed": "seed",
+}
 _INLINE_BYTES = 2**15  # A body of this size takes at most a few milliseconds to validate.
 
 
@@ -80,6 +86,8 @@ class Body(BaseModel):
     model_config = ConfigDict(strict=True, protected_namespaces=())
 
     unsupported: ClassVar[Unsupported] = {}
+    # Maps each key that belongs elsewhere in the body, or on another route, to what to do instead.
+    misplaced: ClassVar[Mapping[str, str]] = {}
     ignores_unknown_keys: ClassVar[bool] = False
     meaningful_nulls: ClassVar[frozenset[str]] = frozenset()
 
@@ -104,6 +112,8 @@ class Body(BaseModel):
             elif key in cls.unsupported:
                 if value not in cls.unsupported[key]:
                     raise field_error(key, "This server does not support it")
+            elif key in cls.misplaced and value != {}:
+                raise field_error(key, cls.misplaced[key])
             elif not cls.ignores_unknown_keys:
                 raise field_error(key[:100], "This server has no such parameter")
         return accepted

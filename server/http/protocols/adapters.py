@@ -5,6 +5,7 @@ from typing import Annotated, ClassVar
 from pydantic import Field
 
 from server.frontend.adapters import Adapters
+from server.frontend.frontends import DEFAULT_NAME
 from server.http.bodies.schemas import Body, ModelName, Unsupported, example
 from server.http.context import ServerContext
 from server.http.protocols.admin import AdminReply, ModelPath, admin_error, run_to_completion
@@ -30,7 +31,7 @@ class LoadAdapterRequest(UnloadAdapterRequest):
 
 async def load_lora_adapter(context: ServerContext, request: LoadAdapterRequest) -> AdminReply:
     """Read and verify an adapter. Running requests are not interrupted."""
-    if request.lora_name in context.frontends.base_names:
+    if request.lora_name in (*context.frontends.base_names, DEFAULT_NAME):
         raise admin_error("That is the name of a model. Give the adapter another name.")
     load = _adapters(context, request.model).load(request.lora_name, request.lora_path)
     return await run_to_completion(load, "The adapter has been loaded.")

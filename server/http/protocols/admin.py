@@ -29,7 +29,7 @@ class AbortRequest(Body):
     model_config = example(rid="my-request")
 
     rid: str = ""
-    abort_all: bool = False
+    abort_all: bool = Field(default=False, description="Needs the admin key, if there is one.")
     model: _OneOrAll = None
 
 
@@ -71,10 +71,15 @@ class AdminReply(Struct):
     message: str
 
 
-async def abort_request(context: ServerContext, request: AbortRequest) -> AdminReply:
+async def abort_request(
+    context: ServerContext, request: AbortRequest, has_admin_key: bool
+) -> AdminReply:
     """Abort one request or all of them. Each replies with what it has generated so far."""
     if not request.rid and not request.abort_all:
         raise InvalidRequestError("rid", "Give rid, or set abort_all.")
+    if request.abort_all and context.options.admin_api_key is not None and not has_admin_key:
+        message = "abort_all needs the admin key: send `Authorization: Bearer KEY` or `x-api-key`."
+        raise ApiError(401, message, "abort_all")
     for frontend in context.frontends.pick_or_all(request.model):
         frontend.abort(None if request.abort_all else request.rid, "Aborted by /abort_request.")
     return AdminReply(True, "Every matching request has been aborted.")

@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
@@ -18,6 +18,7 @@ from server.frontend.text.tokenizer import Tokenizer
 from server.http.bodies.encoding import GrowingArray, lazy, one_at_a_time
 from server.http.bodies.replies import PendingReply, StreamFormatter
 from server.http.bodies.schemas import (
+    OPENAI_SPELLINGS,
     Batch,
     CacheSalt,
     Count,
@@ -75,6 +76,18 @@ class GenerateSamplingParams(SamplingFields):
         return self
 
 
+# Maps each sampling key, in any protocol's spelling, to its name in `sampling_params`.
+_SAMPLING_KEYS = {
+    **{key: key for key in (*GenerateSamplingParams.model_fields, "structural_tag", "stop_regex")},
+    **{spelling: key for key, spelling in OPENAI_SPELLINGS.items()},
+    **dict.fromkeys(("max_completion_tokens", "max_output_tokens"), "max_new_tokens"),
+    "stop_sequences": "stop",
+    "guided_json": "json_schema",
+    "guided_regex": "regex",
+    "guided_grammar": "ebnf",
+}
+
+
 class GenerateRequest(LenientBody):
     model_config = example(
         text="The capital of France is", sampling_params={"temperature": 0, "max_new_tokens": 16}
@@ -116,6 +129,20 @@ class GenerateRequest(LenientBody):
         ),
         (False, "", [], {}),
     )
+    misplaced: ClassVar[Mapping[str, str]] = {
+        key: f"Put it in sampling_params, as {name}" for key, name in _SAMPLING_KEYS.items()
+    }
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_other_sampling_objects(cls, data: Any) -> Any:
+        """Refuse the objects in which TGI's and OpenAI's clients send sampling keys."""
+        match data:
+            case {"parameters": dict(parameters)} if parameters.keys() & _SAMPLING_KEYS:
+                raise field_error("parameters", "Put its keys in sampling_params")
+            case {"response_format": {"type": "json_object" | "json_schema"}}:
+                raise field_error("response_format", "Put a json_schema in sampling_params")
+        return data
 
 
 class MetaInfo(Struct):
@@ -181,6 +208,8 @@ def _generation_requests(
     if isinstance(rid, str) and is_batch:
         rid = [f"{rid}_{index}" for index in range(count)]
     rids = _per_prompt("rid", rid, count)
+    if len(set(rids)) < count:
+        raise InvalidRequestError("rid", "Each prompt of a batch needs its own rid.")
     params: list[SamplingParams]
     if isinstance(sampling := request.sampling_params, list):
         params = _per_prompt("sampling_params", [item.to_sampling() for item in sampling], count)

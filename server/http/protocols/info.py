@@ -65,7 +65,7 @@ async def list_models(context: ServerContext) -> ModelList:
 
 
 async def retrieve_model(context: ServerContext, name: str) -> ModelCard:
-    context.frontends.pick(name)  # With several models, this refuses an unknown name.
+    context.frontends.pick(name)  # This refuses an unknown name, unless any name means the model.
     if name not in (cards := await _model_cards(context)):
         raise ApiError(404, f"The only model here is {', or '.join(cards)}.", "model")
     return cards[name]

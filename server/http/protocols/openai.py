@@ -3,7 +3,7 @@
 import os
 import time
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Generic, Literal, Self, TypeVar
 
 from msgspec import UNSET, Struct, UnsetType
@@ -17,6 +17,7 @@ from server.frontend.sequence import SequenceState
 from server.http.bodies.encoding import lazy, one_at_a_time
 from server.http.bodies.replies import StreamFormatter
 from server.http.bodies.schemas import (
+    OPENAI_SPELLINGS,
     Count,
     KeepLastTokens,
     LenientBody,
@@ -104,6 +105,11 @@ class OpenAIRequest(SamplingFields, SchedulingFields):
         **dict.fromkeys(("use_beam_search", "include_stop_str_in_output"), (False,)),
         **dict.fromkeys(("return_hidden_states", "return_tokens_as_token_ids"), (False,)),
         **dict.fromkeys(("best_of", "typical_p"), (1,)),
+    }
+
+    misplaced: ClassVar[Mapping[str, str]] = {
+        "sampling_params": "Only /generate takes this. Put its keys at the top level of the body",
+        **{key: f"On this route it is named {name}" for key, name in OPENAI_SPELLINGS.items()},
     }
 
     def generation_request(self, **fields: Any) -> GenerationRequest:

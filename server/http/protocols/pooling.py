@@ -2,8 +2,8 @@
 
 import os
 from abc import abstractmethod
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 from pydantic import Field
 
@@ -20,6 +20,10 @@ class PoolingRequest(SchedulingFields):
     rid: Rid = Field(
         default_factory=lambda: os.urandom(16).hex(), description="An id, for /abort_request."
     )
+
+    misplaced: ClassVar[Mapping[str, str]] = {
+        "sampling_params": "Only /generate takes this. This route does not sample, so leave it out"
+    }
 
     def pending_reply(
         self,
