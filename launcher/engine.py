@@ -139,7 +139,10 @@ class Engine:
         abort_all_requests: bool = False,
         model: str | None = None,
     ) -> Any:
-        """Load another checkpoint of the same config. If it is refused, the old weights stay."""
+        """Load another checkpoint of the same config. If it is refused, the old weights stay.
+
+        The reply has the `weight_version`, `commit` and `fingerprint` of what was loaded.
+        """
         body = {"weight_version": weight_version, "abort_all_requests": abort_all_requests}
         return self._call(
             "/update_weights_from_disk", body | {"model_path": model_path, "model": model}

@@ -6,13 +6,15 @@ import random
 import threading
 import tracemalloc
 
+import msgspec
 import pytest
 
 from server.frontend import limits
 from server.frontend.errors import InvalidRequestError
 from server.frontend.text.chat_template import ChatTemplate
 from server.frontend.text.tokenizer import Tokenizer
-from server.http.bodies import encoding, validation
+from server.http.bodies import decoding, encoding, validation
+from server.http.protocols.generate import GenerateRequest
 from tests.support.scripted import CONTEXT_LENGTH, error_of, events
 
 SCORING = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 128}
@@ -148,6 +150,53 @@ def test_a_growing_array_is_cumulative_however_it_is_extended(monkeypatch):
             expected += items
             value = {"a": array.extend(encoding.lazy(items, len(items)))}
             assert json.loads(b"".join(encoding.encode(value))) == {"a": expected}
+
+
+def random_json(rng, depth=0):
+    if depth == 4 or rng.random() < 0.1 * depth:
+        return rng.choice([0, -12345, 2**63, 1.5, None, True, {}, [], 'a,"[', 7, 7, 7, 7, 7])
+    if rng.random() < 0.4:
+        return rng.choices(range(1000), k=rng.randrange(12))
+    items = [random_json(rng, depth + 1) for _ in range(rng.randrange(4))]
+    return {f"k{index}": item for index, item in enumerate(items)} if depth % 3 == 0 else items
+
+
+def test_a_body_decodes_in_pieces_as_it_does_whole(monkeypatch):
+    rng = random.Random(0)
+    for _ in range(1000):
+        monkeypatch.setattr(decoding, "_PIECE_BYTES", rng.randint(1, 20))
+        text = json.dumps(random_json(rng), indent=rng.choice([None, 1])).encode() + b" "
+        assert decoding.decode(text) == json.loads(text)
+    for text in (b"[1,2,3,]", b"[1,2,,3]", b"[1,2 3]", b"[[1],[2,1e999]]", b"[1,2,3"):
+        with pytest.raises(msgspec.DecodeError):
+            decoding.decode(b'{"ids": %b, "padding": "to be longer than a piece"}' % text)
+
+
+@pytest.mark.parametrize("ids", [[40000] * 60000, [[40000] * 20000] * 3], ids=["one", "batch"])
+def test_no_single_call_decodes_many_ids(monkeypatch, ids):
+    sizes = []
+
+    def decode_whole(text, **options):
+        sizes.append(0 if options else len(text))
+        return msgspec.json.decode(text, **options)
+
+    monkeypatch.setattr(decoding, "decode_whole", decode_whole)
+    body = json.dumps({"input_ids": ids}).encode()
+    assert validation.parse_body(body, GenerateRequest).input_ids == ids
+    assert max(sizes) < 70000
+
+
+@pytest.mark.parametrize("wrong", [True, 1.0, "1", None])
+def test_a_wrong_id_in_a_long_prompt_is_named(server, wrong):
+    reply = server.generate(input_ids=[[1], [1] * 3000 + [wrong]])
+    assert error_of(reply, 400)["param"] == "input_ids[1][3000]"
+
+
+def test_long_prompt_logprobs_arrive_in_pieces_and_stay_in_order(server):
+    ids = [index % 250 for index in range(600)]  # three pieces, with 128 alternatives for each
+    keys = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 128}
+    meta = server.generate(input_ids=ids, **keys).json()["meta_info"]
+    assert meta["input_token_logprobs"][1:] == [[-token, token, None] for token in ids[1:]]
 
 
 def test_punctuation_in_strings_is_not_counted_as_values(monkeypatch):

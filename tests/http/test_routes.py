@@ -7,6 +7,7 @@ from tokenizers.processors import TemplateProcessing
 from server.frontend.text.tokenizer import load_tokenizer
 from tests.support.process import wait_for
 from tests.support.scripted import BOS, VOCAB_SIZE, error_of, metrics, send_raw
+from tests.support.serving import admin
 
 ADMIN = {"Authorization": "Bearer admin"}
 
@@ -72,11 +73,27 @@ def test_update_weights(server):
             "/update_weights_from_disk", json={"model_path": path}, headers=ADMIN
         )
 
-    assert update("good").json()["success"]
+    assert update("good").json() == {
+        "success": True,
+        "message": "The weights have been updated.",
+        "weight_version": "1",
+        "commit": None,
+        "fingerprint": "abc",
+    }
     refused = update("bad")
     assert error_of(refused, 400)["message"] == "There is no such checkpoint."
     assert refused.json()["success"] is False
     assert error_of(update("nul\0"), 400)["param"] == "model_path"
+
+
+def test_an_updates_message_describes_the_state_after_its_wait(start):
+    server = start(admin_api_key="admin")
+    server.call(server.lifecycle.gate.clear)
+    update = server.in_background(admin, server, "/update_weights_from_disk", model_path="good")
+    wait_for(lambda: server.lifecycle.operations)
+    server.call(server.lifecycle.become, "sleeping")
+    server.call(server.lifecycle.gate.set)
+    assert update.result().json()["message"] == "The weights will be loaded on resume."
 
 
 def test_an_operation_outlives_the_client_that_asked_for_it(server):

@@ -22,7 +22,7 @@ from server.core.protocol import (
 )
 from server.errors import LaunchError, UnavailableError
 from server.frontend.engine_client import EngineClient
-from server.frontend.lifecycle import ServedModel
+from server.frontend.lifecycle import LoadedVersion, ServedModel
 from server.http.options import HttpOptions
 from server.http.serving import HttpServer
 from tests.support.process import wait_for
@@ -145,6 +145,7 @@ class ScriptedLifecycle:
         if model_path == "bad":
             raise LaunchError("There is no such checkpoint.")
         await self._operate("update")
+        return LoadedVersion(version or "1", None, "abc", self.status)
 
     async def sleep(self):
         await self._operate("sleep")

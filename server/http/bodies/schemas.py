@@ -4,7 +4,16 @@ import asyncio
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, cast
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    JsonValue,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    field_validator,
+    model_validator,
+)
 from pydantic_core import PydanticCustomError
 
 from server.frontend import limits
@@ -46,6 +55,20 @@ OPENAI_SPELLINGS = {
     "sampling_seed": "seed",
 }
 _INLINE_BYTES = 2**15  # A body of this size takes at most a few milliseconds to validate.
+_PIECE_IDS = 1024
+
+
+def _validate_in_pieces(ids: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    """Check a long list of ids in short calls, since pydantic would hold the GIL throughout."""
+    if type(ids) is not list or len(ids) <= _PIECE_IDS:
+        return validate(ids)
+    for start in range(0, len(ids), _PIECE_IDS):
+        if set(map(type, ids[start : start + _PIECE_IDS])) != {int}:
+            return validate(ids)  # This names the wrong item.
+    return ids
+
+
+PromptIds = Annotated[TokenIds, WrapValidator(_validate_in_pieces)]
 
 
 def field_error(key: str | None, reason: str) -> PydanticCustomError:

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ValidationError
 
 from server.frontend import limits
 from server.frontend.errors import InvalidRequestError
+from server.http.bodies.decoding import decode
 
 _Model = TypeVar("_Model", bound=BaseModel)
 
@@ -19,7 +20,7 @@ def parse_body(body: bytes, schema: type[_Model]) -> _Model:
         check_value_counts(body)
     try:
         # The `json` module accepts NaN and lone surrogates, which no later step can handle.
-        content = msgspec.json.decode(body)
+        content = decode(body)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InvalidRequestError(None, f"The body is not valid JSON: {error}") from None
     try:
@@ -33,7 +34,7 @@ def parse_body(body: bytes, schema: type[_Model]) -> _Model:
 def check_value_counts(body: bytes) -> None:
     """Refuse a body with too many values, by counting its punctuation.
 
-    This must precede the parse, which cannot be interrupted and makes `[],` twenty times larger.
+    This must precede the parse, which makes `[],` twenty times larger.
     """
     commas = brackets = quotes = 0
     escape = b""  # a backslash that ended the previous piece

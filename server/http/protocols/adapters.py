@@ -34,13 +34,15 @@ async def load_lora_adapter(context: ServerContext, request: LoadAdapterRequest)
     if request.lora_name in (*context.frontends.base_names, DEFAULT_NAME):
         raise admin_error("That is the name of a model. Give the adapter another name.")
     load = _adapters(context, request.model).load(request.lora_name, request.lora_path)
-    return await run_to_completion(load, "The adapter has been loaded.")
+    await run_to_completion(load)
+    return AdminReply(True, "The adapter has been loaded.")
 
 
 async def unload_lora_adapter(context: ServerContext, request: UnloadAdapterRequest) -> AdminReply:
     """Refuse new requests for an adapter, and free it once the running ones have finished."""
     unload = _adapters(context, request.model).unload(request.lora_name)
-    return await run_to_completion(unload, "The adapter has been unloaded.")
+    await run_to_completion(unload)
+    return AdminReply(True, "The adapter has been unloaded.")
 
 
 def _adapters(context: ServerContext, model: str | None) -> Adapters:

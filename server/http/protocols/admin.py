@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable
 from functools import partial
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, TypeVar
 
 from msgspec import Struct
 from pydantic import Field
@@ -14,6 +14,8 @@ from server.frontend.lifecycle import Lifecycle, ModelLifecycle
 from server.http.bodies.schemas import Body, ModelName, Unsupported, example
 from server.http.context import ServerContext
 from server.http.errors import ApiError
+
+_Result = TypeVar("_Result")
 
 ModelPath = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00-\x1f]+$")]
 _VersionName = Annotated[str, Field(min_length=1, max_length=256)]
@@ -71,6 +73,12 @@ class AdminReply(Struct):
     message: str
 
 
+class UpdateWeightsReply(AdminReply):
+    weight_version: str
+    commit: str | None  # of a hub model
+    fingerprint: str
+
+
 async def abort_request(
     context: ServerContext, request: AbortRequest, has_admin_key: bool
 ) -> AdminReply:
@@ -96,27 +104,30 @@ async def flush_cache(
 
 async def update_weights_from_disk(
     context: ServerContext, request: UpdateWeightsRequest
-) -> AdminReply:
+) -> UpdateWeightsReply:
     """Replace the weights with another checkpoint of the same model config, without a restart."""
     frontend = context.frontends.pick(request.model)
     version = None if request.weight_version is None else str(request.weight_version)
     abort_all = partial(frontend.abort, None, "Aborted for an update of the weights.")
     on_pause = abort_all if request.abort_all_requests else lambda: None
     update = frontend.lifecycle.update_weights(request.model_path, version, on_pause)
-    outcome = _WHEN_UPDATED.get(frontend.lifecycle.status, "have been updated")
-    return await run_to_completion(update, f"The weights {outcome}.")
+    loaded = await run_to_completion(update)
+    message = f"The weights {_WHEN_UPDATED.get(loaded.status, 'have been updated')}."
+    return UpdateWeightsReply(
+        True, message, loaded.weight_version, loaded.commit, loaded.fingerprint
+    )
 
 
 async def release_memory_occupation(context: ServerContext, request: MemoryRequest) -> AdminReply:
     """Release the memory of the weights and the KV pool."""
-    release = _one_or_all(context, request.model).sleep()
-    return await run_to_completion(release, "The memory has been released.")
+    await run_to_completion(_one_or_all(context, request.model).sleep())
+    return AdminReply(True, "The memory has been released.")
 
 
 async def resume_memory_occupation(context: ServerContext, request: MemoryRequest) -> AdminReply:
     """Load and verify the model again after a release."""
-    resume = _one_or_all(context, request.model).wake()
-    return await run_to_completion(resume, "The model is verified and serving.")
+    await run_to_completion(_one_or_all(context, request.model).wake())
+    return AdminReply(True, "The model is verified and serving.")
 
 
 def admin_error(message: str) -> ApiError:
@@ -124,20 +135,19 @@ def admin_error(message: str) -> ApiError:
     return ApiError(400, message, extra_keys={"success": False, "message": message})
 
 
-async def run_to_completion(operation: Awaitable[None], success_message: str) -> AdminReply:
+async def run_to_completion(operation: Awaitable[_Result]) -> _Result:
     """Finish an operation even if the client disconnects, so that no weights are half written."""
-    if (message := await asyncio.shield(_catch_refusal(operation))) is not None:
-        raise admin_error(message)
-    return AdminReply(True, success_message)
+    if isinstance(result := await asyncio.shield(_catch_refusal(operation)), LaunchError):
+        raise admin_error(str(result))
+    return result
 
 
-async def _catch_refusal(operation: Awaitable[None]) -> str | None:
+async def _catch_refusal(operation: Awaitable[_Result]) -> _Result | LaunchError:
     """Return a refusal instead of raising it, which asyncio would log if the client has left."""
     try:
-        await operation
+        return await operation
     except LaunchError as refusal:
-        return str(refusal)
-    return None
+        return LaunchError(str(refusal))  # The original's traceback would keep its frames alive.
 
 
 def _one_or_all(context: ServerContext, model: str | None) -> Lifecycle | ModelLifecycle:

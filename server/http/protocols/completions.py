@@ -18,7 +18,7 @@ from server.http.bodies.replies import PendingReply
 from server.http.bodies.schemas import (
     Batch,
     Count,
-    TokenIds,
+    PromptIds,
     TopLogprobs,
     Unsupported,
     example,
@@ -38,7 +38,7 @@ from server.http.protocols.openai import (
 class CompletionRequest(OpenAIRequest):
     model_config = example(prompt="The capital of France is", max_tokens=16, temperature=0)
 
-    prompt: str | TokenIds | Batch[str] | Batch[TokenIds]
+    prompt: str | PromptIds | Batch[str] | Batch[PromptIds]
     max_tokens: Count | None = Field(default=16, description="null runs to the end of the context.")
     logprobs: TopLogprobs | None = Field(default=None, description="Alternatives for each token.")
     echo: bool = Field(default=False, description="Begin with the prompt, and its logprobs.")

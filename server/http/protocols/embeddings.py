@@ -15,7 +15,7 @@ from server.http.bodies.replies import Formatter, PendingReply
 from server.http.bodies.schemas import (
     Batch,
     KeepLastTokens,
-    TokenIds,
+    PromptIds,
     Unsupported,
     example,
     split_prompts,
@@ -56,7 +56,7 @@ class _VectorRequest(PoolingRequest):
 class EmbeddingRequest(_VectorRequest):
     model_config = example(input=["Hello, world", "Good morning"])
 
-    input: str | TokenIds | Batch[str] | Batch[TokenIds]
+    input: str | PromptIds | Batch[str] | Batch[PromptIds]
     encoding_format: Literal["float", "base64"] = "float"
 
 
@@ -64,7 +64,7 @@ class EncodeRequest(_VectorRequest):
     model_config = example(text="Hello, world")
 
     text: str | Batch[str] | None = None
-    input_ids: TokenIds | Batch[TokenIds] | None = None
+    input_ids: PromptIds | Batch[PromptIds] | None = None
 
 
 class EmbeddingItem(Struct):

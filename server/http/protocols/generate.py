@@ -25,6 +25,7 @@ from server.http.bodies.schemas import (
     LenientBody,
     ModelName,
     Priority,
+    PromptIds,
     Rid,
     SamplingFields,
     Seed,
@@ -95,7 +96,7 @@ class GenerateRequest(LenientBody):
 
     model: ModelName = None
     text: str | Batch[str] | None = None
-    input_ids: TokenIds | Batch[TokenIds] | None = None
+    input_ids: PromptIds | Batch[PromptIds] | None = None
     sampling_params: GenerateSamplingParams | Batch[GenerateSamplingParams] = Field(
         default_factory=GenerateSamplingParams
     )
