@@ -23,7 +23,10 @@ FILES = {
         f"{VOLUME} --set autoscaling.mode=queue-length",
         ["queue-length"],
     ),
-    "scaling/to-zero.yaml": (f"{VOLUME} --set autoscaling.mode=to-zero", ["to-zero"]),
+    "scaling/to-zero.yaml": (
+        f"{VOLUME} --namespace default --set autoscaling.mode=to-zero",
+        ["to-zero"],
+    ),
     "from-bucket.yaml": (
         "launch-server-bucket --values examples/bucket.yaml",
         ["service-account", "deployment", "service"],

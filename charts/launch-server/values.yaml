@@ -82,7 +82,7 @@ autoscaling:
   toZero:
     idleSeconds: 300
     kedaNamespace: keda
-    hosts: [] # names that clients use, besides the proxy Service's name
+    hosts: [] # other names that clients use; each must include the namespace, as in llm.NAMESPACE.example.com
 
 disruptionBudget:
   enabled: true

@@ -193,3 +193,24 @@ def test_values_that_cannot_work_are_refused(values, message):
     result = helm_template(json.dumps(values))
     assert result.returncode != 0
     assert message in result.stderr
+
+
+def to_zero(*hosts):
+    return {"autoscaling": {"mode": "to-zero", "toZero": {"hosts": hosts}}}
+
+
+def test_every_routed_name_includes_the_namespace():
+    proxy = "qwen-launch-server-proxy.red"
+    route = rendered(to_zero("llm.red.example.com", proxy), "--namespace", "red")[
+        "InterceptorRoute"
+    ]
+    assert route["metadata"]["namespace"] == "red"
+    hosts = [proxy, f"{proxy}.svc", f"{proxy}.svc.cluster.local", "llm.red.example.com"]
+    assert route["spec"]["rules"] == [{"hosts": hosts}]
+
+
+@pytest.mark.parametrize("host", ["qwen-launch-server-proxy", "*", "red", "llm.infrared.svc"])
+def test_a_name_that_another_namespace_could_claim_is_refused(host):
+    result = helm_template(json.dumps(to_zero(host)), "--namespace", "red")
+    assert result.returncode != 0
+    assert "one routing table" in result.stderr

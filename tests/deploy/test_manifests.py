@@ -101,7 +101,13 @@ def test_scaling_refers_to_what_exists():
     route = find("InterceptorRoute", scaled["triggers"][0]["metadata"]["interceptorRoute"])["spec"]
     service = find("Service", route["target"]["service"])["spec"]
     assert route["target"]["port"] == service["ports"][0]["port"]
-    assert find("Service", route["rules"][0]["hosts"][0])["spec"]["type"] == "ExternalName"
+    for host in route["rules"][0]["hosts"]:
+        name, namespace, *_ = host.split(".")
+        proxy = find("Service", name)
+        assert (proxy["spec"]["type"], proxy["metadata"]["namespace"]) == (
+            "ExternalName",
+            namespace,
+        )
 
 
 def test_a_pod_starts_from_a_bucket_with_no_volume():

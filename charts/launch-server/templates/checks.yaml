@@ -29,6 +29,13 @@
 {{- if and (eq $scaling.mode "queue-length") (lt (int $scaling.maxReplicas) (int $scaling.queueLength.minReplicas)) -}}
 {{ fail "autoscaling.maxReplicas is below autoscaling.queueLength.minReplicas." }}
 {{- end -}}
+{{- if eq $scaling.mode "to-zero" -}}
+{{- range $scaling.toZero.hosts -}}
+{{- if not (and (contains "." .) (has $.Release.Namespace (splitList "." .))) -}}
+{{ fail (printf "autoscaling.toZero.hosts has %q, which a release in another namespace could claim too, because KEDA has one routing table for the cluster. Use a name with %s as one of its dot-separated parts, or have your ingress rewrite the Host header to %s-proxy.%s." . $.Release.Namespace (include "launch-server.name" $) $.Release.Namespace) }}
+{{- end -}}
+{{- end -}}
+{{- end -}}
 {{- if hasKey (.Values.podLabels | default dict) "app.kubernetes.io/name" -}}
 {{ fail "Leave app.kubernetes.io/name out of podLabels: it selects the release's pods." }}
 {{- end -}}
