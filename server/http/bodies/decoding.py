@@ -1,8 +1,8 @@
 """Decodes a JSON body with millions of token ids, piece by piece.
 
 msgspec holds the GIL for a whole call. Making two million integers in one call would stop the event
-loop for over 100 ms, even on another thread. Skipping over them is several times faster, so we first
-split the body into its values, and then decode each long array of numbers in short calls.
+loop for over 100 ms, even on another thread. Skipping over them is several times faster. So we
+first split the body into its values, and then decode each long array of numbers in short calls.
 """
 
 from typing import Any
