@@ -1,15 +1,16 @@
 """The `prefetch` phase: reads the planned bytes into the page cache, ahead of `commit`."""
 
 import marshal
+import os
 import select
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, suppress
 from itertools import chain
 from pathlib import Path
-from subprocess import DEVNULL, PIPE, Popen
-from typing import IO, NamedTuple
+from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired
+from typing import NamedTuple
 
 from launcher.checkpoint.plan import LoadPlan
 from launcher.tasks.progress import Progress
@@ -19,6 +20,8 @@ BATCH_BYTES = 16 << 20
 _PAGE_BYTES = 4096  # the kernel reads a smaller gap between two ranges anyway
 _MAX_IN_FLIGHT = 256  # enough batches to keep a fast disk busy while this thread lacks the GIL
 _POLL_MILLISECONDS = 10
+STALL_SECONDS = 30.0  # without one finished batch; `commit` then reads the rest by itself
+_EXIT_SECONDS = 1.0
 
 
 class ByteRange(NamedTuple):
@@ -70,49 +73,78 @@ def prefetch(
     window = max(window, _PAGE_BYTES)
     waiting = deque(_batches(ranges, min(BATCH_BYTES, window)))
     in_flight: deque[int] = deque()  # the size of each batch
-    with _reader(threads) as (requests, replies):
+    with closing(_Reader(threads)) as reader:
         while waiting or in_flight:
             limit = consumed() + window
             while waiting and len(in_flight) < _MAX_IN_FLIGHT and waiting[0].stop <= limit:
                 batch = waiting.popleft()
                 if batch.stop > consumed():
-                    _send(requests, _coalesce(batch.ranges))
+                    reader.send(_coalesce(batch.ranges))
                     in_flight.append(batch.stop - batch.start)
                 else:  # `commit` has already read it
                     progress.advance(batch.stop - batch.start)
-            progress.advance(sum(in_flight.popleft() for _ in range(_count_done(replies))))
+            progress.advance(sum(in_flight.popleft() for _ in range(reader.count_done())))
 
 
-@contextmanager
-def _reader(threads: int) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
-    """Run the child process, and yield its stdin and stdout."""
-    script = Path(__file__).with_name("prefetch_process.py")
-    command = [sys.executable, "-I", "-S", str(script), str(threads)]
-    # A separate process group keeps Ctrl-C from reaching the child.
-    with Popen(command, 0, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, process_group=0) as child:
-        assert child.stdin and child.stdout
-        try:
-            yield child.stdin, child.stdout
-        finally:
-            child.kill()
+class _Reader:
+    """The child process. No method blocks on it, so a stopped child cannot hold up a load."""
 
+    def __init__(self, threads: int) -> None:
+        script = Path(__file__).with_name("prefetch_process.py")
+        command = [sys.executable, "-I", "-S", str(script), str(threads)]
+        # A separate process group keeps Ctrl-C from reaching the child.
+        self._child = Popen(command, 0, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, process_group=0)
+        assert self._child.stdin and self._child.stdout
+        self.requests, self.replies = self._child.stdin, self._child.stdout
+        os.set_blocking(self.requests.fileno(), False)
+        self._unsent = bytearray()
+        self._unanswered = 0
+        # Polls are counted instead of seconds, which would include a freeze of this process.
+        self._silent_polls = 0
 
-def _send(pipe: IO[bytes], ranges: list[ByteRange]) -> None:
-    with suppress(BrokenPipeError):  # `_count_done` reports that the child has died
-        pipe.write(marshal.dumps(list(map(tuple, ranges))))
+    def send(self, ranges: list[ByteRange]) -> None:
+        self._unsent += marshal.dumps(list(map(tuple, ranges)))
+        self._unanswered += 1
+        self._flush()
 
+    def count_done(self) -> int:
+        """Wait briefly for the child, and return how many batches it has finished."""
+        self._flush()
+        poll = select.poll()
+        poll.register(self.replies, select.POLLIN)
+        if self._unsent:
+            poll.register(self.requests, select.POLLOUT)
+        if not (events := dict(poll.poll(_POLL_MILLISECONDS))):
+            self._check_responsive()
+        if self.replies.fileno() not in events:
+            return 0
+        lines = self.replies.read(1 << 16)
+        if not lines or lines.strip():
+            failure = lines.strip().partition(b"\n")[0].decode(errors="replace")
+            raise LaunchError(failure or "The prefetch process was killed.")
+        self._unanswered, self._silent_polls = self._unanswered - len(lines), 0
+        return len(lines)
 
-def _count_done(replies: IO[bytes]) -> int:
-    """Wait briefly for the child, and return how many batches it has finished."""
-    poll = select.poll()
-    poll.register(replies, select.POLLIN)
-    if not poll.poll(_POLL_MILLISECONDS):
-        return 0
-    lines = replies.read(1 << 16)
-    if not lines or lines.strip():
-        failure = lines.strip().partition(b"\n")[0].decode(errors="replace")
-        raise LaunchError(failure or "The prefetch process was killed.")
-    return len(lines)
+    def close(self) -> None:
+        self._child.kill()  # ends a stopped process too
+        self.requests.close()
+        self.replies.close()
+        with suppress(TimeoutExpired):  # It is stuck in a read, and `subprocess` reaps it later.
+            self._child.wait(_EXIT_SECONDS)
+
+    def _flush(self) -> None:
+        # A full pipe takes the rest later. `count_done` reports a child that has died.
+        with suppress(BlockingIOError, BrokenPipeError):
+            if self._unsent:
+                del self._unsent[: os.write(self.requests.fileno(), self._unsent)]
+
+    def _check_responsive(self) -> None:
+        with suppress(ChildProcessError):  # It has just exited, which the next poll shows.
+            if os.waitid(os.P_PID, self._child.pid, os.WSTOPPED | os.WNOHANG):
+                raise LaunchError("The prefetch process was stopped by a signal.")
+        self._silent_polls += bool(self._unanswered)
+        if self._silent_polls * _POLL_MILLISECONDS > STALL_SECONDS * 1000:
+            raise LaunchError(f"The prefetch process read no batch in {STALL_SECONDS:g} s.")
 
 
 def _batches(ranges: Iterable[ByteRange], size: int) -> Iterator[_Batch]:

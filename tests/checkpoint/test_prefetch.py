@@ -1,6 +1,7 @@
 import os
 import resource
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import psutil
 import pytest
@@ -28,13 +29,13 @@ MIB = 1 << 20
 @pytest.fixture
 def reads(monkeypatch):
     """Each range that prefetch reads, as start and stop."""
-    reads, send = [], prefetching._send
+    reads, send = [], prefetching._Reader.send
 
-    def record(orders, ranges):
+    def record(reader, ranges):
         reads.extend((start, stop) for _, start, stop in ranges)
-        send(orders, ranges)
+        send(reader, ranges)
 
-    monkeypatch.setattr(prefetching, "_send", record)
+    monkeypatch.setattr(prefetching._Reader, "send", record)
     return reads
 
 
@@ -139,10 +140,35 @@ def test_a_killed_reader_is_an_error(tiny_folder, resolve):
 
 def test_a_stalled_reader_ends_when_its_front_has_gone(tmp_path):
     os.mkfifo(tmp_path / "stalled")
-    with prefetching._reader(1) as (orders, replies):
-        prefetching._send(orders, [(str(tmp_path / "stalled"), 0, 1)])
-        orders.close()
-        assert replies.read() == b""
+    with closing(prefetching._Reader(1)) as reader:
+        reader.send([(str(tmp_path / "stalled"), 0, 1)])
+        reader.requests.close()
+        assert reader.replies.read() == b""
+
+
+def test_a_stopped_reader_is_killed_even_if_its_pipe_is_full(tiny_folder):
+    path = str(tiny_folder / "model.safetensors")
+    with closing(prefetching._Reader(1)) as reader:
+        (process := reader_process()).suspend()
+        wait_for(lambda: process.status() == psutil.STATUS_STOPPED)
+        reader.send([(path, n, n + 1) for n in range(20_000)])
+        with pytest.raises(LaunchError, match="was stopped"):
+            reader.count_done()
+    assert not process.is_running()
+
+
+def test_a_request_that_is_longer_than_the_pipe_arrives_whole(tiny_folder):
+    with closing(prefetching._Reader(1)) as reader:
+        reader.send([(str(tiny_folder / "model.safetensors"), n, n + 1) for n in range(5000)])
+        wait_for(reader.count_done)
+
+
+def test_a_silent_reader_is_given_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(prefetching, "STALL_SECONDS", 0.1)
+    os.mkfifo(tmp_path / "stalled")
+    ranges = [prefetching.ByteRange(str(tmp_path / "stalled"), 0, 1)]
+    with pytest.raises(LaunchError, match="read no batch"):
+        prefetching.prefetch(ranges, Progress(), threads=1, window=1, consumed=int)
 
 
 def test_a_file_that_shrank_is_an_error(folder, resolve):
