@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -15,7 +16,7 @@ from msgspec.structs import replace
 from launcher.worker.weights import mapped_files
 from server.errors import LaunchError
 from tests.support import engine
-from tests.support.editing import Q, to_pickle
+from tests.support.editing import Q, shard, to_pickle
 from tests.support.models import copy_checkpoint, reference_logprobs
 from tests.support.process import wait_for
 
@@ -61,6 +62,15 @@ def test_detaching_keeps_every_address_and_bit_and_lets_the_file_go(path):
     os.truncate(path, 0)
     engine.verify(loaded)
     assert torch.equal(engine.forward(loaded, TOKENS), expected)
+
+
+def test_detaching_looks_at_each_shard_a_fixed_number_of_times(path, monkeypatch):
+    shard(path.parent, 20)
+    loaded = engine.load(engine.plan_for(path.parent), mapped=True)
+    monkeypatch.setattr(mapped_files, "_COPY_BYTES", 1 << 30)
+    monkeypatch.setattr(os, "fstat", fstat := Mock(wraps=os.fstat))
+    assert list(loaded.detach()) == [loaded.mapped.nbytes]
+    assert fstat.call_count <= 3 * 20
 
 
 def test_files_that_are_not_mapped_take_no_address_space(tiny_folder):

@@ -55,14 +55,22 @@ class MappedFiles:
         return self._files is not None and self._files.writer_is_waiting()
 
     def detach(self) -> Iterator[int]:
-        """Copy the files' pages, and yield the size of each copy. Steps may run meanwhile."""
+        """Copy the files' pages, and yield the bytes copied at intervals. Steps may run meanwhile.
+
+        The caller may poll every file at each yield, so small copies are reported together.
+        """
         if (files := self._files) is None:
             return
+        copied = 0
         for file, (first, last) in self._extents:
             cuts = range(first - first % _COPY_BYTES + _COPY_BYTES, last, _COPY_BYTES)
             for start, stop in pairwise((first, *cuts, last)):
                 self._regions[file].replace(start, stop, partial(_read_pages, files, file, start))
-                yield stop - start
+                if (copied := copied + stop - start) >= _COPY_BYTES:
+                    yield copied
+                    copied = 0
+        if copied:
+            yield copied
         with self._lock:  # so that no step checks the files once a writer may change them
             files.check_unchanged()
             self._files = None
@@ -85,7 +93,7 @@ def _read_pages(files: OpenFiles, file: int, start: int, pages: memoryview) -> N
     try:
         files.read_into(file, start, pages[: files.files[file].size - start])
     finally:
-        files.check_unchanged()
+        files.check_file_unchanged(file)
 
 
 def _is_mappable(parameter: Parameter) -> bool:

@@ -37,16 +37,20 @@ class OpenFiles:
             buffer, offset = buffer[count:], offset + count
 
     def check_unchanged(self) -> None:
-        for index, (file, descriptor) in enumerate(zip(self.files, self.descriptors, strict=True)):
-            if index in self._staging_paths or isinstance(file, RemoteFile):
-                continue
-            status = os.fstat(descriptor)
-            changed = (status.st_size, status.st_mtime_ns) != (file.size, file.mtime_ns)
-            if changed and not self._keeps_writers_out(descriptor):  # `touch` changes only the time
-                raise LaunchError(
-                    f"{file.path} changed while its weights were in use. "
-                    "Write a new checkpoint to a new folder, or rename its files into place."
-                )
+        for index in range(len(self.files)):
+            self.check_file_unchanged(index)
+
+    def check_file_unchanged(self, index: int) -> None:
+        file, descriptor = self.files[index], self.descriptors[index]
+        if index in self._staging_paths or isinstance(file, RemoteFile):
+            return
+        status = os.fstat(descriptor)
+        changed = (status.st_size, status.st_mtime_ns) != (file.size, file.mtime_ns)
+        if changed and not self._keeps_writers_out(descriptor):  # `touch` changes only the time
+            raise LaunchError(
+                f"{file.path} changed while its weights were in use. "
+                "Write a new checkpoint to a new folder, or rename its files into place."
+            )
 
     def take_leases(self) -> float:
         """Block writers. Return the seconds for which a lease holds one, or 0 if one is missing.
