@@ -100,7 +100,15 @@ def test_a_header_longer_than_the_first_read():
     assert read(content)[0].offset == len(content) - 1
 
 
-def test_limits():
+def test_a_shard_with_as_many_tensors_as_a_large_4_bit_mixture():
+    entries = {
+        f"t{n}": {"dtype": "U8", "shape": [1], "data_offsets": [n, n + 1]} for n in range(105_508)
+    }
+    assert len(read(pack(entries, bytes(len(entries))))) == len(entries)
+
+
+def test_limits(monkeypatch):
+    monkeypatch.setattr(header, "MAX_TENSORS", 9)
     with pytest.raises(LaunchError, match=f"past {header.MAX_HEADER_BYTES}"):
         read((header.MAX_HEADER_BYTES + 1).to_bytes(8, "little") + b"{}")
     with pytest.raises(LaunchError, match=f"past {header.MAX_TENSORS}"):

@@ -9,8 +9,9 @@ from launcher.checkpoint.formats import file_start
 from launcher.checkpoint.plan import StoredTensor, WeightFile
 from server.errors import LaunchError
 
-MAX_HEADER_BYTES = 32 << 20
-MAX_TENSORS = 100_000
+# The safetensors library reads no header past 100 MB, which is about 750,000 tensors of a model.
+MAX_HEADER_BYTES = 128 << 20
+MAX_TENSORS = 1_000_000
 FIRST_READ = 64 << 10  # most headers fit, so one range request is enough
 
 _DTYPES = {  # each type's name in torch, and its size in bits
@@ -77,7 +78,10 @@ def _parse_entries(file: WeightFile, header: bytes) -> list[tuple[str, _HeaderEn
         raw = msgspec.json.decode(header, type=dict[str, msgspec.Raw])
         msgspec.json.decode(raw.pop("__metadata__", b"null"), type=dict[str, str] | None)
         if len(raw) > MAX_TENSORS:
-            raise _invalid_error(file, f"it lists {len(raw)} tensors, past {MAX_TENSORS}")
+            raise LaunchError(
+                f"{file.path} lists {len(raw)} tensors, past {MAX_TENSORS}. "
+                "Save the model in smaller shards."
+            )
         entries = [(name, decode_entry(entry)) for name, entry in raw.items()]
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise _invalid_error(file, f"its header is malformed ({error})") from error
