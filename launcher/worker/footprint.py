@@ -38,7 +38,8 @@ def measure(
         tokens = min(tokens, max(share - share % PAGE_SIZE, context + -context % PAGE_SIZE))
     # A graph holds the config's numbers, such as the norms' epsilon, as well as addresses.
     forms = sorted((parameter.name, parameter.shape, parameter.dtype) for parameter in layout)
-    facts = plan.config, plan.dtype, plan.quantization, plan.draft, forms, tokens, lora
+    sized = replace(config, max_total_tokens=tokens, context_length=context)
+    facts = plan.config, plan.dtype, plan.quantization, plan.draft, forms, lora, sized
     shape = blake2b(msgpack.encode(facts))
     footprint = Footprint(fixed + sizes.nbytes(tokens), capacity, shape.hexdigest())
     return replace(config, max_total_tokens=tokens), footprint
