@@ -12,6 +12,7 @@ from launcher.checkpoint.configs.config import StoredConfig
 from launcher.checkpoint.formats.names import TensorNames
 from launcher.checkpoint.formats.safetensors import read_header
 from launcher.checkpoint.formats.selection import Selection
+from launcher.checkpoint.group_indices import detect_act_order
 from launcher.checkpoint.inventory import Inventory
 from launcher.checkpoint.options import CheckpointOptions
 from launcher.checkpoint.plan import (
@@ -55,6 +56,8 @@ class Checkpoint:
         self.plan = self._plan_from_headers()
         if self.can_stream:
             self._skip_unused_bytes()
+        if self.plan:  # last, so that it reads from the cache if it can
+            self.plan = detect_act_order(self.plan, self.peek)
 
     @property
     def format(self) -> Format:

@@ -6,6 +6,7 @@ from functools import partial
 from launcher.checkpoint.checkpoint import Checkpoint
 from launcher.checkpoint.formats import npcache
 from launcher.checkpoint.formats.pickle import check_archive
+from launcher.checkpoint.group_indices import detect_act_order
 from launcher.checkpoint.plan import LoadPlan, StoredTensor
 from launcher.tasks.progress import Progress
 from server.errors import LaunchError
@@ -25,7 +26,7 @@ class PickledCheckpoint(Checkpoint):
         plan = self._make_plan("pt", self.files, tensors)
         if self.selection.format == "npcache":
             self._convert(tensors, progress)
-        self.plan = self._plan_from_headers() or plan
+        self.plan = detect_act_order(self._plan_from_headers() or plan, self.peek)
 
     def _read_header(self, index: int) -> list[StoredTensor]:
         check_archive(self.files[index], partial(self.repository.head, self.selection.names[index]))

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from launcher.checkpoint.checkpoint import Checkpoint
+from launcher.checkpoint.group_indices import assumed_in_order, sample_order
 from launcher.checkpoint.plan import LoadPlan
 from launcher.checkpoint.planner import make_dummy_plan
 from launcher.checkpoint.prefetch import planned_ranges
@@ -24,7 +25,7 @@ def dry_run_report(snapshot: Snapshot) -> str:
     heads = {"tokens": "tied" if config.tied_head else "separate", "score": "score", "none": "no"}
     form = "as stored" if plan.quantization else f"in {plan.dtype}"
     state = f"{format_bytes(state_bytes)} a request or snapshot{per_rank}"
-    experts = config.experts
+    experts, quantization = config.experts, plan.quantization or served.stored.quantization
     sections: dict[str, list[str]] = {
         "model": [options.model_path],
         "commit": [snapshot.commit] if snapshot.commit else [],
@@ -49,7 +50,8 @@ def dry_run_report(snapshot: Snapshot) -> str:
         "draft layer": [weight.name for weight in plan.ranks[0] if weight.name.startswith(MTP)],
         "draft model": list(map(_describe_draft, drafts)),
         "dtype": [plan.dtype],
-        "quantization": [quant_method(served.stored.quantization).describe(plan.ranks[0])],
+        "quantization": [quant_method(quantization).describe(plan.ranks[0])],
+        "group indices": _describe_group_indices(served),
         "weights": [f"{format_bytes(plan.weight_bytes(0))} {form}{per_rank}"],
         "KV cache": [
             f"{format_bytes(kv_bytes)} a token{per_rank}; "
@@ -67,6 +69,14 @@ def dry_run_report(snapshot: Snapshot) -> str:
 def _describe_draft(draft: Checkpoint) -> str:
     config, size = draft.stored.model, format_bytes(sum(file.size for file in draft.files))
     return f"{draft.options.model_path}: {config.model_type}, {config.num_layers} layers, {size}"
+
+
+def _describe_group_indices(checkpoint: Checkpoint) -> list[str]:
+    if checkpoint.plan is None or not (total := len(assumed_in_order(checkpoint.plan))):
+        return []
+    in_order = sum(sample_order(checkpoint.plan, checkpoint.peek))
+    rest = "; a load checks the rest" if in_order < total else ""
+    return [f"{in_order} of {total} were read and found in order{rest}"]
 
 
 def _describe_tensors(plan: LoadPlan | None) -> str:

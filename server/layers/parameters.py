@@ -5,6 +5,7 @@ The planner matches each spec's `Part`s to tensors in the files (`Source`), whic
 """
 
 from collections.abc import Iterator
+from functools import lru_cache
 from math import prod
 from typing import Literal, NamedTuple
 
@@ -107,6 +108,31 @@ class Int4(Struct, frozen=True, array_like=True):
     zero_bias: int  # added to each stored zero point
 
 
+class OrderedIndices(Struct, frozen=True, array_like=True):
+    """A g_idx that the plan leaves out of the model, on the assumption that it is in order."""
+
+    source: Source
+    group_size: int
+
+    @property
+    def byte_span(self) -> Span:
+        return self.source.byte_span((0, self.source.shape[0]))
+
+    def accepts(self, content: bytes) -> bool:
+        """Return True if the tensor's bytes put consecutive inputs in each group."""
+        (width,), itemsize = self.source.shape, ITEMSIZE[self.source.dtype]
+        return content in _ordered_contents(width, self.group_size, itemsize)
+
+
+@lru_cache(64)
+def _ordered_contents(width: int, group_size: int, itemsize: int) -> tuple[bytes, ...]:
+    """Return the indices in order, and the two placeholders for no order: all 0, and all -1."""
+    groups = range(-(-width // group_size))
+    ordered = b"".join(group.to_bytes(itemsize, "little") * group_size for group in groups)
+    size = width * itemsize
+    return ordered[:size], bytes(size), b"\xff" * size
+
+
 class Packing(Struct, frozen=True, array_like=True):
     """What a kernel needs to know about a matrix that stays quantized, apart from its tensors."""
 
@@ -129,6 +155,7 @@ class Piece(Struct, frozen=True, array_like=True):
     interleaved: int = 0
     int4: Int4 | None = None  # if set, `spans` are (outputs, inputs) whatever the layout
     bound: int = 0  # for group indices: every value must be below this
+    ordered: OrderedIndices | None = None  # checked whenever this piece is read
 
     @property
     def rows(self) -> Span:
@@ -148,7 +175,8 @@ class Piece(Struct, frozen=True, array_like=True):
         """Return every tensor that is read to load this piece."""
         extras = (self.int4.zeros, self.int4.indices) if self.int4 else ()
         scales = self.scale.source if self.scale else None
-        return [source for source in (scales, *extras, self.source) if source]
+        ordered = self.ordered.source if self.ordered else None
+        return [source for source in (scales, *extras, ordered, self.source) if source]
 
 
 class Parameter(Struct, frozen=True, array_like=True):

@@ -5,11 +5,14 @@ import shutil
 import pytest
 import torch
 
+from launcher.checkpoint import group_indices
+from launcher.checkpoint.group_indices import assumed_in_order
 from launcher.checkpoint.prefetch import planned_ranges
 from launcher.checkpoint.report import dry_run_report
 from launcher.checkpoint.resolve import resolve
 from launcher.settings.fields import Settings
 from launcher.wiring import checkpoint_options
+from launcher.worker.verification.scan import scan
 from server.errors import LaunchError
 from server.platforms.cpu.device import CpuDevice
 from server.platforms.device import DeviceOptions
@@ -50,7 +53,8 @@ def test_logprobs_mapped_copied_and_dequantized(kind, tmp_path):
         name.endswith("qkv.bias") for name in mapped.storage.blocks.keys() - mapped.mapped.blocks
     )
     held = sum(block.nbytes for blocks in mapped.storage.blocks.values() for block in blocks)
-    assert held == sum(stop - start for _, start, stop in planned_ranges(plan))
+    checked = sum(stop - start for start, stop in (i.byte_span for i in assumed_in_order(plan)))
+    assert held + checked == sum(stop - start for _, start, stop in planned_ranges(plan))
     assert held == pytest.approx(plan.weight_bytes(0), 0.05)  # less zeros and indices
     widened = engine.load(plan, dequantize=True)
     assert widened.allocation.notes[0].startswith("INT4: 0 matrices stay 4-bit, 8 are")
@@ -190,6 +194,41 @@ def test_verification_names_a_group_that_does_not_exist(tmp_path, index):
         tensors[f"{DOWN}.g_idx"][100] = index
     with pytest.raises(LaunchError, match=rf"{DOWN}\.g_idx .* group"):
         engine.load(engine.plan_for(tmp_path), mapped=True)
+
+
+@pytest.mark.parametrize("kind", ["gptq-act-order", "w4a16-act-order"])
+def test_act_order_that_the_config_does_not_mention_is_applied(tmp_path, kind):
+    model = quantized(dense(), tmp_path, SCHEMES[kind])
+    edit_config(tmp_path, quantization_config=SCHEMES[kind]._replace(act_order=False).config())
+    assert_loaded_matches(engine.load(engine.plan_for(tmp_path), mapped=True), model)
+    report = dry_run_report(resolve(checkpoint_options(Settings(model_path=str(tmp_path)))))
+    assert "act-order" in report
+    assert "in order" not in report
+
+
+def test_indices_in_order_and_placeholders_stay_out_of_the_kernels(tmp_path):
+    model = quantized(dense(), tmp_path, Scheme("gptq"))
+    with edit_tensors(tmp_path) as tensors:
+        tensors[f"{DOWN}.g_idx"].zero_()
+        tensors["model.layers.0.mlp.up_proj.g_idx"] = torch.full((64,), -1)
+    loaded = engine.load(engine.plan_for(tmp_path), mapped=True)
+    assert not any(name.endswith(".indices") for name in loaded.storage.blocks)
+    assert_loaded_matches(loaded, model)
+    report = dry_run_report(resolve(checkpoint_options(Settings(model_path=str(tmp_path)))))
+    assert "14 of 14 were read and found in order" in report
+
+
+def test_shuffled_indices_that_the_sample_missed_fail_a_load_and_an_update(tmp_path, monkeypatch):
+    monkeypatch.setattr(group_indices, "_LOCAL_SAMPLE", 1)
+    to_int4(save_model(dense(), tmp_path), Scheme("gptq"))
+    with edit_tensors(tmp_path) as tensors:
+        tensors[f"{DOWN}.g_idx"][[70, 100]] = tensors[f"{DOWN}.g_idx"][[100, 70]]
+    plan, message = engine.plan_for(tmp_path), rf"{DOWN}\.g_idx .* not in order.*desc_act"
+    for options in ({"mapped": True}, {}, {"dequantize": True}):
+        with pytest.raises(LaunchError, match=message):
+            engine.load(plan, **options)
+    with pytest.raises(LaunchError, match=message):
+        scan(plan, engine.allocate(plan).layout_of_update(plan), 1, engine.ignore_progress)
 
 
 def test_a_dry_run_and_the_flag_name_the_method(tmp_path):

@@ -15,7 +15,16 @@ from launcher.checkpoint.plan import LoadPlan
 from launcher.worker.weights.commit import OnProgress, Transfer, Work, commit_pool
 from launcher.worker.weights.open_files import OpenFiles
 from server.errors import LaunchError
-from server.layers.parameters import ITEMSIZE, Parameter, Piece, Scale, Source, Span, row_major
+from server.layers.parameters import (
+    ITEMSIZE,
+    OrderedIndices,
+    Parameter,
+    Piece,
+    Scale,
+    Source,
+    Span,
+    row_major,
+)
 
 
 def torch_dtype(name: str) -> torch.dtype:
@@ -82,11 +91,25 @@ class Reader:
     def fill(self, piece: Piece, out: Tensor) -> None:
         """Write the piece, cast, scaled and reordered as planned, into a contiguous host tensor."""
         try:
+            if piece.ordered:  # The content check brings a mapped piece here too.
+                self._check_order(piece.ordered)
             self._fill(piece, out)
         except (OSError, ValueError) as error:
             self.files.check_unchanged()  # the likeliest cause, and the better message
             path = self.files.files[piece.source.file].path
             raise LaunchError(f"Cannot read {piece.source.name} from {path}: {error}") from error
+
+    def _check_order(self, indices: OrderedIndices) -> None:
+        source, (start, stop) = indices.source, indices.byte_span
+        content = bytearray(stop - start)
+        self.files.read_into(source.file, start, memoryview(content))
+        if not indices.accepts(bytes(content)):
+            self.files.check_unchanged()
+            raise LaunchError(
+                f"{source.name} in {self.files.files[source.file].path} is not in order, but the "
+                "config does not say that the model has act-order. In its quantization_config, set "
+                'desc_act to true for GPTQ, or actorder to "group" for compressed-tensors.'
+            )
 
     def _fill(self, piece: Piece, out: Tensor) -> None:
         if type(self) is Reader and is_verbatim(piece, out.dtype):
@@ -152,8 +175,10 @@ class FastSafetensorsReader(Reader):
         self._loaded: tuple[int, Any] | None = None
 
     def _batches(self, work: list[Transfer]) -> list[list[Transfer]]:
-        files = range(len(self.files.files))
-        return [[item for item in work if item.piece.source.file == file] for file in files]
+        by_file: list[list[Transfer]] = [[] for _ in self.files.files]
+        for transfer in work:
+            by_file[transfer.piece.source.file].append(transfer)
+        return by_file
 
     def _rows(self, source: Source, rows: Span) -> Tensor:
         from fastsafetensors import SafeTensorsFileLoader

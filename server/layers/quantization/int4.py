@@ -14,7 +14,16 @@ from msgspec import Meta, Struct
 
 from server.errors import LaunchError
 from server.files import parse
-from server.layers.parameters import WORD, Int4, Parameter, ParameterSpec, Part, Piece, Scale
+from server.layers.parameters import (
+    WORD,
+    Int4,
+    OrderedIndices,
+    Parameter,
+    ParameterSpec,
+    Part,
+    Piece,
+    Scale,
+)
 from server.layers.quantization.method import (
     FLOATS,
     QuantConfig,
@@ -94,8 +103,6 @@ class Int4Method(PackedMethod):
         return module + dot + _CANONICAL_NAMES.get(last, last)
 
     def why_unused(self, name: str) -> str | None:
-        if name.endswith(".weight_g_idx") and not self.config.act_order:
-            return "group indices, which are in order"
         if name.endswith(".weight_zero_point") and not self.config.has_zeros:
             return "zero points of symmetric weights"
         if name.endswith(".weight_shape"):
@@ -129,12 +136,16 @@ class Int4Method(PackedMethod):
         is_uniform, zeros, indices = not self.config.is_mixed, None, None
         if stored.has(f"{name}_zero_point") or (self.config.has_zeros and is_uniform):
             zeros = take("_zero_point", -(-height // WORD), groups)
-        if stored.has(f"{name}_g_idx") or (self.config.act_order and is_uniform):
-            indices = take_typed(stored, f"{name}_g_idx", ("int32",), (width,))
+        has_indices, ordered = stored.has(g_idx := f"{name}_g_idx"), None
+        if self.config.act_order and (has_indices or is_uniform):
+            indices = take_typed(stored, g_idx, ("int32",), (width,))
+        elif has_indices and stored.take(g_idx).shape != (0,) and groups > 1:
+            source = take_typed(stored, g_idx, ("int32", "int64"), (width,))
+            ordered = OrderedIndices(source, group_size)
         if layout == "gptq" and stored.has(bias := name.removesuffix("weight") + "bias"):
             stored.take(bias)  # AutoGPTQ saved a bias of zeros for each layer that had none
         int4 = Int4(layout, zeros, indices if groups > 1 else None, self.config.zero_bias)
-        return Piece(values, part.spans, scale, int4=int4)
+        return Piece(values, part.spans, scale, int4=int4, ordered=ordered)
 
     def describe(self, parameters: Sequence[Parameter]) -> str:
         sizes = " and ".join(str(size) for _, size in dict.fromkeys(self.config.blocks))

@@ -134,9 +134,10 @@ def stored_pieces(piece: Piece) -> list[Piece | None]:
     def block(source: Source, *spans: Span) -> Piece:
         return Piece(source, spans[::-1] if layout in INPUT_MAJOR else spans)
 
+    scales = block(piece.scale.source, _covering(outputs, block_height), groups)
     return [
         block(piece.source, *map(_covering, piece.spans, PER_ELEMENT[layout])),
-        block(piece.scale.source, _covering(outputs, block_height), groups),
+        replace(scales, ordered=piece.ordered) if piece.ordered else scales,
         block(zeros, _covering(outputs, WORD), groups) if zeros else None,
         Piece(indices, (inputs,), bound=groups[1]) if indices else None,
     ]

@@ -11,7 +11,7 @@ from launcher.checkpoint.report import dry_run_report
 from launcher.checkpoint.streaming import downloader
 from launcher.tasks.progress import Progress
 from tests.support import engine
-from tests.support.editing import to_fp8, to_mistral
+from tests.support.editing import edit_config, to_fp8, to_mistral
 from tests.support.int4 import Scheme, to_int4
 from tests.support.models import save_model, tiny_hybrid, tiny_model, tiny_moe
 from tests.support.pooling import write_modules
@@ -20,6 +20,11 @@ TOKENS = list(range(20))
 ACT_ORDER = partial(to_int4, scheme=Scheme("gptq", act_order=True))
 EXPERTS = partial(tiny_moe, "qwen3_moe", moe_intermediate_size=32)
 SLOW = partial(pytest.param, marks=pytest.mark.slow)
+
+
+def unmentioned_act_order(folder):
+    ACT_ORDER(folder)
+    edit_config(folder, quantization_config=Scheme("gptq").config())
 
 
 def load_as_it_arrives(snapshot, **options):
@@ -37,6 +42,8 @@ def load_as_it_arrives(snapshot, **options):
     ("build", "convert", "dequantize"),
     [
         (tiny_model, ACT_ORDER, True),
+        (tiny_model, unmentioned_act_order, False),
+        (tiny_model, partial(to_int4, scheme=Scheme("gptq")), False),
         SLOW(tiny_model, ACT_ORDER, False),
         SLOW(EXPERTS, partial(to_int4, scheme=Scheme("awq")), False),
         SLOW(EXPERTS, partial(to_fp8, style="fp8", strategy="tensor"), True),
