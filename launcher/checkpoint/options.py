@@ -39,6 +39,7 @@ class CheckpointOptions(Struct, frozen=True, kw_only=True):
     draft_model_path: str | None
     lora: LoraOptions | None  # None if the model has no adapter slots
     tp_size: int
+    is_draft: bool = False  # its tokens are verified, so it cannot change an answer
     # Ask the hub or the store for the current version of `model_path`, and fail if it cannot say.
     refresh: bool = False
     pinned_commit: str | None = None  # what the last refresh found; it overrides `revision`

@@ -1,7 +1,6 @@
 """The `resolve` phase: turns the options into a snapshot with a load plan, reading no weight."""
 
 import dataclasses
-import logging
 import os
 from functools import partial
 from importlib.util import find_spec
@@ -10,7 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from launcher.checkpoint.checkpoint import Checkpoint, as_launch_error
-from launcher.checkpoint.configs.compatibility import check_options
+from launcher.checkpoint.configs.compatibility import check_adapter_beside_weights, check_options
 from launcher.checkpoint.configs.config import read_config
 from launcher.checkpoint.draft import check_can_draft, draft_options
 from launcher.checkpoint.formats.selection import Selection, select_files
@@ -22,8 +21,6 @@ from launcher.checkpoint.sources.small_files import MODEL_FILES, TOKENIZER_FILES
 from launcher.checkpoint.weights import WeightSet
 from server.errors import LaunchError
 from server.files import vocabulary_file
-
-logger = logging.getLogger(__name__)
 
 
 def resolve(options: CheckpointOptions) -> Snapshot:
@@ -76,10 +73,8 @@ def _resolve_model(options: CheckpointOptions) -> Snapshot:
         config_files.append(SmallFiles(repository, names=modules.config_names))
         stored = with_task(stored, options, modules)
     check_options(options, stored)
-    if repository.has("adapter_config.json") and not _is_listed_as_adapter(options):
-        logger.warning(
-            "The LoRA adapter in %s is not applied: give it to --lora-paths", repository.folder
-        )
+    if repository.has("adapter_config.json"):
+        check_adapter_beside_weights(options)
 
     tokenizer = _open_tokenizer(tokenizer_path, options) if has_tokenizer_path else repository
     tokenizer_files = [
@@ -147,8 +142,3 @@ def _has_weights_and_config(options: CheckpointOptions, repository: Repository) 
     except LaunchError:
         return False
     return True
-
-
-def _is_listed_as_adapter(options: CheckpointOptions) -> bool:
-    paths = options.lora.paths.values() if options.lora else ()
-    return Path(options.model_path).resolve() in (Path(path).resolve() for path in paths)

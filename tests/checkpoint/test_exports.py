@@ -100,21 +100,59 @@ def test_dynamic_rope_is_served_within_the_trained_length(folder, resolve):
 
 
 @pytest.mark.parametrize(
-    ("key", "value", "words"),
+    ("key", "value"),
     [
-        ("dual_chunk_attention_config", {"chunk_size": 300, "local_size": 20}, "past 300 tokens"),
-        ("sliding_window", 128, "past 128 tokens"),
-        ("final_logit_softcapping", 30.0, "not applied"),
-        ("is_causal", False, "not applied"),
-        ("auto_map", {"AutoModelForCausalLM": "mine.Model"}, "never run"),
+        ("dual_chunk_attention_config", {"chunk_size": 128, "local_size": 20}),
+        ("sliding_window", 128),
+        ("attention_chunk_size", 128),
+        ("llama_4_scaling", {"beta": 0.1, "original_max_position_embeddings": 128}),
     ],
 )
-def test_a_key_that_is_not_applied_is_named(folder, resolve, caplog, key, value, words):
-    edit_config(folder, rope_interleaved=False, logit_scale=1.0, attention_chunk_size=4096)
-    resolve(folder)
-    assert not caplog.messages
+def test_a_key_that_matters_past_some_length_shortens_the_context(folder, resolve, key, value):
+    whole = resolve(folder).config.max_positions
     edit_config(folder, **{key: value})
+    assert resolve(folder).config.max_positions == 128
+    with pytest.raises(LaunchError, match=f"past the 128 positions .* {key}"):
+        resolve(folder, context_length=129)
+    assert resolve(folder, json_model_override_args={key: None}).config.max_positions == whole
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("final_logit_softcapping", 30.0),
+        ("is_causal", False),
+        ("attention_multiplier", 1),
+        ("use_qk_norm", True),
+        ("dual_chunk_attention_config", {"local_size": 20}),
+        ("rope_scaling", {"type": "dynamic", "alpha": 1000}),
+        ("auto_map", {"AutoModelForCausalLM": "mine.Model"}),
+    ],
+)
+def test_a_key_that_is_not_applied_is_refused_until_it_is_cleared(
+    tiny_folder, folder, resolve, caplog, key, value
+):
+    edit_config(folder, ["rope_parameters"], **{key: value})
+    with pytest.raises(LaunchError, match=f"""sets {key}, .*'{{"{key}": null}}'"""):
+        resolve(folder)
+    resolve(folder, json_model_override_args={key: None})
+    resolve(tiny_folder, speculative_draft_model_path=folder)  # a draft cannot change an answer
+    assert not caplog.messages
+
+
+def test_an_unknown_key_counts_only_beside_custom_code(folder, resolve):
+    edit_config(folder, my_gain=3, auto_map={"AutoConfig": "mine.Config"})
     resolve(folder)
-    (warning,) = caplog.messages
-    assert key in warning.partition("config.json")[2]
-    assert words in warning
+    edit_config(folder, auto_map={"AutoModelForCausalLM": "mine.Model"})
+    with pytest.raises(LaunchError, match=r"may read my_gain\."):
+        resolve(folder)
+
+
+def test_the_extra_keys_of_published_qwen_configs(tmp_path, resolve):
+    """`attn_factor` is DeepSeek-R1-0528-Qwen3-8B's, and cancels YaRN's own scale."""
+    rope = YARN | {"factor": 4.0, "attn_factor": 0.8782488562869419}
+    keys = {"use_qk_norm": True, "output_gate_type": "swish", "sliding_window": 16}
+    edit_config(save_model(tiny_model("qwen3"), tmp_path), rope_parameters=rope, **keys)
+    config = resolve(tmp_path).config
+    assert config.max_positions > 16
+    assert config.rope.attention_factor == pytest.approx(1)

@@ -1,5 +1,8 @@
 """Refuses options that the model's config rules out. `resolve` calls this before planning."""
 
+import json
+from pathlib import Path
+
 from launcher.checkpoint.configs.config import StoredConfig
 from launcher.checkpoint.options import CheckpointOptions
 from server.core.config import ModelConfig, shard
@@ -9,11 +12,16 @@ from server.layers.quantization.registry import MODULES
 
 def check_options(options: CheckpointOptions, stored: StoredConfig) -> None:
     _check_quantization(options.quantization, stored)
+    if stored.unapplied_keys and not options.is_draft:
+        raise _unapplied_error(stored)
     model = stored.model
     if options.context_length and options.context_length > model.max_positions:
+        remedy = "Lower it, or add RoPE scaling with --rope-scaling."
+        if key := stored.context_key:
+            remedy = f"{key} takes effect there, and is not supported. Lower it, or clear the key."
         raise LaunchError(
             f"--context-length {options.context_length} is past the {model.max_positions} "
-            f"positions of {stored.path}. Lower it, or add RoPE scaling with --rope-scaling."
+            f"positions of {stored.path}. {remedy}"
         )
     if not _can_split(model, options.tp_size):
         sizes = [str(size) for size in range(1, 65) if _can_split(model, size)]
@@ -22,6 +30,31 @@ def check_options(options: CheckpointOptions, stored: StoredConfig) -> None:
             f"--tp-size {options.tp_size} cannot split the {linear}{model.num_heads} query heads "
             f"and {model.num_kv_heads} KV heads of {stored.path}. Use one of {', '.join(sizes)}."
         )
+
+
+def check_adapter_beside_weights(options: CheckpointOptions) -> None:
+    """Refuse to serve only the base of a folder that also has an adapter, unless that is meant."""
+    model, listed = options.model_path, options.lora.paths.values() if options.lora else ()
+    is_listed = Path(model).resolve() in (Path(path).resolve() for path in listed)
+    if not (is_listed or options.is_draft or "adapter_config" in options.config_overrides):
+        raise LaunchError(
+            f"{model} has adapter_config.json beside its weights, and that LoRA adapter would not "
+            f"be applied. Serve it with --lora-paths NAME={model}. If it is already merged, remove "
+            """the file, or give --json-model-override-args '{"adapter_config": null}'."""
+        )
+
+
+def _unapplied_error(stored: StoredConfig) -> LaunchError:
+    keys, family = stored.unapplied_keys, stored.model.model_type
+    cause = f"sets {', '.join(keys)}, which would change the results and cannot be applied."
+    if "auto_map" in keys:
+        cause += " auto_map names custom code, which is never run."
+    if custom := [key for key in stored.custom_keys if key not in keys]:
+        cause += f" That code may read {', '.join(custom)}."
+    return LaunchError(
+        f"{stored.path} {cause} If the model is a plain {family} all the same, give "
+        f"--json-model-override-args '{json.dumps(dict.fromkeys(keys))}'."
+    )
 
 
 def _can_split(model: ModelConfig, size: int) -> bool:

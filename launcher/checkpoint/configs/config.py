@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
-from launcher.checkpoint.configs.ignored_keys import ignored_keys
 from launcher.checkpoint.configs.rope import override_rope, read_rope
+from launcher.checkpoint.configs.unapplied import context_limit, custom_keys, unapplied_keys
 from launcher.checkpoint.formats.mistral import params_as_config
 from server.core.config import ModelConfig, PoolingTask
 from server.errors import LaunchError
@@ -23,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 MAX_LAYERS = 4096
 _MODELOPT_FILE = "hf_quant_config.json"  # ModelOpt's older exports leave config.json unchanged
+_READ_ELSEWHERE = {"eos_token_id", "_name_or_path"}  # by the tokenizer, and by adapters
 
 # A trainer may save the name of one of these wrapper classes instead of the model's class.
 _WRAPPERS = (
@@ -41,6 +43,9 @@ class StoredConfig(Struct, frozen=True):
     dtype: str | None
     quantization: QuantConfig | None
     task: PoolingTask | None = None  # None for a model that generates text
+    unapplied_keys: tuple[str, ...] = ()  # they would change the results
+    custom_keys: tuple[str, ...] = ()  # for the code that `auto_map` names, if it names any
+    context_key: str | None = None  # the key that has shortened `model.max_positions`
 
 
 class _CommonKeys(Struct):
@@ -90,9 +95,19 @@ def read_config(path: Path, overrides: Mapping[str, Any], *, dummy: bool = False
         if not overrides:
             raise
         raise LaunchError(f"With {', '.join(overrides)} overridden by flag, {error}") from error
-    for warning in ignored_keys(changed, stored.model):
-        logger.warning("%s %s", path, warning)
-    for key in overrides.keys() - {"eos_token_id"}:  # only the tokenizer reads that key
+    if stored.context_key:
+        message = "The context is %d tokens, because %s in %s is not applied past that"
+        logger.info(message, stored.model.max_positions, stored.context_key, path)
+    scaling, parameters = changed.get("rope_scaling"), changed.get("rope_parameters")
+    if scaling and parameters and scaling != parameters:
+        logger.warning(
+            "%s has both rope_scaling and rope_parameters. rope_scaling is used, with a theta of "
+            "%g. Keep one of them: transformers ignores rope_parameters",
+            path,
+            stored.model.rope.theta,
+        )
+    # A null may clear a key of another file, such as generation_config.json.
+    for key in {key for key, value in overrides.items() if value is not None} - _READ_ELSEWHERE:
         others = {name: value for name, value in overrides.items() if name != key}
         with suppress(LaunchError):
             if _interpret(_override(content, others), path, dummy) == stored:
@@ -153,11 +168,16 @@ def _interpret(content: dict[str, Any], path: Path, dummy: bool) -> StoredConfig
             f"{model.head_dim} dimensions. That number must be even, and not 0."
         )
     quantized = None if dummy else config.quantization_config or config.compression_config
+    model = family.configure(model, content, path)
+    unapplied, limit = unapplied_keys(content, model), context_limit(content, model)
     return StoredConfig(
         path=path,
-        model=family.configure(model, content, path),
+        model=replace(model, max_positions=limit.length) if limit else model,
         dtype=config.dtype or config.torch_dtype,
         quantization=read_quantization(quantized, path),
+        unapplied_keys=unapplied,
+        custom_keys=custom_keys(content) if "auto_map" in unapplied else (),
+        context_key=limit.key if limit else None,
     )
 
 

@@ -30,6 +30,7 @@ class _RopeKeys(Struct):
     beta_slow: _Positive = 1.0
     truncate: bool = True
     attention_factor: _Positive | None = None
+    attn_factor: _Positive = 1.0  # vLLM and SGLang apply it; DeepSeek-R1-0528-Qwen3-8B has one
     mscale: float = 0.0
     mscale_all_dim: float = 0.0
 
@@ -98,4 +99,4 @@ def _yarn_attention_factor(rope: _RopeKeys, factor: float) -> float:
     log = math.log(max(factor, 1))
     if rope.mscale > 0 and rope.mscale_all_dim > 0:
         return (0.1 * rope.mscale * log + 1.0) / (0.1 * rope.mscale_all_dim * log + 1.0)
-    return 0.1 * log + 1.0
+    return (0.1 * log + 1.0) * rope.attn_factor

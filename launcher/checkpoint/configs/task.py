@@ -72,8 +72,6 @@ class _LogitScoreKeys(Struct):
 class _PoolingModelKeys(Struct):
     """The keys of config.json that matter only for pooling."""
 
-    is_causal: bool = True
-    use_bidirectional_attention: bool = False
     auto_map: dict[str, Any] = {}
     id2label: dict[str, Any] | None = None
     num_labels: int | None = None
@@ -106,7 +104,7 @@ def with_task(
 
     content = text_model_keys(read_json(stored.path)) | text_model_keys(options.config_overrides)
     model = parse(content, _PoolingModelKeys, stored.path)
-    _check_attention(model, stored.path)
+    _check_custom_code(model, stored.path)
     if is_classifier:
         _check_one_label(model, stored.path)
         task = replace(task, kind="rerank", pad_token_id=model.pad_token_id)
@@ -183,14 +181,7 @@ def _read_pooling(path: Path, prompts: Mapping[str, str]) -> Pooling:
     return "mean"
 
 
-def _check_attention(model: _PoolingModelKeys, path: Path) -> None:
-    """Refuse non-causal attention. A warning is too weak, as wrong vectors look plausible."""
-    if not model.is_causal or model.use_bidirectional_attention:
-        key = "use_bidirectional_attention" if model.is_causal else "is_causal"
-        raise LaunchError(
-            f"{path} asks for bidirectional attention ({key}), which is not supported. "
-            "Use a model with causal attention, such as Qwen3-Embedding."
-        )
+def _check_custom_code(model: _PoolingModelKeys, path: Path) -> None:
     if model.auto_map.keys() & {"AutoModel", "AutoModelForSequenceClassification"}:
         raise LaunchError(
             f"{path} names custom code in auto_map, which is never run, and such code often "
