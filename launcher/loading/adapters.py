@@ -1,6 +1,7 @@
 """Reads one model's LoRA adapters into this node's ranks, and verifies them."""
 
 from collections.abc import Collection
+from functools import partial
 
 from launcher.checkpoint.adapters.folder import AdapterFolder, open_listed
 from launcher.checkpoint.options import LoraOptions
@@ -75,7 +76,8 @@ class AdapterLoader:
         self._unread = {}
 
     async def add(self, source: AdapterSource, base: ModelVersion, progress: Progress) -> None:
-        folder = await in_thread(AdapterFolder, source.name, source.path, base.snapshot)
+        open_folder = partial(AdapterFolder, refresh=True)
+        folder = await in_thread(open_folder, source.name, source.path, base.snapshot)
         assert self.capacity is not None
         folder.check_fits(self.capacity)
         self.sources[source.id] = source

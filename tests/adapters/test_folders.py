@@ -1,20 +1,25 @@
 """What an adapter's config and header show, before any weight is read."""
 
+import dataclasses
 import json
 
 import pytest
 import torch
+from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
 from launcher import Settings
+from launcher.checkpoint.adapters.base_name import check_base_name
 from launcher.checkpoint.adapters.folder import open_listed
 from launcher.checkpoint.resolve import resolve
+from launcher.tasks.progress import Progress
 from launcher.wiring import checkpoint_options, run_without_ranks
 from server.errors import LaunchError
 from tests.support.adapters import tune
 from tests.support.models import copy_checkpoint, tiny_model
 
 WEIGHTS = "adapter_model.safetensors"
+LLAMA = "meta-llama/Llama-3.1-8B"
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
 
 
@@ -73,6 +78,52 @@ def test_a_base_of_the_same_shape_and_another_name_gets_a_warning(folder, read, 
     edit_config(folder, base_model_name_or_path="owner/other")
     read(folder)
     assert "made for owner/other" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("named", "served", "outcome"),
+    [
+        (LLAMA, f"{LLAMA}-Instruct", "refused"),
+        (f"{LLAMA}-Instruct", LLAMA, "refused"),
+        ("meta-llama/Meta-Llama-3-8B", LLAMA, "refused"),
+        ("/cache/models--Qwen--Qwen3-4B/snapshots/0a", "Qwen/Qwen3-4B-Instruct-2507", "refused"),
+        (LLAMA, "/models/Llama-3.1-8B-Instruct", "warned"),
+        (LLAMA, "/models/current", "warned"),
+        (LLAMA, f"{LLAMA}-squeezed", "warned"),
+        ("models/start", LLAMA, "warned"),
+        (LLAMA, "/models/llama-3.1-8b/", "silent"),
+        ("unsloth/Meta-Llama-3.1-8B-bnb-4bit", LLAMA, "silent"),
+        (LLAMA, "RedHatAI/Meta-Llama-3.1-8B-quantized.w4a16", "silent"),
+        ("Qwen/Qwen2.5-7B-Instruct", "Qwen/Qwen2.5-7B-Instruct-GPTQ-Int4", "silent"),
+    ],
+)
+def test_the_name_of_the_base(tiny_folder, caplog, named, served, outcome):
+    base = resolve(checkpoint_options(Settings(model_path=tiny_folder)))
+
+    def check(**overrides):
+        options = replace(base.options, model_path=served, config_overrides=overrides)
+        commit = None if served.startswith("/") else "0a"
+        check_base_name(named, dataclasses.replace(base, options=options, commit=commit))
+
+    check(_name_or_path=None)
+    if outcome == "refused":
+        with pytest.raises(LaunchError, match=f"made for {named}, not {served}.*_name_or_path"):
+            check()
+    else:
+        check()
+    assert len(caplog.messages) == (outcome == "warned")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_saved_head_must_be_the_served_one(tuned, tmp_path, read, dtype):
+    folder = copy_checkpoint(tuned["head"].folder, tmp_path / "adapter")
+    tensors = {name: tensor.to(dtype) for name, tensor in load_file(folder / WEIGHTS).items()}
+    save_file(tensors, folder / WEIGHTS)
+    read(folder)[0][0].fetch(Progress())
+    tensors["base_model.model.lm_head.base_layer.weight"][100, 7] += 0.01
+    save_file(tensors, folder / WEIGHTS)
+    with pytest.raises(LaunchError, match=r"The adapter mine: .* differs from the served model's"):
+        read(folder)[0][0].fetch(Progress())
 
 
 @pytest.mark.parametrize(
@@ -145,19 +196,18 @@ def test_a_dry_run_checks_and_lists_them(tiny_folder, tuned, capsys):
     assert "mine: rank 2 on k_proj, lm_head, o_proj" in capsys.readouterr().out
 
 
-def test_an_adapter_beside_the_weights_is_named_unless_it_is_listed(
-    tiny_folder, folder, tmp_path, caplog
+def test_an_adapter_beside_the_weights_is_refused_unless_it_is_listed(
+    tiny_folder, folder, tmp_path
 ):
     both = copy_checkpoint(tiny_folder, tmp_path / "both")
     for name in (WEIGHTS, "adapter_config.json"):
         (folder / name).rename(both / name)
 
-    def is_named(**flags):
-        caplog.clear()
+    def start(**flags):
         resolve(checkpoint_options(Settings(model_path=both, **flags)))
-        return "is not applied" in caplog.text
 
-    assert is_named()
-    assert is_named(enable_lora=True)
-    assert is_named(lora_paths={"other": folder})
-    assert not is_named(lora_paths={"own": f"{both}/"})
+    for flags in ({}, {"enable_lora": True}, {"lora_paths": {"other": folder}}):
+        with pytest.raises(LaunchError, match="would not be applied"):
+            start(**flags)
+    start(lora_paths={"own": f"{both}/"})
+    start(json_model_override_args={"adapter_config": None})

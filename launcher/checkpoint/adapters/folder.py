@@ -1,13 +1,14 @@
 """Finds an adapter, and checks its config and header against the base model."""
 
-import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
-from pathlib import PurePath
 
+from launcher.checkpoint.adapters.base_name import check_base_name
 from launcher.checkpoint.adapters.config import MERGE, read_adapter_config
+from launcher.checkpoint.adapters.head_copy import check_head_copy
 from launcher.checkpoint.checkpoint import as_launch_error
 from launcher.checkpoint.formats.names import TensorNames
 from launcher.checkpoint.formats.safetensors import read_header
@@ -21,8 +22,6 @@ from server.layers.lora.targets import Module, find_targets
 from server.layers.quantization.method import FLOATS
 from server.models.spec import ModelSpec
 
-logger = logging.getLogger(__name__)
-
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _PEFT_PREFIX = "base_model.model."
 _MATRIX = re.compile(r"(.+)\.lora_([AB])(?:\.\w+)?\.weight")  # a raw state dict adds a name
@@ -33,15 +32,14 @@ _RANK_LIMIT = 1024  # the limit of --max-lora-rank
 class AdapterFolder:
     """An adapter that fits its base model. Creating one blocks, and reads no weight."""
 
-    def __init__(self, name: str, path: str, base: Snapshot) -> None:
+    def __init__(self, name: str, path: str, base: Snapshot, *, refresh: bool = False) -> None:
+        """With `refresh`, ask the hub or the store for its current version, as an update does."""
         self.name, self._base = name, base
+        self._head_copy: StoredTensor | None = None
         self.modules: dict[str, AdaptedModule] = {}  # keyed by the module's name in the model
-        try:
-            with as_launch_error():
-                self._open(path)
-                self._plan(read_header(self._file, partial(self._repository.head, _WEIGHTS)))
-        except LaunchError as error:
-            raise LaunchError(f"The adapter {name}: {error}") from error
+        with self._naming_errors():
+            self._open(path, refresh)
+            self._plan(read_header(self._file, partial(self._repository.head, _WEIGHTS)))
 
     @property
     def _kinds(self) -> set[str]:
@@ -74,6 +72,10 @@ class AdapterFolder:
             if self._repository.is_remote:
                 self._repository.fetch([_WEIGHTS], progress)
                 self._file = self._repository.stat(_WEIGHTS)
+        if self._head_copy:
+            with self._naming_errors():
+                served = self._base.weights.checkpoints[0]
+                check_head_copy(self._file, self._head_copy, served, progress)
         self._repository.make_current(replace=True)
         return AdapterPlan(self.name, self._file, self.modules)
 
@@ -81,10 +83,19 @@ class AdapterFolder:
         """Free the file, if it was downloaded into memory."""
         self._repository.release()
 
-    def _open(self, path: str) -> None:
+    @contextmanager
+    def _naming_errors(self) -> Iterator[None]:
+        try:
+            with as_launch_error():
+                yield
+        except LaunchError as error:
+            raise LaunchError(f"The adapter {self.name}: {error}") from error
+
+    def _open(self, path: str, refresh: bool) -> None:
         self._repository = repository = open_repository(
             path,
             self._base.options,
+            refresh=refresh,
             small_files=re.escape(_CONFIG),
             is_usable=lambda cached: cached.has(_CONFIG) and cached.has(_WEIGHTS),
         )
@@ -146,15 +157,12 @@ class AdapterFolder:
 
     def _check_other_tensor(self, tensor: StoredTensor, head: Module | None) -> None:
         """Refuse a tensor that is not a LoRA matrix, except the frozen head that PEFT saves."""
-        if head and tensor.name.endswith("lm_head.base_layer.weight"):
+        if head and tensor.name.endswith("lm_head.base_layer.weight") and tensor.dtype in FLOATS:
             if tensor.shape != head.shape:
                 raise self._wrong_base_error(
                     f"Its head is {list(tensor.shape)}, not {list(head.shape)}"
                 )
-            logger.warning(
-                "The adapter %s has a copy of its base model's head. The served model's is used.",
-                self.name,
-            )
+            self._head_copy = tensor
         elif "embed" in tensor.name:
             raise LaunchError(f"It changes the embedding ({tensor.name}). {MERGE}")
         else:
@@ -166,9 +174,7 @@ class AdapterFolder:
         last = [name for name, module in targets.items() if module.kind in kinds - {"lm_head"}][-1:]
         if last and last[0] not in self.modules:
             raise self._wrong_base_error(f"Its layers end before {last[0]}")
-        named, served = self._config.base_model_name_or_path, self._base.options.model_path
-        if PurePath(named).name.lower() not in served.lower():
-            logger.warning("The adapter %s was made for %s, not %s", self.name, named, served)
+        check_base_name(self._config.base_model_name_or_path, self._base)
 
     def _wrong_base_error(self, symptom: str) -> LaunchError:
         named = self._config.base_model_name_or_path
