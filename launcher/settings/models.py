@@ -1,10 +1,12 @@
 """Reads the entries of --models, each of which may have settings of its own, for `Settings`."""
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from launcher.settings import groups
+from launcher.urls import check_url
 from server.errors import UsageError
 
 # The settings that belong to one model. All others belong to the server or to its ranks.
@@ -78,6 +80,8 @@ def _plain(value: object) -> object:
 def _read_text(item: object) -> tuple[str, ModelEntry]:
     name, _, path = item.partition("=") if isinstance(item, str) else ("", "", "")
     if not (name.strip() and path.strip()) or "://" in name:
+        if url := re.search(r"\w*://.*", str(item)):
+            check_url(url[0])  # The message below must not quote a URL that holds a secret.
         raise UsageError(f"--models takes NAME=PATH for each model, not {item!r}.")
     return name, ModelEntry(path, {})
 

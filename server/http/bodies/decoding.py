@@ -11,24 +11,32 @@ from msgspec import Raw
 from msgspec.json import decode as decode_whole
 
 _PIECE_BYTES = 2**16
-_MAX_DEPTH = 2  # A batch's prompts lie this deep. Each level costs another pass over the text.
 
 
-def decode(text: bytes, depth: int = 0) -> Any:
+def decode(body: bytes) -> Any:
     """Return what `msgspec.json.decode` would, and let other threads run meanwhile."""
-    if len(text) <= _PIECE_BYTES:
+    if len(body) <= _PIECE_BYTES or not body.lstrip().startswith(b"{"):
+        return decode_whole(body)
+    values = decode_whole(body, type=dict[str, Raw])  # This also checks the syntax.
+    return {key: _decode_value(bytes(value)) for key, value in values.items()}
+
+
+def _decode_value(text: bytes) -> Any:
+    # The limit on strings is low enough for one call.
+    if len(text) <= _PIECE_BYTES or not text.startswith(b"[") or b'"' in text:
         return decode_whole(text)
-    first = text.lstrip()[:1]
-    if depth == 0 and first == b"{":
-        values = decode_whole(text, type=dict[str, Raw])
-        return {key: decode(bytes(value), depth + 1) for key, value in values.items()}
-    if depth == 0 or first != b"[" or b'"' in text:  # A body may have far fewer strings.
-        return decode_whole(text)
-    if text.find(b"[", 1) < 0:
-        return _decode_flat_array(text)
-    if depth < _MAX_DEPTH:
-        return [decode(bytes(item), depth + 1) for item in decode_whole(text, type=list[Raw])]
-    return decode_whole(text)
+    return _decode_flat_array(text) if text.find(b"[", 1) < 0 else _decode_batch(text)
+
+
+def _decode_batch(text: bytes) -> Any:
+    """Decode a valid array with no strings in it. Go row by row if it holds only flat arrays."""
+    rows, end = [], 1
+    while (start := text.find(b"[", end)) >= 0:
+        gap, end = text[end:start], text.find(b"]", start) + 1
+        if gap.strip() not in (b"", b",") or text.find(b"[", start + 1, end) >= 0:
+            return decode_whole(text)
+        rows.append(_decode_flat_array(text[start:end]))
+    return rows if text[end:].strip() == b"]" else decode_whole(text)
 
 
 def _decode_flat_array(text: bytes) -> list[Any]:
