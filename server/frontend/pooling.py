@@ -18,6 +18,7 @@ from server.frontend.lifecycle import ServedModel
 from server.frontend.offload import TimeSlicer
 from server.frontend.request import Chat, GenerationRequest, Pair, SamplingParams
 from server.frontend.sequence import SequenceState
+from server.frontend.text.rendering import PoolingChat
 from server.frontend.tokenization import AsyncTokenizer, attribute_errors
 
 _NO_OUTPUT = SamplingParams(max_new_tokens=0)
@@ -159,7 +160,7 @@ def _rerank_task(model: ServedModel) -> PoolingTask:
 def _chat(task: PoolingTask, system: str, **turns: str) -> Chat:
     turns = {"system": system, **turns} if system else turns
     messages = [{"role": role, "content": content} for role, content in turns.items()]
-    return Chat(messages, add_generation_prompt=task.add_generation_prompt)
+    return PoolingChat(messages, add_generation_prompt=task.add_generation_prompt)
 
 
 async def _check_template(tokenizer: AsyncTokenizer, probe: Chat, parts: Sequence[str]) -> None:

@@ -70,11 +70,15 @@ def test_a_rerank_has_the_new_template(server):
 
 
 def test_a_chat_has_the_new_template_and_sampling_defaults(server):
-    old = snapshot(server, template="old", sampling_defaults={"temperature": 50.0})
-    new = snapshot(server, template="new", sampling_defaults={"temperature": 0.0})
+    old = snapshot(
+        server, template="old{{ messages[0].content }}", sampling_defaults={"temperature": 50.0}
+    )
+    new = snapshot(
+        server, template="new{{ messages[0].content }}", sampling_defaults={"temperature": 0.0}
+    )
     chat = Chat([{"role": "user", "content": "Hi"}])
     first, second = (run(server, chat, before=model, after=new) for model in (old, new))
-    assert server.tokenizer.decode(list(first.prompt)) == "new"
+    assert server.tokenizer.decode(list(first.prompt)) == "newHi"
     assert first.take_events() == second.take_events()
 
 

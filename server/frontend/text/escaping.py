@@ -1,4 +1,4 @@
-"""Keeps the text of a special token in a user's message from becoming that token.
+"""Keeps a token's text in a user's message or a tool's result from becoming that token.
 
 A random string, the gap, is inserted into each such text, and survives any template. A second
 tokenizer then encodes the rendered chat: it matches special tokens first, and only then removes the
@@ -24,14 +24,19 @@ class Escaper:
     def __init__(self, backend: tokenizers.Tokenizer, sample_chat: str) -> None:
         """Escape special tokens, and the markers in `sample_chat` that are not flagged as such."""
         added = backend.get_added_tokens_decoder()
-        spellings = {
-            text
+        # Whitespace is left alone: where it is an added token, that is how the model reads text.
+        tokens = [
+            token
             for token in added.values()
-            if len(text := token.content) > 1
-            and (token.special or (text[0] in "<[" and text in sample_chat))
-        }
-        self._pattern = re.compile(f"(?={_trie_pattern(spellings)})" if spellings else "(?!)")
-        self._longest = max(map(len, spellings), default=0)
+            if len(token.content) > 1 and not token.content.isspace()
+        ]
+        self._markers = _spelling_pattern(
+            token.content
+            for token in tokens
+            if token.special or (token.content[0] in "<[" and token.content in sample_chat)
+        )
+        self._added_tokens = _spelling_pattern(token.content for token in tokens)
+        self._longest = max((len(token.content) for token in tokens), default=0)
         # No template filter changes digits. The 9 occurs only once, so two gaps cannot overlap.
         self._gap = "9" + "".join(secrets.choice("012345678") for _ in range(15))
 
@@ -45,9 +50,16 @@ class Escaper:
             self._backend.token_to_id(token.content): id for id, token in added.items()
         }
 
-    def escape(self, value: Any) -> Any:
-        """Return a copy of a JSON value in which every string is escaped."""
-        return self._escape_value(value, count(1))
+    def escape(self, values: Any, tool_results: Any) -> tuple[Any, Any]:
+        """Copy two JSON values. Escape markers in the first, and every added token in the second.
+
+        A vocabulary may not flag the tags around a result as special, and Qwen's does not.
+        """
+        match_counter = count(1)
+        return (
+            self._escape_value(values, self._markers, match_counter),
+            self._escape_value(tool_results, self._added_tokens, match_counter),
+        )
 
     def is_escaped(self, text: str) -> bool:
         return self._gap in text
@@ -57,23 +69,29 @@ class Escaper:
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=False)
         return [self._original_ids.get(token, token) for token in encoding.ids]
 
-    def _escape_value(self, value: Any, match_counter: Iterator[int]) -> Any:
+    def _escape_value(
+        self, value: Any, pattern: re.Pattern[str], match_counter: Iterator[int]
+    ) -> Any:
         if isinstance(value, str):
-            return self._escape_text(value, match_counter)
+            return self._escape_text(value, pattern, match_counter)
         if isinstance(value, Mapping):
             return {
-                self._escape_text(key, match_counter): self._escape_value(item, match_counter)
+                self._escape_text(key, pattern, match_counter): self._escape_value(
+                    item, pattern, match_counter
+                )
                 for key, item in value.items()
             }
         if isinstance(value, list | tuple):
-            return [self._escape_value(item, match_counter) for item in value]
+            return [self._escape_value(item, pattern, match_counter) for item in value]
         return value
 
-    def _escape_text(self, text: str, match_counter: Iterator[int]) -> str:
+    def _escape_text(
+        self, text: str, pattern: re.Pattern[str], match_counter: Iterator[int]
+    ) -> str:
         cuts = []
         for start in range(0, len(text), _WINDOW_CHARS):
             end = start + _WINDOW_CHARS
-            for match in self._pattern.finditer(text, start, end + self._longest):
+            for match in pattern.finditer(text, start, end + self._longest):
                 if match.start() >= end:
                     break
                 if next(match_counter) > limits.SPELLED_TOKENS:
@@ -86,6 +104,11 @@ class Escaper:
 def _matched_before_normalizing(token: AddedToken) -> AddedToken:
     edges = {"single_word": token.single_word, "lstrip": token.lstrip, "rstrip": token.rstrip}
     return AddedToken(token.content, normalized=False, **edges)
+
+
+def _spelling_pattern(spellings: Iterable[str]) -> re.Pattern[str]:
+    distinct = set(spellings)
+    return re.compile(f"(?={_trie_pattern(distinct)})" if distinct else "(?!)")
 
 
 def _trie_pattern(spellings: Iterable[str]) -> str:

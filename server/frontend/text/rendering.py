@@ -7,15 +7,20 @@ from msgspec import Struct, structs
 
 from server.frontend.errors import TextError
 from server.frontend.request import Chat
+from server.frontend.text import dropped_messages
 
 if TYPE_CHECKING:  # /health needs this module, and must not wait for the tokenizer's libraries.
     from server.frontend.text.chat_template import ChatTemplate
     from server.frontend.text.escaping import Escaper
     from server.frontend.text.tokenizer import Tokenizer
 
-_UNTRUSTED_ROLES = ("user", "tool", "query", "document")
+_UNTRUSTED_ROLES = ("user", "query", "document")  # Tool results are escaped more strictly.
 # Marks where a continued message ends. Its trailing space reveals whether the template trims.
 _END_MARK = "END_OF_THE_CONTINUED_MESSAGE "
+
+
+class PoolingChat(Chat, frozen=True):
+    """An embedding's or a reranker's prompt. `pooling` checks its template once for each batch."""
 
 
 class RenderedChat(Struct):
@@ -38,6 +43,11 @@ def render_chat(tokenizer: "Tokenizer", chat: Chat) -> RenderedChat:
         chat, escaper = _escape(tokenizer, chat)
         chat = tools.fit_to_template(chat, syntax, template)
     text = _cut_at_end_mark(chat, template.render(*_render_arguments(chat)))
+    if dropped := _find_dropped(template, chat):
+        chat = dropped_messages.move_system_messages(chat, dropped)
+        if dropped := _find_dropped(template, chat):
+            raise dropped_messages.refusal(chat, dropped)
+        text = _cut_at_end_mark(chat, template.render(*_render_arguments(chat)))
     return RenderedChat(text, template, escaper if escaper and escaper.is_escaped(text) else None)
 
 
@@ -46,8 +56,20 @@ def render_if_quick(tokenizer: "Tokenizer", chat: Chat) -> RenderedChat | None:
     template = _select_template(tokenizer, chat)
     if _may_need_escaping(tokenizer, chat):
         return None
-    text = template.render_if_quick(*_render_arguments(chat))
-    return None if text is None else RenderedChat(_cut_at_end_mark(chat, text), template, None)
+    if (text := template.render_if_quick(*_render_arguments(chat))) is None:
+        return None
+    if not isinstance(chat, PoolingChat):
+        marked = template.render_if_quick(*_render_arguments(dropped_messages.with_marks(chat)))
+        if marked is None or dropped_messages.find_dropped(chat, marked):
+            return None
+    return RenderedChat(_cut_at_end_mark(chat, text), template, None)
+
+
+def _find_dropped(template: "ChatTemplate", chat: Chat) -> list[int]:
+    if isinstance(chat, PoolingChat):
+        return []
+    marked = template.render(*_render_arguments(dropped_messages.with_marks(chat)))
+    return dropped_messages.find_dropped(chat, marked)
 
 
 def _select_template(tokenizer: "Tokenizer", chat: Chat) -> "ChatTemplate":
@@ -63,19 +85,25 @@ def _may_need_escaping(tokenizer: "Tokenizer", chat: Chat) -> bool:
     """Check cheaply for special tokens in untrusted text, so most chats never need the escaper."""
     if tokenizer.chat_options.special_tokens_in_messages:
         return False
+    if chat.tools or any(turn["role"] == "tool" for turn in chat.messages):
+        return True
     untrusted = (turn for turn in chat.messages if turn["role"] in _UNTRUSTED_ROLES)
     initials = tokenizer.marker_initials
     texts = (str(value) for message in untrusted for value in message.values())
-    return bool(chat.tools) or any(char in text for text in texts for char in initials)
+    return any(char in text for text in texts for char in initials)
 
 
 def _escape(tokenizer: "Tokenizer", chat: Chat) -> tuple[Chat, "Escaper | None"]:
     if not _may_need_escaping(tokenizer, chat):
         return chat, None
     escaper = tokenizer.escaper
-    untrusted = [turn if turn["role"] in _UNTRUSTED_ROLES else None for turn in chat.messages]
-    tools, escaped = escaper.escape([chat.tools, untrusted])
-    messages = [new or old for new, old in zip(escaped, chat.messages, strict=True)]
+    untrusted = [turn for turn in chat.messages if turn["role"] in _UNTRUSTED_ROLES]
+    results = [turn for turn in chat.messages if turn["role"] == "tool"]
+    (tools, untrusted), results = escaper.escape([chat.tools, untrusted], results)
+    escaped = dict.fromkeys(_UNTRUSTED_ROLES, iter(untrusted)) | {"tool": iter(results)}
+    messages = [
+        next(escaped[turn["role"]]) if turn["role"] in escaped else turn for turn in chat.messages
+    ]
     return structs.replace(chat, messages=messages, tools=tools), escaper
 
 
