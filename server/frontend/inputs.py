@@ -19,7 +19,15 @@ if TYPE_CHECKING:
     from server.frontend.parsers.reply import ReplyFormat
 
 _MAX_TEMPERATURE = 1e6  # samples as uniformly as any higher value, and is finite in float32
-_NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
+_NEUTRAL = {
+    "temperature": 1.0,
+    "top_p": 1.0,
+    "top_k": -1,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+}
 
 
 class TokenizedRequest(Struct):
@@ -193,8 +201,8 @@ def _sampling(request: GenerationRequest, model: ServedModel) -> Sampling:
         top_p=values["top_p"] or 1.0,
         top_k=int(min(values["top_k"], vocab_size)),
         min_p=values["min_p"],
-        frequency_penalty=params.frequency_penalty,
-        presence_penalty=params.presence_penalty,
+        frequency_penalty=values["frequency_penalty"],
+        presence_penalty=values["presence_penalty"],
         repetition_penalty=values["repetition_penalty"],
         stop_token_ids=tuple(sorted(stop_ids)),
         logit_bias=tuple(params.logit_bias.items()),

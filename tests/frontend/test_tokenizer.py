@@ -70,10 +70,65 @@ def test_config_json_has_the_defaults_only_without_a_generation_config(folder):
 
 
 @pytest.mark.parametrize("name", ["generation_config.json", "config.json"])
-def test_generation_keys_that_are_not_applied_are_named(folder, caplog, name):
-    write(folder, name, num_beams=1, min_length=0, no_repeat_ngram_size=3, top_h=0.4)
-    load_tokenizer(folder, folder, None)
-    assert caplog.messages[0].endswith("are not applied: no_repeat_ngram_size, top_h")
+@pytest.mark.parametrize(
+    "keys", [{"no_repeat_ngram_size": 3, "top_h": 0.4}, {"forced_bos_token_id": 0}, {"top_p": 1.5}]
+)
+def test_generation_keys_that_cannot_be_applied_are_refused_by_name(folder, name, keys):
+    write(folder, name, num_beams=1, min_length=0, temperature=0.5, **keys)
+    cleared = dict.fromkeys(keys)
+    with pytest.raises(LaunchError) as caught:
+        load_tokenizer(folder, folder, None)
+    assert json.loads(str(caught.value).split("'")[-2]) == cleared
+    tokenizer = load_tokenizer(folder, folder, None, config_overrides=cleared)
+    assert tokenizer.sampling_defaults == {"temperature": 0.5}
+    assert not load_tokenizer(folder, folder, None, generates=False).sampling_defaults
+
+
+def test_the_keys_of_published_generation_configs_are_accepted(folder):
+    applied = {"temperature": 0.7, "top_k": 20, "repetition_penalty": 1.05, "presence_penalty": 1.5}
+    harmless = {"max_length": 4096, "max_new_tokens": 2048, "use_cache": True, "pad_token_id": 0}
+    neutral = {"typical_p": 1.0, "bad_words_ids": None, "length_penalty": 1.0, "num_beams": 1}
+    write(folder, "generation_config.json", do_sample=True, **applied, **harmless, **neutral)
+    assert load_tokenizer(folder, folder, None).sampling_defaults == applied
+
+
+@pytest.mark.parametrize("has_vocabulary", [False, True])
+@pytest.mark.parametrize("has_template", [False, True])
+@pytest.mark.parametrize("has_defaults", [False, True])
+def test_each_part_that_a_folder_lacks_comes_from_the_previous_tokenizer(
+    folder, tmp_path_factory, has_vocabulary, has_template, has_defaults
+):
+    write(folder, "tokenizer_config.json", bos_token="<s>", chat_template="{{ bos_token }}old")
+    write(folder, "generation_config.json", top_k=1, eos_token_id=7)
+    previous, new = load_tokenizer(folder, folder, None), tmp_path_factory.mktemp("new")
+    end = previous.backend.id_to_token(7)
+    write(new, "config.json", eos_token_id=0)
+    if has_vocabulary:
+        saved = json.loads((folder / "tokenizer.json").read_text())
+        saved["model"]["vocab"] |= {end: 8, previous.backend.id_to_token(8): 7}
+        write(new, "tokenizer.json", **saved)
+        write(new, "tokenizer_config.json", bos_token="</s>")
+    if has_template:
+        (new / "chat_template.jinja").write_text("{{ bos_token }}new")
+    if has_defaults:
+        write(new, "generation_config.json", top_p=0.5, eos_token_id=9)
+    shutil.rmtree(folder)
+
+    tokenizer = load_tokenizer(new, new, None, previous=previous)
+    end_id, bos = (8, "</s>") if has_vocabulary else (7, "<s>")
+    assert tokenizer.encode(end) == [end_id]
+    assert tokenizer.chat_template.render([], True, {}) == bos + ("new" if has_template else "old")
+    assert tokenizer.sampling_defaults == ({"top_p": 0.5} if has_defaults else {"top_k": 1})
+    assert tokenizer.end_token_ids == {0, 9 if has_defaults else end_id}
+
+
+def test_the_template_that_a_flag_names_outlasts_its_file(folder):
+    (path := folder / "mine.jinja").write_text("flag")
+    previous = load_tokenizer(folder, folder, str(path))
+    path.rename(folder / "chat_template.jinja").write_text("new")
+    assert (
+        load_tokenizer(folder, folder, str(path), previous=previous).chat_template.source == "flag"
+    )
 
 
 def test_saved_truncation_and_padding_are_off(folder):
@@ -148,10 +203,9 @@ def test_a_bad_file_is_named_with_its_cause(folder, name, content, words):
     assert words in str(caught.value)
 
 
-def test_an_unusable_sampling_default_is_dropped_with_a_warning(folder, caplog):
-    write(folder, "generation_config.json", temperature=0.6, top_p=0.0)
-    assert load_tokenizer(folder, folder, None).sampling_defaults == {"temperature": 0.6}
-    assert "top_p in" in caplog.text
+def test_a_greedy_model_may_have_sampling_keys_that_are_never_used(folder):
+    write(folder, "generation_config.json", do_sample=False, top_p=7, typical_p=0.5)
+    assert load_tokenizer(folder, folder, None).sampling_defaults == {"temperature": 0}
 
 
 def test_a_missing_tokenizer(tmp_path):

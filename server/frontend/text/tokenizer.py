@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import tokenizers
 
@@ -15,6 +15,11 @@ from server.files import parse, read_text, vocabulary_file
 from server.frontend.errors import TextError
 from server.frontend.text import configs
 from server.frontend.text.chat_template import ChatTemplate
+from server.frontend.text.generation_defaults import (
+    GenerationDefaults,
+    read_config_end_tokens,
+    read_generation_defaults,
+)
 from server.frontend.text.options import ChatOptions
 from server.frontend.text.vocabulary.load import load_vocabulary
 
@@ -31,6 +36,11 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 _BYTE_FALLBACK = re.compile("<0x([0-9A-Fa-f]{2})>")  # how SentencePiece writes a raw byte
 
 
+class _TemplateText(NamedTuple):
+    text: str
+    origin: Path  # the file to name in an error
+
+
 @dataclass(frozen=True, kw_only=True)
 class Tokenizer:
     """A model snapshot's tokenizer and templates. It owns their caches, so none goes stale."""
@@ -45,6 +55,10 @@ class Tokenizer:
     tool_template: ChatTemplate | None  # a separate template for chats with tools, if any
     chat_options: ChatOptions
     marker_initials: frozenset[str]  # the first characters of all special tokens
+    # An update whose folder lacks one of these parts takes it from here.
+    named_tokens: Mapping[str, str]
+    templates: Mapping[str, _TemplateText]  # those in use: "default" and "tool_use"
+    generation_end_ids: frozenset[int]
     _token_bytes: dict[int, bytes] = field(default_factory=dict, init=False, repr=False)
 
     def encode(self, text: str | tuple[str, str], *, add_special_tokens: bool = True) -> list[int]:
@@ -93,13 +107,17 @@ def load_tokenizer(
     required: bool = True,
     config_overrides: Mapping[str, object] | None = None,
     chat_options: ChatOptions | None = None,
+    previous: Tokenizer | None = None,
+    generates: bool = True,
 ) -> Tokenizer:
     """Load the tokenizer. `chat_template` is a template's name or the path of a Jinja file.
 
-    If `required` is false, a missing vocabulary gives a tokenizer that accepts only token ids.
+    The vocabulary, the templates and the generation defaults each come from `previous` if the
+    folders lack them. If `required` is false, a missing vocabulary gives a tokenizer that accepts
+    only token ids. The sampling defaults are read only for a model that `generates` text.
     """
     has_vocabulary = bool(vocabulary_file(lambda name: (tokenizer_folder / name).exists()))
-    if required and not has_vocabulary:
+    if required and not has_vocabulary and previous is None:
         raise LaunchError(
             f"{tokenizer_folder} has no tokenizer.json. Set --tokenizer-path to a folder or hub "
             "model that has this model's tokenizer."
@@ -107,27 +125,47 @@ def load_tokenizer(
     content = configs.read_optional_json(path := tokenizer_folder / "tokenizer_config.json")
     config = parse(content, configs.TokenizerConfig, path)
     backend, named_tokens = load_vocabulary(tokenizer_folder, config, content)
-    end_token_ids = configs.read_end_token_ids(model_folder, config_overrides or {})
-    eos_id = backend.token_to_id(named_tokens["eos_token"]) if "eos_token" in named_tokens else None
+    if previous and not has_vocabulary:
+        backend, has_vocabulary = previous.backend, previous.has_vocabulary
+        named_tokens = {**previous.named_tokens, **named_tokens}
     added = backend.get_added_tokens_decoder()
     special = {token_id: token for token_id, token in added.items() if token.special}
 
-    sources = _template_sources(tokenizer_folder, config)
-    if chat_template:
-        sources = {"default": _choose_template(chat_template, sources)}
-    for_chats = _load_template(sources.get("default"), path, named_tokens, for_tools=False)
+    overrides = config_overrides or {}
+    end_token_ids = read_config_end_tokens(model_folder, overrides)
+    defaults = read_generation_defaults(model_folder, overrides, generates=generates)
+    if defaults is None:
+        defaults = _inherit_defaults(previous, backend) if previous else GenerationDefaults()
+    end_token_ids |= defaults.end_token_ids
+    eos_id = backend.token_to_id(named_tokens["eos_token"]) if "eos_token" in named_tokens else None
+
+    templates = _read_templates(tokenizer_folder, config, chat_template, previous)
+    for_chats = _compile_template(templates.get("default"), named_tokens, for_tools=False)
     return Tokenizer(
         backend=backend,
         has_vocabulary=has_vocabulary,
         special_ids=frozenset(special),
-        end_token_ids=frozenset(end_token_ids if eos_id is None else {*end_token_ids, eos_id}),
+        end_token_ids=end_token_ids if eos_id is None else end_token_ids | {eos_id},
         turn_end_ids=_find_turn_end(for_chats, added) if for_chats else frozenset(),
-        sampling_defaults=configs.read_sampling_defaults(model_folder),
+        sampling_defaults=defaults.sampling,
         chat_template=for_chats,
-        tool_template=_load_template(sources.get("tool_use"), path, named_tokens, for_tools=True),
+        tool_template=_compile_template(templates.get("tool_use"), named_tokens, for_tools=True),
         chat_options=chat_options or ChatOptions(),
         marker_initials=frozenset("<[").union(token.content[:1] for token in special.values()),
+        named_tokens=named_tokens,
+        templates=templates,
+        generation_end_ids=defaults.end_token_ids,
     )
+
+
+def _inherit_defaults(previous: Tokenizer, backend: tokenizers.Tokenizer) -> GenerationDefaults:
+    """Keep the previous defaults, and give their end tokens the ids of the new vocabulary."""
+    end_token_ids = set()
+    for old_id in previous.generation_end_ids:
+        text = previous.backend.id_to_token(old_id) if old_id >= 0 else None
+        if (new_id := old_id if text is None else backend.token_to_id(text)) is not None:
+            end_token_ids.add(new_id)
+    return GenerationDefaults(previous.sampling_defaults, frozenset(end_token_ids))
 
 
 def _find_turn_end(
@@ -157,22 +195,34 @@ def _template_sources(folder: Path, config: configs.TokenizerConfig) -> dict[str
     return sources | {"default": default_file} if default_file.exists() else sources
 
 
-def _choose_template(choice: str, sources: Mapping[str, str | Path]) -> str | Path:
-    built_in = {path.stem: path for path in BUILT_IN_TEMPLATES.glob("*.jinja")}
-    user_file = {choice: Path(choice)} if os.path.isfile(choice) else {}
-    if choice in (candidates := {**built_in, **user_file, **sources}):  # The last one wins.
-        return candidates[choice]
-    names = ", ".join(sorted(sources)) or "none"
-    raise LaunchError(
-        f"--chat-template {choice!r} is neither a file, one of the tokenizer's templates "
-        f"({names}), nor a built-in template ({', '.join(sorted(built_in))})."
-    )
+def _read_templates(
+    folder: Path, config: configs.TokenizerConfig, choice: str | None, previous: Tokenizer | None
+) -> dict[str, _TemplateText]:
+    """Read the templates to use. `choice` is the value of --chat-template."""
+    sources = _template_sources(folder, config)
+    if choice:
+        built_in = {path.stem: path for path in BUILT_IN_TEMPLATES.glob("*.jinja")}
+        user_file = {choice: Path(choice)} if os.path.isfile(choice) else {}
+        candidates = {**built_in, **user_file, **sources}  # The last one wins.
+        if choice not in candidates and previous is None:
+            names = ", ".join(sorted(sources)) or "none"
+            raise LaunchError(
+                f"--chat-template {choice!r} is neither a file, one of the tokenizer's templates "
+                f"({names}), nor a built-in template ({', '.join(sorted(built_in))})."
+            )
+        sources = {"default": candidates[choice]} if choice in candidates else {}
+    templates = dict(previous.templates) if previous and "default" not in sources else {}
+    for name in ("default", "tool_use"):
+        if isinstance(source := sources.get(name), str):
+            templates[name] = _TemplateText(source, folder / "tokenizer_config.json")
+        elif source is not None:
+            templates[name] = _TemplateText(read_text(source), source)
+    return templates
 
 
-def _load_template(
-    source: str | Path | None, config_path: Path, tokens: Mapping[str, str], *, for_tools: bool
+def _compile_template(
+    template: _TemplateText | None, tokens: Mapping[str, str], *, for_tools: bool
 ) -> ChatTemplate | None:
-    if source is None:
+    if template is None:
         return None
-    text, origin = (source, config_path) if isinstance(source, str) else (read_text(source), source)
-    return ChatTemplate(text, str(origin), tokens, for_tools=for_tools)
+    return ChatTemplate(template.text, str(template.origin), tokens, for_tools=for_tools)
