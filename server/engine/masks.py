@@ -15,8 +15,9 @@ from server.core.protocol import MaskReply, MaskRequest, Output
 from server.engine.sequence import Sequence
 from server.framing import frame, read_frame
 
-_TIMEOUT_S = 20  # the process fails a sequence with slow masks long before this
-_PROCESS_ENDED = "The grammar process has ended. Send the request again."
+# A last resort. The front kills a stopped or stuck process sooner, which closes its socket.
+_TIMEOUT_S = 20
+_PROCESS_ENDED = "The grammar process has ended or stopped answering. Send the request again."
 
 
 class MaskClient:

@@ -66,7 +66,7 @@ class EngineClient:
         return message.id
 
     async def compile(
-        self, constraint: "Constraint", tokenizer: "Tokenizer", vocab_size: int
+        self, constraint: "Constraint", tokenizer: "Tokenizer", vocab_size: int, sequences: int
     ) -> Grammar:
         """Compile a grammar. Keep the result until every sequence that uses it has ended."""
         from server.frontend.grammar.client import GrammarProcess
@@ -77,7 +77,7 @@ class EngineClient:
             self._grammars.close()  # A weight update has replaced the tokenizer.
         if self._grammars is None or self._grammars.is_closed:
             self._grammars = GrammarProcess(tokenizer, vocab_size)
-        return await self._grammars.compile(constraint)
+        return await self._grammars.compile(constraint, sequences)
 
     def abort(self, sequence_id: int) -> None:
         """Free a sequence, unless it has finished. Its callback is not called again."""

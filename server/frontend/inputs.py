@@ -1,6 +1,7 @@
 """Turns requests into the engine's inputs: validated token ids, sampling values and grammars."""
 
 from array import array
+from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -9,6 +10,7 @@ from msgspec import Struct, structs
 from server.core.protocol import Grammar, Sampling
 from server.frontend import limits
 from server.frontend.errors import InvalidRequestError
+from server.frontend.grammar.constraint import Constraint
 from server.frontend.grammar.limits import CHARS as GRAMMAR_CHARS
 from server.frontend.lifecycle import ServedModel
 from server.frontend.offload import TimeSlicer
@@ -74,7 +76,11 @@ async def tokenize_requests(
 async def _compile_grammars(batch: Sequence[TokenizedRequest], model: ServedModel) -> None:
     """Compile the distinct constraints in turn, so that a batch occupies only one thread."""
     constraints = [tokenized.request.params.constraint for tokenized in batch]
-    if not (distinct := list(dict.fromkeys(filter(None, constraints)))):
+    sequences: Counter[Constraint] = Counter()
+    for tokenized, constraint in zip(batch, constraints, strict=True):
+        if constraint:
+            sequences[constraint] += tokenized.request.params.n
+    if not (distinct := list(sequences)):
         return
     param, tokenizer, vocab_size = distinct[0].param, model.tokenizer, model.vocab_size
     size = sum(len(constraint.source) for constraint in distinct)
@@ -82,7 +88,10 @@ async def _compile_grammars(batch: Sequence[TokenizedRequest], model: ServedMode
     has_end = any(0 <= end < vocab_size for end in tokenizer.end_token_ids)
     if not (tokenizer.has_vocabulary and has_end):
         raise InvalidRequestError(param, f"{param} needs a tokenizer with an end token.")
-    grammars = {key: await model.engine.compile(key, tokenizer, vocab_size) for key in distinct}
+    grammars = {
+        key: await model.engine.compile(key, tokenizer, vocab_size, sequences[key])
+        for key in distinct
+    }
     for tokenized, constraint in zip(batch, constraints, strict=True):
         tokenized.grammar = grammars[constraint] if constraint else None
 

@@ -1,10 +1,15 @@
 """Sampling under grammars: a real grammar process, and a model whose weights are random."""
 
+import asyncio
+import signal
+import time
+
 import pytest
 
+from server.errors import UnavailableError
 from tests.simulator import CUDA
 from tests.support import engine
-from tests.support.grammars import Grammars
+from tests.support.grammars import Grammars, ebnf
 
 
 @pytest.fixture(scope="module")
@@ -82,6 +87,25 @@ def test_a_dead_grammar_process_fails_only_its_own_sequences(
     assert "has ended" in outputs[0][-1].message
     assert outputs[1][-1].finish in ("stop", "length")
     grammars.check(requests[2], outputs[2])
+
+
+@pytest.mark.parametrize("waiting_for", ["a compile", "masks"])
+def test_a_stopped_grammar_process_is_killed(tiny_folder, plan, monkeypatch, waiting_for):
+    stopped, loaded = Grammars(tiny_folder, plan), engine.load(plan)
+    stopped.process.process.send_signal(signal.SIGSTOP)
+    monkeypatch.setattr("server.frontend.grammar.client._PING_INTERVAL_S", 0.02)
+    started = time.monotonic()
+    if waiting_for == "masks":
+        requests = stopped.request(0, stopped.regex), stopped.request(1, None)
+        held, free = stopped.runner.run(asyncio.to_thread(engine.generate, loaded, *requests))
+        assert "stopped answering" in held[-1].message
+        assert free[-1].finish in ("stop", "length")
+    else:
+        with pytest.raises(UnavailableError, match="stopped answering"):
+            stopped.compile(ebnf('root ::= "a"'))
+    assert time.monotonic() - started < 10
+    assert (stopped.process.is_closed, stopped.process.process.poll()) == (True, -signal.SIGKILL)
+    stopped.close()
 
 
 def test_a_new_connection_takes_a_sequence_up_where_it_was(plan, grammars, inference_mode):

@@ -1,18 +1,25 @@
 """What each kind of constraint accepts and refuses, on SmolLM2's vocabulary."""
 
 import json
+import os
+import random
 import re
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from llguidance import LLMatcher, LLParserLimits
 from msgspec.structs import replace
 
-from server.frontend.grammar import limits
-from server.frontend.grammar.compiler import Compiler, GrammarError
+from server.frontend.grammar import limits, trial
+from server.frontend.grammar.compiler import Compiler, GrammarError, TrialStalledError
 from server.frontend.grammar.constraint import Constraint, json_object, json_schema, lark_json
+from server.frontend.grammar.matcher import SequenceMatcher
 from server.frontend.grammar.messages import Vocabulary
-from server.frontend.grammar.process import _SequenceMatcher
 from server.frontend.text.tokenizer import load_tokenizer
 from tests.support.grammars import ebnf
 
@@ -41,7 +48,14 @@ def tokenizer(smollm2_folder):
 
 @pytest.fixture(scope="module")
 def compiler(tokenizer):
-    return Compiler(Vocabulary(tokenizer.backend.to_str(), 49152 + 64, [END]))
+    with closing(Compiler(Vocabulary(tokenizer.backend.to_str(), 49152 + 64, [END]))) as compiler:
+        yield compiler
+
+
+@pytest.fixture
+def byte_vocabulary(tiny_folder):
+    """For a test that patches the trials, and so needs a compiler that is forked afterwards."""
+    return Vocabulary((tiny_folder / "tokenizer.json").read_text(), 320, [257])
 
 
 @pytest.mark.parametrize(
@@ -72,7 +86,7 @@ def compiler(tokenizer):
 def test_a_grammar_accepts_its_language_and_no_more(compiler, tokenizer, constraint, good, bad):
     def accepts(text):
         tokens = [*tokenizer.encode(text, add_special_tokens=False), END]
-        return compiler.compile(constraint).deep_copy().validate_tokens(tokens) == len(tokens)
+        return compiler.compile(constraint).new_matcher().validate_tokens(tokens) == len(tokens)
 
     assert [text for text in good + bad if accepts(text)] == good
 
@@ -107,18 +121,35 @@ def test_a_stack_overflow_in_the_library_ends_only_the_trial(compiler):
         compiler.compile(Constraint("lark", f'start: r0\n{rules}r45000: "b"', "key"))
 
 
-def test_a_slow_grammar_is_cut_off(compiler, monkeypatch):
+def test_a_slow_grammar_is_cut_off(byte_vocabulary, monkeypatch):
     monkeypatch.setattr(limits, "COMPILE_SECONDS", 0.01)
-    with pytest.raises(GrammarError, match=r"limit of 0\.01 s"):
+    with (
+        closing(Compiler(byte_vocabulary)) as compiler,
+        pytest.raises(GrammarError, match=r"limit of 0\.01 s"),
+    ):
         compiler.compile(ebnf("root ::= " + '"a" ' * 10**5))
 
 
+def test_a_trial_inherits_no_lock_from_the_compiling_threads(byte_vocabulary, monkeypatch):
+    lock, translate = threading.Lock(), trial.translate
+    monkeypatch.setattr(trial, "translate", lambda *inputs: lock.acquire() and translate(*inputs))
+    with closing(Compiler(byte_vocabulary)) as compiler, lock, ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(compiler.compile, [regex(f"a{{{count}}}") for count in range(1, 9)]))
+
+
+def test_a_stopped_trial_is_killed_and_its_grammar_is_not_blamed(byte_vocabulary, monkeypatch):
+    monkeypatch.setattr(trial, "_STALLED_S", 0.1)
+    monkeypatch.setattr(trial, "translate", lambda *_: os.kill(os.getpid(), signal.SIGSTOP))
+    with closing(Compiler(byte_vocabulary)) as compiler, pytest.raises(TrialStalledError):
+        compiler.compile(regex("a"))
+
+
 def test_only_a_run_of_slow_masks_ends_a_reply(compiler, monkeypatch):
-    match = _SequenceMatcher(compiler.compile(Constraint("regex", "a+", "regex")))
+    match = SequenceMatcher(compiler.compile(Constraint("regex", "a+", "regex")))
 
     def mask_in(seconds):
         clock = SimpleNamespace(thread_time=iter([0, seconds]).__next__)
-        monkeypatch.setattr("server.frontend.grammar.process.time", clock)
+        monkeypatch.setattr("server.frontend.grammar.matcher.time", clock)
         return match.next_masks([], [])
 
     assert all(map(mask_in, [0.9, *[0.001] * 20, 0.9]))
@@ -126,11 +157,47 @@ def test_only_a_run_of_slow_masks_ends_a_reply(compiler, monkeypatch):
         mask_in(0.3)
 
 
-def test_a_grammar_is_compiled_once_unless_it_has_failed(compiler):
-    first = compiler.compile(regex("once"))
-    assert compiler.compile(regex("once")) is first
-    compiler.evict(first)
-    assert compiler.compile(regex("once")) is not first
+def test_a_grammar_is_tried_once(compiler):
+    assert compiler.compile_if_quick(regex("once")) is None
+    compiler.compile(regex("once"))
+    assert compiler.compile_if_quick(regex("once"))
+
+
+def test_slow_matchers_are_built_before_the_first_step_and_within_the_limit(compiler, monkeypatch):
+    monkeypatch.setattr(limits, "MASK_MILLISECONDS", 0)
+    grammar = compiler.compile(regex("slow"), 2)
+    assert compiler.compile_if_quick(regex("slow")) is None
+    monkeypatch.setattr("server.frontend.grammar.compiler.build_matcher", None)
+    assert grammar.new_matcher() is not grammar.new_matcher()
+    with pytest.raises(GrammarError, match="each of 1000000000 sequences"):
+        compiler.compile(regex("slow"), 10**9)
+
+
+@pytest.fixture
+def small_lexers(monkeypatch):
+    """Lower the limit on a lexer's states, which takes a second to reach. List the matchers."""
+    built = []
+
+    def build(tokenizer, grammar):
+        few_states = LLParserLimits(max_lexer_states=20_000)
+        built.append(LLMatcher(tokenizer, grammar, log_level=0, limits=few_states))
+        return built[-1]
+
+    monkeypatch.setattr("server.frontend.grammar.compiler.build_matcher", build)
+    return built
+
+
+@pytest.mark.parametrize(("sequences", "steps", "draft"), [(8, 3, 0), (1, 20, 0), (1, 8, 3)])
+def test_no_other_sequence_earlier_mask_or_draft_uses_up_a_lexer(
+    compiler, tokenizer, small_lexers, sequences, steps, draft
+):
+    grammar = compiler.compile(regex(r"[a-z ]*[aeiou][a-z ]{30}\."))
+    words, rng = tokenizer.encode("the quick brown fox jumps over a lazy dog"), random.Random(0)
+    matchers = [SequenceMatcher(grammar) for _ in range(sequences)]
+    for _ in range(steps):
+        for matcher in matchers:
+            assert matcher.next_masks([rng.choice(words)], rng.sample(words, draft))
+    assert len(small_lexers) == 8 if sequences == 8 else len(small_lexers) > 1
 
 
 def test_the_docs_state_every_limit():

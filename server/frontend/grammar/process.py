@@ -4,6 +4,7 @@ It is a separate process because llguidance holds the GIL while it indexes a voc
 masks can be computed while the engine runs the model.
 """
 
+import math
 import os
 import signal
 import socket
@@ -14,54 +15,23 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from llguidance import LLMatcher
 from msgspec import msgpack
 
 from server.core.protocol import MaskReply, MaskRequest
 from server.framing import frame, read_frame
-from server.frontend.grammar import limits
-from server.frontend.grammar.compiler import Compiler, GrammarError, error_message
-from server.frontend.grammar.messages import CompileReply, CompileRequest, Vocabulary
+from server.frontend.grammar.compiler import (
+    CONCURRENT_TRIALS,
+    CompiledGrammar,
+    Compiler,
+    GrammarError,
+    TrialStalledError,
+)
+from server.frontend.grammar.matcher import SequenceMatcher
+from server.frontend.grammar.messages import CompileReply, CompileRequest, Ping, Vocabulary
+from server.frontend.grammar.trial import STACK_BYTES
 
-_COMPILING_THREADS = 4  # so that a slow grammar does not delay a quick one
 _CREDENTIALS = struct.Struct("iII")  # process, user and group
-
-
-class _SequenceMatcher:
-    """One sequence's position in its grammar."""
-
-    def __init__(self, compiled: LLMatcher) -> None:
-        self._matcher = compiled.deep_copy()
-        self._overrun_s = 0.0
-
-    def next_masks(self, tokens: list[int], draft: list[int]) -> list[bytes]:
-        """Consume `tokens`. Return the next mask, and one more for each valid draft token."""
-        # Under an ambiguous grammar each mask is slower than the last, long before llguidance's
-        # own limits are reached, and the whole batch waits for it.
-        started = time.thread_time()
-        for token in tokens:
-            self._matcher.consume_token(token)
-        matcher, masks = self._matcher, [self._matcher.compute_bitmask()]
-        for token in draft:
-            if matcher.is_error() or not masks[-1][token // 8] >> token % 8 & 1:
-                break
-            if matcher is self._matcher:  # Copy it, since not every grammar can roll back.
-                matcher = matcher.deep_copy()
-            matcher.consume_token(token)
-            mask = matcher.compute_bitmask()
-            if matcher.is_error():  # If the draft is accepted, the next call reports this.
-                break
-            masks.append(mask)
-        allowed_s = max(len(masks), len(tokens)) * limits.MASK_MILLISECONDS / 1000
-        self._overrun_s = max(0, self._overrun_s + time.thread_time() - started - allowed_s)
-        if self._matcher.is_error():
-            raise GrammarError(error_message(self._matcher))
-        if self._overrun_s > limits.MASK_OVERRUN_SECONDS:
-            raise GrammarError(
-                f"it keeps taking more than the limit of {limits.MASK_MILLISECONDS} ms a token. "
-                "Make it less ambiguous."
-            )
-        return masks
+_STUCK_MASK_S = 15  # for one sequence. Slow masks fail their sequence long before this.
 
 
 class _GrammarServer:
@@ -69,43 +39,60 @@ class _GrammarServer:
 
     def __init__(self, frontend: socket.socket, listener: socket.socket) -> None:
         self._frontend, self._listener = frontend, listener
+        self._inbox = frontend.makefile("rb")
         self._send_lock = threading.Lock()
-        self._by_handle: dict[int, LLMatcher] = {}
+        self._by_handle: dict[int, CompiledGrammar] = {}
+        self._mask_deadlines: dict[int, float] = {}  # by thread, while it computes a mask
 
     def serve_frontend(self) -> None:
         """Answer compile requests until the frontend exits, which raises `ConnectionError`."""
-        inbox = self._frontend.makefile("rb")
-        vocabulary = msgpack.decode(read_frame(inbox), type=Vocabulary)
+        vocabulary = msgpack.decode(read_frame(self._inbox), type=Vocabulary)
         try:
             self._compiler = Compiler(vocabulary)
         except GrammarError as error:
             while True:
-                self._answer(msgpack.decode(read_frame(inbox), type=CompileRequest), str(error))
+                self._send(CompileReply(self._next_request().handle, str(error)))
         self._mask_bytes = -(-vocabulary.size // 8)
         del vocabulary
+        threading.stack_size(2 * STACK_BYTES)  # What has passed its trial must not overflow here.
         threading.Thread(target=self._accept_engines).start()
-        threads = ThreadPoolExecutor(_COMPILING_THREADS)
+        threads = ThreadPoolExecutor(CONCURRENT_TRIALS)
         while True:
-            request = msgpack.decode(read_frame(inbox), type=CompileRequest)
+            request = self._next_request()
             for handle in request.released:
                 self._by_handle.pop(handle, None)
-            if (matcher := self._compiler.cached(request.constraint)) is None:
+            if (grammar := self._compiler.compile_if_quick(request.constraint)) is None:
                 threads.submit(self._compile, request)
             else:
-                self._by_handle[request.handle] = matcher
-                self._answer(request, None)
+                self._by_handle[request.handle] = grammar
+                self._send(CompileReply(request.handle))
+
+    def _next_request(self) -> CompileRequest:
+        """Answer pings until a request comes. Exit if a mask is stuck, to free the engine."""
+        while True:
+            message = msgpack.decode(read_frame(self._inbox), type=CompileRequest | Ping)
+            if isinstance(message, CompileRequest):
+                return message
+            if time.monotonic() > min(self._mask_deadlines.copy().values(), default=math.inf):
+                _exit()
+            self._send(message)
 
     def _compile(self, request: CompileRequest) -> None:
+        handle = request.handle
         try:
-            self._by_handle[request.handle] = self._compiler.compile(request.constraint)
+            self._by_handle[handle] = self._compiler.compile(request.constraint, request.sequences)
+        except OSError:  # A runner cannot be forked again now that there are threads.
+            _exit()
+        except TrialStalledError:
+            self._send(CompileReply(handle, has_stalled=True))
         except Exception as error:  # The frontend needs an answer, whatever went wrong.
-            self._answer(request, str(error))
+            self._send(CompileReply(handle, str(error)))
         else:
-            self._answer(request, None)
+            self._send(CompileReply(handle))
 
-    def _answer(self, request: CompileRequest, refusal: str | None) -> None:
+    def _send(self, message: CompileReply | Ping) -> None:
         with self._send_lock:
-            self._frontend.sendall(frame(CompileReply(request.handle, refusal)))
+            self._frontend.sendall(frame(message))
 
     def _accept_engines(self) -> None:
         while True:
@@ -118,13 +105,13 @@ class _GrammarServer:
                 engine.close()
 
     def _serve_engine(self, engine: socket.socket) -> None:
-        matchers: dict[int, _SequenceMatcher] = {}  # by sequence
+        matchers: dict[int, SequenceMatcher] = {}  # by sequence
         decoder = msgpack.Decoder(MaskRequest)
         with engine, engine.makefile("rb") as inbox, suppress(ConnectionError):
             while True:
                 engine.sendall(frame(self._masks(decoder.decode(read_frame(inbox)), matchers)))
 
-    def _masks(self, request: MaskRequest, matchers: dict[int, _SequenceMatcher]) -> MaskReply:
+    def _masks(self, request: MaskRequest, matchers: dict[int, SequenceMatcher]) -> MaskReply:
         for sequence_id in request.ended:
             matchers.pop(sequence_id, None)
         reply = MaskReply([], {})
@@ -132,15 +119,22 @@ class _GrammarServer:
             if (compiled := self._by_handle.get(handle)) is None:
                 reply.errors[sequence_id] = "its request has ended"
                 continue
-            if sequence_id not in matchers:
-                matchers[sequence_id] = _SequenceMatcher(compiled)
+            self._mask_deadlines[threading.get_ident()] = time.monotonic() + _STUCK_MASK_S
             try:
+                if sequence_id not in matchers:
+                    matchers[sequence_id] = SequenceMatcher(compiled)
                 masks = matchers[sequence_id].next_masks(tokens, draft)
                 reply.masks.append([mask[: self._mask_bytes] for mask in masks])
             except GrammarError as error:
                 reply.errors[sequence_id] = str(error)
-                self._compiler.evict(compiled)
+            finally:
+                del self._mask_deadlines[threading.get_ident()]
         return reply
+
+
+def _exit() -> None:
+    """End this process and its forks. The frontend starts another for the next grammar."""
+    os.killpg(os.getpid(), signal.SIGKILL)
 
 
 def main() -> None:
@@ -152,7 +146,7 @@ def main() -> None:
         pass
     except BaseException:
         sys.excepthook(*sys.exc_info())
-    os.killpg(os.getpid(), signal.SIGKILL)  # The group includes the trial forks.
+    _exit()
 
 
 if __name__ == "__main__":
