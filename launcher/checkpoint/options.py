@@ -4,6 +4,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from server.core.config import PoolingTask
 from server.frontend.text.options import ChatOptions
 
 
@@ -39,6 +40,7 @@ class CheckpointOptions(Struct, frozen=True, kw_only=True):
     draft_model_path: str | None
     lora: LoraOptions | None  # None if the model has no adapter slots
     tp_size: int
+    previous_task: PoolingTask | None = None  # for an update whose folder has no modules.json
     is_draft: bool = False  # its tokens are verified, so it cannot change an answer
     # Ask the hub or the store for the current version of `model_path`, and fail if it cannot say.
     refresh: bool = False

@@ -66,7 +66,8 @@ def _resolve_model(options: CheckpointOptions) -> Snapshot:
     config_files = [SmallFiles(repository, MODEL_FILES)]
     selection, config_path = _select(repository, options)
     stored = read_config(config_path, options.config_overrides, dummy=selection.format == "dummy")
-    if options.is_embedding or stored.model.head == "score" or repository.has("modules.json"):
+    pools = options.is_embedding or options.previous_task is not None
+    if pools or stored.model.head == "score" or repository.has("modules.json"):
         from launcher.checkpoint.configs.task import read_modules, with_task
 
         modules = read_modules(repository.folder)

@@ -35,8 +35,11 @@ class Snapshot:
     config_files: tuple[SmallFiles, ...]  # includes all of the draft model's small files
     tokenizer_files: tuple[SmallFiles, ...]  # everything that `load_tokenizer` reads
 
-    def load_tokenizer(self) -> "Tokenizer":
-        """Load the tokenizer. Raise `LaunchError` if its files have changed since `resolve`."""
+    def load_tokenizer(self, previous: "Tokenizer | None" = None) -> "Tokenizer":
+        """Load the tokenizer, with `previous`'s parts where the folders have none.
+
+        Raise `LaunchError` if its files have changed since `resolve`.
+        """
         from server.frontend.text.tokenizer import load_tokenizer
 
         try:
@@ -47,6 +50,8 @@ class Snapshot:
                 required=self.weights.format != "dummy",
                 config_overrides=self.options.config_overrides,
                 chat_options=self.options.chat,
+                previous=previous,
+                generates=self.task is None and not self.options.is_draft,
             )
         finally:  # after reading, to catch a write during the load too
             _check_unchanged(self.tokenizer_files)

@@ -66,7 +66,7 @@ class VersionHistory:
         name = self._name_after(old, snapshot.fingerprint)
         if old and old.is_update:
             version = ModelVersion(snapshot, name, is_update=True, plain_reads=True)
-            version.tokenizer = None if snapshot.has_tokenizer else old.tokenizer
+            version.inherited = old.tokenizer or old.inherited
         else:
             version = ModelVersion(snapshot, name, is_update=False)
             version.mode, reason = choose_mode(options, snapshot.weights)
@@ -90,6 +90,7 @@ class VersionHistory:
             load_format="auto",
             dtype=serving.plan.dtype if serving else self._options.checkpoint.dtype,
             refresh=True,
+            previous_task=serving.snapshot.task if serving else None,
         )
         snapshot = await in_thread(resolve, source)
         name = work.weight_version or str(self._last_number + 1)

@@ -40,6 +40,7 @@ class ModelVersion:
     # and the files may be deleted once the weights are loaded.
     plain_reads: bool = False
     tokenizer: LoadedTokenizer | None = None
+    inherited: LoadedTokenizer | None = None  # an earlier version's, until `tokenizer` is loaded
     samples: Facts | None = None  # of the weights, for comparing nodes
     footprint: Footprint | None = None
     allocation: Allocation | None = None  # at its last load
@@ -53,18 +54,26 @@ class ModelVersion:
         return self.snapshot.weights.plan
 
     def load_tokenizer(self, previous: "ModelVersion | None") -> None:
-        """Read the tokenizer, or keep `previous`'s if it is the same or an update has none."""
+        """Read the tokenizer, template and generation defaults, unless `previous` has the same.
+
+        An update keeps each of those parts from `previous` if its own folder lacks that part.
+        """
         snapshot, digest = self.snapshot, self.snapshot.tokenizer_digest()
-        if previous and self.is_update and not snapshot.has_tokenizer:
-            if previous.tokenizer is None:
+        if self.is_update and previous and not (previous.tokenizer or self.inherited):
+            try:
                 previous.load_tokenizer(None)
-            self.tokenizer = previous.tokenizer
-            return
-        loaded = previous.tokenizer if previous else None
-        is_same = loaded is not None and loaded.digest == digest
-        tokenizer = loaded.tokenizer if loaded and is_same else snapshot.load_tokenizer()
+            except LaunchError:  # An update with its own vocabulary can repair such a model.
+                if not snapshot.has_tokenizer:
+                    raise
+        old = (previous.tokenizer if previous else None) or self.inherited
+        if old and old.digest == digest:
+            tokenizer = old.tokenizer
+        else:
+            tokenizer = snapshot.load_tokenizer(old.tokenizer if old and self.is_update else None)
         path = snapshot.options.tokenizer_path or snapshot.options.model_path
-        self.tokenizer = LoadedTokenizer(tokenizer, path, digest)
+        if old and self.is_update and not snapshot.has_tokenizer:
+            path = old.path
+        self.tokenizer, self.inherited = LoadedTokenizer(tokenizer, path, digest), None
 
     def release_downloads(self) -> None:
         """Free the downloaded bytes that are held in memory. Another load fetches them again."""

@@ -16,14 +16,14 @@ class SamplingParams(Struct, frozen=True, kw_only=True):
     max_new_tokens: int | None = None  # None generates to the end of the context
     min_new_tokens: int = 0
     seed: int | None = None
-    # For these five, None selects the checkpoint's default.
+    # For these seven, None selects the checkpoint's default.
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
     logit_bias: Mapping[int, float] = {}
     stop: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()

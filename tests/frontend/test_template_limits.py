@@ -1,6 +1,8 @@
 """No template can hold the server's process for long, or take much of its memory."""
 
 import gc
+import signal
+import subprocess
 import time
 
 import pytest
@@ -157,3 +159,19 @@ def test_the_time_budget_counts_the_templates_own_cpu_time(action, count, render
     monkeypatch.setattr(template_process, "render", lambda *_: "child")
     gc.collect()  # so that no other full collection is due during the render
     assert template.render(CHAT, True, {"pause": Pause(action)}) == renderer
+
+
+def test_a_stopped_template_process_is_killed(monkeypatch):
+    children = []
+
+    class Stopped(subprocess.Popen):
+        def __init__(self, *args, **options):
+            super().__init__(*args, **options)
+            self.send_signal(signal.SIGSTOP)
+            children.append(self)
+
+    monkeypatch.setattr(subprocess, "Popen", Stopped)
+    monkeypatch.setattr(limits, "TEMPLATE_SECONDS", 0.1)
+    with pytest.raises(RuntimeError, match="ran for longer"):
+        template_process.render("{{ text }}", {"text": "more than a pipe holds" * 10**4})
+    assert children[0].returncode == -signal.SIGKILL

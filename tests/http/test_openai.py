@@ -135,14 +135,15 @@ def test_echoed_offsets_count_a_special_token_that_was_typed(lenient_client):
 
 
 def test_defaults_come_from_the_checkpoint_for_openai_routes_only(start, byte_tokenizer):
-    defaults = {"temperature": 0.6, "top_k": 20}
+    defaults = {"temperature": 0.6, "top_k": 20, "presence_penalty": 1.5}
     server = start(dataclasses.replace(byte_tokenizer, sampling_defaults=defaults))
     with connect(server) as client:
         client.chat.completions.create(model="tiny", messages=HELLO, temperature=None)
-        client.completions.create(model="tiny", prompt="a", temperature=1)
+        client.completions.create(model="tiny", prompt="a", temperature=1, presence_penalty=0)
     server.generate()
     sent = [(each.sampling.temperature, each.sampling.top_k) for each in server.engine.submitted]
     assert sent == [(0.6, 20), (1, 20), (1, -1)]
+    assert [each.sampling.presence_penalty for each in server.engine.submitted] == [1.5, 0, 0]
 
 
 def test_neutral_values_pass(server, client):

@@ -9,6 +9,7 @@ import pytest
 from server.errors import LaunchError
 from tests.support.faults.forked import on_a_loop, only_model, two_ranks, until
 from tests.support.models import copy_checkpoint, save_model, tiny_model
+from tests.support.pooling import save_embedder, write_modules
 from tests.support.several_models import assert_model_matches
 
 CHAT = [{"role": "user", "content": "Hi"}]
@@ -42,9 +43,7 @@ def text_side(served):
 async def test_an_update_brings_its_tokenizer_and_template_unless_it_has_none(
     tiny_folder, other_folder, tmp_path, faults, settings
 ):
-    bare = copy_checkpoint(tiny_folder, tmp_path / "bare")
-    for path in [*bare.glob("token*"), *bare.glob("*.jinja")]:
-        path.unlink()
+    bare = without(copy_checkpoint(tiny_folder, tmp_path / "bare"), "token*", "*.jinja")
     async with two_ranks(tiny_folder, faults, **settings) as server:
         await server.start()
         model = only_model(server)
@@ -58,6 +57,55 @@ async def test_an_update_brings_its_tokenizer_and_template_unless_it_has_none(
         await model.update_weights(str(bare))
         served = await model.model()
         assert (text_side(served), served.info["tokenizer_path"]) == (expected, str(other_folder))
+
+
+def without(folder, *patterns):
+    for pattern in patterns:
+        for path in folder.glob(pattern):
+            path.unlink()
+    return folder
+
+
+@on_a_loop
+async def test_an_update_keeps_each_part_that_it_lacks_even_when_it_is_read_again(
+    tiny_folder, other_folder, tmp_path, faults
+):
+    no_vocabulary = without(copy_checkpoint(tiny_folder, tmp_path / "first"), "token*")
+    (no_vocabulary / "chat_template.jinja").write_text("Only {{ messages[0].content }}")
+    (no_vocabulary / "generation_config.json").write_text('{"top_k": 3}')
+    only_vocabulary = copy_checkpoint(other_folder, tmp_path / "second")
+    without(only_vocabulary, "*.jinja", "generation_config.json")
+
+    async def parts(model):
+        served = await model.model()
+        return *text_side(served), served.tokenizer.sampling_defaults
+
+    async with two_ranks(
+        {"a": tiny_folder, "b": tiny_folder}, faults, max_loaded_models=1
+    ) as server:
+        await server.start()
+        a, b = server.models.values()
+        one, two = map((await a.model()).tokenizer.backend.token_to_id, "12")
+        await a.update_weights(str(no_vocabulary))
+        assert await parts(a) == (one, "Only Hi", {"top_k": 3})
+        await a.update_weights(str(only_vocabulary))
+        assert await parts(a) == (two, "Only Hi", {"top_k": 3})
+        await b.model()
+        shutil.rmtree(no_vocabulary)
+        (only_vocabulary / "generation_config.json").write_text('{"top_k": 4}')
+        assert await parts(a) == (two, "Only Hi", {"top_k": 4})
+
+
+@on_a_loop
+async def test_an_update_without_modules_keeps_the_pooling(tmp_path, faults):
+    save_embedder(first := tmp_path / "first", seed=1)
+    write_modules(first, Pooling={"pooling_mode_mean_tokens": True})
+    bare = without(shutil.copytree(first, tmp_path / "bare"), "modules.json", "*sentence*.json")
+    async with two_ranks(first, faults) as server:
+        await server.start()
+        task = (await only_model(server).model()).task
+        await only_model(server).update_weights(str(bare))
+        assert (task.pooling, (await only_model(server).model()).task) == ("mean", task)
 
 
 @on_a_loop

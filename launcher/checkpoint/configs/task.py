@@ -99,7 +99,14 @@ def with_task(
         keys = parse(read_json(path := folder / modules.config_names[0]), _LogitScoreKeys, path)
         answers = keys.true_token_id, keys.false_token_id
         return replace(stored, task=replace(task, kind="rerank", answers=answers))
-    if not (is_classifier or options.is_embedding or "Pooling" in modules.kinds):
+    previous = None if modules.kinds else options.previous_task
+    if previous is not None:
+        if task == PoolingTask(kind="embed"):  # The folder has no prompts either.
+            task = previous
+        task = replace(task, pooling=previous.pooling, normalize=previous.normalize)
+        if previous.answers:
+            return replace(stored, task=replace(task, kind="rerank", answers=previous.answers))
+    if not (previous or is_classifier or options.is_embedding or "Pooling" in modules.kinds):
         return stored
 
     content = text_model_keys(read_json(stored.path)) | text_model_keys(options.config_overrides)

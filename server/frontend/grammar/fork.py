@@ -41,7 +41,8 @@ def detach_from_parent(descriptor: int) -> None:
 
 
 def _read_until_exit(pipe: int, deadline: float) -> bytes:
-    poll, chunks = select.poll(), []
+    chunks: list[bytes] = []
+    poll = select.poll()
     poll.register(pipe, select.POLLIN)
     while poll.poll(max(0, deadline - time.monotonic()) * 1000):
         if not (chunk := os.read(pipe, 2**16)):

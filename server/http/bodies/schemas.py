@@ -47,7 +47,10 @@ Unsupported = Mapping[str, tuple[object, ...]]
 _Stop = Annotated[str, Field(min_length=1, max_length=limits.STOP_STRING_CHARS)]
 StopStrings = Annotated[Items[_Stop], Field(max_length=limits.STOP_STRINGS)]
 _BiasedId = Annotated[str, Field(pattern="^[0-9]{1,10}$")]
-_MODEL_DEFAULTS = frozenset({"temperature", "top_p", "top_k", "min_p", "repetition_penalty"})
+_MODEL_DEFAULTS = frozenset(
+    {"temperature", "top_p", "top_k", "min_p"}
+    | {"repetition_penalty", "presence_penalty", "frequency_penalty"}
+)
 # SGLang's names for the sampling keys that OpenAI's routes spell differently.
 OPENAI_SPELLINGS = {
     "max_new_tokens": "max_tokens",
@@ -208,8 +211,6 @@ class SamplingFields(Body):
         left_out = _MODEL_DEFAULTS - self.model_fields_set if model_defaults else ()
         return SamplingParams(
             n=self.n,
-            frequency_penalty=self.frequency_penalty,
-            presence_penalty=self.presence_penalty,
             logit_bias={int(token_id): bias for token_id, bias in self.logit_bias.items()},
             stop=[self.stop] if isinstance(self.stop, str) else self.stop,
             stop_token_ids=self.stop_token_ids,
