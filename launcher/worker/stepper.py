@@ -6,7 +6,7 @@ from launcher.ipc.channel import ModelChannel
 from launcher.ipc.messages import RankConfig
 from launcher.worker.loaded_model import LoadedModel
 from server.core.config import PAGE_SIZE
-from server.core.protocol import Abort, FlushCache, Output, StepResult, Submit
+from server.core.protocol import Abort, FlushCache, Output, Submit, step_results
 from server.engine.batch import SchedulerOutput
 from server.engine.core import EngineCore, Executor
 from server.engine.outputs import StepOutputs
@@ -99,7 +99,8 @@ class Stepper:
 
     def publish(self, outputs: list[Output]) -> None:
         if self._rank == 0 and self._core is not None:
-            self._front.send(StepResult(outputs, self._core.stats()))
+            for result in step_results(outputs, self._core.stats()):
+                self._front.send(result)
 
     def launch(self, batch: SchedulerOutput) -> ForwardOutputs:
         self._broadcast(batch)

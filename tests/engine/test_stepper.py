@@ -4,7 +4,11 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import pytest
+from msgspec.structs import replace
+
 from launcher.worker.stepper import Stepper
+from server.core import protocol
 from tests import simulator as gpu
 from tests.support import engine
 from tests.support.process import ServerProcess
@@ -24,6 +28,23 @@ def test_an_update_after_a_stop_token_waits_for_the_step_that_ran_past_it(tiny_f
     assert not stepper.busy
     loaded.commit(plan, engine.ignore_progress)  # on another stream: a race would raise
     engine.verify(loaded)
+
+
+@pytest.mark.usefixtures("inference_mode")
+def test_long_prompt_logprobs_are_sent_in_pieces_before_the_first_output(tiny_folder, monkeypatch):
+    monkeypatch.setattr(protocol, "_PIECE_BYTES", 100)
+    loaded, sent = engine.load(engine.plan_for(tiny_folder)), []
+    request = replace(engine.request(0, range(40)), logprobs=2, prompt_logprobs_from=1)
+    ((whole, *_),) = engine.generate(loaded, request)
+    stepper = Stepper(0, SimpleNamespace(send=sent.append), [])
+    stepper.attach(loaded, engine.CONFIG)
+    stepper.handle(request)
+    while not any(result.outputs for result in sent):
+        stepper.step()
+    *pieces, first = (output for result in sent for output in result.outputs)
+    assert all(piece.is_partial and len(piece.prompt_logprobs.rows) <= 100 for piece in pieces)
+    assert [row for piece in pieces for row in piece.prompt_logprobs] == list(whole.prompt_logprobs)
+    assert (first.is_partial, first.token, first.prompt_logprobs) == (False, whole.token, None)
 
 
 def test_two_ranks_that_run_ahead_give_the_tokens_of_one_that_does_not(tiny_folder):

@@ -93,10 +93,11 @@ def _prefer_standard(names: list[str]) -> list[str]:
 
 
 def _skipped(names: list[str], taken: tuple[str, ...], why: str) -> dict[str, str]:
+    others = set(names).difference(taken)
     return {
         name: _why_not_weights(name) or why
         for name in names
-        if name.endswith(_WEIGHT_LIKE) and name not in taken
+        if name.endswith(_WEIGHT_LIKE) and name in others
     }
 
 
