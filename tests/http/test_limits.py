@@ -235,7 +235,7 @@ def test_an_ordinary_prompt_does_not_wait_behind_huge_ones(server, monkeypatch):
 
 
 def test_probes_answer_while_a_template_runs_away(start, byte_tokenizer, monkeypatch):
-    source = "{% if messages[0].content == 'go' %}{{ 9 ** (9 ** 9) }}{% endif %}text"
+    source = "{% if messages[0].content == 'go' %}{{ 9 ** (9 ** 9) }}{% endif %}{{ messages }}"
     template = ChatTemplate(source, "test", {})
     server = start(dataclasses.replace(byte_tokenizer, chat_template=template))
     monkeypatch.setattr(limits, "TEMPLATE_SECONDS", 1)
