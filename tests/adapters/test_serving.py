@@ -222,8 +222,9 @@ def test_they_last_through_an_update_and_sleep(server, tiny_folder, tuned, model
     assert update(server, save_model(other, tmp_path / "other")).is_success
     assert_serves(server, {None: other, "all": on_other})
     assert admin(server, "/release_memory_occupation").is_success
-    assert load_adapter(server, "asleep", tuned["head"].folder).is_success
+    assert "differs from the served" in load_adapter(server, "asleep", tuned["head"].folder).text
     assert update(server, tiny_folder).is_success
+    assert load_adapter(server, "asleep", tuned["head"].folder).is_success
     assert admin(server, "/resume_memory_occupation").is_success
     assert_serves(server, models | {"asleep": models["head"]})
     assert unload_adapter(server, "asleep").is_success
@@ -249,7 +250,7 @@ def test_an_embedding_model_takes_adapters(tmp_path):
     base = save_embedder(tmp_path / "base")
     mine = tune(base, tmp_path / "mine", **RECIPES["all"])
     with ServerProcess(tmp_path / "base", *listed({"mine": mine})) as server:
-        for name, model in {"mine": mine.model, "base": base}.items():
+        for name, model in {"mine": mine.model, "default": base}.items():
             body = {"model": name, "input": PROMPT}
             reply = server.wait_ready().http.post("/v1/embeddings", json=body).json()
             expected = hidden_states(model, PROMPT)[-1]
@@ -281,5 +282,5 @@ def test_models_that_take_over_each_others_storage_keep_their_own(tiny_folder, t
         with pytest.raises(RequestError, match="Send BASE:NAME"):
             ask("x")
         engine.unload_lora_adapter("x")
-        with pytest.raises(RequestError, match="There is no adapter 'x'"):
+        with pytest.raises(RequestError, match="There is no adapter 'a:x'"):
             ask("a:x")
