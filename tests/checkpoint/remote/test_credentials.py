@@ -1,6 +1,7 @@
 """What the clients really read from the environment. Every identity service is a loopback mock."""
 
 import json
+import os
 import ssl
 import subprocess
 import threading
@@ -10,6 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from launcher.checkpoint.sources.bucket import store
+from launcher.checkpoint.sources.bucket.credentials import store_config
 from launcher.checkpoint.sources.bucket.store import Store
 from server.errors import LaunchError
 
@@ -67,6 +69,8 @@ def cloud(monkeypatch, tmp_path):
         monkeypatch.delenv("AWS_ACCESS_KEY_ID")
         monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
         monkeypatch.setenv("HOME", str(tmp_path))
+        for name in [name for name in os.environ if name.startswith(("CLOUDSDK_", "STORAGE_"))]:
+            monkeypatch.delenv(name)
         for name in ("GCE_METADATA_HOST", "GCE_METADATA_IP"):
             monkeypatch.setenv(name, host)
         endpoints = (
@@ -84,7 +88,7 @@ def cloud(monkeypatch, tmp_path):
                 Store(f"{scheme}://bucket/model").list()
             return str(caught.value)
 
-        server.refusal = refusal
+        server.refusal, server.url = refusal, f"http://{host}"
         yield server
 
 
@@ -173,3 +177,91 @@ def test_an_aws_profile_gives_keys_and_region(cloud, tmp_path):
     assert "export-credentials" in cloud.refusal("s3", AWS_PROFILE="sso")
     credentials.write_text("aws_secret_access_key = HIDDEN")
     assert "HIDDEN" not in cloud.refusal("s3")
+
+
+WORK_KEYS = "aws_access_key_id = WORK\naws_secret_access_key = s\n"
+
+
+@pytest.mark.parametrize(
+    ("title", "variables"),
+    [
+        ("profile work", {"AWS_DEFAULT_PROFILE": "work"}),
+        ('profile "my work"', {"AWS_PROFILE": "my work"}),
+        ("profile default", {"AWS_SKIP_SIGNATURE": "false"}),
+        ("default", EKS),
+    ],
+)
+def test_a_profile_comes_before_the_machines_role(cloud, tmp_path, title, variables):
+    (tmp_path / "aws-config").write_text(f"[{title}]\n{WORK_KEYS}")
+    cloud.refusal("s3", **variables)
+    assert "Credential=WORK/" in cloud.seen[-1]
+
+
+@pytest.mark.parametrize("token", ["", "POD"])
+def test_a_container_needs_no_token_file(cloud, token):
+    uri = {"AWS_CONTAINER_CREDENTIALS_FULL_URI": "{url}/v1/credentials"}
+    cloud.refusal("s3", **uri, AWS_CONTAINER_AUTHORIZATION_TOKEN=token)
+    assert cloud.seen[0] == f"/v1/credentials {token} "
+    assert "Credential=FROMROLE/" in cloud.seen[-1]
+
+
+def test_each_clouds_own_way_to_name_an_endpoint(cloud, tmp_path, monkeypatch):
+    for name in ("AWS_ENDPOINT_URL", "GOOGLE_BASE_URL", "AZURE_STORAGE_ENDPOINT"):
+        monkeypatch.delenv(name)
+    (tmp_path / "aws-config").write_text(
+        f"[default]\n{WORK_KEYS}services = own\nendpoint_url = {cloud.url}/general\n"
+        f"[services own]\ns3 =\n  endpoint_url = {cloud.url}/own\n"
+    )
+    assert store_config("s3")["endpoint"] == f"{cloud.url}/own"
+    cloud.refusal("s3")
+    assert cloud.seen[-1].startswith("/own/bucket")
+
+    monkeypatch.setenv("STORAGE_EMULATOR_HOST", f"{cloud.url}/emulator")
+    assert store_config("gs")["base_url"] == f"{cloud.url}/emulator"
+    cloud.refusal("gs")
+    assert cloud.seen[-1].startswith("/emulator/bucket")
+
+    connection = "accountname=it; AccountKey=a2U=;EndpointSuffix=core.example"
+    monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", connection)
+    assert store_config("az")["endpoint"] == "https://it.blob.core.example"
+
+
+def test_gclouds_login_is_found_in_its_own_folder(cloud, tmp_path, monkeypatch):
+    (login := tmp_path / "application_default_credentials.json").write_text("{}")
+    monkeypatch.setenv("CLOUDSDK_CONFIG", str(tmp_path))
+    assert store_config("gs") == {"application_credentials": str(login)}
+
+
+@pytest.mark.parametrize(
+    "setting",
+    ["login_session", "sso_role_name", "web_identity_token_file", "credential_process", "services"],
+)
+def test_a_profile_setting_that_cannot_be_applied_is_refused(cloud, tmp_path, setting, monkeypatch):
+    monkeypatch.delenv("AWS_ENDPOINT_URL_STS")
+    (tmp_path / "aws-config").write_text(f"[default]\n{setting} = x\n")
+    assert setting in cloud.refusal("s3", **EKS)
+    assert cloud.seen == []
+
+
+@pytest.mark.parametrize(
+    ("scheme", "name", "others"),
+    [
+        ("s3", "AWS_DEFAULT_PROFILE", {"AWS_PROFILE": "another"}),
+        ("s3", "AWS_WEB_IDENTITY_TOKEN_FILE", {}),
+        ("s3", "AWS_EC2_METADATA_DISABLED", {}),
+        ("s3", "AWS_USE_FIPS_ENDPOINT", {"AWS_ENDPOINT_URL": ""}),
+        ("s3", "AWS_IGNORE_CONFIGURED_ENDPOINT_URLS", {}),
+        ("gs", "CLOUDSDK_AUTH_IMPERSONATE_SERVICE_ACCOUNT", {}),
+        ("gs", "CLOUDSDK_API_ENDPOINT_OVERRIDES_STORAGE", {"GOOGLE_BASE_URL": ""}),
+        ("gs", "GOOGLE_CLOUD_UNIVERSE_DOMAIN", {"GOOGLE_BASE_URL": ""}),
+        ("az", "AZURE_CLIENT_CERTIFICATE_PATH", AZURE),
+        ("az", "AZURE_CLIENT_SECRET", AZURE),
+        ("az", "AZURE_AUTHORITY_HOST", AZURE | {"AZURE_STORAGE_ENDPOINT": ""}),
+        ("az", "AZURE_STORAGE_CONNECTION_STRING", AZURE),
+    ],
+)
+def test_a_variable_that_cannot_be_applied_is_refused(cloud, monkeypatch, scheme, name, others):
+    for variable, value in (others | {name: "true"}).items():
+        monkeypatch.setenv(variable, value)
+    with pytest.raises(LaunchError, match=name):
+        store_config(scheme)
