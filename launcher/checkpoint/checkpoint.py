@@ -48,7 +48,7 @@ class Checkpoint:
     ) -> None:
         self.options, self.repository = options, repository
         self.selection, self.stored = selection, stored
-        self.files = tuple(map(repository.stat, selection.names))
+        self.files = self._stat_files()
         self.converted_files: dict[LocalFile, str] = {}  # npcache's files, with their SHA-256
         self.skipped_tensors: Counter[str] = Counter()  # by reason
         self._tensor_names = TensorNames(selection.format == "mistral", options.draft_model_idx)
@@ -137,13 +137,19 @@ class Checkpoint:
         if not self.repository.is_remote:
             return
         with as_launch_error():
-            found = map(self.repository.stat, self.selection.names)
+            found = self._stat_files()
             self.files = tuple(
                 old if isinstance(old, LocalFile) and isinstance(new, LocalFile) else new
                 for old, new in zip(self.files, found, strict=True)
             )
         if self.plan and not self.converted_files:
             self.plan = replace(self.plan, files=self.files)
+
+    def _stat_files(self) -> tuple[WeightFile, ...]:
+        stat, names = self.repository.stat, self.selection.names
+        if self.repository.is_remote and len(names) > 1:  # checking a cached file takes reads
+            return tuple(map_threads(stat, names, IO_THREADS, Progress()))
+        return tuple(map(stat, names))
 
     def _read_headers(self) -> list[list[StoredTensor]]:
         if len(self.files) == 1:

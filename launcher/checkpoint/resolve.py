@@ -16,6 +16,7 @@ from launcher.checkpoint.formats.selection import Selection, select_files
 from launcher.checkpoint.options import CheckpointOptions
 from launcher.checkpoint.snapshot import Snapshot, digest_of
 from launcher.checkpoint.sources.folder import Repository
+from launcher.checkpoint.sources.gaps import check_model_gaps, check_tokenizer_gaps
 from launcher.checkpoint.sources.locate import open_repository
 from launcher.checkpoint.sources.small_files import MODEL_FILES, TOKENIZER_FILES, SmallFiles
 from launcher.checkpoint.weights import WeightSet
@@ -67,17 +68,23 @@ def _resolve_model(options: CheckpointOptions) -> Snapshot:
     selection, config_path = _select(repository, options)
     stored = read_config(config_path, options.config_overrides, dummy=selection.format == "dummy")
     pools = options.is_embedding or options.previous_task is not None
-    if pools or stored.model.head == "score" or repository.has("modules.json"):
+    may_pool = pools or stored.model.head == "score" or repository.has("modules.json")
+    decides_answers = not options.is_draft and selection.format != "dummy"
+    if decides_answers:
+        check_model_gaps(repository, may_pool=may_pool)
+    if may_pool:
         from launcher.checkpoint.configs.task import read_modules, with_task
 
         modules = read_modules(repository.folder)
         config_files.append(SmallFiles(repository, names=modules.config_names))
         stored = with_task(stored, options, modules)
     check_options(options, stored)
-    if repository.has("adapter_config.json"):
+    if repository.has("adapter_config.json") or "adapter_config.json" in repository.gaps:
         check_adapter_beside_weights(options)
 
     tokenizer = _open_tokenizer(tokenizer_path, options) if has_tokenizer_path else repository
+    if decides_answers:
+        check_tokenizer_gaps(tokenizer, options)
     tokenizer_files = [
         SmallFiles(tokenizer, TOKENIZER_FILES),
         SmallFiles(repository, names=["config.json", "generation_config.json"]),
@@ -139,7 +146,7 @@ def _select(repository: Repository, options: CheckpointOptions) -> tuple[Selecti
 
 def _has_weights_and_config(options: CheckpointOptions, repository: Repository) -> bool:
     try:
-        _select(repository, options)
+        selection, _ = _select(repository, options)
     except LaunchError:
         return False
-    return True
+    return all(map(repository.has, selection.names))

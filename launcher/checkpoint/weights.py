@@ -108,6 +108,11 @@ class WeightSet:
         for checkpoint in self.checkpoints:
             checkpoint.check_unchanged()
 
+    def keep_cached(self) -> None:
+        """Mark the cached files as just used, so that a download that starts now evicts none."""
+        for checkpoint in self.checkpoints:
+            checkpoint.locate_files()
+
     def release(self) -> None:
         """Free the files that were downloaded into memory. The next load downloads them again."""
         for checkpoint in self.checkpoints:

@@ -192,6 +192,7 @@ def test_we_read_and_verify_what_the_library_downloads(hub, folder, resolve, wit
     snapshot = Path(snapshot_download(NAME, cache_dir=hub.cache, endpoint=hub.url))
     if not with_listing:
         shutil.rmtree(snapshot.parents[1] / "trees", ignore_errors=True)
+        resolve(NAME).make_current()  # asks for the listing, once
     hub.requests.clear()
     resolve(NAME).weights.verify_checksums(Progress())
     flip_last_byte(snapshot / "model.safetensors")
@@ -200,7 +201,7 @@ def test_we_read_and_verify_what_the_library_downloads(hub, folder, resolve, wit
     assert hub.requests == []
 
 
-def test_a_small_file_missing_from_the_cache_is_fetched_if_it_can_be(hub, folder, resolve, caplog):
+def test_a_small_file_missing_from_the_cache_is_fetched_if_it_can_be(hub, folder, resolve):
     commit = hub.publish(folder)
     template = downloaded(resolve(NAME)).folder / "chat_template.jinja"
     edit_config(folder, max_position_embeddings=99)
@@ -209,8 +210,9 @@ def test_a_small_file_missing_from_the_cache_is_fetched_if_it_can_be(hub, folder
     assert resolve(NAME).commit == commit
     template.unlink()
     hub.close()
-    assert resolve(NAME).commit == commit
-    assert "may lack some of the small files" in caplog.text
+    with pytest.raises(LaunchError, match=r"lacks the model's chat_template\.jinja"):
+        resolve(NAME)
+    assert resolve(NAME, chat_template="qwen3-reranker").commit == commit
 
 
 @pytest.mark.parametrize("name", ["chat_template.jinja", "tokenizer.json"])

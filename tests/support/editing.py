@@ -149,3 +149,9 @@ def to_fp8(folder, style, strategy, block=(128, 128)):
         config = {"config_groups": {"group_0": group}, "ignore": ["lm_head"]}
     edit_config(folder, quantization_config={"quant_method": style} | config)
     return restored
+
+
+def zero_after(path, length):
+    """Damage a file as a crash can: it keeps its size, and ends in zeros."""
+    content = path.read_bytes()
+    path.write_bytes(content[:length].ljust(len(content), b"\0"))

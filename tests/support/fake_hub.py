@@ -92,7 +92,9 @@ class _Handler(BaseHTTPRequestHandler):
         if hub.token and self.headers["authorization"] != f"Bearer {hub.token}":
             return self.reply(401, headers={"x-error-code": "GatedRepo"})
         if content is None:
-            return self.reply(404, headers={"x-error-code": "EntryNotFound"})
+            return self.reply(
+                404, headers={"x-error-code": "EntryNotFound", "x-repo-commit": commit}
+            )
         entry = tree_entry(name, content)
         headers = {"x-repo-commit": commit, "etag": f'"{entry.get("lfs", entry)["oid"]}"'}
         if hub.garbles and _is_large(name):

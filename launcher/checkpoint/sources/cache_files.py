@@ -70,15 +70,16 @@ def _attempts(path: Path, on_poll: Callable[[], None]) -> Iterator[None]:
         yield
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, content: bytes, *, sync: bool = True) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     # `tempfile` would create it with mode 0600, which other users of the cache could not read.
     partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
         with partial.open("wb") as file:
             file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
+            if sync:
+                file.flush()
+                os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

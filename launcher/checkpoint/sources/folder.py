@@ -4,10 +4,14 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Literal
 
 from launcher.checkpoint.plan import LocalFile, WeightFile
 from launcher.tasks.progress import Progress
 from server.layers.parameters import Span
+
+# A hub cache lacks a small file that the model has, or does not record whether the model has it.
+Gap = Literal["missing", "unknown"]
 
 
 class Repository:
@@ -15,6 +19,7 @@ class Repository:
 
     commit: str | None = None
     is_remote = False
+    gaps: Mapping[str, Gap] = {}  # by file name
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

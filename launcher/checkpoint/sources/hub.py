@@ -94,8 +94,7 @@ class HubRepository(RemoteRepository):
     def cached_path(self, name: str) -> Path | None:
         if not os.path.isfile(path := self._commit_folder / name):
             return None
-        is_truncated = self.sha256(name) and path.stat().st_size != self.size(name)
-        return None if is_truncated else path
+        return None if self._cache.is_damaged(path, name, self.files[name]) else path
 
     def read(self, name: str, start: int, stop: int) -> Iterator[bytes]:
         with self._explain_errors(name):
@@ -157,10 +156,12 @@ class HubRepository(RemoteRepository):
                 tqdm_class=_silent_bar(counter),
             )
             if not self.is_local(name):
-                self._client.retry(download)
+                path = Path(str(self._client.retry(download)))
+                self._cache.save_record(path, name, self.files[name])
             counter.advance(self.size(name))
 
     def _publish(self, name: str, path: Path) -> None:
+        self._cache.save_record(path, name, self.files[name])
         path.replace(self._cache.blobs / self.files[name].blob)
         self._link(name)
 
@@ -185,7 +186,7 @@ class HubRepository(RemoteRepository):
                 with shared_lock(library_lock, on_poll) as is_locked:
                     if not self.is_local(name):
                         (self._commit_folder / name).unlink(missing_ok=True)
-                    if file.lfs_sha256 and blob.exists() and blob.stat().st_size != file.size:
+                    if blob.exists() and cache.is_damaged(blob, name, file):
                         blob.unlink()
                     for path in cache.blobs.glob(partials) if is_locked else ():
                         path.unlink(missing_ok=True)

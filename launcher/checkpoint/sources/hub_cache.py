@@ -1,5 +1,7 @@
 """Reads the standard Hugging Face cache directly, because importing its library costs 0.3 s."""
 
+import hashlib
+import logging
 import os
 import re
 from contextlib import suppress
@@ -7,13 +9,19 @@ from pathlib import Path
 
 import msgspec
 
+from launcher.checkpoint.sources import integrity
 from launcher.checkpoint.sources.cache_files import write_atomically
-from launcher.checkpoint.sources.folder import Repository
-from launcher.checkpoint.sources.small_files import FORMAT_FILES, select_small_files
-from server.files import vocabulary_file
+from launcher.checkpoint.sources.folder import Gap, Repository
+from launcher.checkpoint.sources.small_files import (
+    FORMAT_FILES,
+    SMALL_FILE_NAMES,
+    select_small_files,
+)
+
+logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-_OPTIONAL_FILES = rf"{FORMAT_FILES}|added_tokens\.json"  # a cache without them counts as complete
+_MISSING_ADAPTER = ("adapter_config.json", "missing")  # `resolve` must know of an adapter
 
 
 class HubFile(msgspec.Struct, frozen=True):
@@ -43,6 +51,7 @@ class HubCache:
         self.folder = self.root / f"models--{model.replace('/', '--')}"
         self.blobs = self.folder / "blobs"
         self.locks = self.root / ".locks" / self.folder.name
+        self._is_damaged: dict[tuple[int, int, int], bool] = {}  # by inode, size and write time
 
     def is_writable(self) -> bool:
         with suppress(OSError):
@@ -77,26 +86,91 @@ class HubCache:
         content = msgspec.json.encode(_CommitListing(FORMAT_VERSION, files))
         write_atomically(self.folder / "launch-server" / f"{commit}.json", content)
 
+    def is_damaged(self, path: Path, name: str, file: HubFile) -> bool:
+        """Check the cached copy of the file called `name`, usually by reading a few samples."""
+        status = path.stat()
+        version = status.st_ino, status.st_size, status.st_mtime_ns
+        if version not in self._is_damaged:
+            self._is_damaged[version] = self._find_damage(path, name, file, status.st_size)
+            if self._is_damaged[version]:
+                logger.warning("%s is damaged, so it must be downloaded again", path)
+        return self._is_damaged[version]
+
+    def save_record(self, path: Path, name: str, file: HubFile) -> None:
+        """Record samples of a weight file that is known to be good, for `is_damaged`."""
+        if name.endswith(integrity.WEIGHT_SUFFIXES):
+            record = integrity.record_of(path, name, [(0, file.size)])
+            integrity.save_record(self._record_path(file), record)
+
+    def _find_damage(self, path: Path, name: str, file: HubFile, size: int) -> bool:
+        # People edit cached configs and templates on purpose, so only these signs count there.
+        if size != file.size and (file.lfs_sha256 or not size):
+            return True
+        if name.endswith(integrity.TEXT_SUFFIXES):
+            return integrity.looks_zeroed(path, name, [(0, size)])
+        if not (file.lfs_sha256 and name.endswith(integrity.WEIGHT_SUFFIXES)):
+            return False
+        if record := integrity.load_record(self._record_path(file)):
+            if integrity.matches(path, record):
+                return False
+        elif not integrity.looks_zeroed(path, name, [(0, size)]):
+            return False
+        with path.open("rb") as opened:  # other programs use this file, so be sure
+            if hashlib.file_digest(opened, "sha256").hexdigest() != file.lfs_sha256:
+                return True
+        self.save_record(path, name, file)
+        return False
+
+    def _record_path(self, file: HubFile) -> Path:
+        return self.folder / "launch-server" / f"{file.blob}{integrity.RECORD_SUFFIX}"
+
 
 class CachedRepository(Repository):
     """The cached files of one commit of a hub model. It makes no request."""
 
     commit: str
 
-    def __init__(self, cache: HubCache, commit: str) -> None:
+    def __init__(self, cache: HubCache, commit: str, small_files: str) -> None:
         super().__init__(cache.commit_folder(commit))
-        self.commit = commit
+        self.commit, self._cache = commit, cache
         self._listing = cache.listing(commit) or {}
+        self.gaps = self._find_gaps(small_files)
+
+    def has(self, name: str) -> bool:
+        """Return whether a file is cached and intact."""
+        if not super().has(name):
+            return False
+        path = self.folder / name
+        file = self._listing.get(name) or HubFile(path.stat().st_size, "", self.sha256(name))
+        return not self._cache.is_damaged(path, name, file)
 
     def sha256(self, name: str) -> str | None:
         file = self._listing.get(name)
         return file.lfs_sha256 if file else super().sha256(name)
 
-    def has_small_files(self, pattern: str) -> bool:
-        # Without a listing, assume that the small files are cached if the vocabulary is.
-        names = self._listing or [vocabulary_file(self.has) or "tokenizer.json"]
-        wanted = select_small_files(names, pattern)
-        return all(self.has(name) or re.fullmatch(_OPTIONAL_FILES, name) for name in wanted)
+    def _find_gaps(self, pattern: str) -> dict[str, Gap]:
+        """Find the small files that the model has or may have, and that cannot be read here."""
+        known = {*self._listing} or {*filter(super().has, SMALL_FILE_NAMES)}
+        candidates = known
+        if not (self._listing or self._is_whole_repository()):
+            # The library leaves a marker for each file that it asked for in vain.
+            absent = self._cache.folder / ".no_exist" / self.commit
+            candidates = known | {name for name in SMALL_FILE_NAMES if not (absent / name).exists()}
+        gaps: dict[str, Gap] = {
+            name: "missing" if name in known else "unknown"
+            for name in select_small_files(sorted(candidates), pattern)
+            if not self.has(name)
+        }
+        # Weights that need one of the format's files are refused without it, so those are no gaps.
+        return {
+            name: gap
+            for name, gap in gaps.items()
+            if not re.fullmatch(FORMAT_FILES, name) or (name, gap) == _MISSING_ADAPTER
+        }
+
+    def _is_whole_repository(self) -> bool:
+        """Recognize a finished download of all files. No loader asks for .gitattributes."""
+        return super().has(".gitattributes") and not any(self._cache.blobs.glob("*.incomplete"))
 
 
 def is_offline() -> bool:

@@ -38,8 +38,8 @@ def open_repository(
 ) -> Repository:
     """Open a repository, and make the files that match `small_files` readable in its `folder`.
 
-    The hub is asked only with `refresh` or --download-only, or if the cached copy lacks a small
-    file or fails `is_usable`. With either of those two, an unreachable store is an error.
+    The hub is asked only with `refresh` or --download-only, or if the cached copy has gaps or
+    fails `is_usable`. With `refresh` or --download-only, an unreachable store is an error.
     """
     options = replace(options, refresh=refresh or options.download_only)
     if "://" in name:
@@ -54,17 +54,17 @@ def open_repository(
         raise LaunchError(_why_not_a_folder(name, path))
 
     cache, revision = HubCache(name, options.download_dir), revision or "main"
-    commit = cache.commit(revision)
-    cached = CachedRepository(cache, commit) if commit else None
-    if cached is None or not is_usable(cached) or (options.refresh and not is_offline()):
+    commit = None if options.refresh and not is_offline() else cache.commit(revision)
+    cached = CachedRepository(cache, commit, small_files) if commit else None
+    if cached is None or not is_usable(cached):
         _check_online(cache, revision)
         return _open_remote("hub", name, options, revision, small_files)
-    if not cached.has_small_files(small_files):
+    if cached.gaps and not is_offline():
         try:
-            _check_online(cache, cached.commit)
             return _open_remote("hub", name, options, cached.commit, small_files)
-        except LaunchError as error:
-            logger.warning("The cache may lack some of the small files of %s. %s", name, error)
+        except LaunchError as error:  # `resolve` refuses the gaps that matter
+            logger.warning("The hub cannot say what the cached %s lacks. %s", name, error)
+            cached = CachedRepository(cache, cached.commit, small_files)
     logger.info("Using %s at commit %s from the cache; --download-only refreshes it", name, commit)
     return cached
 

@@ -8,19 +8,23 @@ from launcher.checkpoint.sources.folder import Repository
 from server.errors import LaunchError
 from server.files import VOCABULARY_FILES, read_bytes, vocabulary_file
 
-_TEMPLATE_FOLDER = "additional_chat_templates"
+TEMPLATE_FOLDER = "additional_chat_templates"
+_TOKENIZER_NAMES = (
+    "config.json",  # its `model_type` selects the tokenizer class
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "chat_template.json"),
+    *(name for form in VOCABULARY_FILES for name in form),
+)
+_FORMAT_NAMES = ("params.json", "adapter_config.json", "hf_quant_config.json")
+# sentence-transformers writes these.
+TASK_FILE_NAMES = ("modules.json", "config_sentence_transformers.json", "sentence_bert_config.json")
+_MODEL_NAMES = ("config.json", "generation_config.json", *TASK_FILE_NAMES)
+SMALL_FILE_NAMES = frozenset({*_TOKENIZER_NAMES, *_FORMAT_NAMES, *_MODEL_NAMES})
+
 # Each of these is a regular expression for a file's name within its repository.
-TOKENIZER_FILES = (
-    r"config\.json"  # its `model_type` selects the tokenizer class
-    r"|tokenizer\.json|tokenizer_config\.json|special_tokens_map\.json|added_tokens\.json"
-    r"|vocab\.json|merges\.txt|tokenizer\.model"
-    rf"|chat_template\.(jinja|json)|{_TEMPLATE_FOLDER}/[^/]+\.jinja"
-)
-FORMAT_FILES = r"(params|adapter_config|hf_quant_config)\.json|[^/]+\.index\.json"
-_TASK_FILES = (  # written by sentence-transformers
-    r"(modules|config_sentence_transformers|sentence_bert_config)\.json|\d+_\w+/config\.json"
-)
-MODEL_FILES = rf"(generation_)?config\.json|{FORMAT_FILES}|{_TASK_FILES}"
+TOKENIZER_FILES = "|".join([*map(re.escape, _TOKENIZER_NAMES), rf"{TEMPLATE_FOLDER}/[^/]+\.jinja"])
+FORMAT_FILES = "|".join([*map(re.escape, _FORMAT_NAMES), r"[^/]+\.index\.json"])
+MODEL_FILES = "|".join([*map(re.escape, _MODEL_NAMES), FORMAT_FILES, r"\d+_\w+/config\.json"])
 
 
 def select_small_files(names: Iterable[str], pattern: str) -> list[str]:
@@ -76,7 +80,7 @@ class SmallFiles:
         repository, names = self._repository, list(self._names)
         if self._pattern:
             listed = repository.names_in("")
-            if _TEMPLATE_FOLDER in self._pattern:  # in a bucket, each folder costs a request
-                listed += repository.names_in(_TEMPLATE_FOLDER)
+            if TEMPLATE_FOLDER in self._pattern:  # in a bucket, each folder costs a request
+                listed += repository.names_in(TEMPLATE_FOLDER)
             names += select_small_files(listed, self._pattern)
         return {name: repository.version(name) for name in names if repository.has(name)}

@@ -1,8 +1,10 @@
 """Planning and fetching from a real S3 server, through a proxy that breaks things."""
 
+import asyncio
 import logging
 import traceback
 
+import boto3
 import pytest
 import torch
 
@@ -19,6 +21,7 @@ from tests.support.editing import (
     to_pickle,
     write_sums,
 )
+from tests.support.pooling import write_modules
 from tests.support.proxy import Answer
 from tests.support.remote import WEIGHTS, fetched_bytes, has_the_weights_of, stream
 from tests.support.s3 import KEY_ID, SECRET
@@ -70,6 +73,35 @@ def test_gs_reads_by_the_same_protocol(bucket, folder, resolve, monkeypatch):
     monkeypatch.setenv("GOOGLE_BEARER_TOKEN", "anything")
     snapshot = resolve(bucket.upload(folder).replace("s3:", "gs:"))
     assert has_the_weights_of(snapshot, stream(snapshot), folder)
+
+
+@pytest.mark.parametrize("odd", ["/logs", "Icon\t", "../notes", "1_Pooling//old"])
+def test_an_oddly_named_object_is_passed_over(bucket, s3_endpoint, folder, resolve, odd):
+    shard(folder)
+    write_modules(folder, Pooling={"pooling_mode": "mean"})
+    url, local = bucket.upload(folder), resolve(folder)
+    client = boto3.client("s3", endpoint_url=s3_endpoint, region_name="us-east-1")
+    client.put_object(Bucket=bucket.name, Key=f"model/{odd}", Body=b"")
+    with pytest.raises(LaunchError, match="cannot be listed"):
+        store.Store(url).list("1_Pooling" if "Pooling" in odd else "")
+    snapshot = resolve(url)
+    assert (snapshot.task, snapshot.tokenizer_digest()) == (local.task, local.tokenizer_digest())
+    assert has_the_weights_of(snapshot, stream(snapshot), folder)
+    snapshot.check_unchanged()
+
+
+def test_a_stream_reports_data_only_once_some_has_arrived(bucket, folder, resolve):
+    async def download():
+        running = asyncio.create_task(opened.run(Progress()))
+        await opened.plan()
+        _, waiting = await asyncio.wait([asyncio.create_task(opened.wait_for_data())], timeout=0.1)
+        bucket.proxy.holds = lambda request: False
+        await asyncio.gather(running, *waiting)
+        assert waiting
+
+    opened = resolve(bucket.upload(folder)).weights.open_stream(readers=1, window=0)
+    bucket.proxy.holds = lambda request: True
+    asyncio.run(download())
 
 
 def test_a_long_listing_is_paged(bucket, folder, resolve, monkeypatch):
@@ -175,7 +207,7 @@ def test_each_mistake_is_named_with_its_remedy_and_no_secret(
     assert "InvalidAccessKeyId). Check AWS_ACCESS_KEY_ID" in failure(url, wrong_key)
     assert "response is malformed" in failure(url, Answer(200, "a login page"))
     odd = "<R><CommonPrefixes><Prefix>model//</Prefix></CommonPrefixes></R>"
-    assert "a doubled slash" in failure(url, Answer(200, odd))
+    assert "a doubled slash" in failure(f"{url}/empty", Answer(200, odd))
     bucket.proxy.close()
     assert "was refused. Check the network, and AWS_ENDPOINT_URL" in failure(url)
 

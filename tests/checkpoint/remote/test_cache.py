@@ -5,13 +5,16 @@ import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import pytest
 
+from launcher.checkpoint import resolve as resolving
+from launcher.checkpoint.sources import integrity
 from launcher.checkpoint.sources.bucket import cache, store
 from launcher.tasks.progress import Progress
 from server.errors import LaunchError
-from tests.support.editing import add_mtp_layers, flip_last_byte, shard
+from tests.support.editing import add_mtp_layers, flip_last_byte, shard, zero_after
 from tests.support.process import wait_for
 from tests.support.remote import WEIGHTS, fetched_bytes, has_the_weights_of, stream
 
@@ -125,3 +128,83 @@ def test_a_cache_that_cannot_be_written_fails_only_a_job(bucket, folder, resolve
         resolve(url, download_dir=unwritable, refresh=True)
     with pytest.raises(LaunchError, match="needs a --download-dir"):
         resolve(url, refresh=True)
+
+
+def test_an_update_needs_the_store_and_spares_the_old_version(bucket, folder, cached, monkeypatch):
+    monkeypatch.setattr(store, "LIBRARY_RETRIES", 0)
+    stream(old := cached(url := bucket.upload(folder)))
+    flip_last_byte(folder / WEIGHTS)
+    stream(new := cached(bucket.upload(folder), is_update=True))
+    bucket.proxy.close()
+    with pytest.raises(LaunchError, match="cannot be fetched"):
+        cached(url, is_update=True)
+    old.check_unchanged()  # as before a restore
+    assert resolving.resolve(new.options).fingerprint == new.fingerprint != old.fingerprint
+
+
+def test_an_update_does_not_evict_the_version_that_serves(bucket, folder, cached):
+    limited = partial(cached, object_cache_gb=1.9 * (folder / WEIGHTS).stat().st_size / 2**30)
+    stream(old := limited(bucket.upload(folder)))
+    path = Path(old.weights.files[0].path)
+    os.utime(path, ns=(0, path.stat().st_mtime_ns))
+    old.weights.keep_cached()
+    flip_last_byte(folder / WEIGHTS)
+    stream(limited(bucket.upload(folder), is_update=True))
+    old.check_unchanged()
+
+
+def forget_records(root):
+    for path in root.rglob(f"*{integrity.RECORD_SUFFIX}"):
+        path.unlink()
+
+
+@pytest.fixture
+def sampled(monkeypatch, folder):
+    """Make the tiny model's entry like a large one: checked by samples, and with a hole."""
+    monkeypatch.setattr(integrity, "MAX_UNSAMPLED_BYTES", 1000)
+    add_mtp_layers(folder)
+
+
+@pytest.mark.parametrize("has_records", [True, False])
+def test_damaged_entries_are_fetched_again(bucket, folder, cached, root, sampled, has_records):
+    stream(first := cached(url := bucket.upload(folder)))
+    digest = first.tokenizer_digest()
+    if not has_records:
+        forget_records(root)
+    for path in root.rglob("*.object"):
+        if str(path) == first.weights.files[0].path:
+            zero_after(path, 70_000)
+        else:
+            flip_last_byte(path)
+    snapshot = cached(url)
+    assert snapshot.weights.missing_bytes
+    assert has_the_weights_of(snapshot, stream(snapshot), folder)
+    assert snapshot.tokenizer_digest() == digest
+    bucket.proxy.requests.clear()
+    assert not cached(url).weights.missing_bytes
+    assert len(bucket.proxy.requests) == 1
+
+
+def test_an_entry_without_a_record_is_compared_with_the_store_once(
+    bucket, folder, cached, root, sampled
+):
+    stream(cached(url := bucket.upload(folder)))
+    forget_records(root)
+    assert not cached(url).weights.missing_bytes
+    bucket.proxy.requests.clear()
+    assert not cached(url).weights.missing_bytes
+    assert len(bucket.proxy.requests) == 1
+
+
+@pytest.mark.parametrize("has_records", [True, False])
+def test_with_the_store_down_only_an_intact_entry_is_used(
+    bucket, folder, cached, root, sampled, monkeypatch, has_records
+):
+    monkeypatch.setattr(store, "LIBRARY_RETRIES", 0)
+    stream(first := cached(url := bucket.upload(folder)))
+    if not has_records:
+        forget_records(root)
+    bucket.proxy.close()
+    assert not cached(url).weights.missing_bytes
+    zero_after(Path(first.weights.files[0].path), 70_000)
+    assert cached(url).weights.missing_bytes

@@ -2,9 +2,11 @@
 
     objects-v1/<hash of the prefix's URL>/listing.json
     objects-v1/<hash of the prefix's URL>/<hash of the name, ETag, size and spans>.object
+    objects-v1/<hash of the prefix's URL>/<the same hash>.crc-v1
 
 An entry holds its spans at their original offsets. It is renamed into place when complete, and is
-never written again. Its access time records its last use.
+never written again. Its access time records its last use. The file beside it is its `integrity`
+record, which an entry may lack.
 """
 
 import errno
@@ -19,7 +21,9 @@ from pathlib import Path
 
 import msgspec
 
-from launcher.checkpoint.sources.bucket.store import Listing, StoredObject
+from launcher.checkpoint.sources import integrity
+from launcher.checkpoint.sources.bucket.entry import Entry
+from launcher.checkpoint.sources.bucket.store import Listing, Store, StoredObject
 from launcher.checkpoint.sources.cache_files import file_lock, write_atomically
 from launcher.checkpoint.streaming.staging import CacheStagingFile, FileProgress, bytes_written
 from launcher.host import format_bytes
@@ -32,25 +36,37 @@ GRACE_SECONDS = 300.0
 
 
 class ObjectCache:
-    """One prefix's part of the cache."""
+    """One prefix's part of the cache. `lookup` finds no entry that has failed its check."""
 
     def __init__(self, download_dir: str, url: str, limit: int) -> None:
         self.root = Path(os.path.abspath(os.path.expanduser(download_dir)), FOLDER)
         self._folder, self._limit = self.root / _digest(url), limit
         self._saving = threading.Lock()  # so that our threads do not poll the file lock
+        self._is_intact: dict[tuple[Path, int, int], bool] = {}  # by path, inode and write time
 
-    def entry(self, name: str, listed: StoredObject, spans: Sequence[Span]) -> Path:
-        return self._folder / f"{_digest(name, listed, spans)}.object"
+    def entry(self, name: str, listed: StoredObject, spans: Sequence[Span], size: int) -> Entry:
+        return Entry(
+            self._folder / f"{_digest(name, listed, spans)}.object", name, listed, spans, size
+        )
 
-    def lookup(self, entry: Path, size: int) -> bool:
-        """Return whether an entry is cached, and record the use."""
+    def lookup(self, entry: Entry, store: Store | None) -> bool:
+        """Return whether an entry is cached and intact, and record the use.
+
+        `store` is None if it is unreachable.
+        """
         try:
-            status = entry.stat()
+            status = entry.path.stat()
+            version = entry.path, status.st_ino, status.st_mtime_ns
+            if version not in self._is_intact:
+                self._is_intact[version] = status.st_size == entry.size and entry.check(store)
         except OSError:
             return False
         with suppress(OSError):  # the entry may be read-only, or another user's
-            os.utime(entry, ns=(time.time_ns(), status.st_mtime_ns))
-        return status.st_size == size
+            if self._is_intact[version]:
+                os.utime(entry.path, ns=(time.time_ns(), status.st_mtime_ns))
+            elif store and entry.path.stat().st_ino == status.st_ino:
+                entry.path.unlink()
+        return self._is_intact[version]
 
     def listings(self) -> dict[str, Listing]:
         """Return the listings that the last successful start saved."""
@@ -63,26 +79,27 @@ class ObjectCache:
         if listings != self.listings():
             write_atomically(self._folder / "listing.json", msgspec.json.encode(listings))
 
-    def save(self, entry: Path, content: bytes) -> None:
+    def save(self, entry: Entry, content: bytes) -> None:
         with self._saving, file_lock(self.root / "room.lock", lambda: None):
             self._make_room(len(content))
-            write_atomically(entry, content)
+            integrity.save_record(entry.record_path, integrity.make_record(entry.spans, [content]))
+            write_atomically(entry.path, content)
 
     def reserve(
-        self, entry: Path, size: int, progress: Progress, stack: ExitStack
+        self, entry: Entry, store: Store | None, progress: Progress, stack: ExitStack
     ) -> CacheStagingFile | None:
         """Create an entry's partial file. Return None if another launcher has cached it first."""
-        partial = entry.with_suffix(".partial")
+        partial = entry.partial_path
         on_poll = FileProgress(progress, self._folder, partial.name).follow_other_download
         with ExitStack() as cleanup:
-            cleanup.enter_context(file_lock(entry.with_suffix(".lock"), on_poll))
-            if self.lookup(entry, size):
+            cleanup.enter_context(file_lock(partial.with_suffix(".lock"), on_poll))
+            if self.lookup(entry, store):
                 return None
             partial.unlink(missing_ok=True)  # left by a killed launcher
             cleanup.callback(partial.unlink, missing_ok=True)
             with file_lock(self.root / "room.lock", progress.advance):
-                self._make_room(size)
-                staging = CacheStagingFile(size, partial, lambda: partial.replace(entry))
+                self._make_room(entry.size)
+                staging = CacheStagingFile(entry.size, partial, entry.publish)
             stack.enter_context(cleanup.pop_all())
             return staging
 
@@ -116,6 +133,7 @@ class ObjectCache:
             raise OSError(errno.ENOSPC, f"{constraint} leaves no room for {format_bytes(needed)}")
         for path in victims:
             path.unlink(missing_ok=True)
+            path.with_suffix(integrity.RECORD_SUFFIX).unlink(missing_ok=True)
 
 
 def _digest(*parts: object) -> str:

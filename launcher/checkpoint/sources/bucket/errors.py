@@ -28,7 +28,7 @@ _ONE_WORD_VARIABLES = {
     "gs": r"GOOGLE_BASE_URL",
     "az": r"AZURE_STORAGE_(ENDPOINT|ACCOUNT\w*|KEY|SAS_TOKEN)",
 }
-# The store only gets GET requests, so any other method was a request for credentials.
+# The store only gets GET and HEAD requests, so any other method was a request for credentials.
 _TOKEN_REQUEST = re.compile(
     r"performing (POST|PUT|token request)|/latest/meta-data/|/computeMetadata/|/oauth2/token"
     r"|/v[12]/credentials|token file"
@@ -45,6 +45,10 @@ class StoreError(LaunchError):
     def __init__(self, message: str, *, is_transient: bool = False) -> None:
         super().__init__(message)
         self.is_transient = is_transient
+
+
+class OddNameError(StoreError):
+    """A listing holds a name that obstore rejects."""
 
 
 def replaced_error(url: str) -> StoreError:
@@ -84,7 +88,7 @@ def _malformed_variable(scheme: str) -> str:
 
 def _explain(error: Exception, url: str, *, is_listing: bool) -> StoreError:
     if isinstance(error, InvalidPathError):
-        return StoreError(
+        return OddNameError(
             f"{url} cannot be listed: a name under it has a doubled slash, a control character, "
             "or a part that is only dots. Delete or rename that object."
         )

@@ -11,7 +11,8 @@ from obstore import Bytes
 
 from launcher.checkpoint.options import CheckpointOptions
 from launcher.checkpoint.sources.bucket.cache import ObjectCache
-from launcher.checkpoint.sources.bucket.errors import StoreError, replaced_error
+from launcher.checkpoint.sources.bucket.errors import OddNameError, StoreError, replaced_error
+from launcher.checkpoint.sources.bucket.probing import find_objects, list_folder
 from launcher.checkpoint.sources.bucket.store import Listing, Store, StoredObject
 from launcher.checkpoint.sources.remote import RemoteRepository
 from launcher.checkpoint.sources.small_files import select_small_files
@@ -49,12 +50,14 @@ class BucketRepository(RemoteRepository):
         """List the prefix. Without `refresh`, use the cached listing if the store is down."""
         super().__init__(url, cache.root if cache else None, must_cache=must_cache)
         self._store, self._cache = Store(url), cache
+        self._reachable_store: Store | None = self._store
         try:
-            self._listings = {"": self._store.list()}  # by subfolder
+            self._listings = {"": list_folder(self._store)}  # by subfolder
         except StoreError as error:
             self._listings = cache.listings() if cache else {}
             if refresh or not (error.is_transient and self._listings):
                 raise
+            self._reachable_store = None
             logger.warning("Using the cached copy, which may be out of date. %s", error)
         if not self.names():
             raise LaunchError(_why_empty(url))
@@ -82,8 +85,9 @@ class BucketRepository(RemoteRepository):
             return None
         listed = self._object(name)
         for spans in ([(0, listed.size)], self.wanted_spans(name)):
-            if self._cache.lookup(entry := self._cache.entry(name, listed, spans), listed.size):
-                return entry
+            entry = self._cache.entry(name, listed, spans, listed.size)
+            if self._cache.lookup(entry, self._reachable_store):
+                return entry.path
         return None
 
     def reserve(self, name: str, progress: Progress, stack: ExitStack) -> StagingFile | None:
@@ -91,13 +95,18 @@ class BucketRepository(RemoteRepository):
             return None
         if not (listed := self._object(name)).etag:
             raise OSError(0, "the store gives no ETag")
-        entry = self._cache.entry(name, listed, self.wanted_spans(name))
-        return self._cache.reserve(entry, listed.size, progress, stack)
+        entry = self._cache.entry(name, listed, self.wanted_spans(name), listed.size)
+        return self._cache.reserve(entry, self._reachable_store, progress, stack)
 
     def check_unchanged(self, names: Sequence[str]) -> None:
-        now = {folder: self._store.list(folder) for folder in set(map(os.path.dirname, names))}
+        now: dict[str, StoredObject] = {}
+        try:
+            for folder in set(map(os.path.dirname, names)):
+                now |= self._store.list(folder).objects
+        except OddNameError:
+            now = find_objects(self._store, names)
         for name in names:
-            if now[os.path.dirname(name)].objects.get(name) != self._object(name):
+            if not self._object(name).is_same(now.get(name)):
                 raise replaced_error(str(self.folder / name))
 
     def make_current(self, *, replace: bool) -> None:
@@ -109,10 +118,10 @@ class BucketRepository(RemoteRepository):
         """Cache headers and small files too, so that the next start needs only the listing."""
         if not (self._cache and self._object(name).etag):
             return super()._download_head(name, length)
-        entry = self._cache.entry(name, self._object(name), [(0, length)])
+        entry = self._cache.entry(name, self._object(name), [(0, length)], length)
         with suppress(OSError):
-            if self._cache.lookup(entry, length):
-                return entry.read_bytes()
+            if self._cache.lookup(entry, self._reachable_store):
+                return entry.path.read_bytes()
         content = super()._download_head(name, length)
         with self._writing_to_cache():
             self._cache.save(entry, content)
@@ -134,7 +143,7 @@ class BucketRepository(RemoteRepository):
         if subfolder not in self._listings:
             if f"{subfolder.partition('/')[0]}/" not in self._listings[""].folders:
                 return {}
-            self._listings[subfolder] = self._store.list(subfolder)
+            self._listings[subfolder] = list_folder(self._store, subfolder)
         return self._listings[subfolder].objects
 
 

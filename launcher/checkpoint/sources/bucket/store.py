@@ -24,6 +24,12 @@ class StoredObject(msgspec.Struct, frozen=True):
     size: int
     etag: str
 
+    def is_same(self, other: "StoredObject | None") -> bool:
+        """Compare two versions. Azure quotes an ETag in a header, but not in a listing."""
+        if other is None or other.size != self.size:
+            return False
+        return other.etag.strip('"') == self.etag.strip('"')
+
 
 class Listing(msgspec.Struct, frozen=True):
     """One folder's contents. Names are relative to the prefix, and a folder's ends in a slash."""
@@ -68,6 +74,15 @@ class Store:
             if item["path"][skip:] != folder  # web consoles create an object for the folder
         }
         return Listing(objects, [f"{path[skip:]}/" for path in found["common_prefixes"]])
+
+    def stat(self, name: str) -> StoredObject | None:
+        """Return an object's size and ETag, or None if there is no such object."""
+        with errors.explain_errors(f"{self.url}/{name}", is_listing=False):
+            try:
+                found = self._store.head(self._prefix + name)
+            except FileNotFoundError:
+                return None
+        return StoredObject(found["size"], found["e_tag"] or "")
 
     def read(self, name: str, listed: StoredObject, start: int, stop: int) -> Bytes:
         """Read a range in one call, so that it continues while another thread holds the GIL."""
