@@ -92,6 +92,8 @@ class VersionHistory:
             refresh=True,
             previous_task=serving.snapshot.task if serving else None,
         )
+        if serving is not None:  # A failed update is undone from these files.
+            await in_thread(serving.snapshot.weights.keep_cached)
         snapshot = await in_thread(resolve, source)
         name = work.weight_version or str(self._last_number + 1)
         # A trainer may overwrite an update's files, so they are never mapped.
