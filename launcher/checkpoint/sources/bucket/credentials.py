@@ -127,10 +127,10 @@ def _azure_endpoint(parts: dict[str, str], config: dict[str, str]) -> dict[str, 
     return {}
 
 
-def _find_variable(pattern: str) -> str | None:
-    """Return the name of a variable that matches, and is neither empty nor false."""
+def _find_variable(pattern: str) -> str:
+    """Return the name of a variable that matches, and is neither empty nor false, or else ""."""
     names = (name for name, value in os.environ.items() if value.lower() not in ("", "false"))
-    return next((name for name in names if re.fullmatch(pattern, name)), None)
+    return next((name for name in names if re.fullmatch(pattern, name)), "")
 
 
 def _unsupported_error(setting: str, alternative: str) -> LaunchError:
