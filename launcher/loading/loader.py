@@ -73,9 +73,9 @@ class ModelLoader:
             case Operation.CHECK_UPDATE:
                 self._ranks.timeline.forget(Operation.UPDATE, Operation.RESTORE)
                 versions.candidate = await self._run_graph(work, run, None)
-                await call_storage(versions.candidate.snapshot.make_current)
             case Operation.UPDATE:
-                await self._run_graph(work, run, versions.candidate)
+                update = await self._run_graph(work, run, versions.candidate)
+                await call_storage(update.snapshot.make_current)  # only now that it is verified
             case Operation.RESTORE:
                 await call_storage(versions.resolved.snapshot.weights.check_unchanged)
                 versions.resolved.plain_reads = True

@@ -8,7 +8,8 @@ from server.core.protocol import Sampling
 from server.errors import LaunchError, UnavailableError
 from tests.support.adapters import RECIPES, tune
 from tests.support.editing import edit_config
-from tests.support.faults.forked import on_a_loop, two_ranks
+from tests.support.fake_hub import NAME
+from tests.support.faults.forked import on_a_loop, only_model, two_ranks
 from tests.support.models import copy_checkpoint, save_model, tiny_model
 from tests.support.serving import PROMPT, is_from
 from tests.support.several_models import assert_model_matches
@@ -110,3 +111,20 @@ async def test_an_update_repairs_a_model_whose_folder_is_broken(
         assert info["weight_version"] == "1"
         with pytest.raises(LaunchError, match="another model"):
             await b.update_weights(str(save_model(tiny_model("qwen3"), tmp_path / "other")))
+
+
+@on_a_loop
+async def test_an_update_takes_the_hubs_newest_commit_and_a_restart_only_a_verified_one(
+    tiny, tiny_folder, tmp_path, faults, hub, resolve
+):
+    old, other = hub.publish(tiny_folder), tiny_model(seed=1)
+    async with two_ranks(NAME, faults) as server:
+        await server.start()
+        model, new = only_model(server), hub.publish(save_model(other, tmp_path / "other"))
+        faults.arm("content", 1)
+        with pytest.raises(LaunchError, match="restored"):
+            await model.update_weights(NAME)
+        await assert_model_matches(model, tiny)
+        assert resolve(NAME).commit == old
+        assert (await model.update_weights(NAME)).commit == resolve(NAME).commit == new
+        await assert_model_matches(model, other)

@@ -8,13 +8,16 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from launcher.checkpoint import resolve as resolving
 from launcher.checkpoint.sources import integrity
 from launcher.checkpoint.sources.bucket import cache, store
 from launcher.tasks.progress import Progress
 from server.errors import LaunchError
+from server.layers.parameters import Piece
 from tests.support.editing import add_mtp_layers, flip_last_byte, shard, zero_after
+from tests.support.int4 import Scheme, to_int4
 from tests.support.process import wait_for
 from tests.support.remote import WEIGHTS, fetched_bytes, has_the_weights_of, stream
 
@@ -208,3 +211,19 @@ def test_with_the_store_down_only_an_intact_entry_is_used(
     assert not cached(url).weights.missing_bytes
     zero_after(Path(first.weights.files[0].path), 70_000)
     assert cached(url).weights.missing_bytes
+
+
+def test_an_entry_without_the_group_indices_is_fetched_again_once(
+    bucket, folder, cached, monkeypatch
+):
+    """Version 0.1.0 did not download the g_idx tensors of a GPTQ model without act-order."""
+    to_int4(folder, Scheme("gptq"))
+    url, all_sources = bucket.upload(folder), Piece.sources.fget
+    with monkeypatch.context() as patch:
+        without = property(lambda piece: all_sources(replace(piece, ordered=None)))
+        patch.setattr(Piece, "sources", without)
+        stream(cached(url))
+    upgraded = cached(url)
+    assert upgraded.weights.missing_bytes
+    assert has_the_weights_of(upgraded, stream(upgraded), folder)
+    assert not cached(url).weights.missing_bytes
