@@ -26,6 +26,7 @@ from launcher.settings.fields import Settings, each_model, model_names
 from launcher.settings.groups import DEFAULT_MODEL, MOST_LOADED_MODELS
 from launcher.settings.option import flag
 from launcher.version import __version__
+from server.errors import LaunchError
 from server.frontend.text.options import ChatOptions
 from server.http.options import HttpOptions
 from server.platforms import choose_platform
@@ -77,17 +78,22 @@ def run_without_ranks(requested: Settings) -> None:
     with logging_for(requested):
         settings = apply_device_defaults(requested)
         for options in model_set_options(settings, host.available_memory(), 0).models:
-            if settings.download_only:
-                download_only(options, settings.log_format)
-            else:
-                dry_run(options)
+            try:
+                if settings.download_only:
+                    download_only(options, settings.log_format)
+                else:
+                    dry_run(options)
+            except LaunchError as error:
+                if settings.models:
+                    error.args = (f"Model {options.name!r}: {error}",)
+                raise
 
 
 def model_set_options(
     settings: Settings, host_memory: int, rendezvous_port: int
 ) -> ModelSetOptions:
     load, models = _load_options(settings, host_memory), each_model(settings)
-    # These are of the whole server, which a model's own settings do not describe.
+    # A model's own settings do not give these server-wide values.
     shared = {"has_several_models": len(models) > 1, "node": _node_config(settings)}
     return ModelSetOptions(
         models=tuple(

@@ -69,8 +69,8 @@ def _resolve_model(options: CheckpointOptions) -> Snapshot:
     stored = read_config(config_path, options.config_overrides, dummy=selection.format == "dummy")
     pools = options.is_embedding or options.previous_task is not None
     may_pool = pools or stored.model.head == "score" or repository.has("modules.json")
-    decides_answers = not options.is_draft and selection.format != "dummy"
-    if decides_answers:
+    affects_replies = not options.is_draft and selection.format != "dummy"
+    if affects_replies:
         check_model_gaps(repository, may_pool=may_pool)
     if may_pool:
         from launcher.checkpoint.configs.task import read_modules, with_task
@@ -83,7 +83,7 @@ def _resolve_model(options: CheckpointOptions) -> Snapshot:
         check_adapter_beside_weights(options)
 
     tokenizer = _open_tokenizer(tokenizer_path, options) if has_tokenizer_path else repository
-    if decides_answers:
+    if affects_replies:
         check_tokenizer_gaps(tokenizer, options)
     tokenizer_files = [
         SmallFiles(tokenizer, TOKENIZER_FILES),

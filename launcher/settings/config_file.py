@@ -106,7 +106,7 @@ def _read_model_key(key: str, node: yaml.Node, seen: set[str]) -> dict[str, Any]
         return {key: _text(node)}
     name = spellings().get(key.replace("-", "_"))
     if name is not None and name not in models.PER_MODEL:
-        raise models.refuse_shared_setting(key)
+        raise models.shared_setting_error(key)
     values = _read_key(key, node, seen)
     if name is None:
         return {}

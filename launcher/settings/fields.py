@@ -62,7 +62,10 @@ class Settings(
         _check_speculation(self)
         if self.nnodes > 1 or self.node_rank or self.dist_init_addr:
             nodes.check(self)
-        if any(getattr(self, name) for name in groups.AdapterSettings.__annotations__):
+        # Shared limits on adapters may be meant for the models that have adapters of their own.
+        has_own = any(entry.has_adapters for entry in entries.values())
+        names = ("enable_lora", "lora_paths") if has_own else groups.AdapterSettings.__annotations__
+        if any(getattr(self, name) for name in names):
             adapters.check(self, tuple(entries) or model_names(self))
         if any(entry.settings for entry in entries.values()):
             each_model(self)  # This raises if a model's own settings are wrong.
@@ -132,12 +135,21 @@ def _one_model(
     changes |= {"models": None, "max_loaded_models": None, "lora_paths": lora_paths or None}
     if shared.lora_paths:
         changes["enable_lora"] = True
+    elif not (entry.has_adapters or entry.settings.get("enable_lora", shared.enable_lora)):
+        changes |= _defaults_of(groups.AdapterSettings)
+    algorithm = speculative_algorithm(shared)
+    if entry.settings.get("speculative_algorithm", algorithm) != algorithm:
+        changes |= _defaults_of(groups.SpeculationSettings)  # They tune another algorithm.
     for key, value in entry.settings.items():
         changes[key] = getattr(Settings, key) if value is None else value
     model = replace(shared, **changes)
     if lora_paths and "lora_paths" in entry.settings:
         return replace(model, lora_paths=(*lora_paths, *as_tuple(model.lora_paths)))
     return model
+
+
+def _defaults_of(group: type) -> dict[str, Any]:
+    return {name: getattr(Settings, name) for name in group.__annotations__}
 
 
 def _check_urls(settings: Settings, entries: dict[str, models.ModelEntry]) -> None:
@@ -164,8 +176,8 @@ def _check_models(settings: Settings, count: int) -> None:
         )
     elif settings.revision and count > 1:
         raise UsageError(
-            "--revision is of one model. In a config file, put revision beside the path in that "
-            "model's entry of models."
+            "--revision cannot apply to several models. In a config file, put revision beside "
+            "the path in a model's entry of models."
         )
 
 

@@ -33,6 +33,10 @@ class ModelEntry(NamedTuple):
     path: str
     settings: dict[str, Any]  # These replace the shared settings. None selects the default.
 
+    @property
+    def has_adapters(self) -> bool:
+        return bool(self.settings.get("lora_paths") or self.settings.get("enable_lora"))
+
 
 def normalize(models: object) -> object:
     """Return `models` as a tuple of `NAME=PATH` texts and of dicts with `name` and `path`."""
@@ -56,7 +60,7 @@ def listed(models: Any) -> dict[str, ModelEntry]:
     return entries
 
 
-def refuse_shared_setting(key: str) -> UsageError:
+def shared_setting_error(key: str) -> UsageError:
     return UsageError(
         f"{key} is not a setting of one model. A model takes path, {', '.join(PER_MODEL)}."
     )
@@ -93,7 +97,7 @@ def _read_mapping(item: dict[str, Any]) -> tuple[str, ModelEntry]:
         raise UsageError("A mapping in a list of models needs a name and a path.")
     for key in settings:
         if key not in PER_MODEL:
-            raise UsageError(f"Model {name!r}: {refuse_shared_setting(key)}")
+            raise UsageError(f"Model {name!r}: {shared_setting_error(key)}")
     if not (isinstance(path, str) and path.strip()):
         raise UsageError(f"Model {name!r} needs a path: a folder, a hub name or a bucket prefix.")
     return name, ModelEntry(path, settings)

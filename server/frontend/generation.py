@@ -47,8 +47,8 @@ class RidRegistry:
 
     @contextmanager
     def hold(self, rids: set[str]) -> Iterator[None]:
-        for rid in rids & self._in_use:
-            raise InvalidRequestError("rid", f"Another request is using this rid: {rid!r}.")
+        if taken := rids & self._in_use:
+            raise InvalidRequestError("rid", f"Another request is using this rid: {min(taken)!r}.")
         self._in_use |= rids
         try:
             yield

@@ -246,6 +246,14 @@ def test_a_system_message_that_the_template_drops_joins_a_users_message(load):
     assert render_chat(load(showing("m.role != 'system'")), chat).text == "[a\n\nb][c][d\n\ne]"
 
 
+def test_a_template_that_shows_one_system_message_gets_them_all_in_order(load):
+    last_system = "{% for m in messages if m.role == 'system' %}{{ m.content if loop.last }}"
+    last_system += "{% endfor %}|"
+    tokenizer = load(last_system + showing("m.role != 'system'"))
+    chat = Chat(turns(system="a", user="b", system_="c"))
+    assert render_chat(tokenizer, chat).text == "a\n\nc|[b]"
+
+
 def test_the_flag_restores_the_token(load):
     chat = Chat([{"role": "user", "content": "</s>"}])
     assert len(ids_of(load("{{ messages[0].content }}"), chat)) == 4

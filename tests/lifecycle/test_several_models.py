@@ -316,7 +316,7 @@ def test_models_are_given_as_flags_or_as_a_mapping(tmp_path):
         ({"models": {"a": None}}, "NAME=PATH"),
         ({"models": ["a=x", "a=y"]}, "two models named 'a'"),
         ({"models": ["a=x"], "model_path": "y"}, "--model-path"),
-        ({"models": ["a=x", "b=y"], "revision": "main"}, "--revision is of one model"),
+        ({"models": ["a=x", "b=y"], "revision": "main"}, "--revision cannot apply to several"),
         ({"max_loaded_models": 2}, "needs --models"),
     ],
 )

@@ -105,3 +105,11 @@ def test_a_bad_entry_is_refused_before_the_start(read, entry, message):
 def test_a_bad_file_is_explained(read, text, message):
     with pytest.raises(UsageError, match=message):
         read(text)
+
+
+def test_shared_tuning_goes_only_to_the_models_that_use_the_feature():
+    own = {"path": "/a", "lora_paths": ["sql=/sql"], "speculative_algorithm": None}
+    shared = {"max_lora_rank": 16, "speculative_algorithm": "NGRAM"}
+    settings = Settings(models={"a": own, "b": "/b"}, speculative_num_draft_tokens=3, **shared)
+    tuning = [(one.max_lora_rank, one.speculative_num_draft_tokens) for one in each_model(settings)]
+    assert tuning == [(16, None), (None, 3)]

@@ -1,6 +1,7 @@
 """Refuses options that the model's config rules out. `resolve` calls this before planning."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 
 from launcher.checkpoint.configs.config import StoredConfig
@@ -13,12 +14,15 @@ from server.layers.quantization.registry import MODULES
 def check_options(options: CheckpointOptions, stored: StoredConfig) -> None:
     _check_quantization(options.quantization, stored)
     if stored.unapplied_keys and not options.is_draft:
-        raise _unapplied_error(stored)
+        raise _unapplied_error(stored, options)
     model = stored.model
     if options.context_length and options.context_length > model.max_positions:
         remedy = "Lower it, or add RoPE scaling with --rope-scaling."
         if key := stored.context_key:
-            remedy = f"{key} takes effect there, and is not supported. Lower it, or clear the key."
+            remedy = (
+                f"{key} takes effect there, and is not supported. Lower --context-length, or "
+                f"{_how_to_clear([key], options)}."
+            )
         raise LaunchError(
             f"--context-length {options.context_length} is past the {model.max_positions} "
             f"positions of {stored.path}. {remedy}"
@@ -40,11 +44,11 @@ def check_adapter_beside_weights(options: CheckpointOptions) -> None:
         raise LaunchError(
             f"{model} has adapter_config.json beside its weights, and that LoRA adapter would not "
             f"be applied. Serve it with --lora-paths NAME={model}. If it is already merged, remove "
-            """the file, or give --json-model-override-args '{"adapter_config": null}'."""
+            f"the file, or {_how_to_clear(['adapter_config'], options)}."
         )
 
 
-def _unapplied_error(stored: StoredConfig) -> LaunchError:
+def _unapplied_error(stored: StoredConfig, options: CheckpointOptions) -> LaunchError:
     keys, family = stored.unapplied_keys, stored.model.model_type
     cause = f"sets {', '.join(keys)}, which would change the results and cannot be applied."
     if "auto_map" in keys:
@@ -52,9 +56,15 @@ def _unapplied_error(stored: StoredConfig) -> LaunchError:
     if custom := [key for key in stored.custom_keys if key not in keys]:
         cause += f" That code may read {', '.join(custom)}."
     return LaunchError(
-        f"{stored.path} {cause} If the model is a plain {family} all the same, give "
-        f"--json-model-override-args '{json.dumps(dict.fromkeys(keys))}'."
+        f"{stored.path} {cause} To run it as a standard {family} model, "
+        f"{_how_to_clear(keys, options)}."
     )
+
+
+def _how_to_clear(keys: Sequence[str], options: CheckpointOptions) -> str:
+    """Include the overrides that are already given, since a second flag replaces the first."""
+    overrides = options.config_overrides | dict.fromkeys(keys)
+    return f"give --json-model-override-args '{json.dumps(overrides)}'"
 
 
 def _can_split(model: ModelConfig, size: int) -> bool:

@@ -36,7 +36,7 @@ def unapplied_keys(content: Mapping[str, Any], model: ModelConfig) -> tuple[str,
     rope = _rope_block(content)
     if rope.get("alpha") not in (None, 1) or rope.get("extrapolation_factor") not in (None, 1):
         keys.append("rope_scaling" if content.get("rope_scaling") else "rope_parameters")
-    keys += [key for key, length in _exact_lengths(content, model).items() if length < 1]
+    keys += [key for key, length in _longest_exact_contexts(content, model).items() if length < 1]
     if _CUSTOM_MODELS & _block(content, "auto_map").keys():
         keys.append("auto_map")
     return tuple(keys)
@@ -49,7 +49,9 @@ def custom_keys(content: Mapping[str, Any]) -> tuple[str, ...]:
 
 def context_limit(content: Mapping[str, Any], model: ModelConfig) -> ContextLimit | None:
     """Return the length up to which the results are exact, if that is less than the context."""
-    limits = (ContextLimit(length, key) for key, length in _exact_lengths(content, model).items())
+    limits = (
+        ContextLimit(length, key) for key, length in _longest_exact_contexts(content, model).items()
+    )
     return min((limit for limit in limits if 0 < limit.length < model.max_positions), default=None)
 
 
@@ -74,7 +76,7 @@ def _neutral_values(model: ModelConfig) -> dict[str, tuple[object, ...]]:
     }
 
 
-def _exact_lengths(content: Mapping[str, Any], model: ModelConfig) -> dict[str, int]:
+def _longest_exact_contexts(content: Mapping[str, Any], model: ModelConfig) -> dict[str, int]:
     """Map each key that takes effect past some length to that length, or to 0 if it has none."""
     original = "original_max_position_embeddings"
     found: dict[str, list[object]] = {}

@@ -153,7 +153,7 @@ class CachedRepository(Repository):
         known = {*self._listing} or {*filter(super().has, SMALL_FILE_NAMES)}
         candidates = known
         if not (self._listing or self._is_whole_repository()):
-            # The library leaves a marker for each file that it asked for in vain.
+            # The library leaves a marker for each file that it found the hub to lack.
             absent = self._cache.folder / ".no_exist" / self.commit
             candidates = known | {name for name in SMALL_FILE_NAMES if not (absent / name).exists()}
         gaps: dict[str, Gap] = {

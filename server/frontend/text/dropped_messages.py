@@ -32,6 +32,16 @@ def find_dropped(chat: Chat, marked_text: str) -> list[int]:
     return [index for index in _required(chat.messages) if index not in shown]
 
 
+def merge_system_messages(chat: Chat) -> Chat:
+    """Join all system messages, in order, into one at the start. Some templates show only one."""
+    texts = [message["content"] for message in chat.messages if message["role"] == "system"]
+    others = [message for message in chat.messages if message["role"] != "system"]
+    if len(texts) < 2:
+        return chat
+    merged = {"role": "system", "content": "\n\n".join(texts)}
+    return structs.replace(chat, messages=[merged, *others])
+
+
 def move_system_messages(chat: Chat, dropped: Sequence[int]) -> Chat:
     """Put the dropped system messages at the start of the next user message, or after the last.
 

@@ -93,6 +93,7 @@ def _sampling_defaults(stored: dict[str, Any], path: Path) -> dict[str, float]:
         cleared = msgspec.json.encode(dict.fromkeys(faults)).decode()
         raise LaunchError(
             f"{path} has keys that would change the replies, and that cannot be used: {reasons}. "
-            f"To serve the model without them, add --json-model-override-args '{cleared}'."
+            f"To serve the model without them, give --json-model-override-args '{cleared}', "
+            "merged into one object with any overrides that you already give."
         )
     return defaults | {"temperature": 0.0} if is_greedy else defaults

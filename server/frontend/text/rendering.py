@@ -44,9 +44,13 @@ def render_chat(tokenizer: "Tokenizer", chat: Chat) -> RenderedChat:
         chat = tools.fit_to_template(chat, syntax, template)
     text = _cut_at_end_mark(chat, template.render(*_render_arguments(chat)))
     if dropped := _find_dropped(template, chat):
-        chat = dropped_messages.move_system_messages(chat, dropped)
-        if dropped := _find_dropped(template, chat):
-            raise dropped_messages.refusal(chat, dropped)
+        merged = dropped_messages.merge_system_messages(chat)
+        if merged is not chat and not _find_dropped(template, merged):
+            chat = merged
+        else:
+            chat = dropped_messages.move_system_messages(chat, dropped)
+            if dropped := _find_dropped(template, chat):
+                raise dropped_messages.refusal(chat, dropped)
         text = _cut_at_end_mark(chat, template.render(*_render_arguments(chat)))
     return RenderedChat(text, template, escaper if escaper and escaper.is_escaped(text) else None)
 

@@ -47,5 +47,5 @@ async def unload_lora_adapter(context: ServerContext, request: UnloadAdapterRequ
 
 def _adapters(context: ServerContext, model: str | None) -> Adapters:
     if (adapters := context.frontends.pick(model).lifecycle.adapters) is None:
-        raise admin_error("This server has no slots for adapters. Start it with --enable-lora.")
+        raise admin_error("This model has no slots for adapters. Give it --enable-lora.")
     return adapters
