@@ -2,7 +2,7 @@
 
 FAULT_DIR is where the two meet. At FAULT_PHASE, the server creates `reached` and waits for `go`.
 Once `fail-reads` exists, every read of weights fails; once `later` does, an hour has passed.
-FAULT_RANK is the rank to hold.
+FAULT_RANK is the rank to hold. If `always-draft` exists, a draft model runs even at a loss.
 """
 
 import errno
@@ -62,6 +62,14 @@ def warped(function):
     return lambda: function() + 3600 * (FOLDER / "later").exists()
 
 
+def always_drafting(_):
+    def plan(self, load, candidates):
+        spare_rows = load.spare_rows // len(candidates)
+        return [min(candidate.max_tokens, spare_rows) for candidate in candidates]
+
+    return plan
+
+
 class Patcher:
     def __init__(self, patches):
         self.patches = patches
@@ -112,6 +120,8 @@ patches = [
 if (FOLDER / "mapped").exists():
     sys.addaudithook(audit)
     patches.append(("launcher.checkpoint.formats.pickle", "_file_mappings", spied))
+if (FOLDER / "always-draft").exists():
+    patches.append(("server.engine.speculation.pacing", "DraftPacer.plan", always_drafting))
 words = sys.orig_argv
 rank = words[words.index("launcher.worker") + 1] if "launcher.worker" in words else None
 if (phase := os.environ.get("FAULT_PHASE")) and rank in (None, os.environ["FAULT_RANK"]):
