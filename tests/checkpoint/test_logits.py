@@ -108,11 +108,6 @@ def old_config_with_nulls(folder):
     edit_config(folder, ["rope_parameters", "dtype"], torch_dtype="float32", **nulls)
 
 
-def rope_interleaved(folder):
-    """A leftover of nanotron, whose export has already reordered the weights."""
-    edit_config(folder, rope_interleaved=True)
-
-
 @pytest.mark.parametrize("mapped", [False, True])
 @pytest.mark.parametrize(
     "change",
@@ -132,12 +127,18 @@ def rope_interleaved(folder):
         stale_index,
         unaligned,
         old_config_with_nulls,
-        rope_interleaved,
     ],
 )
 def test_folders_as_people_have_them(folder, tiny, change, mapped):
     change(folder)
     assert_folder_matches(folder, tiny, mapped=mapped)
+
+
+def test_a_leftover_key_is_refused_until_it_is_cleared(folder, tiny):
+    edit_config(folder, rope_interleaved=True)  # nanotron's export has already reordered the rows
+    with pytest.raises(LaunchError, match="sets rope_interleaved"):
+        assert_folder_matches(folder, tiny)
+    assert_folder_matches(folder, tiny, json_model_override_args={"rope_interleaved": None})
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,8 @@ def test_two_ranks_read_through_a_window_smaller_than_a_range(run, bucket, folde
         return len(list(reader.for_each(compare, list(transfers(layout)), 2, lambda: None)))
 
     wait_for(lambda: run.progress.idle_seconds > 0.1)  # which --startup-timeout counts
-    assert bucket.proxy.requests == []
+    first = run.downloader.plan.ranges[0]  # the only range that does not wait for a reader
+    assert [request.span for request in bucket.proxy.requests] == [(first.start, first.stop)]
     with ThreadPoolExecutor() as ranks:
         assert sum(ranks.map(read, plan.ranks)) == len(held)
     run.download.result()

@@ -50,10 +50,10 @@ def failing(function):
 
 
 def full(function):
-    def wrapper(*args):
+    def wrapper(*args, **kwargs):
         if (FOLDER / "full").exists():
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        return function(*args)
+        return function(*args, **kwargs)
 
     return wrapper
 
