@@ -4,7 +4,7 @@ The *front* is this process, which serves HTTP and never imports torch. A *rank*
 (`worker/__main__.py`) that holds one device and its share of the model.
 
 1. `_spawn` binds the port and starts the rank processes, before this process imports anything
-   heavy. The ranks import torch while the front goes on, on another core.
+   heavy. The ranks do their own imports while the front goes on, on another core.
 2. `wiring.make_service` splits the settings and builds the service and its set of models.
 3. `Service.run`, in `lifecycle/service.py`, calls `ModelSet.start`. That runs two graphs from
    `loading/graphs.py` side by side: `SERVER`, which opens the devices and starts the HTTP server,
@@ -24,7 +24,7 @@ from typing import TYPE_CHECKING
 from launcher import host
 from launcher.caches import cache_variables
 from launcher.ipc.network import open_listener, open_sockets
-from launcher.ipc.spawn import WHOLE_TORCH, ServerResources, spawn_ranks
+from launcher.ipc.spawn import ServerResources, spawn_ranks
 from launcher.settings.device_defaults import apply_device_defaults, device_warnings
 from launcher.settings.fields import Settings, local_ranks
 from launcher.settings.nodes import leader_address
@@ -69,7 +69,7 @@ def open_service(
     settings = apply_device_defaults(requested)
     with ExitStack() as stack:
         resources = _spawn(settings, origin, listen and not settings.warm_cache, stack)
-        from launcher import wiring  # The ranks are importing torch by now, so this delays nothing.
+        from launcher import wiring  # The ranks are starting by now, so this delays nothing.
 
         with wiring.logging_for(settings):
             yield wiring.make_service(settings, resources)
@@ -96,7 +96,7 @@ def _spawn(settings: Settings, origin: float, listens: bool, stack: ExitStack) -
     if settings.nnodes > 1:
         link, node = open_sockets(*leader_address(settings), settings.node_rank, stack)
     environment = rank_environment(platform, len(numbers), is_alone=node is None) | variables
-    ranks, port = stack.enter_context(spawn_ranks(numbers, environment, node))
+    ranks, port = stack.enter_context(spawn_ranks(platform.name, numbers, environment, node))
     warnings += device_warnings(settings, platform)
     if settings.dist_init_addr and settings.nnodes == 1:  # A template may give it anyway.
         warnings.append("--dist-init-addr has no effect without --nnodes: serving alone")
@@ -112,8 +112,6 @@ def rank_environment(platform: Platform, count: int, *, is_alone: bool) -> dict[
         "OPENBLAS_NUM_THREADS": "1",  # NumPy would start a pool that we never use.
         **platform.environment,
     }
-    if not platform.trims_torch:
-        defaults[WHOLE_TORCH] = "1"
     fixed = {"NCCL_RAS_ENABLE": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
     if is_alone:
         fixed |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}

@@ -8,8 +8,9 @@ from launcher.checkpoint.configs.config import StoredConfig
 from launcher.checkpoint.formats.names import VALUE_HEAD, TensorNames
 from launcher.checkpoint.formats.selection import GATHER_REMEDY
 from launcher.checkpoint.plan import StoredTensor, WeightFile
+from server.core.buffer import ITEMSIZE, row_major
 from server.errors import LaunchError
-from server.layers.parameters import ITEMSIZE, Source, row_major
+from server.layers.parameters import Source
 from server.layers.quantization.method import unsupported_type
 from server.layers.quantization.registry import quant_method
 

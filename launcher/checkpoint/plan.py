@@ -7,8 +7,9 @@ from typing import Literal
 
 from msgspec import Struct
 
+from server.core.buffer import ITEMSIZE
 from server.core.config import DType, ModelConfig
-from server.layers.parameters import ITEMSIZE, Parameter, Span
+from server.layers.parameters import Parameter, Span
 from server.layers.quantization.method import QuantConfig
 from server.models.spec import ModelSpec
 
@@ -53,8 +54,8 @@ class LoraCapacity(Struct, frozen=True):
 
 
 class AdaptedModule(Struct, frozen=True):
-    a: str  # `a` and `b` are the stored names of the two LoRA matrices
-    b: str
+    a: StoredTensor  # `a` and `b` are the two LoRA matrices
+    b: StoredTensor
     rank: int
     scale: float
 

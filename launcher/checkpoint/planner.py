@@ -9,9 +9,10 @@ from launcher.checkpoint.configs.config import StoredConfig
 from launcher.checkpoint.inventory import Inventory
 from launcher.checkpoint.options import CheckpointOptions
 from launcher.checkpoint.plan import Draft, Format, LoadPlan, WeightFile
+from server.core.buffer import row_major
 from server.core.config import DType, ModelConfig
 from server.errors import LaunchError
-from server.layers.parameters import Parameter, ParameterSpec, Piece, Source, row_major
+from server.layers.parameters import Parameter, ParameterSpec, Piece, Source
 from server.layers.quantization.registry import quant_method
 from server.models.family import find_family
 from server.models.spec import EMBEDDING, HEAD, MTP, ModelSpec, mtp_config

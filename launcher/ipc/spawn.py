@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
-WHOLE_TORCH = "_LAUNCH_SERVER_WHOLE_TORCH"  # a variable that makes a rank import all of torch
 _REAP_SECONDS = 20
 
 
@@ -41,18 +40,22 @@ class ServerResources(NamedTuple):
 
 @contextmanager
 def spawn_ranks(
-    numbers: range, environment: dict[str, str], node: NodeSockets | None = None
+    platform: str, numbers: range, environment: dict[str, str], node: NodeSockets | None = None
 ) -> Iterator[tuple[list[RankProcess], int]]:
     """Yield the ranks and their rendezvous port. On exit they are killed and reaped."""
     ranks: list[RankProcess] = []
     try:
-        yield ranks, _spawn(numbers, environment, node, ranks)
+        yield ranks, _spawn(platform, numbers, environment, node, ranks)
     finally:
         _kill(ranks)
 
 
 def _spawn(
-    numbers: range, environment: dict[str, str], node: NodeSockets | None, ranks: list[RankProcess]
+    platform: str,
+    numbers: range,
+    environment: dict[str, str],
+    node: NodeSockets | None,
+    ranks: list[RankProcess],
 ) -> int:
     """Append each rank to `ranks` as it starts, and return the rendezvous port.
 
@@ -82,7 +85,7 @@ def _spawn(
             ]
             arguments = map(str, (rank, os.getpid(), *descriptors))
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "launcher.worker", *arguments],
+                [sys.executable, "-P", "-m", "launcher.worker", platform, *arguments],
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 pass_fds=[descriptor for descriptor in descriptors if descriptor >= 0],

@@ -1,4 +1,4 @@
-"""The rank process: python -m launcher.worker RANK FRONT_PID LISTENER LINK FRONT [PEER ...]
+"""The rank process: python -m launcher.worker PLATFORM RANK FRONT_PID LISTENER LINK FRONT PEER...
 
 The arguments from LISTENER on are the descriptors of sockets, or -1 for none.
 """
@@ -9,9 +9,6 @@ import os
 import resource
 import signal
 import sys
-
-from launcher.ipc.spawn import WHOLE_TORCH
-from launcher.worker import lean_torch
 
 _PR_SET_PDEATHSIG = 1
 
@@ -25,28 +22,17 @@ def _tie_life_to_front(front_pid: int) -> None:
         os._exit(0)
 
 
-def _import_torch() -> None:
-    if WHOLE_TORCH not in os.environ:
-        try:
-            lean_torch.import_torch()
-        except Exception as error:
-            # Half an import cannot be undone. Starting over costs time, and nothing else.
-            variables = {WHOLE_TORCH: "1", lean_torch.FAILURE: repr(error)[:200]}
-            os.execve(sys.executable, sys.orig_argv, os.environ | variables)
-
-
 def main() -> None:
-    rank, front_pid, listener, link, front, *peers = map(int, sys.argv[1:])
+    rank, front_pid, listener, link, front, *peers = map(int, sys.argv[2:])
     _tie_life_to_front(front_pid)
     hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     # npcache has a file for each tensor.
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
-    gc.disable()  # Imports make many objects and no garbage.
-    _import_torch()
+    gc.disable()  # Imports make many objects and no garbage. `Worker` enables it again.
     from launcher.worker.loop import Worker
+    from server.platforms.device import import_platform
 
-    gc.freeze()
-    gc.enable()
+    import_platform(sys.argv[1])  # On CUDA this imports torch, without waiting for the front.
     sockets = (descriptor if descriptor >= 0 else None for descriptor in (listener, link))
     worker = Worker(rank, front, peers, *sockets)  # It must keep its sockets open during the pause.
     worker.run()

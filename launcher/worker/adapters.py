@@ -1,17 +1,19 @@
 """Reads and verifies a model's adapters, and keeps them in the rank's host memory."""
 
+from array import array
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from io import BufferedReader
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import torch
-from safetensors import SafetensorError, safe_open
-from torch import Tensor
+import numpy as np
+from numpy.typing import NDArray
 
-from launcher.checkpoint.plan import AdapterPlan, LoadPlan, LoraCapacity
+from launcher.checkpoint.plan import AdapterPlan, LoadPlan, LoraCapacity, StoredTensor
 from launcher.checkpoint.sources.folder import stat_file
-from launcher.worker.weights.readers import torch_dtype
+from launcher.worker.weights.arrays import from_numpy, to_numpy
+from server.core.buffer import Buffer, BufferOps, memory_of
 from server.core.device import Device
 from server.core.kernels import Kernels
 from server.engine.adapters import AdapterCache
@@ -28,7 +30,7 @@ class AdapterSlotShape(NamedTuple):
     targets: Targets
     slots: int
     max_rank: int
-    dtype: torch.dtype
+    dtype: str
 
     def nbytes(self) -> int:
         return LoraSlots.nbytes(*self)
@@ -39,13 +41,14 @@ class AdapterSlotShape(NamedTuple):
 
 def adapter_slot_shape(plan: LoadPlan, lora: LoraCapacity, device: Device) -> AdapterSlotShape:
     targets = find_targets(plan.spec(device.group.rank), lora.kinds)
-    return AdapterSlotShape(targets, lora.slots, lora.max_rank, torch_dtype(plan.dtype))
+    return AdapterSlotShape(targets, lora.slots, lora.max_rank, plan.dtype)
 
 
 class AdapterStore:
     """Outlives a release, so that each adapter's file is read only once."""
 
-    def __init__(self) -> None:
+    def __init__(self, ops: BufferOps) -> None:
+        self._ops = ops
         self._weights: dict[int, AdapterWeights] = {}
 
     def read(
@@ -57,7 +60,7 @@ class AdapterStore:
     ) -> None:
         done, total = 0, sum(plan.file.size for plan in plans.values())
         for id, plan in plans.items():
-            weights = _read(plan, spec, torch_dtype(dtype))
+            weights = _read(plan, spec, dtype, self._ops)
             report(done := done + plan.file.size, total)  # a cancelled read ends here
             self._weights[id] = weights
 
@@ -89,35 +92,45 @@ class AdapterStore:
 def _gives_finite_logits(ids: Sequence[int], runner: ModelRunner) -> bool:
     """Run one batch with a row for each adapter. Every rank gets the same logits."""
     assert runner.adapters is not None
-    slots = runner.device.to_device(torch.tensor(runner.adapters.assign_slots(ids)).int())
+    slots = runner.device.constant(array("i", runner.adapters.assign_slots(ids)))
     rows = [Row([runner.model.config.vocab_size // 2], 0, [CANARY_PAGE])] * len(ids)
     batch = replace(build_forward_batch(rows, runner.device), adapter_slots=slots)
     if (graphs := runner.graphs) and (size := graphs.size_for(len(ids))):
-        return bool(graphs.run(batch, size).sum().isfinite())
-    return bool(runner.run_eagerly(batch).sum().isfinite())
+        return runner.device.ops.is_finite(graphs.run(batch, size))
+    return runner.device.ops.is_finite(runner.run_eagerly(batch))
 
 
-def _read(plan: AdapterPlan, spec: ModelSpec, dtype: torch.dtype) -> AdapterWeights:
+def _read(plan: AdapterPlan, spec: ModelSpec, dtype: str, ops: BufferOps) -> AdapterWeights:
     """Read this rank's shard of an adapter, scaled and cast."""
-    path, weights = plan.file.path, {}
+    weights = {}
     try:
         _check_unchanged(plan)
         # With plain reads, a file that is truncated meanwhile gives an error and not SIGBUS.
-        with safe_open(path, "pt", backend="pread") as file:
+        with open(plan.file.path, "rb") as file:
             for module in chain.from_iterable(find_targets(spec).values()):
                 if stored := plan.modules.get(module.name):
-                    a, b = file.get_tensor(stored.a), file.get_tensor(stored.b)
-                    b = torch.cat([b[slice(*rows)] for rows in module.rows]).float() * stored.scale
+                    a, b = (_read_matrix(file, tensor, ops) for tensor in (stored.a, stored.b))
+                    with np.errstate(all="ignore"):  # `_cast` names a matrix that is not finite
+                        b = np.concatenate([b[slice(*rows)] for rows in module.rows]) * stored.scale
                     weights[module.name] = Matrices(
-                        _cast(plan, stored.a, a[:, slice(*module.columns)], dtype),
-                        _cast(plan, stored.b, b.t(), dtype),
+                        _cast(plan, stored.a.name, a[:, slice(*module.columns)], dtype, ops),
+                        _cast(plan, stored.b.name, b.T, dtype, ops),
                     )
         _check_unchanged(plan)
-    except (OSError, SafetensorError) as error:
+    except OSError as error:
         raise LaunchError(
-            f"The adapter {plan.name}: {path} cannot be read: {error}. Load it once it is complete."
+            f"The adapter {plan.name}: {plan.file.path} cannot be read: {error}. "
+            "Load it once it is complete."
         ) from error
     return weights
+
+
+def _read_matrix(file: BufferedReader, tensor: StoredTensor, ops: BufferOps) -> NDArray[Any]:
+    values = ops.empty(tensor.shape, tensor.dtype)
+    file.seek(tensor.offset)
+    if file.readinto(memory := memory_of(values)) < len(memory):
+        raise OSError("the file ends too soon")
+    return to_numpy(ops, values)
 
 
 def _check_unchanged(plan: AdapterPlan) -> None:
@@ -125,11 +138,11 @@ def _check_unchanged(plan: AdapterPlan) -> None:
         raise OSError("it has changed since its header was read")
 
 
-def _cast(plan: AdapterPlan, name: str, values: Tensor, dtype: torch.dtype) -> Tensor:
-    values = values.to(dtype, memory_format=torch.contiguous_format, copy=True)
-    if not torch.stack(torch.aminmax(values)).isfinite().all():
+def _cast(plan: AdapterPlan, name: str, values: NDArray[Any], dtype: str, ops: BufferOps) -> Buffer:
+    cast = ops.empty(values.shape, dtype).copy_(from_numpy(ops, values))
+    if not ops.is_finite(cast):
         raise LaunchError(
             f"The adapter {plan.name}: {name} in {plan.file.path} holds values that are not finite "
-            f"(NaN or infinity) in {str(dtype).removeprefix('torch.')}. Export it again."
+            f"(NaN or infinity) in {dtype}. Export it again."
         )
-    return values
+    return cast

@@ -2,12 +2,10 @@
 
 from bisect import bisect_right
 
-from torch import Tensor
-
 from launcher.checkpoint.plan import LoadPlan
 from launcher.host import RUNTIME_BYTES, format_bytes
 from launcher.ipc.messages import RankConfig
-from launcher.worker.weights.readers import torch_dtype
+from server.core.buffer import ITEMSIZE, Buffer
 from server.core.config import PAGE_SIZE
 from server.core.device import Device, KVBudget, KVBudgetRequest
 from server.engine.batch import RESERVED_PAGES, RESERVED_STATES
@@ -120,7 +118,7 @@ def working_bytes(plan: LoadPlan, config: RankConfig, context: int) -> int:
         width += 3 * experts.top_k * model.hidden_size + 4 * inner // config.tp_size
     if net := model.delta_net:  # its projections, and their float32 copies
         width += 6 * net.channels // config.tp_size
-    activations = tokens * width * torch_dtype(plan.dtype).itemsize
+    activations = tokens * width * ITEMSIZE[plan.dtype]
     logits_rows = config.max_running_requests + config.draft_tokens
     return activations + logits_rows * model.vocab_size * 8 * 4
 
@@ -137,17 +135,17 @@ def fit_context(plan: LoadPlan, config: RankConfig, kv_tokens: int) -> int:
     return config.context_length
 
 
-def allocate_pool(spec: ModelSpec, dtype: str, kv_tokens: int, device: Device) -> Tensor:
+def allocate_pool(spec: ModelSpec, dtype: str, kv_tokens: int, device: Device) -> Buffer:
     caches = [cache for cache in spec.caches() if isinstance(cache, KVCacheSpec)]
     ((kv_heads, head_dim),) = set(caches)
     shape = (len(caches), kv_tokens + _RESERVED_TOKENS, 2 * kv_heads, head_dim)
-    return device.zeros(shape, torch_dtype(dtype))
+    return device.zeros(shape, dtype)
 
 
-def allocate_states(spec: ModelSpec, slots: int, device: Device) -> dict[int, Tensor]:
+def allocate_states(spec: ModelSpec, slots: int, device: Device) -> dict[int, Buffer]:
     """Allocate the state slots of each recurrent layer, by the layer's index."""
     return {
-        layer: device.zeros((slots + RESERVED_STATES, cache.size), torch_dtype("float32"))
+        layer: device.zeros((slots + RESERVED_STATES, cache.size), "float32")
         for layer, cache in enumerate(spec.caches())
         if isinstance(cache, StateSpec)
     }

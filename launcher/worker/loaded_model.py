@@ -13,7 +13,7 @@ from launcher.worker.verification.manifest import Manifest
 from launcher.worker.weights.commit import OnProgress, Transfer, transfers
 from launcher.worker.weights.mapped_files import MappedFiles
 from launcher.worker.weights.open_files import OpenFiles
-from launcher.worker.weights.readers import Reader, open_reader, open_stream_reader, torch_dtype
+from launcher.worker.weights.readers import Reader, open_reader, open_stream_reader
 from launcher.worker.weights.storage import Storage, choose_offloaded
 from server.core.device import Device
 from server.engine.graphs import DecodeGraphs
@@ -68,7 +68,7 @@ def _adapter_slot_shape(plan: LoadPlan, lora: LoraCapacity, device: Device) -> "
 class LoadedModel:
     """The constructor is the `allocate` phase. `capture` and `commit` may then run concurrently.
 
-    No tensor moves after the constructor: graphs hold the addresses, and every commit writes in
+    No buffer moves after the constructor: graphs hold the addresses, and every commit writes in
     place. The model may serve once `check_storage` and `check_values` have passed.
     """
 
@@ -101,10 +101,10 @@ class LoadedModel:
             notes.append("No speculation for this model, since it generates no tokens")
         self.allocation = Allocation(context, kv_tokens, notes)
 
-        self.mapped = MappedFiles(plan.files, layout if mapping != "never" else ())
+        self.mapped = MappedFiles(plan.files, layout if mapping != "never" else (), device.ops)
         offloaded = choose_offloaded(layout, config.offload_bytes)
         self.storage = storage = Storage(layout, device, self.mapped.blocks, offloaded)
-        self._kernels = kernels = device.kernels(torch_dtype(plan.dtype))
+        self._kernels = kernels = device.kernels(plan.dtype)
         weights = Weights(storage.resident, storage.offloaded, quantization, device, kernels)
         if lora is not None:
             adapter_slots = _adapter_slot_shape(plan, lora, device).allocate(device, kernels)
@@ -231,12 +231,13 @@ class LoadedModel:
 
     def _open_readers(self, plan: LoadPlan, plain_reads: bool) -> tuple[Reader, Reader]:
         """Open one reader for commit, and one for the checks."""
+        ops = self._device.ops
         if plan.stream:
-            return (reader := open_stream_reader(plan, self._layout)), reader
+            return (reader := open_stream_reader(plan, self._layout, ops)), reader
         files, seed = OpenFiles(plan.files), self._config.seed or 0
         plain = plain_reads or not (self._config.use_mmap or plan.format == "fastsafetensors")
-        checker = open_reader(plan, files, plain=True, seed=seed)
-        return open_reader(plan, files, plain=plain, seed=seed), checker
+        checker = open_reader(plan, files, ops, plain=True, seed=seed)
+        return open_reader(plan, files, ops, plain=plain, seed=seed), checker
 
     def _copy(self, reader: Reader, transfer: Transfer) -> None:
         self._uploader.upload(partial(reader.fill, transfer.piece), self.storage.target(transfer))

@@ -1,17 +1,17 @@
 """A rank's main loop: handle any messages, then run a step of each model that has work."""
 
+import gc
 import time
+from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING
 
-import torch
-
 from launcher.ipc import messages
 from launcher.ipc.channel import Channel, Receiver, Sender
-from launcher.worker import lean_torch
 from launcher.worker.model_worker import ModelWorker
 from launcher.worker.tasks import report_failure
-from server.platforms.device import DeviceOptions, TorchBackedDevice, open_device
+from server.core.device import Device
+from server.platforms.device import DeviceOptions, open_device
 
 if TYPE_CHECKING:
     from launcher.worker.nodes.relay import Relay
@@ -21,7 +21,7 @@ class Worker:
     """A node's first rank receives from the front, and forwards to the other ranks."""
 
     _configs: list[messages.RankConfig]
-    _device: TorchBackedDevice
+    _device: Device
 
     def __init__(
         self,
@@ -39,10 +39,11 @@ class Worker:
         self._followers: list[Sender] = [*self._local_followers]  # on rank 0, also the other nodes
         self._relay: Relay | None = None
         self._models: dict[int, ModelWorker] = {}  # by index, made at the first message for each
+        self._contexts = ExitStack()
 
     def run(self) -> None:
         try:
-            with torch.inference_mode():
+            with self._contexts:
                 while True:
                     self._run_once()
         except Exception as error:
@@ -113,17 +114,19 @@ class Worker:
             config.tp_size // config.local_size,
         )
         self._device = device = open_device(config.device, options)
-        if config.node is None and config.tp_size > 1:
+        self._contexts.enter_context(device.ops.in_use())
+        if config.node is None:
             device.group.connect(config.rendezvous_port, self._listener)
-        elif config.node is not None and self._link is not None:
+        elif self._link is not None:
             from launcher.worker.nodes.relay import Relay
 
             # Only now, since starting a GPU can hold the GIL, and so stop the heartbeats, for long.
             self._relay = Relay(config.node, self._link, self._listener)
             if self._rank == 0:
                 self._followers.append(self._relay)
-        facts = {"torch": str(torch.__version__), "collectives": device.group.description}
-        warnings = lean_torch.warnings() + device.warnings
+        gc.freeze()  # The imports are over.
+        gc.enable()
+        facts, warnings = dict(device.group.facts), device.warnings
         self._front.send(messages.Done(id, notes=device.notes, warnings=warnings, facts=facts))
 
     def _join(self, id: int, task: messages.Join) -> None:

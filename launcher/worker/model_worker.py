@@ -16,8 +16,8 @@ from launcher.worker.stepper import Stepper
 from launcher.worker.tasks import Tasks
 from launcher.worker.verification.scan import scan
 from launcher.worker.weights.commit import OnProgress
+from server.core.device import Device
 from server.models.spec import ModelSpec
-from server.platforms.device import TorchBackedDevice
 
 if TYPE_CHECKING:
     from launcher.worker.adapters import AdapterStore
@@ -30,7 +30,7 @@ class ModelWorker:
         self,
         index: int,
         config: messages.RankConfig,
-        device: TorchBackedDevice,
+        device: Device,
         front: Channel,
         followers: list[Sender],
         models: Mapping[int, "ModelWorker"],
@@ -120,7 +120,7 @@ class ModelWorker:
     def _adapters(self) -> "AdapterStore":
         from launcher.worker.adapters import AdapterStore
 
-        return AdapterStore()
+        return AdapterStore(self._device.ops)
 
     def _new_stepper(self) -> Stepper:
         front, *followers = (ModelChannel(to, self.index) for to in (self._front, *self._followers))
@@ -152,7 +152,8 @@ class ModelWorker:
         loaded = self.loaded  # None while the model is released
         layout = loaded.layout_of_update(plan) if loaded else lay_out(plan, self._device)
         del loaded  # A scan that stalls must not keep the model's memory from being freed.
-        scan(plan, layout, 1 if self._device.shares_cores else self._config.commit_threads, report)
+        threads = 1 if self._device.shares_cores else self._config.commit_threads
+        scan(plan, layout, self._device.ops, threads, report)
 
     def _detach(self, id: int) -> None:
         """Copy the mapped weights. Leave requests half of the time, unless a writer is waiting."""

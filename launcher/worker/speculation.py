@@ -5,7 +5,6 @@ from typing import NamedTuple
 from launcher.checkpoint.plan import DRAFT_MODEL, LoadPlan
 from launcher.ipc.messages import RankConfig
 from launcher.worker import kv_pool
-from launcher.worker.weights.readers import torch_dtype
 from server.engine.core import EngineCore, Executor
 from server.engine.runner import ModelRunner
 from server.engine.scheduler import Scheduler
@@ -48,7 +47,7 @@ def set_up_speculation(
     """Build the plan's draft model, if it has one, and attach it to the target model's runner."""
     if (draft := plan.draft) is None:
         return Speculation(None)
-    device, dtype = weights.device, torch_dtype(draft.dtype)
+    device, dtype = weights.device, draft.dtype
     weights = weights._replace(lora=None)  # adapters do not apply to a draft model
     spec = ModelSpec(draft.config, device.group.rank, config.tp_size)
     pool = kv_pool.allocate_pool(spec, draft.dtype, kv_tokens, device)

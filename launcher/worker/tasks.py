@@ -7,8 +7,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-import torch
-
 from launcher.ipc import messages
 from launcher.ipc.channel import Channel
 from launcher.tasks.progress import CancelledWorkError
@@ -90,7 +88,7 @@ class Tasks:
 
     def _answer(self, id: int, task: messages.Task, work: TaskFunction) -> None:
         try:
-            with torch.inference_mode():
+            with self._device.ops.in_use():
                 done = work()
             if done is not None:
                 self._front.send(done)
@@ -106,7 +104,8 @@ class Tasks:
 def report_failure(front: Channel, id: int | None, error: Exception) -> None:
     """Send the error that is being handled. An `id` of None means that the rank cannot go on."""
     message, expected = str(error), isinstance(error, LaunchError)
-    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+    # Compare by name, since torch may not be imported.
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         message, expected = _out_of_memory(error), True
     elif not expected:
         message = f"{type(error).__name__}: {error}"

@@ -1,40 +1,40 @@
 """The interface between a rank and its device. Each platform implements it.
 
-The layers, the engine and the worker reach the hardware only through these types. This module does
-not import torch.
+The layers, the engine and the worker reach the hardware only through these types.
 """
 
 from __future__ import annotations
 
 from array import array
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol
+
+from server.core.buffer import B, BufferOps, Shape
 
 if TYPE_CHECKING:
-    import torch
-    from torch import Tensor as Tensor
-
     from server.core.kernels import Kernels, Recorder
     from server.core.sampler import Sampler, SamplerLimits
-else:
-    Tensor = object  # lets code that must not import torch name the type
 
 TRANSFER_BYTES = 16 << 20  # the most that a `WeightUploader` takes in one call
 
 
-class ProcessGroup(Protocol):
+class ProcessGroup(Protocol[B]):
     """The collectives of tensor parallelism. With one rank, each returns its argument."""
 
     rank: int
     size: int
+    facts: Mapping[str, str]  # what must be the same on every node
 
-    def all_reduce(self, x: Tensor) -> Tensor:
+    def connect(self, port: int, listener: int | None) -> None:
+        """Form the group on one node. Rank 0 listens on a socket that the front has bound."""
+
+    def all_reduce(self, x: B) -> B:
         """Sum `x` over the ranks, in place."""
 
     def all_reduce_min(self, value: int) -> int:
         """Return the minimum over the ranks, or `value` if the group is not connected yet."""
 
-    def all_gather_columns(self, x: Tensor, total: int) -> Tensor:
+    def all_gather_columns(self, x: B, total: int) -> B:
         """Concatenate each rank's `shard` of `total` columns."""
 
 
@@ -48,7 +48,7 @@ class HostArrays:
 
 class ReadBack(Protocol):
     def wait(self) -> list[array[Any]]:
-        """Return each tensor's values, flattened. This does not wait for work launched later."""
+        """Return each buffer's values, flattened. This does not wait for work launched later."""
 
 
 class KVBudgetRequest(NamedTuple):
@@ -70,28 +70,28 @@ class KVBudget(NamedTuple):
     remedy: str  # what to tell the user if the pool does not fit
 
 
-class WeightUploader:
+class WeightUploader(Generic[B]):
     """Copies weights into their storage, from any thread. This base class fills host memory."""
 
-    def upload(self, fill: Callable[[Tensor], None], target: Tensor) -> None:
-        """Call `fill` on a host tensor like `target`, and copy the values to `target`."""
+    def upload(self, fill: Callable[[B], None], target: B) -> None:
+        """Call `fill` on a host buffer like `target`, and copy the values to `target`."""
         fill(target)
 
     def wait(self) -> None:
         """Block until every upload has finished."""
 
 
-class Device(Protocol):
+class Device(Protocol[B]):
     canary_tokens: ClassVar[int]  # enough to run every kernel, and at most one page
     shares_cores: ClassVar[bool]  # background threads take time away from the model
     is_asynchronous: bool  # a launch returns before its work is done, so the host can run ahead
 
-    torch_device: torch.device
-    group: ProcessGroup
+    ops: BufferOps[B]
+    group: ProcessGroup[B]
     notes: list[str]  # rank 0 logs these and the warnings once
     warnings: list[str]
 
-    def kernels(self, dtype: torch.dtype) -> Kernels:
+    def kernels(self, dtype: str) -> Kernels[B]:
         """Return the kernels for a model whose weights have this dtype."""
 
     def quantized_kernels(self, method: str) -> Any:
@@ -100,43 +100,46 @@ class Device(Protocol):
         "packed" dequantizes the weights as it reads them. "fp8" also quantizes the activations.
         """
 
-    def recorder(self) -> Recorder | None:
+    def recorder(self) -> Recorder[B] | None:
         """Return a recorder for one model's graphs, or None if the kernels cannot be captured."""
 
-    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    def zeros(self, shape: Shape, dtype: str) -> B:
         """Allocate long-lived storage."""
 
-    def placeholder(self, shape: tuple[int, ...], dtype: torch.dtype, *, on_host: bool) -> Tensor:
+    def placeholder(self, shape: Shape, dtype: str, *, on_host: bool) -> B:
         """Allocate storage for a weight that is not loaded yet. `on_host` means offloaded."""
         return self.zeros(shape, dtype)
 
     def kv_budget(self, request: KVBudgetRequest) -> KVBudget:
         """Compute the memory that a KV pool may take. Call this before allocating the weights."""
 
-    def uploader(self, threads: int) -> WeightUploader:
+    def uploader(self, threads: int) -> WeightUploader[B]:
         """Create the uploader for a model. Call this after allocating the model's storage."""
         return WeightUploader()
 
-    def sampler(self, limits: SamplerLimits) -> Sampler: ...
+    def sampler(self, limits: SamplerLimits) -> Sampler[B]: ...
 
-    def upload(self, arrays: HostArrays) -> dict[str, Tensor]:
+    def upload(self, arrays: HostArrays) -> dict[str, B]:
         """Copy all the arrays to the device in one transfer, without waiting for earlier work."""
 
-    def to_device(self, host: Tensor) -> Tensor:
-        """Copy one tensor to the device, without waiting for earlier work."""
+    def read_back(self, tensors: Sequence[B]) -> ReadBack:
+        """Start one transfer of these int32 and float32 buffers to the host."""
 
-    def read_back(self, tensors: Sequence[Tensor]) -> ReadBack:
-        """Start one transfer of these int32 and float32 tensors to the host."""
+    def int_zeros(self, *shape: int) -> B:
+        return self.zeros(shape, "int32")
 
-    def int_zeros(self, *shape: int) -> Tensor: ...
+    def constant(self, values: array[Any]) -> B:
+        """Copy an array of the type "i" or "f" to long-lived storage."""
+        shape, dtype = (len(values),), "int32" if values.typecode == "i" else "float32"
+        return self.zeros(shape, dtype).copy_(self.ops.wrap(memoryview(values), dtype, shape))
 
-    def gather(self, source: Tensor, rows: Tensor) -> Tensor:
+    def gather(self, source: B, rows: B) -> B:
         """Return a copy of `source[rows]`."""
 
-    def scatter(self, target: Tensor, indices: tuple[Tensor, ...], values: Tensor) -> None:
+    def scatter(self, target: B, indices: tuple[B, ...], values: B) -> None:
         """Assign `target[indices] = values`, in the target's dtype."""
 
-    def sum_rows(self, x: Tensor, counts: list[int]) -> Tensor:
+    def sum_rows(self, x: B, counts: list[int]) -> B:
         """Split the rows of `x` into groups of these sizes, and sum each group."""
 
     def enter_thread(self) -> None:

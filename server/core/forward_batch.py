@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
-from server.core.device import Tensor
+from server.core.buffer import B
 
 
 class PrefillChunk(NamedTuple):
@@ -15,29 +15,29 @@ class PrefillChunk(NamedTuple):
     seq_len: int  # the sequence's length at the end of the chunk
 
 
-class StateIndices(NamedTuple):
+class StateIndices(NamedTuple, Generic[B]):
     """The state slots that recurrent layers use. State slot 0 holds zeros and is never written."""
 
     # For each sequence, the state before its first token. A sequence of one token may read -1,
     # which continues from the previous sequence in the batch. Draft tokens are chained that way.
-    reads: Tensor
-    writes: Tensor  # for each token, where to store the state after it; 0 stores nothing
+    reads: B
+    writes: B  # for each token, where to store the state after it; 0 stores nothing
 
 
 @dataclass(frozen=True)
-class ForwardBatch:
-    """Sequences with one new token come first, then the prefill chunks. Every tensor is int32."""
+class ForwardBatch(Generic[B]):
+    """Sequences with one new token come first, then the prefill chunks. Every buffer is int32."""
 
-    input_ids: Tensor  # [tokens]
-    positions: Tensor  # [tokens]
-    slot_mapping: Tensor  # [tokens]: where each token's key and value go in the KV pool
-    seq_lens: Tensor  # [sequences], including the new tokens
-    page_table: Tensor  # [sequences, pages]
+    input_ids: B  # [tokens]
+    positions: B  # [tokens]
+    slot_mapping: B  # [tokens]: where each token's key and value go in the KV pool
+    seq_lens: B  # [sequences], including the new tokens
+    page_table: B  # [sequences, pages]
     chunks: tuple[PrefillChunk, ...] = ()
-    chunk_starts: Tensor | None = None  # [chunks + 1]: offsets from the first chunk's start
+    chunk_starts: B | None = None  # [chunks + 1]: offsets from the first chunk's start
     host_seq_lens: Sequence[int] = ()  # empty in a graph, whose lengths change between replays
-    adapter_slots: Tensor | None = None  # [tokens]: counted from 1, with 0 for no adapter
-    state_indices: StateIndices | None = None  # only for a model with recurrent layers
+    adapter_slots: B | None = None  # [tokens]: counted from 1, with 0 for no adapter
+    state_indices: StateIndices[B] | None = None  # only for a model with recurrent layers
     # The most sequences that continue from each other by reading state -1. Unknown in a graph.
     max_state_chain: int = 1
 

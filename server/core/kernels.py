@@ -1,72 +1,63 @@
 """The interface between the models and a platform's kernels and graphs.
 
-The layers call `Kernels`, and the model runner calls `Recorder`. This module does not import torch.
+The layers call `Kernels`, and the model runner calls `Recorder`.
 """
-
-from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import Generic, NamedTuple, Protocol
 
+from server.core.buffer import B, split_rows
 from server.core.config import DeltaNetConfig, ExpertsConfig
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from server.core.forward_batch import ForwardBatch
+from server.core.forward_batch import ForwardBatch
 
 # A weight as a stack of row blocks. A mapped file stores Q, K and V, or the experts, separately.
-Blocks = Sequence["Tensor"]
+Blocks = Sequence[B]
 
 
-class Norm(NamedTuple):
+class Norm(NamedTuple, Generic[B]):
     """The parameters of an RMS norm."""
 
-    weight: Tensor
+    weight: B
     eps: float
     offset: float = 0.0  # added to the weight, in float32
 
 
-class Rope(NamedTuple):
-    frequencies: Tensor
+class Rope(NamedTuple, Generic[B]):
+    frequencies: B
     scale: float  # multiplies the cosines and sines
 
-    def cos_sin(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        angles = positions[:, None] * self.frequencies
-        return angles.cos() * self.scale, angles.sin() * self.scale
 
-
-class DeltaWeights(NamedTuple):
+class DeltaWeights(NamedTuple, Generic[B]):
     """A gated delta net without its projections. All tensors but `conv` are float32."""
 
     config: DeltaNetConfig  # with this rank's head counts
-    conv: Tensor  # [channels, 1, taps]; the last tap is the newest token's
-    a_log: Tensor  # [value_heads]
-    dt_bias: Tensor  # [value_heads]
-    norm: Tensor  # [value_dim]
+    conv: B  # [channels, 1, taps]; the last tap is the newest token's
+    a_log: B  # [value_heads]
+    dt_bias: B  # [value_heads]
+    norm: B  # [value_dim]
     eps: float
 
 
-class LoraWeights(NamedTuple):
+class LoraWeights(NamedTuple, Generic[B]):
     """One linear layer's matrices in every adapter slot. A part is a fused matrix, such as K."""
 
-    a: Tensor  # [adapter slots, parts, max rank, width]
-    b: Tensor  # [adapter slots, max rank, height]
-    ranks: Tensor  # int32 [adapter slots, parts]; rows of A and B past the rank are stale
-    edges: Tensor  # int32 [parts + 1]: each part's first output column
+    a: B  # [adapter slots, parts, max rank, width]
+    b: B  # [adapter slots, max rank, height]
+    ranks: B  # int32 [adapter slots, parts]; rows of A and B past the rank are stale
+    edges: B  # int32 [parts + 1]: each part's first output column
     host_edges: tuple[int, ...]
 
 
-AddLora = Callable[["Tensor", "Tensor", LoraWeights], None]  # (x, y, weights): y += x Aᵀ B
+AddLora = Callable[[B, B, LoraWeights[B]], None]  # (x, y, weights): y += x Aᵀ B
 
 
-class PagedAttention(Protocol):
+class PagedAttention(Protocol[B]):
     """Attention for one step. It is built once, and then called by every layer."""
 
     def __call__(
-        self, qkv: Tensor, cache: Tensor, q_norm: Norm | None, k_norm: Norm | None, window: int = 0
-    ) -> Tensor:
+        self, qkv: B, cache: B, q_norm: Norm[B] | None, k_norm: Norm[B] | None, window: int = 0
+    ) -> B:
         """Normalize and rotate queries and keys, store keys and values in `cache`, and attend.
 
         `qkv` holds each token's query, key and value heads side by side, and is overwritten.
@@ -75,8 +66,8 @@ class PagedAttention(Protocol):
         """
 
 
-class RoutedExperts(Protocol):
-    def __call__(self, x: Tensor, logits: Tensor, shared: Tensor | None) -> Tensor:
+class RoutedExperts(Protocol[B]):
+    def __call__(self, x: B, logits: B, shared: B | None) -> B:
         """Run each row through its top-k experts, weighted by the softmax of the router's logits.
 
         `shared` is the shared expert's output, and is gated by the sigmoid of one extra logit.
@@ -84,77 +75,87 @@ class RoutedExperts(Protocol):
         """
 
 
-class HybridKernels(Protocol):
+class HybridKernels(Protocol[B]):
     """The operations of gated attention and the gated delta net. An infinite gate gives NaN."""
 
-    def split_gates(self, projected: Tensor, heads: int, head_dim: int) -> tuple[Tensor, Tensor]:
+    def split_gates(self, projected: B, heads: int, head_dim: int) -> tuple[B, B]:
         """Split a projection into plain QKV and the gates that follow each query head."""
 
-    def sigmoid_mul(self, gates: Tensor, x: Tensor) -> Tensor:
+    def sigmoid_mul(self, gates: B, x: B) -> B:
         """Multiply `x` by sigmoid(gates), in place."""
 
     def delta_rule(
-        self, weights: DeltaWeights, qkvz: Tensor, ba: Tensor, states: Tensor, batch: ForwardBatch
-    ) -> Tensor:
+        self, weights: DeltaWeights[B], qkvz: B, ba: B, states: B, batch: ForwardBatch[B]
+    ) -> B:
         """Run the convolution, recurrence and gated norm. `states` has a row per state slot."""
 
 
-class Kernels(ABC):
+class Kernels(ABC, Generic[B]):
     """The operations of a forward pass. A model calls nothing else, so a graph can capture it."""
 
     @abstractmethod
-    def embedding(self, input_ids: Tensor, table: Tensor, vocab_start: int) -> Tensor:
+    def embedding(self, input_ids: B, table: B, vocab_start: int) -> B:
         """Look up rows of a table that begins at `vocab_start`. Ids outside it get zeros."""
 
     @abstractmethod
-    def scatter_rows(self, table: Tensor, indices: Tensor, x: Tensor) -> None:
+    def scatter_rows(self, table: B, indices: B, x: B) -> None:
         """Set `table[indices] = x`."""
 
     @abstractmethod
-    def add_rms_norm(self, x: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
+    def add_rms_norm(self, x: B | None, residual: B, norm: Norm[B]) -> B:
         """Add `x` to `residual` in place, and return the RMS norm of the sum."""
 
     @abstractmethod
-    def matmul(self, x: Tensor, blocks: Blocks, bias: Tensor | None) -> Tensor:
+    def matmul(self, x: B, blocks: Blocks[B], bias: B | None) -> B:
         """Return x Wᵀ + bias, where W is the concatenation of `blocks`."""
 
     @abstractmethod
-    def silu_mul(self, gate_up: Tensor) -> Tensor:
+    def silu_mul(self, gate_up: B) -> B:
         """Return silu(gate) * up, where gate and up are the two halves of each row."""
 
     @abstractmethod
-    def attention(self, batch: ForwardBatch, rope: Rope, heads: int) -> PagedAttention: ...
+    def to_float32(self, x: B) -> B: ...
 
     @abstractmethod
-    def experts(self, config: ExpertsConfig, gate_up: Blocks, down: Blocks) -> RoutedExperts:
+    def attention(self, batch: ForwardBatch[B], rope: Rope[B], heads: int) -> PagedAttention[B]: ...
+
+    @abstractmethod
+    def experts(
+        self, config: ExpertsConfig, gate_up: Blocks[B], down: Blocks[B]
+    ) -> RoutedExperts[B]:
         """Build a layer's experts. Each weight is one block, or one block per matrix."""
 
     @abstractmethod
-    def hybrid(self) -> HybridKernels: ...
+    def hybrid(self) -> HybridKernels[B]: ...
 
     @abstractmethod
-    def lora(self, adapter_slots: Tensor) -> AddLora:
+    def lora(self, adapter_slots: B) -> AddLora[B]:
         """Prepare LoRA for one step, given each row's adapter slot: from 1, or 0 for none."""
 
     @abstractmethod
-    def is_finite(self, matrix: Tensor) -> bool:
+    def is_finite(self, matrix: B) -> bool:
         """Check a weight for NaN and infinity. Only verification calls this, never a step."""
 
 
-def split_matrices(blocks: Blocks, count: int) -> list[Tensor]:
+def split_matrices(blocks: Blocks[B], count: int) -> list[B]:
     """Return the `count` matrices of an expert weight, whether it is one block or many."""
-    return list(blocks if len(blocks) == count else blocks[0].chunk(count))
+    if len(blocks) == count:
+        return list(blocks)
+    return split_rows(blocks[0], [len(blocks[0]) // count] * count)
 
 
-class Graph(NamedTuple):
-    replay: Callable[[int], Tensor]  # takes the row count; the next replay overwrites the output
+class Graph(NamedTuple, Generic[B]):
+    replay: Callable[[int], B]  # takes the row count; the next replay overwrites the output
     addresses: frozenset[int]  # of every tensor that it uses, except its own scratch memory
 
 
-class Recorder(Protocol):
+class Recorder(Protocol[B]):
     """Records one model's graphs. They may share memory, so only one may run at a time."""
 
     pads: bool  # a graph always runs all of its rows, so several batch sizes need their own
-    tolerance: float  # noise allowed in a graph's logits, relative to their spread; 0 if exact
+    is_exact: bool  # a graph gives the same bits as an eager step
 
-    def record(self, step: Callable[[], Tensor]) -> Graph: ...
+    def record(self, step: Callable[[], B]) -> Graph[B]: ...
+
+    def agrees(self, logits: B, expected: B) -> bool:
+        """Compare a graph's logits with an eager step's, and allow for noise unless `is_exact`."""

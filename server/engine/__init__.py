@@ -1,1 +1,1 @@
-"""Continuous batching, without torch. To follow one step, read core, scheduler and runner."""
+"""Continuous batching. To follow one step, read core, scheduler and runner."""

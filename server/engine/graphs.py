@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING
 
+from server.core.buffer import Buffer
 from server.core.config import PAGE_SIZE
-from server.core.device import Device, Tensor
+from server.core.device import Device
 from server.core.forward_batch import ForwardBatch, StateIndices
 from server.core.kernels import Graph, Recorder
 from server.engine.batch import EMPTY_STATE, SCRATCH_PAGE
@@ -21,11 +22,11 @@ class BaseRunner(ABC):
     """A model with its caches and graphs: the target model, or its draft."""
 
     def __init__(
-        self, model: Decoder, kv_pool: Tensor, states: Mapping[int, Tensor], device: Device
+        self, model: Decoder, kv_pool: Buffer, states: Mapping[int, Buffer], device: Device
     ) -> None:
         """`states` has each recurrent layer's state slots. `kv_pool` has the other layers."""
         self.model, self.device = model, device
-        self.caches = list(kv_pool)  # one for each layer
+        self.caches = [kv_pool[layer] for layer in range(len(kv_pool))]
         for layer, state_slots in sorted(states.items()):
             self.caches.insert(layer, state_slots)
         self.kv_pool = kv_pool  # [layers, slots, 2 * KV heads, head size]
@@ -33,7 +34,7 @@ class BaseRunner(ABC):
         self.graphs: DecodeGraphs | None = None
 
     @abstractmethod
-    def run_eagerly(self, batch: ForwardBatch) -> Tensor:
+    def run_eagerly(self, batch: ForwardBatch) -> Buffer:
         """Run what the graphs capture, without a graph. Return a row for each token."""
 
 
@@ -49,7 +50,7 @@ class DecodeGraphs:
     ) -> None:
         self.sizes = graph_sizes(max_batch_size) if recorder.pads else [max_batch_size]
         self.captured: dict[int, Graph] = {}
-        self.pads, self.tolerance = recorder.pads, recorder.tolerance
+        self.pads, self.is_exact, self.agrees = recorder.pads, recorder.is_exact, recorder.agrees
         self._forward, self._record = runner.run_eagerly, recorder.record
         buffer = partial(runner.device.int_zeros, max_batch_size)
         self.buffers = ForwardBatch(
@@ -73,7 +74,7 @@ class DecodeGraphs:
     def size_for(self, rows: int) -> int | None:
         return min((size for size in self.captured if size >= rows), default=None)
 
-    def run(self, batch: ForwardBatch, size: int) -> Tensor:
+    def run(self, batch: ForwardBatch, size: int) -> Buffer:
         """Replay a graph. The caller may overwrite the output, which lasts until the next run."""
         rows, pages = batch.page_table.shape
         static = self._first_rows(rows)
@@ -107,8 +108,8 @@ class DecodeGraphs:
 
     def _pad(self, start: int, stop: int) -> None:
         """Send these rows' writes to the scratch page. They keep their last token and position."""
-        self.buffers.slot_mapping[start:stop] = SCRATCH_PAGE * PAGE_SIZE
-        self.buffers.seq_lens[start:stop] = 1
-        self.buffers.page_table[start:stop, 0] = SCRATCH_PAGE
+        self.buffers.slot_mapping[start:stop].fill_(SCRATCH_PAGE * PAGE_SIZE)
+        self.buffers.seq_lens[start:stop].fill_(1)
+        self.buffers.page_table[start:stop, 0].fill_(SCRATCH_PAGE)
         for state_slots in self.buffers.state_indices or ():
-            state_slots[start:stop] = EMPTY_STATE
+            state_slots[start:stop].fill_(EMPTY_STATE)

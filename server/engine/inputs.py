@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from server.core.buffer import Buffer
 from server.core.config import PAGE_SIZE
-from server.core.device import Device, HostArrays, Tensor
+from server.core.device import Device, HostArrays
 from server.core.forward_batch import ForwardBatch, PrefillChunk, StateIndices
 from server.engine.batch import (
     EMPTY_STATE,
@@ -77,7 +78,7 @@ class RequestTable:
         max_state_chain = _add_state_indices(rows, arrays) if rows[0].state else 1
         return BatchShape(tuple(chunks), indices, seq_lens, max_state_chain)
 
-    def forward_batch(self, shape: BatchShape, tensors: Mapping[str, Tensor]) -> ForwardBatch:
+    def forward_batch(self, shape: BatchShape, tensors: Mapping[str, Buffer]) -> ForwardBatch:
         """Write the uploaded pages into the table, and assemble the model's inputs."""
         device = self._device
         if "pages" in tensors:
@@ -108,7 +109,7 @@ class RequestTable:
     def slot(self, request_index: int, position: int) -> int:
         return self._pages[request_index][position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE
 
-    def keep_tokens(self, request_indices: Tensor, tokens: Tensor) -> None:
+    def keep_tokens(self, request_indices: Buffer, tokens: Buffer) -> None:
         """Store sampled tokens for the next batch's `IN_FLIGHT` rows."""
         self._device.scatter(self._last_tokens, (request_indices,), tokens)
 

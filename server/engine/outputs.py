@@ -6,7 +6,8 @@ from itertools import islice, repeat
 from math import isfinite
 from typing import Any, NamedTuple
 
-from server.core.device import Device, ReadBack, Tensor
+from server.core.buffer import Buffer
+from server.core.device import Device, ReadBack
 from server.core.protocol import TokenLogprobs
 from server.core.sampler import LogprobsRequest, SamplerOutput
 from server.engine.batch import RowResult
@@ -41,7 +42,7 @@ class StepOutputs(NamedTuple):
         layout: OutputLayout,
         sampled: SamplerOutput | None,
         prompt_logprobs: Sequence[SamplerOutput] = (),
-        pooled: Tensor | None = None,
+        pooled: Buffer | None = None,
     ) -> "StepOutputs":
         tensors = [] if pooled is None else [pooled]
         for output in (sampled, *prompt_logprobs):

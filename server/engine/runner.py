@@ -11,8 +11,9 @@ from itertools import accumulate
 from math import prod
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from server.core.buffer import Buffer
 from server.core.config import PAGE_SIZE
-from server.core.device import Device, HostArrays, Tensor
+from server.core.device import Device, HostArrays
 from server.core.forward_batch import ForwardBatch
 from server.core.sampler import LogprobsRequest, SamplerLimits, SamplerOutput, SamplingBatch
 from server.engine.batch import Row, SchedulerOutput
@@ -31,7 +32,7 @@ _MAX_SPAN_TOKENS = 128  # the logits of a whole prefill chunk would take gigabyt
 class StepInputs(NamedTuple):
     rows: list[Row]
     forward_batch: ForwardBatch
-    tensors: dict[str, Tensor]  # everything in the step's one upload, by name
+    tensors: dict[str, Buffer]  # everything in the step's one upload, by name
     graph_size: int | None  # the graph to replay, or None to run eagerly
     sampling_plan: Any  # from `Sampler.prepare`
     layout: OutputLayout
@@ -39,9 +40,9 @@ class StepInputs(NamedTuple):
 
 class ForwardOutputs(NamedTuple):
     inputs: StepInputs
-    logits: Tensor | None  # for the rows that sample
+    logits: Buffer | None  # for the rows that sample
     prompt_logprobs: list[SamplerOutput]  # for each of the layout's prompt spans
-    pooled: Tensor | None  # for the rows that pool
+    pooled: Buffer | None  # for the rows that pool
 
 
 def request_state_bytes(max_running_requests: int, context_length: int, vocab_size: int) -> int:
@@ -54,8 +55,8 @@ class ModelRunner(BaseRunner):
     def __init__(
         self,
         model: Decoder,
-        kv_pool: Tensor,
-        states: Mapping[int, Tensor],
+        kv_pool: Buffer,
+        states: Mapping[int, Buffer],
         device: Device,
         *,
         max_running_requests: int,
@@ -162,7 +163,7 @@ class ModelRunner(BaseRunner):
         assert self.draft is not None
         return self.draft.launch(batch)
 
-    def run_eagerly(self, batch: ForwardBatch) -> Tensor:
+    def run_eagerly(self, batch: ForwardBatch) -> Buffer:
         return self.model.logits(self.model(batch, self.caches), batch.adapter_slots)
 
     def _prepare_eager_outputs(
@@ -202,16 +203,16 @@ class ModelRunner(BaseRunner):
         drafts = {number: row.tokens[0] for number, row in enumerate(rows) if row.is_draft}
         return SamplingBatch(indices, seq_lens, [row.uniform for row in rows], drafts, logprobs)
 
-    def _logits_at(self, indices: Tensor, hidden: Tensor, batch: ForwardBatch) -> Tensor:
+    def _logits_at(self, indices: Buffer, hidden: Buffer, batch: ForwardBatch) -> Buffer:
         if (adapter_slots := batch.adapter_slots) is not None:
             adapter_slots = self.device.gather(adapter_slots, indices)
         return self.model.logits(self.device.gather(hidden, indices), adapter_slots)
 
     def _copy_page(self, source: int, target: int) -> None:
         old, new = (slice(page * PAGE_SIZE, (page + 1) * PAGE_SIZE) for page in (source, target))
-        self.kv_pool[:, new] = self.kv_pool[:, old]
+        self.kv_pool[:, new].copy_(self.kv_pool[:, old])
         if (outputs := self.model.outputs) is not None:  # an MTP layer reads these by KV slot
-            outputs[new] = outputs[old]
+            outputs[new].copy_(outputs[old])
 
 
 def _masks_by_row(inputs: StepInputs, masks: Mapping[int, list[bytes]]) -> dict[int, bytes]:

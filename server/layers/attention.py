@@ -1,17 +1,16 @@
-"""Grouped-query attention with RoPE. Tensor parallelism shards the heads."""
+"""Grouped-query attention with RoPE. Buffer parallelism shards the heads."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Protocol
 
+from server.core.buffer import Buffer
 from server.core.config import ModelConfig
 from server.layers.caches import KVCacheSpec, StateSpec
 from server.layers.parameters import ParameterSpec, Part, linear_spec, norm_spec
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from server.core.forward_batch import ForwardBatch
     from server.core.kernels import PagedAttention
     from server.layers.weights import Weights
@@ -29,8 +28,8 @@ class TokenMixer(Protocol):
     def __init__(self, config: ModelConfig, weights: Weights, window: int) -> None: ...
 
     def __call__(
-        self, x: Tensor, cache: Tensor, attend: PagedAttention, batch: ForwardBatch
-    ) -> Tensor: ...
+        self, x: Buffer, cache: Buffer, attend: PagedAttention, batch: ForwardBatch
+    ) -> Buffer: ...
 
 
 class Attention:
@@ -69,8 +68,8 @@ class Attention:
         self.o = weights.linear("o", row_parallel=True)
 
     def __call__(
-        self, x: Tensor, cache: Tensor, attend: PagedAttention, batch: ForwardBatch
-    ) -> Tensor:
+        self, x: Buffer, cache: Buffer, attend: PagedAttention, batch: ForwardBatch
+    ) -> Buffer:
         return self.o(attend(self.qkv(x), cache, self.q_norm, self.k_norm, self.window))
 
 
@@ -83,8 +82,8 @@ class GatedAttention(Attention):
         self._head_dim, self._kernels = config.head_dim, weights.kernels.hybrid()
 
     def __call__(
-        self, x: Tensor, cache: Tensor, attend: PagedAttention, batch: ForwardBatch
-    ) -> Tensor:
+        self, x: Buffer, cache: Buffer, attend: PagedAttention, batch: ForwardBatch
+    ) -> Buffer:
         qkv, gates = self._kernels.split_gates(self.qkv(x), self._heads, self._head_dim)
         attended = attend(qkv, cache, self.q_norm, self.k_norm, self.window)
         return self.o(self._kernels.sigmoid_mul(gates, attended))

@@ -5,7 +5,7 @@ S, which decays and is corrected towards the token's value:
 
     S = decay S;  S += k (beta (v - kᵀ S))ᵀ;  out = norm(qᵀ S) silu(z)
 
-Tensor parallelism shards the key heads, each together with its value heads.
+Buffer parallelism shards the key heads, each together with its value heads.
 """
 
 from __future__ import annotations
@@ -15,14 +15,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
+from server.core.buffer import Buffer
 from server.core.config import DeltaNetConfig, ModelConfig
 from server.core.kernels import DeltaWeights, PagedAttention
 from server.layers.caches import StateSpec
 from server.layers.parameters import ParameterSpec, Part, linear_spec, norm_spec
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from server.core.forward_batch import ForwardBatch
     from server.layers.weights import Weights
 
@@ -110,7 +109,7 @@ class GatedDeltaNet:
         self._kernels = weights.kernels.hybrid()
 
     def __call__(
-        self, x: Tensor, cache: Tensor, attend: PagedAttention, batch: ForwardBatch
-    ) -> Tensor:
+        self, x: Buffer, cache: Buffer, attend: PagedAttention, batch: ForwardBatch
+    ) -> Buffer:
         qkvz, ba = self.qkvz(x), self.ba(x)
         return self.out(self._kernels.delta_rule(self.weights, qkvz, ba, cache, batch))

@@ -1,6 +1,6 @@
 """A mixture of experts: gated MLPs, of which a router selects a few for each token.
 
-Tensor parallelism shards every expert's width, so the ranks' loads are even for any routing.
+Buffer parallelism shards every expert's width, so the ranks' loads are even for any routing.
 """
 
 from __future__ import annotations
@@ -8,13 +8,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from server.core.buffer import Buffer
 from server.core.config import ModelConfig, shard
 from server.layers.mlp import GatedMlp, gated_mlp_specs
 from server.layers.parameters import ParameterSpec, Part, linear_spec
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from server.layers.weights import Weights
 
 
@@ -42,7 +41,7 @@ class MixtureOfExperts:
         self.experts = weights.quantization.experts(weights.under("experts."), config.experts)
         self._group = weights.device.group
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Buffer) -> Buffer:
         shared = None if self.shared is None else self.shared(x)
         return self._group.all_reduce(self.experts(x, self.router(x), shared))
 

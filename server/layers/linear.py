@@ -6,14 +6,14 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from server.core.device import ProcessGroup
     from server.core.kernels import Blocks, Kernels
 
+from server.core.buffer import B, Buffer
 
-class LinearWeight(Protocol):
-    def matmul(self, x: Tensor, bias: Tensor | None) -> Tensor: ...
+
+class LinearWeight(Protocol[B]):
+    def matmul(self, x: B, bias: B | None) -> B: ...
 
 
 class UnquantizedWeight:
@@ -21,7 +21,7 @@ class UnquantizedWeight:
         self.blocks = list(blocks)
         self._kernels = kernels
 
-    def matmul(self, x: Tensor, bias: Tensor | None) -> Tensor:
+    def matmul(self, x: Buffer, bias: Buffer | None) -> Buffer:
         return self._kernels.matmul(x, self.blocks, bias)
 
 
@@ -29,15 +29,15 @@ class Linear:
     def __init__(
         self,
         weight: LinearWeight,
-        bias: Tensor | None = None,
+        bias: Buffer | None = None,
         reduce_group: ProcessGroup | None = None,
-        add_lora: Callable[[Tensor, Tensor], None] | None = None,
+        add_lora: Callable[[Buffer, Buffer], None] | None = None,
     ) -> None:
         """`add_lora(x, y)` adds the adapters' term to this rank's output, before the all-reduce."""
         self.weight, self.bias = weight, bias
         self._reduce_group, self._add_lora = reduce_group, add_lora
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Buffer) -> Buffer:
         y = self.weight.matmul(x, self.bias)
         if self._add_lora is not None:
             self._add_lora(x, y)

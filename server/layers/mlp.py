@@ -1,16 +1,15 @@
-"""The gated MLP (SwiGLU). Tensor parallelism shards its width."""
+"""The gated MLP (SwiGLU). Buffer parallelism shards its width."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Protocol
 
+from server.core.buffer import Buffer
 from server.core.config import ModelConfig, shard
 from server.layers.parameters import ParameterSpec, Part, Span, linear_spec
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from server.layers.weights import Weights
 
 
@@ -22,7 +21,7 @@ class Mlp(Protocol):
 
     def __init__(self, config: ModelConfig, weights: Weights) -> None: ...
 
-    def __call__(self, x: Tensor) -> Tensor: ...
+    def __call__(self, x: Buffer) -> Buffer: ...
 
 
 class GatedMlp:
@@ -38,7 +37,7 @@ class GatedMlp:
         self.down = weights.linear("down", row_parallel=all_reduce)
         self._kernels = weights.kernels
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Buffer) -> Buffer:
         return self.down(self._kernels.silu_mul(self.gate_up(x)))
 
 

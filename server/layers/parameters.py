@@ -1,7 +1,7 @@
 """Parameters as a model declares them (`ParameterSpec`) and as a load plan fills them.
 
 The planner matches each spec's `Part`s to tensors in the files (`Source`), which gives a
-`Parameter` made of `Piece`s. The ranks then read those pieces. This module does not import torch.
+`Parameter` made of `Piece`s. The ranks then read those pieces.
 """
 
 from collections.abc import Iterator
@@ -11,13 +11,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-# Keyed by torch's dtype names. A file may hold other dtypes, but no parameter is loaded from them.
-ITEMSIZE = {
-    **dict.fromkeys(("float64", "int64"), 8),
-    **dict.fromkeys(("float32", "int32"), 4),
-    **dict.fromkeys(("bfloat16", "float16", "int16"), 2),
-    **dict.fromkeys(("float8_e4m3fn", "int8", "uint8"), 1),
-}
+from server.core.buffer import ITEMSIZE
 
 # "experts" is a stack of matrices, of which a step reads only a few.
 Kind = Literal["linear", "experts", "embedding", "vector"]
@@ -194,7 +188,3 @@ class Parameter(Struct, frozen=True, array_like=True):
     @property
     def nbytes(self) -> int:
         return prod(self.shape) * ITEMSIZE[self.dtype]
-
-
-def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(prod(shape[dimension + 1 :]) for dimension in range(len(shape)))

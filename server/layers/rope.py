@@ -1,16 +1,18 @@
 """The frequencies of rotary position embeddings (RoPE), for each kind of scaling."""
 
 import math
-
-import torch
-from torch import Tensor
+from array import array
 
 from server.core.config import RopeConfig
 
 
-def inverse_frequencies(rope: RopeConfig, rotary_dim: int) -> Tensor:
-    """Compute in float32, as in training: a different rounding would show at long positions."""
-    base = 1.0 / rope.theta ** (torch.arange(0, rotary_dim, 2, dtype=torch.float32) / rotary_dim)
+def inverse_frequencies(rope: RopeConfig, rotary_dim: int) -> "array[float]":
+    return array("f", [_frequency(rope, rotary_dim, pair) for pair in range(rotary_dim // 2)])
+
+
+def _frequency(rope: RopeConfig, rotary_dim: int, pair: int) -> float:
+    # Round each step to float32, as in training: another rounding would show at long positions.
+    base = _to_float32(1 / _to_float32(rope.theta ** _to_float32(2 * pair / rotary_dim)))
     match rope.kind:
         case "default":
             return base
@@ -19,15 +21,16 @@ def inverse_frequencies(rope: RopeConfig, rotary_dim: int) -> Tensor:
         case "llama3":
             rotations = rope.original_max_positions * base / (2 * math.pi)
             unscaled = (rotations - rope.low_freq_factor) / (
-                rope.high_freq_factor - rope.low_freq_factor
+                rope.high_freq_factor - rope.low_freq_factor or 1e-9
             )
         case "yarn":
-            unscaled = 1 - _yarn_ramp(rope, rotary_dim)
+            unscaled = 1 - _yarn_ramp(rope, rotary_dim, pair)
     # High frequencies stay, low ones are divided by the factor, and those between are blended.
-    return torch.lerp(base / rope.factor, base, unscaled.clamp(0, 1))
+    unscaled = min(max(unscaled, 0), 1)
+    return unscaled * base + (1 - unscaled) * base / rope.factor
 
 
-def _yarn_ramp(rope: RopeConfig, rotary_dim: int) -> Tensor:
+def _yarn_ramp(rope: RopeConfig, rotary_dim: int, pair: int) -> float:
     def correction_dim(rotations: float) -> float:
         wavelength = rope.original_max_positions / rotations
         return rotary_dim * math.log(wavelength / (2 * math.pi)) / (2 * math.log(rope.theta))
@@ -36,4 +39,8 @@ def _yarn_ramp(rope: RopeConfig, rotary_dim: int) -> Tensor:
     if rope.truncate:
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, rotary_dim - 1)
-    return (torch.arange(rotary_dim // 2, dtype=torch.float32) - low) / ((high - low) or 0.001)
+    return (pair - low) / ((high - low) or 0.001)
+
+
+def _to_float32(value: float) -> float:
+    return array("f", [value])[0]

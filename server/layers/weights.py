@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
+from server.core.buffer import Buffer
 from server.core.kernels import Blocks, Kernels, Norm
 from server.layers.linear import Linear
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from server.core.config import ModelConfig
     from server.core.device import Device
     from server.layers.lora.slots import LoraSlots
@@ -19,7 +18,7 @@ if TYPE_CHECKING:
 
 class Weights(NamedTuple):
     tensors: Mapping[str, Blocks]
-    offloaded: Mapping[str, Tensor]  # host tensors, copied to the device before each use
+    offloaded: Mapping[str, Buffer]  # host tensors, copied to the device before each use
     quantization: QuantMethod
     device: Device
     kernels: Kernels
@@ -29,7 +28,7 @@ class Weights(NamedTuple):
     def under(self, prefix: str) -> Weights:
         return self._replace(prefix=self.prefix + prefix)
 
-    def find(self, name: str) -> Tensor | None:
+    def find(self, name: str) -> Buffer | None:
         """Return a single-block parameter, or None if the model does not have it."""
         blocks = self.tensors.get(self.prefix + name)
         return None if blocks is None else blocks[0]
@@ -50,7 +49,7 @@ class Weights(NamedTuple):
         # Only rank 0 adds the bias, so that the sum contains it once.
         return Linear(weight, None if group.rank else bias, group, add_lora)
 
-    def uploads(self) -> list[tuple[Tensor, Tensor]]:
+    def uploads(self) -> list[tuple[Buffer, Buffer]]:
         """Return (device buffer, host tensor) for each offloaded parameter under the prefix."""
         return [
             (self.tensors[name][0], host)

@@ -1,13 +1,12 @@
 """The forward pass that every family shares: embedding, pre-norm layers and head.
 
-The model is plain objects around tensors that already exist. `nn.Module` would slow the start with
+The model is plain objects around buffers that already exist. `nn.Module` would slow the start with
 its construction and initialization, and every step with its hooks.
 """
 
 from collections.abc import Sequence
 
-from torch import Tensor
-
+from server.core.buffer import Buffer
 from server.core.config import ModelConfig
 from server.core.forward_batch import ForwardBatch
 from server.core.kernels import PagedAttention, Rope
@@ -28,12 +27,12 @@ class DecoderLayer:
 
     def __call__(
         self,
-        x: Tensor | None,
-        residual: Tensor,
-        cache: Tensor,
+        x: Buffer | None,
+        residual: Buffer,
+        cache: Buffer,
         attend: PagedAttention,
         batch: ForwardBatch,
-    ) -> Tensor:
+    ) -> Buffer:
         """Add the previous layer's output `x` to `residual`, and return this layer's output."""
         for buffer, host in self.uploads:
             buffer.copy_(host, non_blocking=True)
@@ -55,14 +54,14 @@ class Decoder:
         self.norm = trunk.norm("norm", config)
         head = "embed" if config.tied_head else "head"
         self.head = None if config.head == "none" else weights.linear(head)
-        frequencies = inverse_frequencies(config.rope, config.rotary_dim).to(self.embed.device)
+        frequencies = weights.device.constant(inverse_frequencies(config.rope, config.rotary_dim))
         self.rope = Rope(frequencies, float(config.rope.attention_factor))
         self._kernels, self._group = weights.kernels, weights.device.group
         self.lora = weights.lora
-        self.outputs: Tensor | None = None  # hidden states by KV slot, kept only for an MTP layer
+        self.outputs: Buffer | None = None  # hidden states by KV slot, kept only for an MTP layer
         self._vocab_start, self._heads = spec.vocabulary[0], config.local_heads(spec.tp_size)[0]
 
-    def __call__(self, batch: ForwardBatch, caches: Sequence[Tensor]) -> Tensor:
+    def __call__(self, batch: ForwardBatch, caches: Sequence[Buffer]) -> Buffer:
         """Return each token's hidden state, after as many layers as there are caches."""
         if self.lora:
             self.lora.select(batch.adapter_slots)
@@ -75,16 +74,16 @@ class Decoder:
             self._kernels.scatter_rows(self.outputs, batch.slot_mapping, hidden)
         return hidden
 
-    def logits(self, hidden: Tensor, adapter_slots: Tensor | None = None) -> Tensor:
+    def logits(self, hidden: Buffer, adapter_slots: Buffer | None = None) -> Buffer:
         """Return float32 logits, or the hidden states if the model has no head."""
         if self.lora:
             self.lora.select(adapter_slots)
         x = hidden if self.head is None else self.head(hidden)
         if self.config.head == "tokens":
             x = self._group.all_gather_columns(x, self.config.vocab_size)
-        return x.float()
+        return self._kernels.to_float32(x)
 
-    def _inputs(self, batch: ForwardBatch) -> tuple[Tensor | None, Tensor]:
+    def _inputs(self, batch: ForwardBatch) -> tuple[Buffer | None, Buffer]:
         """Return the first layer's `x` and `residual`."""
         embedded = self._kernels.embedding(batch.input_ids, self.embed, self._vocab_start)
         return None, self._group.all_reduce(embedded)

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from server.core.buffer import ITEMSIZE
 from server.core.config import ModelConfig, shard
 from server.layers.caches import KVCacheSpec, StateSpec
-from server.layers.parameters import ITEMSIZE, ParameterSpec, Part, norm_spec
+from server.layers.parameters import ParameterSpec, Part, norm_spec
 from server.models.family import LayerSpec, find_family
 
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"  # their names in a checkpoint

@@ -1,5 +1,6 @@
 """`ProcessGroup` on torch.distributed: Gloo on the CPU, and NCCL on CUDA."""
 
+from collections.abc import Mapping
 from datetime import timedelta
 
 import torch
@@ -9,17 +10,22 @@ from torch import Tensor
 TIMEOUT = timedelta(days=1)  # the front times out first, and names the rank at fault
 
 
-class TorchProcessGroup:
-    description = "torch's"  # nodes compare this, since all must use the same collectives
+class DistributedGroup:
+    """Connects the ranks. A subclass adds the collectives for its platform's buffers."""
+
+    description: str  # nodes compare this, since all must use the same collectives
 
     def __init__(self, rank: int, size: int, device: torch.device) -> None:
         self.rank, self.size = rank, size
         self.backend = dist.Backend.default_device_backend_map[device.type]
         self.is_connected = False
+        self.facts: Mapping[str, str] = {
+            "torch": str(torch.__version__),
+            "collectives": self.description,
+        }
         self._device = device
 
     def connect(self, port: int, listener: int | None) -> None:
-        """Form the group on one node. Rank 0 serves the store on a socket bound by the front."""
         store = dist.TCPStore(  # type: ignore[attr-defined]
             "127.0.0.1",
             port,
@@ -41,11 +47,6 @@ class TorchProcessGroup:
         )
         self.is_connected = True
 
-    def all_reduce(self, x: Tensor) -> Tensor:
-        if self.size > 1:
-            dist.all_reduce(x)
-        return x
-
     def all_reduce_min(self, value: int) -> int:
         if not self.is_connected:
             return value
@@ -58,9 +59,18 @@ class TorchProcessGroup:
         dist.all_gather(parts, x)
         return parts
 
-    def all_gather_columns(self, x: Tensor, total: int) -> Tensor:
-        if self.size == 1:
-            return x
+    def concatenate_columns(self, x: Tensor, total: int) -> Tensor:
         width = -(-total // self.size)
         padded = torch.nn.functional.pad(x, (0, width - x.shape[1]))
         return torch.cat(self.all_gather(padded), 1)[:, :total]
+
+
+class TorchProcessGroup(DistributedGroup):
+    description = "torch's"
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        dist.all_reduce(x)
+        return x
+
+    def all_gather_columns(self, x: Tensor, total: int) -> Tensor:
+        return self.concatenate_columns(x, total)

@@ -1,13 +1,10 @@
 """Reserves host address space and remaps its pages, for mapped weights and the CPU's KV pool."""
 
 import ctypes
+import gc
 import mmap
 import os
 from collections.abc import Callable
-from math import prod
-
-import torch
-from torch import Tensor
 
 _HUGE_PAGE = 2 << 20
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
@@ -18,18 +15,13 @@ class Region:
     """Address space that reads as zeros, and costs nothing until it is written."""
 
     def __init__(self, size: int) -> None:
-        self._memory = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
-        start = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
-        self._padding = -start % _HUGE_PAGE  # so that a file's own huge pages can be mapped whole
-        self._address = start + self._padding
+        mapping = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+        start = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
+        padding = -start % _HUGE_PAGE  # so that a file's own huge pages can be mapped whole
+        self._address, self.memory = start + padding, memoryview(mapping)[padding:]
         # Huge pages fill more slowly on a virtual machine, and in a KV pool the first token would
         # take 2 MB in every layer.
-        _advise(start, len(self._memory), mmap.MADV_NOHUGEPAGE)
-
-    def tensor(self, offset: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        offset += self._padding
-        flat = torch.frombuffer(self._memory, dtype=dtype, count=prod(shape), offset=offset)
-        return flat.view(shape)
+        _advise(start, len(mapping), mmap.MADV_NOHUGEPAGE)
 
     def map_file(self, descriptor: int, start: int, stop: int) -> None:
         """Map a byte range of a file at the same offsets in this region."""
@@ -53,8 +45,9 @@ class Region:
             raise
 
 
-def trim_heap() -> None:
+def release_host_memory() -> None:
     """Return freed memory to the system, which glibc does not do by itself."""
+    gc.collect()  # a runner and its graphs refer to each other
     _libc("malloc_trim", 0)
 
 

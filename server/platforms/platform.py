@@ -12,6 +12,5 @@ class Platform(NamedTuple):
     weights_on_host: bool  # if so, files can be mapped and nothing is offloaded
     cache_variables: Mapping[str, str]  # environment variable -> its folder under --cache-dir
     environment: Mapping[str, str]  # defaults for the ranks' environment
-    trims_torch: bool  # whether a rank may import only part of torch
     idle_settings: tuple[str, ...]  # the settings that have no effect on this platform
     default_mode: tuple[str, str]  # the default weight load mode, and the reason for it

@@ -9,10 +9,12 @@ from itertools import accumulate
 import pytest
 import torch
 
+from server.core.buffer import dtype_name, memory_of
 from server.core.device import HostArrays
 from server.core.protocol import Sampling
 from server.core.sampler import LogprobsRequest, NewRequest, SamplerLimits, SamplingBatch
 from server.platforms.device import DeviceOptions, open_device
+from tests.support.buffers import to_tensors
 from tests.support.cuda_targets import NEEDS_GPU
 
 VOCAB = 301  # not a whole number of a mask's bytes
@@ -37,6 +39,11 @@ def device(request):
     request.getfixturevalue("simulator" if request.param == "simulator" else "inference_mode")
     platform, backend = ("cpu", "native") if request.param == "cpu" else ("cuda", "triton")
     return open_device(platform, DeviceOptions(backend))
+
+
+def to_device(device, tensor):
+    host = device.ops.wrap(memory_of(tensor), dtype_name(tensor), tuple(tensor.shape))
+    return device.zeros(host.shape, dtype_name(host)).copy_(host)
 
 
 def reference_token(logits, sampling, generated, uniform, allowed):
@@ -84,8 +91,8 @@ def start(device):
 
 def sample(device, sampler, logits, batch, masks):
     plan = sampler.prepare(batch, arrays := HostArrays())
-    on_device = device.to_device(torch.tensor(logits))
-    return sampler.sample(on_device, plan, device.upload(arrays), masks)
+    on_device = to_device(device, torch.tensor(logits))
+    return to_tensors(sampler.sample(on_device, plan, device.upload(arrays), masks))
 
 
 @pytest.mark.parametrize("has_masks", [False, True])
@@ -134,11 +141,12 @@ def test_only_the_accepted_tokens_of_a_draft_are_counted(device, accepted):
 def test_scoring_a_prompt(device):
     logits, targets, request = random_logits(3, 0), [4, 300, 0], LOGPROBS[6]
     output = start(device).score(
-        device.to_device(torch.tensor(logits)),
-        device.to_device(torch.tensor(targets).int()),
+        to_device(device, torch.tensor(logits)),
+        to_device(device, torch.tensor(targets).int()),
         request.top_count,
-        device.to_device(torch.tensor(request.token_ids).int()),
+        to_device(device, torch.tensor(request.token_ids).int()),
     )
+    output = to_tensors(output)
     assert output.tokens.tolist() == [row.index(max(row)) for row in logits]
     for row, target in enumerate(targets):
         assert_logprobs(output.logprobs, row, logits[row], target, request)

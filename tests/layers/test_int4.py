@@ -14,7 +14,7 @@ from launcher.settings.fields import Settings
 from launcher.wiring import checkpoint_options
 from launcher.worker.verification.scan import scan
 from server.errors import LaunchError
-from server.platforms.cpu.device import CpuDevice
+from server.platforms.cpu.fallback import FallbackDevice
 from server.platforms.device import DeviceOptions
 from tests.simulator import CUDA, Simulator
 from tests.support import engine
@@ -83,7 +83,7 @@ def test_what_compressed_tensors_writes(tiny_folder, tmp_path, preset, weights):
 def test_experts_stay_4_bit_on_each_device(kind, tmp_path):
     model = quantized(sparse(), tmp_path, SCHEMES[kind])
     plan = engine.plan_for(tmp_path)
-    unbuilt = CpuDevice(DeviceOptions("native"), None, 1)
+    unbuilt = FallbackDevice(DeviceOptions("native"))
     for options in ({"mapped": True}, {}, {"on": unbuilt, "mapped": True}):
         loaded = engine.load(plan, **options)
         assert loaded.allocation.notes[0].startswith("INT4: 12 matrices stay 4-bit, 0 are")

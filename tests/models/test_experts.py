@@ -12,7 +12,7 @@ from launcher.checkpoint.resolve import resolve
 from launcher.settings.fields import Settings
 from launcher.wiring import checkpoint_options
 from server.errors import LaunchError
-from server.platforms.cpu.device import CpuDevice
+from server.platforms.cpu.fallback import FallbackDevice
 from server.platforms.cpu.stream import AddressTable
 from server.platforms.device import DeviceOptions
 from tests.simulator import CUDA, Simulator
@@ -66,7 +66,7 @@ def test_logprobs_copied_and_mapped(variant, fused, tmp_path):
 
 
 def test_torchs_operators_over_mapped_experts(model, tmp_path):
-    unbuilt = CpuDevice(DeviceOptions("native"), None, 1)
+    unbuilt = FallbackDevice(DeviceOptions("native"))
     plan = engine.plan_for(save(model, tmp_path))
     assert_matches(engine.load(plan, on=unbuilt, mapped=True), model)
 

@@ -16,6 +16,7 @@ from launcher.settings.fields import Settings
 from launcher.wiring import checkpoint_options
 from server.errors import LaunchError
 from server.platforms.cpu.device import CpuDevice
+from server.platforms.cpu.fallback import FallbackDevice
 from server.platforms.cpu.library import Library, usable_instruction_sets
 from server.platforms.device import DeviceOptions
 from tests.simulator import CUDA, Simulator
@@ -121,7 +122,7 @@ def test_every_set_of_kernels_computes_the_same(wide, dtype, kernels):
 
 
 def test_torchs_operators_take_and_resume_from_snapshots(model, folder):
-    unbuilt, text = CpuDevice(DeviceOptions("native"), None, 1), random_tokens(50)
+    unbuilt, text = FallbackDevice(DeviceOptions("native")), random_tokens(50)
     loaded = engine.load(engine.plan_for(folder), on=unbuilt)
     results, _ = generate_all(loaded, [[text[:30], text[40:]], [text]], chunked_prefill_size=23)
     assert results[-1][1][0].cached_tokens == 16

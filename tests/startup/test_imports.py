@@ -67,36 +67,10 @@ def test_no_heavy_module_is_on_the_way_to_the_first_token(tiny_folder):
         server.wait_ready().generate("Hello")
         modules = imported(server.log)
         assert "libtorch" not in Path(f"/proc/{server.process.pid}/maps").read_text()
-    assert {"torch._C", "fastapi"} <= modules
-    heavy = {
-        "torch._dynamo",
-        "torch._inductor",
-        "torch._decomp",
-        "torch._export",
-        "sympy",
-        "triton",
-    }
-    assert not modules & (NEVER | heavy)
+    assert {"server.platforms.cpu.kernels", "fastapi"} <= modules
+    assert not modules & (NEVER | {"torch", "numpy"})
     assert not [name for name in modules if re.search("qwen|fp8|int4|packed$", name)]
     of_adapters = r"(server|launcher)\.(?!settings).*(lora|adapters)"
     assert not [name for name in modules if re.match(of_adapters, name)]
     assert not modules & {"launcher.cluster.multi_node", "launcher.worker.nodes"}
     assert not [name for name in modules if re.match(r"(server|launcher)\..*(pooling|task$)", name)]
-
-
-def test_a_deferred_part_of_torch_works_when_it_is_wanted():
-    script = (
-        "from launcher.worker.lean_torch import import_torch; import_torch(); import torch;"
-        "import torch.optim.adam; print(torch.vmap(torch.neg)(torch.ones(1)), torch.optim.Adam)"
-    )
-    output = subprocess.check_output([sys.executable, "-c", script], text=True)
-    assert output == "tensor([-1.]) <class 'torch.optim.adam.Adam'>\n"
-
-
-def test_a_torch_that_cannot_be_trimmed_is_imported_whole(tiny_folder, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(
-        "from launcher.worker.lean_torch import DEFERRED; DEFERRED['torch.hub'] = ()"
-    )
-    result = run_command(tiny_folder, "--warm-cache", env={"PYTHONPATH": str(tmp_path)})
-    assert (result.returncode, "Ready in" in result.stderr) == (0, True)
-    assert re.search(r"WARNING .*All of torch .*Error", result.stderr)

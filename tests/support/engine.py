@@ -17,6 +17,7 @@ from server.engine.core import EngineCore
 from server.engine.inputs import build_forward_batch
 from server.engine.scheduler import Scheduler
 from server.platforms.device import DeviceOptions, open_device
+from tests.support.buffers import to_tensors
 from tests.support.devices import TorchDevice
 
 CONFIG = RankConfig(
@@ -82,7 +83,7 @@ def forward_batch(rows, runner=None):
 
 
 def run_eagerly(runner, batch):
-    return runner.run_eagerly(batch)
+    return to_tensors(runner.run_eagerly(batch))
 
 
 @torch.inference_mode()

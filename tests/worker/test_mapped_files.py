@@ -77,7 +77,7 @@ def test_files_that_are_not_mapped_take_no_address_space(tiny_folder):
     """A GPU's ranks map none, and `ulimit -v` or strict overcommit would count it."""
     huge = replace(engine.plan_for(tiny_folder).files[0], size=1 << 40)
     before = psutil.Process().memory_info().vms
-    mapped = mapped_files.MappedFiles((huge,), ())
+    mapped = mapped_files.MappedFiles((huge,), (), engine.cpu().ops)
     assert psutil.Process().memory_info().vms - before < huge.size
     assert mapped.nbytes == 0
 

@@ -11,6 +11,8 @@ from launcher.worker.weights import commit
 from launcher.worker.weights.readers import MappedReader
 from server.errors import LaunchError
 from tests.support import engine
+from tests.support.buffers import to_tensors
+from tests.support.devices import TorchDevice
 from tests.support.models import save_model, tiny_model
 
 pytestmark = pytest.mark.usefixtures("inference_mode")
@@ -25,7 +27,7 @@ def test_a_replaced_parameter(plan):
     loaded = engine.load(plan)
     layer = loaded.runner.model.layers[0]
     layer.mlp_norm = layer.mlp_norm._replace(
-        weight=layer.mlp_norm.weight.view(-1)
+        weight=layer.mlp_norm.weight[:]
     )  # the same memory, even
     with pytest.raises(
         LaunchError, match=r"layers\.0\.mlp_norm\.weight: .* replaced by another object"
@@ -49,7 +51,7 @@ def move_to_another_device(tensor):
     ],
 )
 def test_a_change_in_each_storage_property(plan, field, change):
-    loaded = engine.load(plan)
+    loaded = engine.load(plan, on=TorchDevice())  # the CPU's own buffers cannot change
     change(loaded.runner.model.layers[1].attention.o.weight.blocks[0])
     with pytest.raises(
         LaunchError, match=rf"layers\.1\.attention\.o\.weight.* its {field} went from"
@@ -65,7 +67,7 @@ def test_a_change_in_each_storage_property(plan, field, change):
     ],
 )
 def test_a_moved_buffer_or_kv_pool(plan, name, find):
-    loaded = engine.load(plan)
+    loaded = engine.load(plan, on=TorchDevice())
     tensor = find(loaded.runner)
     tensor.set_(tensor.clone())
     with pytest.raises(LaunchError, match=re.escape(name)):
@@ -89,7 +91,7 @@ def test_a_piece_corrupted_on_its_way(plan, monkeypatch, place):
     def fill(reader, piece, out):
         reader._fill(piece, out)
         if piece.source.name == "model.layers.0.mlp.up_proj.weight" and piece.rows[0] == 40:
-            out.view(-1)[place] += 1e-3
+            to_tensors(out).view(-1)[place] += 1e-3
 
     monkeypatch.setattr(commit, "TRANSFER_BYTES", 40 * 64 * 4)
     monkeypatch.setattr(MappedReader, "fill", fill)

@@ -153,7 +153,7 @@ class AdapterFolder:
                 f"{_CONFIG} gives {stored} the rank {rank}, but its matrices are {list(a.shape)} "
                 f"and {list(b.shape)}. The files are of different saves: copy the adapter again."
             )
-        return AdaptedModule(a.name, b.name, rank, self._config.scale(stored))
+        return AdaptedModule(a, b, rank, self._config.scale(stored))
 
     def _check_other_tensor(self, tensor: StoredTensor, head: Module | None) -> None:
         """Refuse a tensor that is not a LoRA matrix, except the frozen head that PEFT saves."""

@@ -9,8 +9,8 @@ from typing import Any
 from launcher.checkpoint.checkpoint import Checkpoint
 from launcher.checkpoint.plan import StoredTensor, WeightFile
 from launcher.tasks.progress import Progress
+from server.core.buffer import ITEMSIZE, row_major
 from server.errors import LaunchError
-from server.layers.parameters import ITEMSIZE, row_major
 
 _CHUNK_ELEMENTS = 4 << 20
 # Training may have rounded the head to bfloat16, or to float16's smallest step.

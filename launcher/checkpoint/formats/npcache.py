@@ -22,8 +22,8 @@ from launcher.checkpoint.plan import LocalFile, RemoteFile, StoredTensor, Weight
 from launcher.checkpoint.sources.cache_files import file_lock, write_atomically
 from launcher.checkpoint.sources.folder import stat_file
 from launcher.tasks.progress import Progress
+from server.core.buffer import ITEMSIZE, row_major
 from server.errors import LaunchError
-from server.layers.parameters import ITEMSIZE, row_major
 
 logger = logging.getLogger(__name__)
 

@@ -12,10 +12,12 @@ from torch.distributed import ProcessGroupGloo, TCPStore  # type: ignore[attr-de
 
 from launcher.ipc.messages import Join
 from launcher.ipc.network import address_towards, interface_of
-from server.platforms.collectives import TIMEOUT, TorchProcessGroup
+from server.core.device import ProcessGroup
+from server.platforms.collectives import TIMEOUT, DistributedGroup
 
 
-def join_group(group: TorchProcessGroup, task: Join, port: int) -> None:
+def join_group(group: ProcessGroup, task: Join, port: int) -> None:
+    assert isinstance(group, DistributedGroup)
     if group.backend == "gloo" and "GLOO_SOCKET_IFNAME" not in os.environ:
         group.backend = _gloo_at(address_towards(task.peer))
     elif group.backend == "nccl":

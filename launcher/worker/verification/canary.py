@@ -6,10 +6,9 @@ the identity check covers each address in a graph.
 """
 
 from collections.abc import Iterable
+from math import inf, nan
 
-import torch
-from torch import Tensor
-
+from server.core.buffer import Buffer, dtype_name
 from server.core.config import PAGE_SIZE
 from server.core.forward_batch import ForwardBatch
 from server.engine.batch import CANARY_PAGE, CANARY_STATE, Row, StateSlots
@@ -22,11 +21,11 @@ _COMPARED_LAYERS = 2  # the second one's keys and values depend on every kernel 
 
 class Canary:
     def __init__(self, runner: BaseRunner, tokens: int) -> None:
-        self._runner = runner
+        self._runner, self._ops = runner, runner.device.ops
         # Spread over the vocabulary, so that each rank's share of the embedding is read.
         vocab_size = runner.model.config.vocab_size
         self._prompt = [(2 * i + 1) * vocab_size // (2 * tokens) for i in range(tokens)]
-        self._logits: Tensor | None = None  # after each token
+        self._logits: Buffer | None = None  # after each token
         # The number of layers up to and including the first with a KV cache.
         self._depth = min(set(range(len(runner.caches))) - runner.recurrent_layers) + 1
 
@@ -41,9 +40,13 @@ class Canary:
 
     def run(self) -> bool:
         """Run the prompt eagerly, and return True if the logits are finite."""
-        logits = torch.cat([self._runner.run_eagerly(batch) for batch in self._eager_steps()])
-        self._logits = logits[-len(self._prompt) :]
-        return bool(logits.sum().isfinite())
+        outputs = [self._runner.run_eagerly(batch) for batch in self._eager_steps()]
+        decoded, tokens = outputs[-1], len(self._prompt)
+        logits = self._runner.device.zeros((tokens, decoded.shape[1]), dtype_name(decoded))
+        logits[: len(outputs[0])].copy_(outputs[0])
+        logits[-len(decoded) :].copy_(decoded)
+        self._logits = logits
+        return all(map(self._ops.is_finite, outputs))
 
     def check_graph(self, size: int) -> None:
         """Decode the prompt's tokens through a graph, last first, and compare with `run`.
@@ -56,9 +59,9 @@ class Canary:
         for stop in range(len(self._prompt), 0, -size):
             start = max(stop - size, 0)
             logits = graphs.run(self._decode(range(start, stop)), size)
-            is_finite = bool(logits.sum().isfinite())
-            agrees = _any_row_agrees(logits, expected[start:stop], graphs.tolerance)
-            logits.fill_(torch.nan)  # otherwise a graph that writes nothing could pass on these
+            is_finite = self._ops.is_finite(logits)
+            agrees = graphs.agrees(logits, expected[start:stop])
+            logits.fill_(nan)  # otherwise a graph that writes nothing could pass on these
             if not is_finite:
                 raise _failed(size, "logits that are not finite, as stale weights would")
             if agrees:
@@ -98,27 +101,27 @@ class OnePassCanary(Canary):
     def run(self) -> bool:
         graphs, self._logits = self.graphs, None
         assert graphs is not None
-        self._stored_kv().zero_()
+        self._stored_kv().fill_(0)
         logits = graphs.run(self._decode([0]), graphs.sizes[0])
-        low, high = torch.aminmax(logits)
-        logits.fill_(torch.nan)
-        return bool(-torch.inf < low < high < torch.inf) or super().run()
+        low, high = self._ops.value_range(logits)
+        logits.fill_(nan)
+        return -inf < low < high < inf or super().run()
 
     def check_graph(self, size: int) -> None:
         if self._logits is not None:
             super().check_graph(size)
             return
-        from_graph = self._stored_kv().clone()
-        self._stored_kv().zero_()
+        from_graph = self._ops.to_bytes(self._stored_kv())
+        self._stored_kv().fill_(0)
         self._runner.model(self._decode([0]), self._runner.caches[: self._compared])
-        if not torch.equal(self._stored_kv(), from_graph):
+        if self._ops.to_bytes(self._stored_kv()) != from_graph:
             raise _failed(size, "other keys and values than the model does")
 
     @property
     def _compared(self) -> int:
         return max(_COMPARED_LAYERS, self._depth)
 
-    def _stored_kv(self) -> Tensor:
+    def _stored_kv(self) -> Buffer:
         paged = set(range(self._compared)) - self._runner.recurrent_layers
         first_slot = CANARY_PAGE * PAGE_SIZE
         return self._runner.kv_pool[: len(paged), first_slot : first_slot + PAGE_SIZE]
@@ -126,15 +129,9 @@ class OnePassCanary(Canary):
 
 def choose_canary(runner: BaseRunner, tokens: int) -> Canary:
     graphs = runner.graphs
-    is_exact = graphs is not None and not graphs.tolerance and len(graphs.sizes) == 1
+    is_exact = graphs is not None and graphs.is_exact and len(graphs.sizes) == 1
     saves_time = tokens == 1 and len(runner.caches) > _COMPARED_LAYERS
     return (OnePassCanary if is_exact and saves_time else Canary)(runner, tokens)
-
-
-def _any_row_agrees(logits: Tensor, expected: Tensor, tolerance: float) -> bool:
-    if not tolerance:
-        return torch.equal(logits, expected)
-    return bool(((logits - expected).std(1) <= tolerance * expected.std(1)).any())
 
 
 def _failed(size: int, what: str) -> LaunchError:

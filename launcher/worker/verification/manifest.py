@@ -3,11 +3,9 @@
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping
 from itertools import accumulate, chain
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-import torch
-from torch import Tensor
-
+from server.core.buffer import Buffer, extent
 from server.engine.runner import ModelRunner
 from server.errors import LaunchError
 
@@ -16,8 +14,8 @@ class TensorIdentity(NamedTuple):
     data_pointer: int
     shape: tuple[int, ...]
     stride: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
+    dtype: object
+    device: object
     storage_offset: int
 
 
@@ -47,7 +45,7 @@ class Manifest:
         self._check_graphs(runner)
 
     def _check_graphs(self, runner: ModelRunner) -> None:
-        extents = sorted(_extent(identity) for _, identity in self._entries.values())
+        extents = sorted(_address_range(tensor) for tensor, _ in self._entries.values())
         starts = [start for start, _ in extents]
         reached = [0, *accumulate((stop for _, stop in extents), max)]
         captured = (r.graphs.captured.items() for r in runner.all_runners if r.graphs)
@@ -65,13 +63,13 @@ def _changed(name: str, how: str) -> LaunchError:
     )
 
 
-def _tensors(runner: ModelRunner) -> Iterator[tuple[str, Tensor]]:
+def _tensors(runner: ModelRunner) -> Iterator[tuple[str, Buffer]]:
     return _walk(runner, "", set())
 
 
-def _walk(item: object, path: str, seen: set[int]) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(item, Tensor):
-        yield path[1:], item
+def _walk(item: object, path: str, seen: set[int]) -> Iterator[tuple[str, Buffer]]:
+    if hasattr(item, "data_ptr"):
+        yield path[1:], cast(Buffer, item)
     elif id(item) not in seen:
         seen.add(id(item))
         for name, child in _children(item):
@@ -91,13 +89,13 @@ def _children(item: object) -> Iterator[tuple[object, object]]:
                 yield name, getattr(item, name, None)
 
 
-def _identity(tensor: Tensor) -> TensorIdentity:
+def _identity(tensor: Buffer) -> TensorIdentity:
     offset = int(tensor.storage_offset())
     return TensorIdentity(
         tensor.data_ptr(), tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device, offset
     )
 
 
-def _extent(tensor: TensorIdentity) -> tuple[int, int]:
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride, strict=True))
-    return tensor.data_pointer, tensor.data_pointer + (last + 1) * tensor.dtype.itemsize
+def _address_range(tensor: Buffer) -> tuple[int, int]:
+    start = tensor.data_ptr()
+    return start, start + extent(tensor.shape, tensor.stride()) * tensor.itemsize

@@ -3,12 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-import torch
-from torch import Tensor
-
 from launcher.worker.weights.commit import Transfer
-from launcher.worker.weights.readers import Reader, host_bytes
+from launcher.worker.weights.readers import Reader
 from launcher.worker.weights.storage import Storage
+from server.core.buffer import Buffer, dtype_name
 from server.errors import LaunchError
 
 _BUG = "This is a bug in launch-server; please report it."
@@ -39,10 +37,10 @@ def check_content(storage: Storage, written: Iterable[Transfer], reader: Reader)
     """
     for transfer in written:
         for sample in transfer.ends():
-            stored = storage.target(sample).cpu()
-            expected = torch.empty_like(stored)
+            stored = storage.target(sample)
+            expected = reader.ops.empty(stored.shape, dtype_name(stored))
             reader.fill(sample.piece, expected)
-            if host_bytes(stored).tobytes() != host_bytes(expected).tobytes():
+            if reader.ops.to_bytes(stored) != reader.ops.to_bytes(expected):
                 reader.files.check_unchanged()
                 raise LaunchError(
                     f"The content check failed for {transfer.parameter}: near row {sample.row} it "
@@ -51,21 +49,14 @@ def check_content(storage: Storage, written: Iterable[Transfer], reader: Reader)
                 )
 
 
-def check_finite(transfer: Transfer, values: Tensor, reader: Reader) -> None:
-    if not values.is_floating_point():
+def check_finite(transfer: Transfer, values: Buffer, reader: Reader) -> None:
+    if dtype_name(values) == "int32":
         _check_indices(transfer, values, reader)
-        return
-    if values.dtype == torch.float8_e4m3fn:  # its two NaNs are the largest signed and unsigned byte
-        signed, unsigned = values.view(torch.int8), values.view(torch.uint8)
-        finite = bool(signed.max() < 0x7F and unsigned.max() < 0xFF)
-    else:
-        # This is much faster than `isfinite`, and it propagates NaN.
-        finite = bool(torch.stack(torch.aminmax(values)).isfinite().all())
-    if not finite:
+    elif not reader.ops.is_finite(values):
         source = transfer.piece.source
         where = f" in {reader.files.files[source.file].path}" if source.file >= 0 else ""
         advice = "The"
-        if values.dtype == torch.float16 and source.dtype != "float16":
+        if dtype_name(values) == "float16" and source.dtype != "float16":
             advice = "If they only overflow float16, use --dtype bfloat16. Otherwise the"
         raise LaunchError(
             f"{source.name}{where} holds values that are not finite (NaN or infinity). "
@@ -73,10 +64,10 @@ def check_finite(transfer: Transfer, values: Tensor, reader: Reader) -> None:
         )
 
 
-def _check_indices(transfer: Transfer, values: Tensor, reader: Reader) -> None:
+def _check_indices(transfer: Transfer, values: Buffer, reader: Reader) -> None:
     """Check group indices. The kernels clamp them, so a bad one would silently change answers."""
     source, bound = transfer.piece.source, transfer.piece.bound
-    if bound and (values.min() < 0 or values.max() >= bound):
+    if bound and not all(0 <= index < bound for index in reader.ops.value_range(values)):
         raise LaunchError(
             f"{source.name} in {reader.files.files[source.file].path} names a group that does not "
             "exist. The checkpoint is damaged: download or export it again."

@@ -7,16 +7,14 @@ from collections import Counter, deque
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
 
-import torch
-from torch import Tensor
-
 from launcher.checkpoint.plan import StreamPlan, WeightFile
 from launcher.checkpoint.streaming.ranges import RangeIndex
 from launcher.checkpoint.streaming.tracker import RangeTracker
 from launcher.tasks.progress import CancelledWorkError
 from launcher.worker.weights.commit import Transfer, Work, commit_pool
 from launcher.worker.weights.open_files import OpenFiles
-from launcher.worker.weights.readers import Reader, torch_dtype
+from launcher.worker.weights.readers import Reader
+from server.core.buffer import Buffer, BufferOps
 from server.errors import LaunchError
 from server.layers.parameters import Parameter, Piece
 
@@ -31,13 +29,17 @@ class ArrivingReader(Reader):
     """
 
     def __init__(
-        self, files: tuple[WeightFile, ...], stream: StreamPlan, layout: Sequence[Parameter]
+        self,
+        files: tuple[WeightFile, ...],
+        stream: StreamPlan,
+        layout: Sequence[Parameter],
+        ops: BufferOps,
     ) -> None:
-        super().__init__(OpenFiles(files, stream.staging_paths))
-        self._plain = Reader(self.files)
-        self._dtypes = {parameter.name: torch_dtype(parameter.dtype) for parameter in layout}
+        super().__init__(OpenFiles(files, stream.staging_paths), ops)
+        self._plain = Reader(self.files, ops)
+        self._dtypes = {parameter.name: parameter.dtype for parameter in layout}
         self._index, self._count = RangeIndex(stream.ranges), len(stream.ranges)
-        self._samples: dict[Piece, Tensor] = {}
+        self._samples: dict[Piece, Buffer] = {}
         self._ended = threading.Event()  # set when the pass has finished or failed
         self._is_complete = False
         self._reader: int | None = None  # its index in the tracker; None if no range is dropped
@@ -52,7 +54,7 @@ class ArrivingReader(Reader):
         finally:
             os.close(descriptor)
 
-    def fill(self, piece: Piece, out: Tensor) -> None:
+    def fill(self, piece: Piece, out: Buffer) -> None:
         if self._is_complete:
             out.copy_(self._samples[piece])
         else:
@@ -65,7 +67,7 @@ class ArrivingReader(Reader):
         futures = deque[Future[None]]()
         users = Counter(index for ranges in needs.values() for index in ranges)
         self._release([index for index in range(self._count) if not users[index]])
-        with commit_pool(threads) as pool:
+        with commit_pool(threads, self.ops) as pool:
             try:
                 futures.extend(pool.submit(self._run, work, *need) for need in needs.items())
                 for transfer, ranges in needs.items():
@@ -84,10 +86,10 @@ class ArrivingReader(Reader):
 
     def _run(self, work: Work, transfer: Transfer, ranges: set[int]) -> None:
         self._wait_for(ranges, self._raise_if_ended)
-        with torch.inference_mode():
+        with self.ops.in_use():
             work(transfer)
             for _, _, piece in transfer.ends():
-                sample = torch.empty(piece.shape, dtype=self._dtypes[transfer.parameter])
+                sample = self.ops.empty(piece.shape, self._dtypes[transfer.parameter])
                 self._plain.fill(piece, sample)
                 self._samples[piece] = sample
 

@@ -5,11 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 from math import prod
 from typing import NamedTuple
 
-import torch
 from msgspec.structs import replace
 
+from server.core.buffer import ITEMSIZE, BufferOps
 from server.core.device import TRANSFER_BYTES
-from server.layers.parameters import ITEMSIZE, Parameter, Piece
+from server.layers.parameters import Parameter, Piece
 
 OnProgress = Callable[[int, int], None]  # takes the bytes done and the total
 _SAMPLE_ELEMENTS = 2048
@@ -55,6 +55,5 @@ def transfers(layout: Iterable[Parameter]) -> Iterator[Transfer]:
             row += whole.height
 
 
-def commit_pool(threads: int) -> ThreadPoolExecutor:
-    # Each thread would otherwise start an OpenMP team of its own.
-    return ThreadPoolExecutor(threads, "commit", torch.set_num_threads, (1,))
+def commit_pool(threads: int, ops: BufferOps) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(threads, "commit", ops.use_one_core)

@@ -6,12 +6,11 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import pairwise
 
-from torch import Tensor
-
 from launcher.checkpoint.plan import WeightFile
 from launcher.worker.weights.open_files import OpenFiles
-from launcher.worker.weights.readers import is_verbatim, torch_dtype
-from server.layers.parameters import ITEMSIZE, MATRICES, Parameter, Piece, Span
+from launcher.worker.weights.readers import is_verbatim
+from server.core.buffer import ITEMSIZE, Buffer, BufferOps
+from server.layers.parameters import MATRICES, Parameter, Piece, Span
 from server.platforms.host_memory import Region
 
 _COPY_BYTES = 32 << 20  # a multiple of the huge page
@@ -24,7 +23,10 @@ class MappedFiles:
     It holds zeros at first, the files' pages after `attach`, and private copies after `detach`.
     """
 
-    def __init__(self, files: tuple[WeightFile, ...], layout: Iterable[Parameter]) -> None:
+    def __init__(
+        self, files: tuple[WeightFile, ...], layout: Iterable[Parameter], ops: BufferOps
+    ) -> None:
+        self._ops = ops
         self._files: OpenFiles | None = None  # while any of their pages is mapped
         self._lock = threading.Lock()
         candidates = [parameter for parameter in layout if _is_mappable(parameter)]
@@ -84,9 +86,9 @@ class MappedFiles:
             self._files = None
             files.end_leases()
 
-    def _view(self, piece: Piece, dtype: str) -> Tensor:
+    def _view(self, piece: Piece, dtype: str) -> Buffer:
         start, _ = piece.source.byte_span(piece.rows)
-        return self._regions[piece.source.file].tensor(start, piece.shape, torch_dtype(dtype))
+        return self._ops.wrap(self._regions[piece.source.file].memory[start:], dtype, piece.shape)
 
 
 def _read_pages(files: OpenFiles, file: int, start: int, pages: memoryview) -> None:
@@ -99,8 +101,7 @@ def _read_pages(files: OpenFiles, file: int, start: int, pages: memoryview) -> N
 def _is_mappable(parameter: Parameter) -> bool:
     """Check that no piece needs converting. Only a matrix may be mapped in several blocks."""
     return (parameter.kind in MATRICES or len(parameter.pieces) == 1) and all(
-        is_verbatim(piece, torch_dtype(parameter.dtype))
-        and piece.source.offset % ITEMSIZE[parameter.dtype] == 0
+        is_verbatim(piece, parameter.dtype) and piece.source.offset % ITEMSIZE[parameter.dtype] == 0
         for piece in parameter.pieces
     )
 

@@ -4,10 +4,8 @@ from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
-from torch import Tensor
-
 from launcher.worker.weights.commit import Transfer
-from launcher.worker.weights.readers import torch_dtype
+from server.core.buffer import Buffer
 from server.core.device import Device
 from server.layers.parameters import MATRICES, Parameter
 
@@ -19,16 +17,16 @@ class Storage:
         self,
         layout: Sequence[Parameter],
         device: Device,
-        mapped: Mapping[str, list[Tensor]],
+        mapped: Mapping[str, list[Buffer]],
         offloaded: frozenset[str],
     ) -> None:
-        self.blocks: dict[str, list[Tensor]] = {}  # what commit writes
-        self.resident: dict[str, list[Tensor]] = {}  # what the model reads
-        self.offloaded: dict[str, Tensor] = {}
+        self.blocks: dict[str, list[Buffer]] = {}  # what commit writes
+        self.resident: dict[str, list[Buffer]] = {}  # what the model reads
+        self.offloaded: dict[str, Buffer] = {}
         self._first_rows: dict[str, list[int]] = {}  # of each block
-        buffers: dict[tuple[object, ...], Tensor] = {}
+        buffers: dict[tuple[object, ...], Buffer] = {}
         for parameter in layout:
-            name, shape, dtype = parameter.name, parameter.shape, torch_dtype(parameter.dtype)
+            name, shape, dtype = parameter.name, parameter.shape, parameter.dtype
             on_host = name in offloaded
             blocks = mapped.get(name) or [device.placeholder(shape, dtype, on_host=on_host)]
             self.blocks[name] = self.resident[name] = blocks
@@ -39,11 +37,11 @@ class Storage:
                     buffers[role] = device.placeholder(shape, dtype, on_host=False)
                 self.offloaded[name], self.resident[name] = blocks[0], [buffers[role]]
 
-    def target(self, transfer: Transfer) -> Tensor:
+    def target(self, transfer: Transfer) -> Buffer:
         first_rows = self._first_rows[transfer.parameter]
         index = bisect_right(first_rows, transfer.row) - 1
         row = transfer.row - first_rows[index]
-        return self.blocks[transfer.parameter][index].narrow(0, row, transfer.height)
+        return self.blocks[transfer.parameter][index][row : row + transfer.height]
 
 
 def choose_offloaded(layout: Sequence[Parameter], budget: int) -> frozenset[str]:

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
-from server.core.device import HostArrays, Tensor
+from server.core.buffer import Buffer
+from server.core.device import HostArrays
 from server.core.forward_batch import ForwardBatch
 from server.core.sampler import SamplerLimits, SamplerOutput
 from server.engine.batch import SchedulerOutput
@@ -22,14 +23,14 @@ class DraftRunner(BaseRunner):
     """Its KV pool has the same page numbers as the target model's, so they share a page table."""
 
     def __init__(
-        self, model: Decoder, kv_pool: Tensor, states: Mapping[int, Tensor], target: ModelRunner
+        self, model: Decoder, kv_pool: Buffer, states: Mapping[int, Buffer], target: ModelRunner
     ) -> None:
         super().__init__(model, kv_pool, states, target.device)
         self._table = target.table
         self._mtp_inputs = target.model.outputs  # the hidden states that an MTP layer reads
         self._sampler = target.device.sampler(SamplerLimits(model.config.vocab_size))
 
-    def run_eagerly(self, batch: ForwardBatch) -> Tensor:
+    def run_eagerly(self, batch: ForwardBatch) -> Buffer:
         """Return hidden states. Few rows need the head, which is most of an MTP layer's work."""
         return self.model(batch, self.caches)
 

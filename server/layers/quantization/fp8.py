@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from server.core.buffer import Buffer
 from server.errors import LaunchError
 from server.files import parse
 from server.layers.linear import LinearWeight
@@ -29,8 +30,6 @@ from server.layers.quantization.method import (
 from server.layers.quantization.packed import PackedMethod, keep_packed
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from server.core.device import Device
     from server.layers.weights import Weights
 
@@ -72,13 +71,12 @@ def read_config(method: str, content: dict[str, Any], path: Path) -> QuantConfig
 class Fp8Weight:
     """An FP8 matrix with float32 scales: one per row, or one per 128 by 128 block."""
 
-    def __init__(self, weight: Tensor, scale: Tensor, multiply: Callable[..., Tensor]) -> None:
+    def __init__(self, weight: Buffer, scale: Buffer, multiply: Callable[..., Buffer]) -> None:
         self.weight, self.scale = weight, scale
         self._multiply = multiply
 
-    def matmul(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        y = self._multiply(x, self.weight, self.scale)
-        return y if bias is None else y.add_(bias)
+    def matmul(self, x: Buffer, bias: Buffer | None) -> Buffer:
+        return self._multiply(x, self.weight, self.scale, bias)
 
 
 class Fp8Method(PackedMethod):

@@ -1,4 +1,4 @@
-"""The base class of the quantization methods, and their helpers. No method imports torch."""
+"""The base class of the quantization methods, and their helpers."""
 
 from __future__ import annotations
 

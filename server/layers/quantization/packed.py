@@ -7,17 +7,16 @@ Part `i` of a weight becomes the parameters `NAME.i` and `NAME.i.scales`, and so
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Generic, NamedTuple, Protocol
 
 from msgspec.structs import replace
 
+from server.core.buffer import B
 from server.core.kernels import Blocks, RoutedExperts, split_matrices
 from server.layers.parameters import MATRICES, WORD, Layout, Packing, Parameter, Piece, Source, Span
 from server.layers.quantization.method import QuantConfig, QuantMethod
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from server.core.config import ExpertsConfig
     from server.layers.linear import LinearWeight
     from server.layers.weights import Weights
@@ -35,21 +34,21 @@ _CPU_LANES = 16  # outputs that share a scale must fill whole vectors in the CPU
 _MAX_ACT_ORDER_GROUPS = 1024  # the CPU's kernels keep a table of the groups on the stack
 
 
-class PackedMatrix(NamedTuple):
+class PackedMatrix(NamedTuple, Generic[B]):
     packing: Packing
-    values: Tensor
-    scales: Tensor
-    zeros: Tensor | None = None
-    indices: Tensor | None = None
+    values: B
+    scales: B
+    zeros: B | None = None
+    indices: B | None = None
 
 
-class PackedStack(NamedTuple):
+class PackedStack(NamedTuple, Generic[B]):
     """Matrices with the same packing. Each role is one block, or one block per matrix."""
 
     packing: Packing
-    roles: Sequence[Blocks | None]
+    roles: Sequence[Blocks[B] | None]
 
-    def matrices(self, count: int) -> list[PackedMatrix]:
+    def matrices(self, count: int) -> list[PackedMatrix[B]]:
         values, scales, *others = (role and split_matrices(role, count) for role in self.roles)
         assert values and scales
         return [
@@ -58,16 +57,16 @@ class PackedStack(NamedTuple):
         ]
 
 
-class PackedKernels(Protocol):
+class PackedKernels(Protocol[B]):
     """The result of `Device.quantized_kernels("packed")`. These dequantize weights on the fly."""
 
     keeps_dense_fp8: bool  # if False, only FP8 experts stay packed
 
-    def weight(self, parts: Sequence[PackedMatrix]) -> LinearWeight: ...
+    def weight(self, parts: Sequence[PackedMatrix[B]]) -> LinearWeight[B]: ...
 
     def experts(
-        self, config: ExpertsConfig, gate_up: PackedStack, down: PackedStack
-    ) -> RoutedExperts: ...
+        self, config: ExpertsConfig, gate_up: PackedStack[B], down: PackedStack[B]
+    ) -> RoutedExperts[B]: ...
 
 
 class PackedMethod(QuantMethod):

@@ -9,9 +9,8 @@ PLATFORM = Platform(
     chunked_prefill_size=256,
     weights_on_host=True,
     cache_variables={},
-    # Torch's threads only sample. If they spun afterwards, they would compete with the kernels.
+    # If torch is imported, its threads must not spin: they would compete with the kernels.
     environment={"OMP_WAIT_POLICY": "passive"},
-    trims_torch=True,
     idle_settings=("base_gpu_id",),
     default_mode=("stream", "the CPU can serve from the mapped files"),
 )

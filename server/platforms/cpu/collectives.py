@@ -5,27 +5,27 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from server.platforms.collectives import TorchProcessGroup
+from server.core.buffer import Buffer
+from server.platforms.collectives import DistributedGroup
 from server.platforms.cpu.stream import Stream
+from server.platforms.torch_ops.buffers import as_tensor
 
 
-class StreamGroup(TorchProcessGroup):
+class StreamGroup(DistributedGroup):
     description = "those of the C kernels"
 
     def __init__(self, rank: int, size: int, stream: Stream) -> None:
         super().__init__(rank, size, torch.device("cpu"))
         self._stream = stream
 
-    def all_reduce(self, x: Tensor) -> Tensor:
-        if self.size > 1:
-            self._stream.on_host(partial(self._sum_in_rank_order, x), len(x), x)
+    def all_reduce(self, x: Buffer) -> Buffer:
+        self._stream.on_host(partial(self._sum_in_rank_order, as_tensor(x)), len(x), x)
         return x
 
-    def all_gather_columns(self, x: Tensor, total: int) -> Tensor:
-        if self.size == 1:
-            return x
+    def all_gather_columns(self, x: Buffer, total: int) -> Buffer:
         out = self._stream.empty(len(x), total)
-        self._stream.on_host(partial(self._gather_columns, x, out), len(x), x, out)
+        work = partial(self._gather_columns, as_tensor(x), as_tensor(out))
+        self._stream.on_host(work, len(x), x, out)
         return out
 
     def _sum_in_rank_order(self, x: Tensor, rows: int) -> None:
@@ -34,4 +34,4 @@ class StreamGroup(TorchProcessGroup):
         x[:rows] = sum(others, first)
 
     def _gather_columns(self, x: Tensor, out: Tensor, rows: int) -> None:
-        out[:rows].copy_(super().all_gather_columns(x[:rows], out.shape[1]))
+        out[:rows].copy_(self.concatenate_columns(x[:rows], out.shape[1]))

@@ -1,94 +1,114 @@
-"""The CPU's implementation of `Device`."""
+"""The CPU's implementation of `Device`. With one rank, it does not import torch."""
 
 import os
+from array import array
+from collections.abc import Sequence
+from itertools import accumulate
 from math import prod
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from server.core.device import KVBudget, KVBudgetRequest
+from server.core.buffer import Buffer, Shape, dtype_name
+from server.core.device import Device, HostArrays, KVBudget, KVBudgetRequest, ReadBack
 from server.core.kernels import Kernels, Recorder
 from server.core.sampler import Sampler, SamplerLimits
-from server.platforms.collectives import TorchProcessGroup
-from server.platforms.cpu.collectives import StreamGroup
-from server.platforms.cpu.fallback import FallbackKernels
+from server.platforms.cpu import memory
+from server.platforms.cpu.buffer import HostBuffer, HostOps, to_bytes
 from server.platforms.cpu.kernels import NativeKernels
 from server.platforms.cpu.library import Library, load_library
 from server.platforms.cpu.sampler import CpuSampler
 from server.platforms.cpu.stream import Stream
-from server.platforms.device import DeviceOptions, TorchBackedDevice, import_quantized_kernels
-from server.platforms.host_memory import Region
-
-# Cached prefixes eventually fill any pool, so the default pool holds only a few contexts.
-_DEFAULT_CONTEXTS = 4
-_MIN_MAPPED_BYTES = 1 << 16
+from server.platforms.device import DeviceOptions, SingleRank, import_optional
+from server.platforms.host_memory import release_host_memory
 
 
-def open_device(options: DeviceOptions) -> TorchBackedDevice:
-    return CpuDevice(options, load_library(), _thread_count())
+def open_device(options: DeviceOptions) -> Device:
+    if library := load_library():
+        return CpuDevice(options, library, _thread_count())
+    fallback: Device = import_optional("cpu_fallback")(options)
+    return fallback
 
 
 def _thread_count() -> int:
-    """Prefer OMP_NUM_THREADS: torch obeys MKL_NUM_THREADS too, and stops at the physical cores."""
-    value = os.environ.get("OMP_NUM_THREADS", "")
-    return int(value) if value.isdecimal() and int(value) else torch.get_num_threads()
+    """Read OMP_NUM_THREADS, which the front sets. Only the first of OpenMP's levels applies."""
+    value = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
+    return int(value) if value.isdecimal() and int(value) else len(os.sched_getaffinity(0))
 
 
-class CpuDevice(TorchBackedDevice):
+class _CopiedReadBack:
+    def __init__(self, tensors: Sequence[Buffer]) -> None:
+        typecodes = ["i" if dtype_name(tensor) == "int32" else "f" for tensor in tensors]
+        self._arrays = list(map(array, typecodes, map(to_bytes, tensors)))
+
+    def wait(self) -> "list[array[Any]]":
+        return self._arrays
+
+
+class CpuDevice(Device):
     canary_tokens = 1
     shares_cores = True
     is_asynchronous = False
 
-    def __init__(self, options: DeviceOptions, library: Library | None, threads: int) -> None:
-        super().__init__()
-        self.torch_device = torch.device("cpu")
+    def __init__(self, options: DeviceOptions, library: Library, threads: int) -> None:
         self._sdpa = options.attention_backend == "torch_native"
         self._dequantizes = options.dequantize
-        self._stream = Stream(library, threads) if library else None
-        if self._stream is not None:
-            self.group = StreamGroup(options.rank, options.tp_size, self._stream)
-            instruction_set = self._stream.library.instruction_set
-            self.notes.append(f"Kernels: {instruction_set}; threads: {threads}")
-        else:
-            self.group = TorchProcessGroup(options.rank, options.tp_size, self.torch_device)
-            self.warnings.append(
-                "The CPU kernels are not built, so the model runs on torch's operators, which are "
-                "several times slower. Install a C compiler, and then reinstall launch-server."
-            )
+        self._stream = stream = Stream(library, threads)
+        self.ops, self.group = HostOps(), SingleRank()
+        if options.tp_size > 1:
+            self.group = import_optional("cpu_collectives")(options.rank, options.tp_size, stream)
+        self.notes, self.warnings = [f"Kernels: {library.instruction_set}; threads: {threads}"], []
 
-    def kernels(self, dtype: torch.dtype) -> Kernels:
-        if self._stream is not None:
-            return NativeKernels(self._stream, dtype, sdpa=self._sdpa)
-        return FallbackKernels()
+    def kernels(self, dtype: str) -> Kernels:
+        return NativeKernels(self._stream, dtype, sdpa=self._sdpa)
 
     def quantized_kernels(self, method: str) -> Any:
         if self._dequantizes or method != "packed":
             return None
-        if self._stream is None:
-            return import_quantized_kernels("torch_packed")()
-        return import_quantized_kernels("native_packed")(self._stream)
+        return import_optional("native_packed")(self._stream)
 
     def recorder(self) -> Recorder | None:
         return None if self._sdpa else self._stream
 
-    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        if (size := prod(shape) * dtype.itemsize) < _MIN_MAPPED_BYTES:
-            return torch.zeros(shape, dtype=dtype)
-        return Region(size).tensor(0, shape, dtype)
-
-    def sampler(self, limits: SamplerLimits) -> Sampler:
-        return CpuSampler(self, limits)
+    def zeros(self, shape: Shape, dtype: str) -> Buffer:
+        return memory.zeros(self.ops, shape, dtype)
 
     def kv_budget(self, request: KVBudgetRequest) -> KVBudget:
-        free = request.host_free
-        budget: float = free - request.host_reserve - request.weights
-        if request.mem_fraction_static is not None:
-            budget = free * request.mem_fraction_static - request.weights
-        elif not request.has_explicit_size:
-            budget = min(budget / 2, _DEFAULT_CONTEXTS * request.context)
-        flag = "--mem-fraction-static"
-        if request.gpu_memory_utilization:
-            allowed = free * request.gpu_memory_utilization - request.host_reserve - request.weights
-            budget, flag = min(budget, allowed), "--gpu-memory-utilization"
-        return KVBudget(free, budget, f"Give the server more memory, or raise {flag}.")
+        return memory.kv_budget(request)
+
+    def sampler(self, limits: SamplerLimits) -> Sampler:
+        return CpuSampler(self, self._stream, limits.vocab_size)
+
+    def upload(self, arrays: HostArrays) -> dict[str, Buffer]:
+        groups = ("i", arrays.int32), ("d", arrays.float64)
+        return {
+            name: HostBuffer.from_array(array(typecode, values))
+            for typecode, group in groups
+            for name, values in group.items()
+        }
+
+    def read_back(self, tensors: Sequence[Buffer]) -> ReadBack:
+        return _CopiedReadBack(tensors)
+
+    def gather(self, source: Buffer, rows: Buffer) -> Buffer:
+        row_shape, size = source.shape[1:], source.itemsize
+        out = self._stream.empty(len(rows), *row_shape, dtype=dtype_name(source))
+        sizes = prod(row_shape) * size, source.stride()[0] * size
+        self._stream.launch("gather_rows", len(rows), out, source[0], rows, *sizes)
+        return out
+
+    def scatter(self, target: Buffer, indices: tuple[Buffer, ...], values: Buffer) -> None:
+        if dtype_name(target) == "int32":
+            columns = indices[1] if len(indices) > 1 else None
+            cells = indices[0], columns, target.stride()[0]
+            self._stream.launch("scatter_ints", len(values), target, *cells, values)
+        else:
+            (rows,) = indices
+            self.kernels("float32").scatter_rows(target, rows, values)
+
+    def sum_rows(self, x: Buffer, counts: list[int]) -> Buffer:
+        out = self._stream.empty(len(counts), width := x.shape[1])
+        offsets = HostBuffer.from_array(array("i", accumulate(counts, initial=0)))
+        self._stream.launch("sum_rows", len(counts), out, x, width, offsets)
+        return out
+
+    def release_memory(self) -> None:
+        release_host_memory()

@@ -4,64 +4,70 @@ Activations are float32. The only exception is a matmul's input, which is bfloat
 are bfloat16 and the CPU has AVX512-BF16.
 """
 
-import torch
-from torch import Tensor
+from array import array
 
+from server.core.buffer import Buffer
 from server.core.config import ExpertsConfig
 from server.core.forward_batch import ForwardBatch
 from server.core.kernels import AddLora, Blocks, HybridKernels, Kernels, Norm, PagedAttention, Rope
+from server.platforms.cpu.buffer import HostBuffer, HostOps, dtype_code
 from server.platforms.cpu.experts import NativeExperts
 from server.platforms.cpu.hybrid import NativeHybrid
-from server.platforms.cpu.stream import DTYPES, Argument, Stream
-from server.platforms.torch_ops.attention import SdpaAttention
+from server.platforms.cpu.stream import Argument, Stream
+from server.platforms.device import import_optional
 
 _MAX_BLOCKS = 4  # MAX_BLOCKS in matmul.h
 _PARTIALS = 16384  # one per head and 256 tokens; a step that needs more merges its splits serially
 
 
 class NativeKernels(Kernels):
-    def __init__(self, stream: Stream, dtype: torch.dtype, *, sdpa: bool = False) -> None:
+    def __init__(self, stream: Stream, dtype: str, *, sdpa: bool = False) -> None:
         """`dtype` is the weights' dtype. `sdpa` selects torch's attention, which has no graphs."""
         self._stream, self._sdpa = stream, sdpa
-        bf16_dot = dtype == torch.bfloat16 and stream.library.instruction_set == "avx512_bf16"
-        self._matmul_dtype = torch.bfloat16 if bf16_dot else torch.float32
+        bf16_dot = dtype == "bfloat16" and stream.library.instruction_set == "avx512_bf16"
+        self._matmul_dtype = "bfloat16" if bf16_dot else "float32"
 
-    def embedding(self, input_ids: Tensor, table: Tensor, vocab_start: int) -> Tensor:
+    def embedding(self, input_ids: Buffer, table: Buffer, vocab_start: int) -> Buffer:
         rows, (height, width) = len(input_ids), table.shape
         out, shard = self._stream.empty(rows, width), (vocab_start, height)
         self._stream.launch("embedding", rows, out, input_ids, *_typed(table), width, *shard)
         return out
 
-    def scatter_rows(self, table: Tensor, indices: Tensor, x: Tensor) -> None:
+    def scatter_rows(self, table: Buffer, indices: Buffer, x: Buffer) -> None:
         self._stream.launch("scatter_rows", len(x), *_typed(table), indices, *_typed(x), x.shape[1])
 
-    def add_rms_norm(self, x: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
+    def add_rms_norm(self, x: Buffer | None, residual: Buffer, norm: Norm) -> Buffer:
         rows, width = residual.shape
         out = self._stream.empty(rows, width, dtype=self._matmul_dtype)
         self._stream.launch("add_rms_norm", rows, *_typed(out), x, residual, width, *_norm(norm))
         return out
 
-    def matmul(self, x: Tensor, blocks: Blocks, bias: Tensor | None) -> Tensor:
+    def matmul(self, x: Buffer, blocks: Blocks, bias: Buffer | None) -> Buffer:
         rows, width = x.shape
-        assert len(blocks) <= _MAX_BLOCKS and x.dtype in (torch.float32, self._matmul_dtype)
+        assert len(blocks) <= _MAX_BLOCKS and x.dtype in ("float32", self._matmul_dtype)
         stack: list[Argument] = [None] * (2 * _MAX_BLOCKS)
         height = 0
         for index, block in enumerate(blocks):
             stack[2 * index : 2 * index + 2] = block, block.shape[0]
             height += block.shape[0]
-        out, dtype = self._stream.empty(rows, height), DTYPES[blocks[0].dtype]
+        out, dtype = self._stream.empty(rows, height), dtype_code(blocks[0])
         self._stream.launch("matmul", rows, out, *_typed(x), width, dtype, bias, *stack)
         return out
 
-    def silu_mul(self, gate_up: Tensor) -> Tensor:
+    def silu_mul(self, gate_up: Buffer) -> Buffer:
         rows, width = gate_up.shape[0], gate_up.shape[1] // 2
         out = self._stream.empty(rows, width, dtype=self._matmul_dtype)
         self._stream.launch("silu_mul", rows, *_typed(out), gate_up, width, 1)
         return out
 
+    def to_float32(self, x: Buffer) -> Buffer:
+        """Cast at once. Only a model without a head needs a cast, and it has no graphs."""
+        return x if x.dtype == "float32" else self._stream.empty(*x.shape).copy_(x)
+
     def attention(self, batch: ForwardBatch, rope: Rope, heads: int) -> PagedAttention:
         if self._sdpa:
-            return SdpaAttention(batch, rope, heads)
+            sdpa: PagedAttention = import_optional("cpu_sdpa")(batch, rope, heads)
+            return sdpa
         return NativeAttention(self._stream, batch, rope, heads, self._matmul_dtype)
 
     def experts(self, config: ExpertsConfig, gate_up: Blocks, down: Blocks) -> NativeExperts:
@@ -70,22 +76,22 @@ class NativeKernels(Kernels):
     def hybrid(self) -> HybridKernels:
         return NativeHybrid(self._stream, self._matmul_dtype)
 
-    def lora(self, adapter_slots: Tensor) -> AddLora:
+    def lora(self, adapter_slots: Buffer) -> AddLora:
         from server.platforms.cpu.lora import NativeLora
 
         return NativeLora(self._stream, adapter_slots)
 
-    def is_finite(self, matrix: Tensor) -> bool:
+    def is_finite(self, matrix: Buffer) -> bool:
         """Multiply by zeros, which gives NaN for a bad weight. No other scan is as fast."""
-        zeros = torch.zeros(1, matrix.shape[1], dtype=self._matmul_dtype)
-        return not self.matmul(zeros, [matrix], None).any()
+        zeros = HostBuffer.empty((1, matrix.shape[1]), self._matmul_dtype).fill_(0)
+        return HostOps().is_finite(self.matmul(zeros, [matrix], None))
 
 
 class NativeAttention:
     """Within a page, the cache has the layout of `csrc/cache.h`, not that of the tensor's shape."""
 
     def __init__(
-        self, stream: Stream, batch: ForwardBatch, rope: Rope, heads: int, dtype: torch.dtype
+        self, stream: Stream, batch: ForwardBatch, rope: Rope, heads: int, dtype: str
     ) -> None:
         self._stream, self._batch, self._heads, self._dtype = stream, batch, heads, dtype
         rows, pairs = len(batch.input_ids), len(rope.frequencies)
@@ -93,17 +99,17 @@ class NativeAttention:
         stream.launch(
             "rope_table", rows, self._cos_sin, batch.positions, rope.frequencies, pairs, rope.scale
         )
-        self._partials: Tensor | None = None
+        self._partials: Buffer | None = None
         self._seq_ids = None
         if batch.chunks:
             seq_ids = list(range(batch.num_decodes))
             for seq_id, chunk in enumerate(batch.chunks, batch.num_decodes):
                 seq_ids += [seq_id] * chunk.num_tokens
-            self._seq_ids = torch.tensor(seq_ids, dtype=torch.int32)
+            self._seq_ids = HostBuffer.from_array(array("i", seq_ids))
 
     def __call__(
-        self, qkv: Tensor, cache: Tensor, q_norm: Norm | None, k_norm: Norm | None, window: int = 0
-    ) -> Tensor:
+        self, qkv: Buffer, cache: Buffer, q_norm: Norm | None, k_norm: Norm | None, window: int = 0
+    ) -> Buffer:
         stream, batch, heads, rows = self._stream, self._batch, self._heads, qkv.shape[0]
         kv_heads, head_dim = cache.shape[1] // 2, cache.shape[2]
         paged, norms = (*_typed(cache), kv_heads, head_dim), (*_norm(q_norm), *_norm(k_norm))
@@ -119,8 +125,8 @@ class NativeAttention:
         return out
 
 
-def _typed(tensor: Tensor) -> tuple[Tensor, int]:
-    return tensor, DTYPES[tensor.dtype]
+def _typed(buffer: Buffer) -> tuple[Buffer, int]:
+    return buffer, dtype_code(buffer)
 
 
 def _norm(norm: Norm | None) -> tuple[Argument, ...]:

@@ -1,4 +1,4 @@
-"""Finds and loads the build of the C kernels that suits this CPU. Does not import torch."""
+"""Finds and loads the build of the C kernels that suits this CPU."""
 
 import ctypes
 import os
@@ -20,6 +20,8 @@ class Library:
         self.pool_close = ctypes.CFUNCTYPE(None, pointer)(("pool_close", self._dll))
         run = ctypes.CFUNCTYPE(None, pointer, pointer, i64, i64)
         self.pool_run = run(("pool_run", self._dll))
+        self.convert = ctypes.CFUNCTYPE(None, pointer, pointer)(("convert", self._dll))
+        self.value_range = ctypes.CFUNCTYPE(None, pointer, pointer)(("value_range", self._dll))
 
     def kernel(self, name: str, num_arguments: int) -> int:
         """Return a kernel's address, after checking that it takes `num_arguments` arguments."""

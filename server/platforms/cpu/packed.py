@@ -1,18 +1,18 @@
 """Matmuls by 4-bit and FP8 weights, implemented by `csrc/packed.c`."""
 
+from array import array
 from collections.abc import Sequence
+from itertools import chain
 from math import gcd
 
-import numpy as np
-import torch
-from torch import Tensor
-
+from server.core.buffer import Buffer
 from server.core.config import ExpertsConfig
 from server.core.kernels import RoutedExperts
 from server.layers.linear import LinearWeight
-from server.layers.quantization.packed import INPUT_MAJOR, PackedMatrix, PackedStack
+from server.layers.quantization.packed import INPUT_MAJOR, ROLES, PackedMatrix, PackedStack
+from server.platforms.cpu.buffer import dtype_code
 from server.platforms.cpu.experts import NativeExperts
-from server.platforms.cpu.stream import DTYPES, AddressTable, Argument, Stream
+from server.platforms.cpu.stream import AddressTable, Argument, Stream
 
 _LAYOUTS = ("awq", "gptq", "w4a16", "fp8")  # `enum layout`
 _MAX_K_BLOCK = 128
@@ -44,22 +44,24 @@ class _PackedTable(AddressTable):
         self.tensors = tuple(t for matrix in matrices for t in matrix[1:] if t is not None)
         assert all(tensor.is_contiguous() for tensor in self.tensors)
         self._k_block = min(map(_k_block, matrices))
-        fields = [_struct_fields(matrix, self._k_block) for matrix in matrices]
-        self._table = np.array(fields, np.int64)
+        structs = [_struct_fields(matrix, self._k_block) for matrix in matrices]
+        self._struct_size = len(structs[0])
+        self._table = array("q", chain.from_iterable(structs)).tobytes()
         self._uses_digits = matrices[0].packing.layout != "fp8" and matrices[0].indices is None
         self.count, self.height = len(matrices), matrices[0].packing.height
 
     def addresses(self) -> list[int]:
-        return [address for address in self._table[:, :4].ravel().tolist() if address]
+        fields = super().addresses()
+        return [at for role in range(len(ROLES)) for at in fields[role :: self._struct_size] if at]
 
-    def inputs(self, stream: Stream, x: Tensor, rows: int) -> tuple[Argument, ...]:
+    def inputs(self, stream: Stream, x: Buffer, rows: int) -> tuple[Argument, ...]:
         """Return the arguments `x, x_dtype, x_digits`. With VNNI, first quantize x to digits."""
         if not self._uses_digits or stream.library.instruction_set != "avx512_bf16":
-            return x, DTYPES[x.dtype], 0
-        dtype, width, k_block = DTYPES[x.dtype], x.shape[1], self._k_block
-        digits = 3 if x.dtype == torch.float32 else 2
+            return x, dtype_code(x), 0
+        dtype, width, k_block = dtype_code(x), x.shape[1], self._k_block
+        digits = 3 if x.dtype == "float32" else 2
         block_bytes = digits * k_block + _BLOCK_SCALE_BYTES
-        out = stream.empty(len(x), width // k_block, block_bytes, dtype=torch.int8)
+        out = stream.empty(len(x), width // k_block, block_bytes, dtype="int8")
         stream.launch("split_digits", rows, out, x, dtype, width, k_block, digits, len(x) // rows)
         return out, dtype, digits
 
@@ -70,13 +72,13 @@ class _NativePackedWeight:
         self._height = sum(part.packing.height for part in parts)
         self._k_splits = -(-parts[0].packing.width // _k_split(parts[0]))
 
-    def matmul(self, x: Tensor, bias: Tensor | None) -> Tensor:
+    def matmul(self, x: Buffer, bias: Buffer | None) -> Buffer:
         stream, rows, count = self._stream, len(x), self.parts.count
         y, partials = stream.empty(rows, self._height), None
         if self._k_splits > 1:  # also for a large batch, because its graph serves small ones too
             padded = self._height + count * _MAX_TILE
             partials = stream.empty(self._k_splits * min(rows, _FEW_ROWS), padded)
-        typed_bias = (None, None) if bias is None else (bias, DTYPES[bias.dtype])
+        typed_bias = (None, None) if bias is None else (bias, dtype_code(bias))
         inputs = self.parts.inputs(stream, x, rows)
         arguments = y, *inputs, self.parts, count, *typed_bias, partials
         stream.launch("packed_matmul", rows, *arguments)
@@ -93,7 +95,7 @@ class _NativePackedExperts(NativeExperts):
         self.gate_up = _PackedTable(gate_up.matrices(2 * config.count))
         self.down = _PackedTable(down.matrices(config.count))
 
-    def _multiply(self, routing: tuple[Argument, ...], x: Tensor, table: AddressTable) -> Tensor:
+    def _multiply(self, routing: tuple[Argument, ...], x: Buffer, table: AddressTable) -> Buffer:
         assert isinstance(table, _PackedTable)
         parts, rows = table.count // self._config.count, len(x) // self._config.top_k
         out = self._stream.empty(len(x), parts * table.height)
@@ -117,7 +119,7 @@ def _struct_fields(matrix: PackedMatrix, k_block: int) -> list[int]:
     groups = scales.shape[0 if packing.layout in INPUT_MAJOR else 1]
     return [
         *(0 if tensor is None else tensor.data_ptr() for tensor in matrix[1:]),
-        *(_LAYOUTS.index(packing.layout), packing.height, packing.width, DTYPES[scales.dtype]),
+        *(_LAYOUTS.index(packing.layout), packing.height, packing.width, dtype_code(scales)),
         *(groups, packing.group_size, packing.skip, packing.block_height, packing.zero_bias),
         *(k_block, _k_split(matrix)),
     ]

@@ -3,41 +3,38 @@
 import mmap
 import struct
 import weakref
+from array import array
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from math import prod
 
-import numpy as np
-import torch
-from torch import Tensor
-
+from server.core.buffer import ITEMSIZE, Buffer, Shape
 from server.core.kernels import Graph
 from server.errors import LaunchError
+from server.platforms.cpu.buffer import HostBuffer, address_of, to_bytes
 from server.platforms.cpu.library import Library
 
-DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # `enum dtype`
 _CALL_BYTES = 8 * 24  # sizeof(struct call)
 
 
 class AddressTable:
-    """An array of tensor addresses for a kernel. It is backed by `bytes`, so it is immutable."""
+    """An array of buffer addresses for a kernel. It is backed by `bytes`, so it is immutable."""
 
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
+    def __init__(self, tensors: Sequence[Buffer]) -> None:
         assert all(tensor.is_contiguous() for tensor in tensors)
         self.tensors = tuple(tensors)
-        packed = struct.pack(f"{len(tensors)}q", *(tensor.data_ptr() for tensor in tensors))
-        self._table = np.frombuffer(packed, np.int64)
+        self._table = array("q", [tensor.data_ptr() for tensor in tensors]).tobytes()
 
     def addresses(self) -> list[int]:
-        addresses: list[int] = self._table.tolist()
-        return addresses
+        return array("q", self._table).tolist()
 
-    def data_ptr(self) -> int:
-        return self._table.ctypes.data
+    @cached_property
+    def address(self) -> int:
+        return address_of(self._table)
 
 
-Argument = Tensor | AddressTable | int | float | None
+Argument = Buffer | AddressTable | int | float | None
 HostWork = Callable[[int], object]  # takes the number of rows in use
 
 
@@ -45,7 +42,7 @@ class Stream:
     """A pool of kernel threads, and the CPU's `Recorder`. Inside `record`, no launch runs."""
 
     pads = False
-    tolerance = 0.0
+    is_exact = True
 
     def __init__(self, library: Library, threads: int) -> None:
         self.library = library
@@ -56,9 +53,9 @@ class Stream:
         self._kernels: dict[str, int] = {}
         self._recording: _Recording | None = None
 
-    def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    def empty(self, *shape: int, dtype: str = "float32") -> Buffer:
         if self._recording is None:
-            return torch.empty(shape, dtype=dtype)
+            return HostBuffer.empty(shape, dtype)
         return self._recording.empty(shape, dtype)
 
     def launch(self, kernel: str, rows: int, *arguments: Argument) -> None:
@@ -71,14 +68,14 @@ class Stream:
         else:
             self._recording.add(call, arguments)
 
-    def on_host(self, work: HostWork, rows: int, *tensors: Tensor) -> None:
+    def on_host(self, work: HostWork, rows: int, *tensors: Buffer) -> None:
         """Run or record Python work that uses `tensors`, such as a collective."""
         if self._recording is None:
             work(rows)
         else:
             self._recording.add(work, tensors)
 
-    def record(self, step: Callable[[], Tensor]) -> Graph:
+    def record(self, step: Callable[[], Buffer]) -> Graph:
         """Record `step` without reading any weight. The graph serves any smaller batch too."""
         self._recording = recording = _Recording()
         try:
@@ -87,7 +84,10 @@ class Stream:
             self._recording = None
         return Graph(partial(self._replay, recording, output), frozenset(recording.addresses))
 
-    def _replay(self, recording: "_Recording", output: Tensor, rows: int) -> Tensor:
+    def agrees(self, logits: Buffer, expected: Buffer) -> bool:
+        return to_bytes(logits) == to_bytes(expected)
+
+    def _replay(self, recording: "_Recording", output: Buffer, rows: int) -> Buffer:
         for segment in recording.segments:
             if isinstance(segment, bytes):
                 self._run(segment, rows)
@@ -109,19 +109,19 @@ class _Recording:
         self._blocks: dict[int, mmap.mmap] = {}  # by address
         self._free: defaultdict[int, list[mmap.mmap]] = defaultdict(list)  # by size
 
-    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        size = prod(shape) * dtype.itemsize
+    def empty(self, shape: Shape, dtype: str) -> Buffer:
+        size = prod(shape) * ITEMSIZE[dtype]
         free = self._free[size]
         block = free.pop() if free else mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-        view = memoryview(block)  # lives as long as any tensor uses the storage
+        view = memoryview(block)  # lives as long as any buffer uses the block
         weakref.finalize(view, free.append, block).atexit = False
-        tensor = torch.frombuffer(view, dtype=dtype).view(shape)
-        self._blocks[tensor.data_ptr()] = block
-        return tensor
+        buffer = HostBuffer.wrap(view, dtype, shape)
+        self._blocks[buffer.data_ptr()] = block
+        return buffer
 
     def add(self, work: bytes | HostWork, arguments: tuple[Argument, ...]) -> None:
         for argument in arguments:
-            if isinstance(argument, Tensor) and argument.data_ptr() not in self._blocks:
+            if isinstance(argument, HostBuffer) and argument.data_ptr() not in self._blocks:
                 self.addresses.add(argument.data_ptr())
             elif isinstance(argument, AddressTable):
                 self._tables.append(argument)
@@ -138,7 +138,9 @@ def _pack_call(kernel: int, arguments: tuple[Argument, ...]) -> bytes:
         layout += "d" if isinstance(argument, float) else "q"
         if argument is None or isinstance(argument, int | float):
             values.append(argument or 0)
+        elif isinstance(argument, AddressTable):
+            values.append(argument.address)
         else:
-            assert isinstance(argument, AddressTable) or argument.is_contiguous()
+            assert argument.is_contiguous()
             values.append(argument.data_ptr())
     return struct.pack(layout, *values).ljust(_CALL_BYTES, b"\0")

@@ -13,7 +13,6 @@ PLATFORM = Platform(
     weights_on_host=False,
     cache_variables={"TRITON_CACHE_DIR": "triton", "CUDA_CACHE_PATH": "cuda"},
     environment={},
-    trims_torch=False,  # the trimmed import has not been tried on a GPU
     idle_settings=(),
     default_mode=("overlap", "stream has not been measured on CUDA"),
 )

@@ -9,19 +9,16 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
+from server.core.buffer import Shape
 from server.core.config import PAGE_SIZE
 from server.core.device import KVBudget, KVBudgetRequest, ReadBack, WeightUploader
 from server.core.kernels import Kernels, Recorder
-from server.platforms.collectives import TorchProcessGroup
 from server.platforms.cuda import internals, requirements
 from server.platforms.cuda.graphs import CudaRecorder
 from server.platforms.cuda.uploader import PinnedRing
-from server.platforms.device import (
-    DeviceOptions,
-    TorchBackedDevice,
-    TorchReadBack,
-    import_quantized_kernels,
-)
+from server.platforms.device import DeviceOptions, import_optional
+from server.platforms.torch_ops.buffers import torch_dtype
+from server.platforms.torch_ops.device import TorchBackedDevice, TorchReadBack
 from server.platforms.torch_ops.kernels import TorchKernels
 
 _DEFAULT_FRACTION = 0.85
@@ -62,17 +59,16 @@ class CudaDevice(TorchBackedDevice):
     shares_cores = False
     is_asynchronous = True
 
-    def __init__(self, options: DeviceOptions, gpu: torch.device, kernels: Kernels) -> None:
-        super().__init__()
-        self.torch_device, self._kernels = gpu, kernels
-        self.group = TorchProcessGroup(options.rank, options.tp_size, self.torch_device)
+    def __init__(self, options: DeviceOptions, gpu: torch.device, kernels: Kernels[Tensor]) -> None:
+        super().__init__(options, gpu)
+        self._kernels = kernels
         self._triton = options.attention_backend == "triton"
         self._dequantizes = options.dequantize
         # Reused, because torch cycles through 32 streams and would in time give out one twice.
         self._capture_streams: list[torch.cuda.Stream] = []
         self._recorders: WeakSet[CudaRecorder] = WeakSet()
 
-    def kernels(self, dtype: torch.dtype) -> Kernels:
+    def kernels(self, dtype: str) -> Kernels[Tensor]:
         return self._kernels
 
     def quantized_kernels(self, method: str) -> Any:
@@ -80,19 +76,19 @@ class CudaDevice(TorchBackedDevice):
             return None
         if method == "fp8":
             return self._fp8_kernels
-        return import_quantized_kernels("triton_packed" if self._triton else "torch_packed")()
+        return import_optional("triton_packed" if self._triton else "torch_packed")()
 
     @cached_property
     def _fp8_kernels(self) -> Any:
         """Shared by all of the rank's models, since it caches the shapes that it has probed."""
-        fp8 = import_quantized_kernels("cuda_fp8")
+        fp8 = import_optional("cuda_fp8")
         if torch.cuda.get_device_capability(self.torch_device) < fp8.MIN_CAPABILITY:
             return None
         if not self._triton:
             return fp8.Fp8Kernels(self.torch_device, fp8.quantize_in_torch)
-        return fp8.Fp8Kernels(self.torch_device, import_quantized_kernels("triton_quantize_fp8"))
+        return fp8.Fp8Kernels(self.torch_device, import_optional("triton_quantize_fp8"))
 
-    def recorder(self) -> Recorder | None:
+    def recorder(self) -> Recorder[Tensor] | None:
         if not self._triton:
             return None
         taken = [recorder.stream for recorder in self._recorders]
@@ -103,15 +99,15 @@ class CudaDevice(TorchBackedDevice):
         self._recorders.add(recorder)
         return recorder
 
-    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return torch.zeros(shape, dtype=dtype, device=self.torch_device)
+    def zeros(self, shape: Shape, dtype: str) -> Tensor:
+        return torch.zeros(shape, dtype=torch_dtype(dtype), device=self.torch_device)
 
-    def placeholder(self, shape: tuple[int, ...], dtype: torch.dtype, *, on_host: bool) -> Tensor:
+    def placeholder(self, shape: Shape, dtype: str, *, on_host: bool) -> Tensor:
         """Fill with NaN, so that a graph that reads an unwritten weight fails the canary."""
         device = None if on_host else self.torch_device
-        tensor = torch.empty(shape, dtype=dtype, device=device, pin_memory=on_host)
+        tensor = torch.empty(shape, dtype=torch_dtype(dtype), device=device, pin_memory=on_host)
         # All ones is NaN in each floating type. Integers may be used as indices, so they are zero.
-        tensor.view(-1).view(torch.uint8).fill_(0xFF if dtype.is_floating_point else 0)
+        tensor.view(-1).view(torch.uint8).fill_(0xFF if tensor.is_floating_point() else 0)
         return tensor
 
     @cached_property
@@ -133,7 +129,7 @@ class CudaDevice(TorchBackedDevice):
     def _upload_stream(self) -> torch.cuda.Stream:
         return torch.cuda.Stream(self.torch_device)
 
-    def uploader(self, threads: int) -> WeightUploader:
+    def uploader(self, threads: int) -> WeightUploader[Tensor]:
         ring = PinnedRing(threads + 2, self.torch_device, self._upload_stream)
         self.synchronize()  # the placeholders must be filled before another stream writes weights
         return ring

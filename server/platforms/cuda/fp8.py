@@ -43,9 +43,14 @@ class Fp8Kernels:
             self._supported[key] = self._probe(scaling, height, width, dtype)
         return self._supported[key]
 
-    def matmul(self, x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
-        if (y := self._scaled_matmul(x, weight, scale)) is not None:
-            return y
+    def matmul(
+        self, x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None = None
+    ) -> Tensor:
+        if (y := self._scaled_matmul(x, weight, scale)) is None:
+            y = self._dequantized_matmul(x, weight, scale)
+        return y if bias is None else y.add_(bias)
+
+    def _dequantized_matmul(self, x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
         # The probe cannot try every row count, and a slow step is better than a crash.
         if not self._has_warned:
             self._has_warned = True

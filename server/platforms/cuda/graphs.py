@@ -20,7 +20,8 @@ class CudaRecorder:
     """
 
     pads = True
-    tolerance = 0.5  # NCCL and cuBLAS may sum in another order; see docs/internals/gpu.md
+    is_exact = False  # NCCL and cuBLAS may sum in another order; see docs/internals/gpu.md
+    tolerance = 0.5  # the noise allowed in a graph's logits, relative to their spread
 
     def __init__(self, stream: torch.cuda.Stream) -> None:
         """No other live recorder may use `stream`."""
@@ -29,7 +30,7 @@ class CudaRecorder:
         # By width and dtype. The first graph of a model or of its draft is the largest.
         self._outputs: dict[tuple[int, torch.dtype], Tensor] = {}
 
-    def record(self, step: Callable[[], Tensor]) -> Graph:
+    def record(self, step: Callable[[], Tensor]) -> Graph[Tensor]:
         graph = torch.cuda.CUDAGraph()
         self.stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self.stream):
@@ -49,6 +50,10 @@ class CudaRecorder:
                 graph.capture_end()
 
         return Graph(partial(_replay, graph, output), frozenset(tracer.addresses))
+
+    def agrees(self, logits: Tensor, expected: Tensor) -> bool:
+        """Accept any one close row: noise moves a few rows far, but a fault moves them all."""
+        return bool(((logits - expected).std(1) <= self.tolerance * expected.std(1)).any())
 
 
 def _replay(graph: "torch.cuda.CUDAGraph", output: Tensor, rows: int) -> Tensor:

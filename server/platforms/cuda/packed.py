@@ -15,18 +15,18 @@ from server.platforms.cuda.kernels.packed import packed_expert_matmul, packed_ma
 class TritonPackedKernels:
     keeps_dense_fp8 = False  # cuBLAS multiplies those, in 8 or 16 bits
 
-    def weight(self, parts: Sequence[PackedMatrix]) -> LinearWeight:
+    def weight(self, parts: Sequence[PackedMatrix[Tensor]]) -> LinearWeight[Tensor]:
         return _TritonPackedWeight(parts)
 
     def experts(
-        self, config: ExpertsConfig, gate_up: PackedStack, down: PackedStack
-    ) -> RoutedExperts:
+        self, config: ExpertsConfig, gate_up: PackedStack[Tensor], down: PackedStack[Tensor]
+    ) -> RoutedExperts[Tensor]:
         stacks = _PackedExpertWeight(gate_up, parts=2), _PackedExpertWeight(down, parts=1)
         return TritonExperts(config, *stacks)
 
 
 class _TritonPackedWeight:
-    def __init__(self, parts: Sequence[PackedMatrix]) -> None:
+    def __init__(self, parts: Sequence[PackedMatrix[Tensor]]) -> None:
         self.parts = list(parts)
         self._heights = [part.packing.height for part in parts]
 
@@ -38,7 +38,7 @@ class _TritonPackedWeight:
 
 
 class _PackedExpertWeight:
-    def __init__(self, stack: PackedStack, parts: int) -> None:
+    def __init__(self, stack: PackedStack[Tensor], parts: int) -> None:
         (self.stack,), self._parts = stack.matrices(1), parts
 
     def matmul(self, x: Tensor, routing: Routing) -> Tensor:

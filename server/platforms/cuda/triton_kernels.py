@@ -10,6 +10,7 @@ from server.core.forward_batch import ForwardBatch
 from server.core.kernels import AddLora, Blocks, HybridKernels, Norm, Rope, RoutedExperts
 from server.platforms.cuda.kernels import fused
 from server.platforms.cuda.kernels.attention import decode_attention, prefill_attention
+from server.platforms.torch_ops.attention import rope_cos_sin
 from server.platforms.torch_ops.kernels import TorchKernels
 
 
@@ -17,27 +18,31 @@ class TritonKernels(TorchKernels):
     def __init__(self, capability: tuple[int, int]) -> None:
         self._capability = capability
 
-    def add_rms_norm(self, x: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
+    def add_rms_norm(self, x: Tensor | None, residual: Tensor, norm: Norm[Tensor]) -> Tensor:
         # For the first layer, adding zeros is cheaper than compiling a second kernel.
         return fused.add_rms_norm(torch.zeros_like(residual) if x is None else x, residual, *norm)
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         return fused.silu_mul(gate_up)
 
-    def attention(self, batch: ForwardBatch, rope: Rope, heads: int) -> "TritonAttention":
+    def attention(
+        self, batch: ForwardBatch[Tensor], rope: Rope[Tensor], heads: int
+    ) -> "TritonAttention":
         return TritonAttention(batch, rope, heads, self._capability)
 
-    def hybrid(self) -> HybridKernels:
+    def hybrid(self) -> HybridKernels[Tensor]:
         from server.platforms.cuda.kernels.delta_net import TritonHybrid
 
         return TritonHybrid()
 
-    def lora(self, adapter_slots: Tensor) -> AddLora:
+    def lora(self, adapter_slots: Tensor) -> AddLora[Tensor]:
         from server.platforms.cuda.kernels.lora import add_lora
 
         return partial(add_lora, adapter_slots)
 
-    def experts(self, config: ExpertsConfig, gate_up: Blocks, down: Blocks) -> RoutedExperts:
+    def experts(
+        self, config: ExpertsConfig, gate_up: Blocks[Tensor], down: Blocks[Tensor]
+    ) -> RoutedExperts[Tensor]:
         from server.platforms.cuda.kernels.experts import ExpertWeight, TritonExperts
 
         stacks = (stack.unflatten(0, (config.count, -1)) for (stack,) in (gate_up, down))
@@ -46,15 +51,24 @@ class TritonKernels(TorchKernels):
 
 class TritonAttention:
     def __init__(
-        self, batch: ForwardBatch, rope: Rope, heads: int, capability: tuple[int, int]
+        self,
+        batch: ForwardBatch[Tensor],
+        rope: Rope[Tensor],
+        heads: int,
+        capability: tuple[int, int],
     ) -> None:
         self._batch, self._heads, self._capability = batch, heads, capability
-        self._cos, self._sin = rope.cos_sin(batch.positions)
+        self._cos, self._sin = rope_cos_sin(rope, batch.positions)
         if batch.chunks:
             self._max_query_len = max(chunk.num_tokens for chunk in batch.chunks)
 
     def __call__(
-        self, qkv: Tensor, cache: Tensor, q_norm: Norm | None, k_norm: Norm | None, window: int = 0
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        q_norm: Norm[Tensor] | None,
+        k_norm: Norm[Tensor] | None,
+        window: int = 0,
     ) -> Tensor:
         batch, heads = self._batch, self._heads
         qkv = qkv.view(len(qkv), -1, cache.shape[2])

@@ -9,7 +9,7 @@ from torch import Tensor
 from server.core.device import TRANSFER_BYTES, WeightUploader
 
 
-class PinnedRing(WeightUploader):
+class PinnedRing(WeightUploader[Tensor]):
     """Allocates its buffers up front, since pinning memory during a capture would stall."""
 
     def __init__(self, size: int, device: torch.device, stream: torch.cuda.Stream) -> None:

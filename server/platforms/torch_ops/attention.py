@@ -18,7 +18,7 @@ GATHERED_TOKENS = 16384
 MASK_ELEMENTS = 1 << 25
 
 
-def rms_norm(x: Tensor, norm: Norm) -> Tensor:
+def rms_norm(x: Tensor, norm: Norm[Tensor]) -> Tensor:
     # On the CPU, `torch.rms_norm` runs a dozen operators, and their overhead dominates decode.
     l2 = torch.linalg.vector_norm(x, 2, -1, True, dtype=torch.float32)
     mean_square = torch.addcmul(l2.new_full((), norm.eps), l2, l2, value=1 / x.shape[-1])
@@ -27,11 +27,16 @@ def rms_norm(x: Tensor, norm: Norm) -> Tensor:
     return (x * mean_square.rsqrt_()).to(x.dtype).mul_(norm.weight)
 
 
+def rope_cos_sin(rope: Rope[Tensor], positions: Tensor) -> tuple[Tensor, Tensor]:
+    angles = positions[:, None] * rope.frequencies
+    return angles.cos() * rope.scale, angles.sin() * rope.scale
+
+
 class SdpaAttention:
-    def __init__(self, batch: ForwardBatch, rope: Rope, heads: int) -> None:
+    def __init__(self, batch: ForwardBatch[Tensor], rope: Rope[Tensor], heads: int) -> None:
         self._heads = heads
         self._slot_mapping = batch.slot_mapping.long()
-        cos, sin = rope.cos_sin(batch.positions)
+        cos, sin = rope_cos_sin(rope, batch.positions)
         self._cos = torch.cat((cos, cos), 1)[:, None]
         self._sin = torch.cat((-sin, sin), 1)[:, None]
         table = batch.page_table
@@ -49,7 +54,12 @@ class SdpaAttention:
         ]
 
     def __call__(
-        self, qkv: Tensor, cache: Tensor, q_norm: Norm | None, k_norm: Norm | None, window: int = 0
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        q_norm: Norm[Tensor] | None,
+        k_norm: Norm[Tensor] | None,
+        window: int = 0,
     ) -> Tensor:
         _, cache_heads, head_dim = cache.shape
         qkv = qkv.view(len(qkv), -1, head_dim)

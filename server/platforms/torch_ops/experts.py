@@ -8,7 +8,13 @@ from server.core.kernels import Blocks, Kernels, split_matrices
 
 
 class TorchExperts:
-    def __init__(self, kernels: Kernels, config: ExpertsConfig, gate_up: Blocks, down: Blocks):
+    def __init__(
+        self,
+        kernels: Kernels[Tensor],
+        config: ExpertsConfig,
+        gate_up: Blocks[Tensor],
+        down: Blocks[Tensor],
+    ):
         self._kernels, self._config = kernels, config
         self.gate_up = split_matrices(gate_up, 2 * config.count)
         self.down = split_matrices(down, config.count)

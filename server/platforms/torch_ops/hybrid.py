@@ -22,7 +22,12 @@ class TorchHybrid:
         return x.mul_(_nan_if_infinite(gates).sigmoid_())
 
     def delta_rule(
-        self, weights: DeltaWeights, qkvz: Tensor, ba: Tensor, states: Tensor, batch: ForwardBatch
+        self,
+        weights: DeltaWeights[Tensor],
+        qkvz: Tensor,
+        ba: Tensor,
+        states: Tensor,
+        batch: ForwardBatch[Tensor],
     ) -> Tensor:
         assert batch.state_indices is not None
         (reads, writes), num_decodes = batch.state_indices, batch.num_decodes
@@ -68,7 +73,9 @@ def _unpack(config: DeltaNetConfig, qkvz: Tensor, ba: Tensor) -> tuple[Tensor, .
     return torch.cat((q, k, v), 1), z, b, a
 
 
-def _step(weights: DeltaWeights, state: Tensor, qkv: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
+def _step(
+    weights: DeltaWeights[Tensor], state: Tensor, qkv: Tensor, decay: Tensor, beta: Tensor
+) -> Tensor:
     """Advance each sequence's `state` by one token, in place, and return the outputs."""
     config, conv = weights.config, weights.conv
     matrices, history = state.split_with_sizes(state_sizes(config), 1)

@@ -21,7 +21,7 @@ from server.platforms.torch_ops.experts import TorchExperts
 from server.platforms.torch_ops.hybrid import TorchHybrid
 
 
-class TorchKernels(Kernels):
+class TorchKernels(Kernels[Tensor]):
     def embedding(self, input_ids: Tensor, table: Tensor, vocab_start: int) -> Tensor:
         rows = input_ids - vocab_start
         clamped = rows.clamp(0, len(table) - 1)
@@ -30,10 +30,10 @@ class TorchKernels(Kernels):
     def scatter_rows(self, table: Tensor, indices: Tensor, x: Tensor) -> None:
         table.index_copy_(0, indices.long(), x.to(table.dtype))
 
-    def add_rms_norm(self, x: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
+    def add_rms_norm(self, x: Tensor | None, residual: Tensor, norm: Norm[Tensor]) -> Tensor:
         return rms_norm(residual if x is None else residual.add_(x), norm)
 
-    def matmul(self, x: Tensor, blocks: Blocks, bias: Tensor | None) -> Tensor:
+    def matmul(self, x: Tensor, blocks: Blocks[Tensor], bias: Tensor | None) -> Tensor:
         (weight,) = blocks  # only mapped files give several blocks
         return linear(x, weight, bias)
 
@@ -41,16 +41,23 @@ class TorchKernels(Kernels):
         gate, up = gate_up.chunk(2, 1)
         return silu(gate).mul_(up)
 
-    def attention(self, batch: ForwardBatch, rope: Rope, heads: int) -> PagedAttention:
+    def to_float32(self, x: Tensor) -> Tensor:
+        return x.float()
+
+    def attention(
+        self, batch: ForwardBatch[Tensor], rope: Rope[Tensor], heads: int
+    ) -> PagedAttention[Tensor]:
         return SdpaAttention(batch, rope, heads)
 
-    def experts(self, config: ExpertsConfig, gate_up: Blocks, down: Blocks) -> RoutedExperts:
+    def experts(
+        self, config: ExpertsConfig, gate_up: Blocks[Tensor], down: Blocks[Tensor]
+    ) -> RoutedExperts[Tensor]:
         return TorchExperts(self, config, gate_up, down)
 
-    def hybrid(self) -> HybridKernels:
+    def hybrid(self) -> HybridKernels[Tensor]:
         return TorchHybrid()
 
-    def lora(self, adapter_slots: Tensor) -> AddLora:
+    def lora(self, adapter_slots: Tensor) -> AddLora[Tensor]:
         from server.platforms.torch_ops.lora import TorchLora
 
         return TorchLora(adapter_slots)

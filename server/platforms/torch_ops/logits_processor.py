@@ -7,21 +7,30 @@ longest list, not the size of the vocabulary.
 
 from array import array
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from server.core.device import Device, HostArrays
-from server.core.sampler import NewRequest, SamplerLimits, SamplingBatch
+from server.core.device import HostArrays
+from server.core.sampler import (
+    GENERATED,
+    IN_PROMPT,
+    IS_STOP,
+    NewRequest,
+    SamplerLimits,
+    SamplingBatch,
+    token_list,
+)
+
+if TYPE_CHECKING:
+    from server.platforms.torch_ops.device import TorchBackedDevice
 
 _BANNED = -1e20  # above `MASKED`, so that a grammar that allows only a stop token can still end
 
 # An entry of a list is three words: a token, its state, and the bits of its float32 bias.
 _UNUSED = -1  # the token of every entry past the end of a list
-# A state is a sum of these, with `_GENERATED` once for each time that the token was generated.
-_IS_STOP, _IN_PROMPT, _GENERATED = 1, 2, 4
 
 
 class ProcessorPlan(NamedTuple):
@@ -40,7 +49,7 @@ class TokenLists(NamedTuple):
 
 
 class LogitsProcessor:
-    def __init__(self, device: Device, limits: SamplerLimits) -> None:
+    def __init__(self, device: "TorchBackedDevice", limits: SamplerLimits) -> None:
         self._table = device.int_zeros(*limits.state_shape)
         self._vocab_size = limits.vocab_size
         # The rest is on the host, by request index.
@@ -51,21 +60,13 @@ class LogitsProcessor:
         self._num_entries = np.zeros(len(self._table), np.int64)
 
     def add_request(self, request: NewRequest) -> None:
-        sampling, history, index = request.sampling, request.history, request.index
-        biases = dict(sampling.logit_bias)
-        states = dict.fromkeys([0, *biases], 0)  # with token 0, so that no list is empty
-        states |= dict.fromkeys(history[: request.prompt_length], _IN_PROMPT)
-        for token in history[request.prompt_length :]:
-            states[token] = states.get(token, 0) + _GENERATED
+        sampling, index = request.sampling, request.index
         self._min_seq_lens.pop(index, None)
         if sampling.min_new_tokens:
             self._min_seq_lens[index] = request.prompt_length + sampling.min_new_tokens
-            for token in sampling.stop_token_ids:
-                if token < self._vocab_size:
-                    states[token] = states.get(token, 0) | _IS_STOP
-        bias_bits = array("i", array("f", [biases.get(token, 0) for token in states]).tobytes())
-        self._new_lists[index] = [*states, *states.values(), *bias_bits]
-        self._num_entries[index] = len(states)
+        tokens, states, biases = token_list(request, self._vocab_size)
+        self._new_lists[index] = [*tokens, *states, *biases]
+        self._num_entries[index] = len(tokens)
         additive = sampling.presence_penalty, sampling.frequency_penalty
         self._penalties[index] = sampling.repetition_penalty, *additive
 
@@ -76,7 +77,7 @@ class LogitsProcessor:
         indices, banned_states = [batch.request_indices[row] for row in rows], [0] * len(rows)
         for number, index in enumerate(indices) if self._min_seq_lens else ():
             if batch.seq_lens[rows[number]] < self._min_seq_lens.get(index, 0):
-                banned_states[number] = _IS_STOP
+                banned_states[number] = IS_STOP
         selected = np.array(indices)
         np.add.at(self._num_entries, selected, 1)  # for the token that each row samples
         arrays.int32["processed"] = rows + indices + banned_states
@@ -104,9 +105,9 @@ class LogitsProcessor:
         tokens = torch.where(is_unused, tokens[:, :1], tokens)
         values = logits[rows, tokens]
         penalized = torch.where(values > 0, values / repetition, values * repetition)
-        values = torch.where(states >= _IN_PROMPT, penalized, values)
-        values -= presence * (states >= _GENERATED)
-        values -= frequency * (states // _GENERATED)
+        values = torch.where(states >= IN_PROMPT, penalized, values)
+        values -= presence * (states >= GENERATED)
+        values -= frequency * (states // GENERATED)
         values += biases.view(torch.float32)
         values.nan_to_num_()  # an extreme penalty may have overflowed
         values.masked_fill_((states & banned_states).bool(), _BANNED)
@@ -122,7 +123,7 @@ class LogitsProcessor:
             entry = _find_entry(lists.entries[:, 0], lists.is_unused, sampled)
             tokens, states, _ = table.unbind(1)
             tokens[lists.request_indices, entry] = sampled
-            states[lists.request_indices, entry] += _GENERATED
+            states[lists.request_indices, entry] += GENERATED
             return
         # Each row has counted in its own copy. Keep the copy of each request's last accepted row.
         _count_in_copies(lists.entries, sampled)
@@ -164,4 +165,4 @@ def _count_in_copies(entries: Tensor, sampled: Tensor) -> None:
     tokens, states, _ = entries.unbind(1)
     entry, is_token = _find_entry(tokens, tokens == _UNUSED, sampled), sampled != _UNUSED
     tokens.scatter_(1, entry, torch.where(is_token, sampled, tokens.gather(1, entry)))
-    states.scatter_add_(1, entry, is_token.int() * _GENERATED)
+    states.scatter_add_(1, entry, is_token.int() * GENERATED)

@@ -12,7 +12,7 @@ class TorchLora:
         in_use = set(adapter_slots.tolist()) - {0}
         self._rows = {slot: (adapter_slots == slot).nonzero()[:, 0] for slot in in_use}
 
-    def __call__(self, x: Tensor, y: Tensor, weights: LoraWeights) -> None:
+    def __call__(self, x: Tensor, y: Tensor, weights: LoraWeights[Tensor]) -> None:
         ranks = weights.ranks.tolist()
         for slot, rows in self._rows.items():
             inputs = x.index_select(0, rows)

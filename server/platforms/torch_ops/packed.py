@@ -14,7 +14,7 @@ from server.platforms.torch_ops.experts import TorchExperts
 from server.platforms.torch_ops.kernels import TorchKernels
 
 
-def dequantize(matrix: PackedMatrix) -> Tensor:
+def dequantize(matrix: PackedMatrix[Tensor]) -> Tensor:
     """Return the matrix as float32 [outputs, inputs]."""
     packing, values, scales, zeros, indices = matrix
     if packing.layout in INPUT_MAJOR:
@@ -50,17 +50,17 @@ class TorchPackedKernels:
 
     keeps_dense_fp8 = False
 
-    def weight(self, parts: Sequence[PackedMatrix]) -> LinearWeight:
+    def weight(self, parts: Sequence[PackedMatrix[Tensor]]) -> LinearWeight[Tensor]:
         return _TorchPackedWeight(parts)
 
     def experts(
-        self, config: ExpertsConfig, gate_up: PackedStack, down: PackedStack
-    ) -> RoutedExperts:
+        self, config: ExpertsConfig, gate_up: PackedStack[Tensor], down: PackedStack[Tensor]
+    ) -> RoutedExperts[Tensor]:
         return _TorchPackedExperts(config, gate_up, down)
 
 
 class _TorchPackedWeight:
-    def __init__(self, parts: Sequence[PackedMatrix]) -> None:
+    def __init__(self, parts: Sequence[PackedMatrix[Tensor]]) -> None:
         self.parts = list(parts)
 
     def matmul(self, x: Tensor, bias: Tensor | None) -> Tensor:
@@ -69,7 +69,9 @@ class _TorchPackedWeight:
 
 
 class _TorchPackedExperts(TorchExperts):
-    def __init__(self, config: ExpertsConfig, gate_up: PackedStack, down: PackedStack) -> None:
+    def __init__(
+        self, config: ExpertsConfig, gate_up: PackedStack[Tensor], down: PackedStack[Tensor]
+    ) -> None:
         self._kernels, self._config = TorchKernels(), config
         halves = gate_up.matrices(2 * config.count)
         self.gate_ups = [_TorchPackedWeight(halves[i : i + 2]) for i in range(0, len(halves), 2)]

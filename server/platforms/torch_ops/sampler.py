@@ -1,15 +1,15 @@
-"""The `Sampler` in torch operators. CUDA uses it as it is, and the CPU replaces two methods."""
+"""The `Sampler` in torch operators. No method reads a value back from the device."""
 
 from array import array
 from collections import defaultdict
 from collections.abc import Mapping
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
-from server.core.device import Device, HostArrays
+from server.core.device import HostArrays
 from server.core.protocol import Sampling
 from server.core.sampler import (
     LogprobTensors,
@@ -17,14 +17,17 @@ from server.core.sampler import (
     SamplerLimits,
     SamplerOutput,
     SamplingBatch,
+    is_greedy,
     needs_logits_processor,
+    prepare_logprobs,
 )
 from server.platforms.torch_ops.logits_processor import LogitsProcessor, ProcessorPlan
 
+if TYPE_CHECKING:
+    from server.platforms.torch_ops.device import TorchBackedDevice
+
 MASKED = -1e30  # below any logit, yet a row of them has a finite sum, so a NaN still shows
-_GREEDY_TEMPERATURE = 1e-5
 _ROWS_AT_ONCE = 64  # a row of a large vocabulary takes several MB of scratch memory
-_LIKELY_NUCLEUS = 256  # top-p seldom keeps more tokens than this
 # The CPU's `exp` is 20 times slower where it underflows, as it would for every masked token. So
 # exponents are clamped, and a weight below the minimum counts as zero.
 _MIN_EXPONENT, _MIN_WEIGHT = -80, 1e-34
@@ -61,7 +64,7 @@ class _SamplingPlan(NamedTuple):
 
 
 class TorchSampler:
-    def __init__(self, device: Device, limits: SamplerLimits) -> None:
+    def __init__(self, device: "TorchBackedDevice", limits: SamplerLimits) -> None:
         self._device, self._vocab_size = device, limits.vocab_size
         self._processor = LogitsProcessor(device, limits)
         self._requests: dict[int, _RequestSettings] = {}  # by request index
@@ -84,16 +87,10 @@ class TorchSampler:
             if group.method is not _Method.GREEDY:
                 arrays.float64[f"uniforms.{number}"] = [batch.uniforms[row] for row in group.rows]
                 arrays.float64[f"settings.{number}"] = group.settings
-        processor, top_count = None, 0
+        processor = None
         if self._processed_rows:
             processor = self._processor.prepare(batch, self._processed_rows, arrays)
-        if requests := batch.logprobs.values():
-            arrays.int32["logprob_rows"] = list(batch.logprobs)
-            top_count = max(request.top_count for request in requests)
-            if width := max(len(request.token_ids) for request in requests):
-                padded = [(*request.token_ids, *[0] * width)[:width] for request in requests]
-                arrays.int32["logprob_token_ids"] = [token for row in padded for token in row]
-        return _SamplingPlan(self._groups, processor, top_count)
+        return _SamplingPlan(self._groups, processor, prepare_logprobs(batch, arrays))
 
     def sample(
         self,
@@ -101,7 +98,7 @@ class TorchSampler:
         plan: _SamplingPlan,
         tensors: Mapping[str, Tensor],
         masks: Mapping[int, bytes],
-    ) -> SamplerOutput:
+    ) -> SamplerOutput[Tensor]:
         if (rows := tensors.get("logprob_rows")) is None:
             return SamplerOutput(self._sample_tokens(logits, plan, tensors, masks), None)
         logprobs = logits.index_select(0, rows).log_softmax(1)  # before the logits are overwritten
@@ -112,7 +109,7 @@ class TorchSampler:
 
     def score(
         self, logits: Tensor, targets: Tensor, top_count: int, token_ids: Tensor | None
-    ) -> SamplerOutput:
+    ) -> SamplerOutput[Tensor]:
         logprobs = _gather(logits.log_softmax(1), targets, top_count, token_ids)
         return SamplerOutput(self.argmax(logits), logprobs)
 
@@ -176,7 +173,7 @@ class TorchSampler:
         if group.method is _Method.TOP_K:
             cutoff = cutoff.maximum(_top_k_cutoff(weights, top_k.long(), top_p, group.max_top_k))
         elif group.method is _Method.TOP_P:
-            cutoff = cutoff.maximum(_top_p_cutoff(weights, top_p, self._device.is_asynchronous))
+            cutoff = cutoff.maximum(_top_p_cutoff(weights, top_p))
         return weights.masked_fill_(weights < cutoff, 0)
 
     def _group_rows(self, request_indices: list[int]) -> None:
@@ -198,7 +195,7 @@ class TorchSampler:
 def _settings(sampling: Sampling, vocab_size: int) -> _RequestSettings:
     top_k = sampling.top_k if 0 < sampling.top_k < vocab_size else vocab_size
     is_processed = needs_logits_processor(sampling)
-    if sampling.temperature < _GREEDY_TEMPERATURE or top_k == 1:
+    if is_greedy(sampling):
         method = _Method.GREEDY if is_processed else _Method.ARGMAX
     elif top_k < vocab_size:
         method = _Method.TOP_K
@@ -210,7 +207,7 @@ def _settings(sampling: Sampling, vocab_size: int) -> _RequestSettings:
 
 def _gather(
     logprobs: Tensor, tokens: Tensor, top_count: int, token_ids: Tensor | None
-) -> LogprobTensors:
+) -> LogprobTensors[Tensor]:
     """Select the log-probabilities to report. `token_ids` has a row for each row, or one in all."""
     top = logprobs.topk(min(top_count, logprobs.shape[1]))
     chosen = logprobs.gather(1, tokens.long().clamp(min=0)[:, None])  # a failed row's token is -1
@@ -236,21 +233,10 @@ def _top_k_cutoff(weights: Tensor, top_k: Tensor, top_p: Tensor, max_top_k: int)
     return best.gather(1, below_mass.minimum(last))
 
 
-def _top_p_cutoff(weights: Tensor, top_p: Tensor, is_asynchronous: bool) -> Tensor:
-    """Find the smallest weight that each row keeps.
-
-    The search starts with the most likely tokens, and reads the result to see if it must widen. An
-    asynchronous device would stall on that read, so it sorts whole rows.
-    """
+def _top_p_cutoff(weights: Tensor, top_p: Tensor) -> Tensor:
+    """Find the smallest weight that each row keeps."""
     vocab_size = weights.shape[1]
     # In float64, because torch sums a single row in another order than a row of a batch.
     mass = top_p * weights.sum(1, keepdim=True, dtype=torch.float64).float()
-    width = vocab_size if is_asynchronous else _LIKELY_NUCLEUS
-    while width < vocab_size:
-        best = weights.topk(width).values
-        below_mass = (best.cumsum(1) < mass).sum(1, keepdim=True)
-        if int(below_mass.max()) < width:
-            return best.gather(1, below_mass)
-        width *= 16
     best = weights.sort(descending=True).values
     return best.gather(1, torch.searchsorted(best.cumsum(1), mass).clamp_(max=vocab_size - 1))

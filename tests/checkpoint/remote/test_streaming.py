@@ -6,7 +6,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 import pytest
-import torch
 
 from launcher.checkpoint.streaming.ranges import merge_spans, sort_by_use, split_spans, taper
 from launcher.tasks.progress import CancelledWorkError, Progress
@@ -14,8 +13,11 @@ from launcher.worker.weights.arriving import ArrivingReader
 from launcher.worker.weights.commit import transfers
 from launcher.worker.weights.open_files import OpenFiles
 from launcher.worker.weights.readers import Reader
+from server.platforms.cpu.buffer import HostOps
 from tests.support.process import wait_for
 from tests.support.remote import WEIGHTS, fetched_bytes
+
+OPS = HostOps()
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -57,17 +59,17 @@ def run(bucket, folder, resolve, small_chunks):
 
 
 def test_two_ranks_read_through_a_window_smaller_than_a_range(run, bucket, folder, resolve):
-    plan, local = run.snapshot.weights.plan, Reader(OpenFiles(resolve(folder).weights.files))
+    plan, local = run.snapshot.weights.plan, Reader(OpenFiles(resolve(folder).weights.files), OPS)
     held = []
 
     def read(layout):
-        reader = ArrivingReader(plan.files, run.downloader.plan, layout)
+        reader = ArrivingReader(plan.files, run.downloader.plan, layout, OPS)
 
         def compare(transfer):
-            ours, theirs = (torch.empty(transfer.piece.shape) for _ in range(2))
+            ours, theirs = (OPS.empty(transfer.piece.shape, "float32") for _ in range(2))
             reader.fill(transfer.piece, ours)
             local.fill(transfer.piece, theirs)
-            assert torch.equal(ours, theirs)
+            assert OPS.to_bytes(ours) == OPS.to_bytes(theirs)
             held.append(run.held())
 
         return len(list(reader.for_each(compare, list(transfers(layout)), 2, lambda: None)))
@@ -88,6 +90,6 @@ def test_a_rank_that_waits_can_be_cancelled(run):
         raise CancelledWorkError
 
     plan = run.snapshot.weights.plan
-    reader = ArrivingReader(plan.files, run.downloader.plan, plan.ranks[0])
+    reader = ArrivingReader(plan.files, run.downloader.plan, plan.ranks[0], OPS)
     with pytest.raises(CancelledWorkError):
         list(reader.for_each(print, list(transfers(plan.ranks[0])), 2, cancel))

@@ -10,9 +10,9 @@ from server.core.config import ExpertsConfig
 from server.core.kernels import Norm, Rope
 from server.engine.batch import Row
 from server.platforms.cpu import library
-from server.platforms.cpu.kernels import NativeKernels
+from server.platforms.torch_ops.attention import rope_cos_sin
 from tests.support.adapters import adapted, random_slots
-from tests.support.cpu_kernels import KERNELS_FOLDER, unaligned
+from tests.support.cpu_kernels import KERNELS_FOLDER, native_kernels, unaligned
 from tests.support.engine import forward_batch
 from tests.support.experts import mixture
 
@@ -28,7 +28,7 @@ def dtype(request):
 
 @pytest.fixture
 def kernels(streams, dtype):
-    return NativeKernels(streams[3], dtype)
+    return native_kernels(streams[3], dtype)
 
 
 def randn(*shape, dtype=torch.float32):
@@ -65,7 +65,7 @@ def test_matmul(kernels, dtype, rows, width, heights):
 
 @pytest.mark.parametrize("width", [100, 4133])
 def test_a_matmuls_row_has_the_same_bits_in_any_batch_on_any_threads(streams, dtype, width):
-    alone, together = (NativeKernels(stream, dtype) for stream in streams.values())
+    alone, together = (native_kernels(stream, dtype) for stream in streams.values())
     x, weight = matmul_input(alone, 23, width), randn(83, width, dtype=dtype)
     expected = torch.cat([alone.matmul(row[None], [weight], None) for row in x])
     assert_close(expected / width, F.linear(x.double(), weight.double()) / width)
@@ -135,7 +135,7 @@ class Experts:
 def test_experts_and_that_a_row_has_the_same_bits_alone(
     streams, dtype, count, top_k, hidden, width, shared
 ):
-    alone, together = (NativeKernels(stream, dtype) for stream in streams.values())
+    alone, together = (native_kernels(stream, dtype) for stream in streams.values())
     experts, rows = Experts(dtype, count, top_k, hidden, width, shared), 23
     x, logits = matmul_input(alone, rows, hidden), randn(rows, count + shared)
     inputs = x, logits, randn(rows, hidden) if shared else None
@@ -182,7 +182,7 @@ class Sequences:
 
     def expected(self, index):
         q, k, v = self.qkv[index].double().split([self.heads, self.kv_heads, self.kv_heads], 1)
-        cos, sin = (each[:, None] for each in self.rope.cos_sin(torch.arange(len(q))))
+        cos, sin = (each[:, None] for each in rope_cos_sin(self.rope, torch.arange(len(q))))
 
         def turned(x, norm):
             low, high = rms_norm(x, norm).chunk(2, -1)
@@ -222,7 +222,7 @@ def test_attention(kernels, dtype, heads, kv_heads, head_dim, normed, window):
 def test_attention_has_the_same_bits_however_a_prompt_is_cut_and_on_any_threads(
     streams, dtype, window
 ):
-    alone, together = (NativeKernels(stream, dtype) for stream in streams.values())
+    alone, together = (native_kernels(stream, dtype) for stream in streams.values())
     data = Sequences([560, 40], 6, 2, 24, dtype, window=window)
     whole = data.step(alone, (0, 0, 560))
     data.cache.fill_(torch.nan)

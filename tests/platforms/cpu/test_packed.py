@@ -6,9 +6,8 @@ import torch
 from server.core.config import ExpertsConfig
 from server.layers.parameters import Packing
 from server.layers.quantization.packed import PackedMatrix
-from server.platforms.cpu.packed import NativePackedKernels
 from server.platforms.torch_ops.packed import TorchPackedKernels, dequantize
-from tests.support.cpu_kernels import unaligned
+from tests.support.cpu_kernels import native_packed_kernels, unaligned
 from tests.support.experts import mixture
 from tests.support.packed import KINDS, random_matrix, random_stack
 
@@ -35,7 +34,7 @@ def inputs(stream, rows, width):
 )
 def test_any_batch_and_threads_give_the_same_right_bits(streams, kind, width, heights):
     parts, weights = zip(*(random_matrix(kind, h, width, place) for h in heights), strict=True)
-    one, three = (NativePackedKernels(streams[threads]).weight(parts) for threads in (1, 3))
+    one, three = (native_packed_kernels(streams[threads]).weight(parts) for threads in (1, 3))
     bias = unaligned(torch.randn(sum(heights)), torch.bfloat16)
     for x in inputs(streams[1], 21, width):
         y = three.matmul(x, bias)
@@ -54,14 +53,14 @@ def test_more_rows_and_outputs_than_the_kernel_takes_at_once(streams, kind):
     for rows, height, width in [(1100, 16, 32), (1, 17000, 32), (7, 17000, 32)]:
         part, weight = random_matrix(kind, height, width, place)
         x = torch.randn(rows, width)
-        y = NativePackedKernels(streams[1]).weight([part]).matmul(x, None)
+        y = native_packed_kernels(streams[1]).weight([part]).matmul(x, None)
         torch.testing.assert_close(y.double(), x.double() @ weight.t(), atol=2e-5, rtol=0)
 
 
 @pytest.mark.parametrize("kind", ["awq-128", "gptq-v2-by-row", "w4a16-zeros"])
 def test_inputs_of_any_size_and_those_that_are_not_finite(streams, kind):
     part, weight = random_matrix(kind, 128, 640, place)  # W4A16 has more groups than a vector
-    matrix = NativePackedKernels(streams[1]).weight([part])
+    matrix = native_packed_kernels(streams[1]).weight([part])
     for x in inputs(streams[1], 6, 640):
         x.mul_(torch.tensor([0, 1e-25, 1e25, 1, 1, 1])[:, None])
         x[3, 7], x[4, 300], x[5, 639] = 3000, torch.nan, -torch.inf
@@ -75,7 +74,7 @@ def test_every_fp8_value(streams):
     values = torch.arange(256, dtype=torch.uint8).repeat_interleave(8).view(256, 8)
     values = values.view(torch.float8_e4m3fn)
     part = PackedMatrix(Packing("fp8", 256, 8, 256, 8), values, torch.ones(1, 1))
-    weight = NativePackedKernels(streams[1]).weight([part])
+    weight = native_packed_kernels(streams[1]).weight([part])
     for x in inputs(streams[1], 8, 8):
         for rows in (1, 8):
             y = weight.matmul(x.copy_(torch.eye(8))[:rows], None)
@@ -86,7 +85,7 @@ def test_every_fp8_value(streams):
 def test_indices_that_are_out_of_range_read_only_the_groups(streams, kind):
     part, _ = random_matrix(kind, 16, 128, place)
     part.indices[:4] = torch.tensor([-1, 4, 2**31 - 1, -(2**31)])
-    for kernels in (NativePackedKernels(streams[1]), TorchPackedKernels()):
+    for kernels in (native_packed_kernels(streams[1]), TorchPackedKernels()):
         assert kernels.weight([part]).matmul(torch.ones(2, 128), None).abs().max() < 10
 
 
@@ -102,7 +101,7 @@ def test_experts(streams, kind):
     gate_up, first = random_stack(kind, 10, 136, 576, place)
     down, second = random_stack(kind, 5, 576, 136, place)
     x, logits = torch.randn(30, 576), torch.randn(30, 5)
-    experts = NativePackedKernels(streams[3]).experts(config, gate_up, down)
+    experts = native_packed_kernels(streams[3]).experts(config, gate_up, down)
     y = experts(x, logits, None)
     expected = mixture(x, logits, None, first.view(5, -1, 576), second, 2, True)
     torch.testing.assert_close(y.double(), expected, atol=2e-5, rtol=0)

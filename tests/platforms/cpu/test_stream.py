@@ -8,11 +8,14 @@ import pytest
 import torch
 
 from server.errors import LaunchError
-from server.platforms.cpu.kernels import NativeKernels
 from server.platforms.cpu.library import load_library
 from server.platforms.cpu.stream import Stream
 from tests.support import engine
+from tests.support.buffers import to_buffers
+from tests.support.cpu_kernels import native_kernels
 from tests.support.process import wait_for
+
+CORES = len(os.sched_getaffinity(0))
 
 
 @pytest.fixture
@@ -21,7 +24,7 @@ def stream():
 
 
 def chain(stream, x, weights):
-    kernels = NativeKernels(stream, torch.float32)
+    kernels = native_kernels(stream, torch.float32)
     for weight in weights:
         x = kernels.silu_mul(kernels.matmul(x, [weight], None))
     return x
@@ -51,13 +54,13 @@ def test_a_graph_reuses_memory_only_once_every_view_of_it_has_died(stream):
     addresses = []
     kept = stream.record(step).replay(3)
     assert len(set(addresses)) == 1
-    assert kept.untyped_storage().data_ptr() != addresses[0]
+    assert kept.data_ptr() - 4 * kept.storage_offset() != addresses[0]
 
 
 def test_host_work_runs_in_its_place_at_each_replay(stream):
     def step():
         y = chain(stream, x, weights)
-        stream.on_host(lambda rows: y[:rows].neg_(), len(y), y)
+        stream.on_host(lambda rows: y[:rows].neg_(), len(y), to_buffers(y))
         return chain(stream, y, weights)
 
     x, weights = torch.randn(4, 48), [torch.randn(96, 48)]
@@ -81,9 +84,10 @@ def test_idle_threads_sleep_and_end_with_their_stream():
     wait_for(lambda: not ours & threads().keys(), 10)
 
 
-@pytest.mark.parametrize("asked", [str(os.cpu_count() + 1), "", "0", "4,2"])
-def test_omp_num_threads_sizes_the_pool_whatever_torch_makes_of_it(monkeypatch, asked):
-    expected = int(asked) if asked not in ("", "0", "4,2") else torch.get_num_threads()
+@pytest.mark.parametrize(
+    ("asked", "expected"), [(str(CORES + 1), CORES + 1), ("", CORES), ("0", CORES), ("4,2", 4)]
+)
+def test_omp_num_threads_sizes_the_pool(monkeypatch, asked, expected):
     monkeypatch.setenv("OMP_NUM_THREADS", asked)
     others = {thread.id for thread in psutil.Process().threads()}
     device = engine.cpu()

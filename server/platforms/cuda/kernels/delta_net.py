@@ -21,14 +21,19 @@ class TritonHybrid(TorchHybrid):
     """Runs the delta net in Triton, and leaves attention's gates to torch."""
 
     def delta_rule(
-        self, weights: DeltaWeights, qkvz: Tensor, ba: Tensor, states: Tensor, batch: ForwardBatch
+        self,
+        weights: DeltaWeights[Tensor],
+        qkvz: Tensor,
+        ba: Tensor,
+        states: Tensor,
+        batch: ForwardBatch[Tensor],
     ) -> Tensor:
         assert batch.state_indices is not None
         return delta_rule(weights, qkvz, ba, states, *batch.state_indices, batch.chunk_starts)
 
 
 def delta_rule(
-    weights: DeltaWeights,
+    weights: DeltaWeights[Tensor],
     qkvz: Tensor,
     ba: Tensor,
     states: Tensor,

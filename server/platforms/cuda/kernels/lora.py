@@ -17,7 +17,7 @@ _ROWS, _RANKS, _COLUMNS, _DEPTH = 32, 16, 256, 128  # tile sizes
 _SPLITS = 8  # split K; otherwise a decode step would read each A on one multiprocessor
 
 
-def add_lora(adapter_slots: Tensor, x: Tensor, y: Tensor, weights: LoraWeights) -> None:
+def add_lora(adapter_slots: Tensor, x: Tensor, y: Tensor, weights: LoraWeights[Tensor]) -> None:
     a, b, ranks, edges, host_edges = weights
     (num_adapters, parts, max_rank, width), rows = a.shape, len(x)
     row_tiles, rank_tiles = triton.cdiv(rows, _ROWS), triton.cdiv(max_rank, _RANKS)

@@ -15,14 +15,14 @@ from server.platforms.cuda.kernels.experts import expert_tile
 _FEW_ROWS = 16
 
 
-def packed_matmul(x: Tensor, matrix: PackedMatrix, out: Tensor) -> None:
+def packed_matmul(x: Tensor, matrix: PackedMatrix[Tensor], out: Tensor) -> None:
     """Write x Wᵀ to `out`, which may be a column slice of a wider tensor."""
     rows = _FEW_ROWS if len(x) <= _FEW_ROWS or x.dtype == torch.float32 else 64
     _launch(x, matrix, out, triton.cdiv(len(x), rows), rows, len(x))
 
 
 def packed_expert_matmul(
-    x: Tensor, members: Tensor, sizes: Tensor, choices: int, stack: PackedMatrix, parts: int
+    x: Tensor, members: Tensor, sizes: Tensor, choices: int, stack: PackedMatrix[Tensor], parts: int
 ) -> Tensor:
     """Run a `GroupedMatmul`. `stack` holds `parts` matrices for each expert in turn."""
     (count, tokens), out = members.shape, x.new_empty((choices, parts * stack.packing.height))
@@ -34,7 +34,7 @@ def packed_expert_matmul(
 
 def _launch(
     x: Tensor,
-    matrix: PackedMatrix,
+    matrix: PackedMatrix[Tensor],
     out: Tensor,
     tiles: int,
     rows: int,
