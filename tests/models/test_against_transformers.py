@@ -1,10 +1,9 @@
 import pytest
 import torch
 
-from server.platforms.cpu.device import CpuDevice
-from server.platforms.cpu.library import Library, usable_instruction_sets
-from server.platforms.device import DeviceOptions
+from server.platforms.cpu.library import usable_instruction_sets
 from tests.support import engine
+from tests.support.devices import device_with
 from tests.support.models import save_model, tiny_model
 from tests.support.reference import random_tokens, reference, scored
 
@@ -46,11 +45,9 @@ def test_float32_matches_at_long_positions(variant, tmp_path):
 @pytest.mark.parametrize("kernels", [*usable_instruction_sets(), "torch_native", "unbuilt"])
 def test_every_set_of_kernels_computes_the_same(dtype, kernels, tmp_path):
     model = tiny_model("qwen3", attention_bias=True).to(getattr(torch, dtype))
-    library = None if kernels == "unbuilt" else Library(kernels.replace("torch_native", "plain"))
-    device = CpuDevice(
-        DeviceOptions(kernels if kernels == "torch_native" else "native"), library, 2
+    loaded = engine.load(
+        engine.plan_for(save_model(model, tmp_path)), on=device_with(kernels), mapped=True
     )
-    loaded = engine.load(engine.plan_for(save_model(model, tmp_path)), on=device, mapped=True)
     tokens, ours = scored(loaded, random_tokens(40), 4)
     exact = reference(
         tiny_model("qwen3", attention_bias=True).to(getattr(torch, dtype)).float(), tokens

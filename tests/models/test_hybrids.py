@@ -15,12 +15,12 @@ from launcher.checkpoint.resolve import resolve
 from launcher.settings.fields import Settings
 from launcher.wiring import checkpoint_options
 from server.errors import LaunchError
-from server.platforms.cpu.device import CpuDevice
 from server.platforms.cpu.fallback import FallbackDevice
-from server.platforms.cpu.library import Library, usable_instruction_sets
+from server.platforms.cpu.library import usable_instruction_sets
 from server.platforms.device import DeviceOptions
 from tests.simulator import CUDA, Simulator
 from tests.support import engine
+from tests.support.devices import device_with
 from tests.support.editing import edit_config, edit_tensors, to_fp8, to_pickle
 from tests.support.int4 import Scheme, quantized
 from tests.support.models import (
@@ -114,10 +114,7 @@ def wide(tmp_path_factory):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("kernels", [*usable_instruction_sets(), "torch_native", "unbuilt"])
 def test_every_set_of_kernels_computes_the_same(wide, dtype, kernels):
-    library = None if kernels == "unbuilt" else Library(kernels.replace("torch_native", "plain"))
-    backend = kernels if kernels == "torch_native" else "native"
-    device = CpuDevice(DeviceOptions(backend), library, 2)
-    loaded = engine.load(engine.plan_for(wide[1], dtype=dtype), on=device)
+    loaded = engine.load(engine.plan_for(wide[1], dtype=dtype), on=device_with(kernels))
     assert_matches(loaded, wide[0], {"float32": 1e-3, "bfloat16": 0.3}[dtype])
 
 

@@ -2,7 +2,9 @@
 
 import ctypes
 import os
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from server.errors import LaunchError
 
@@ -16,21 +18,28 @@ class Library:
         self.instruction_set = instruction_set
         self._dll = ctypes.CDLL(str(_path(folder, instruction_set)))
         pointer, i64 = ctypes.c_void_p, ctypes.c_int64
-        self.pool_open = ctypes.CFUNCTYPE(pointer, i64)(("pool_open", self._dll))
-        self.pool_close = ctypes.CFUNCTYPE(None, pointer)(("pool_close", self._dll))
-        run = ctypes.CFUNCTYPE(None, pointer, pointer, i64, i64)
-        self.pool_run = run(("pool_run", self._dll))
-        self.convert = ctypes.CFUNCTYPE(None, pointer, pointer)(("convert", self._dll))
-        self.value_range = ctypes.CFUNCTYPE(None, pointer, pointer)(("value_range", self._dll))
+        self.pool_open = self._function("pool_open", pointer, i64)
+        self.pool_close = self._function("pool_close", None, pointer)
+        self.pool_run = self._function("pool_run", None, pointer, pointer, i64, i64)
+        self.convert = self._function("convert", None, pointer, pointer)
+        self.value_range = self._function("value_range", None, pointer, pointer)
 
     def kernel(self, name: str, num_arguments: int) -> int:
         """Return a kernel's address, after checking that it takes `num_arguments` arguments."""
+        self._require(hasattr(self._dll, f"{name}_kernel"))
         args_size = ctypes.c_int64.in_dll(self._dll, f"{name}_kernel")
-        if args_size.value != 8 * num_arguments:
+        self._require(args_size.value == 8 * num_arguments)
+        return ctypes.addressof(args_size)
+
+    def _function(self, name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
+        self._require(hasattr(self._dll, name))
+        return ctypes.CFUNCTYPE(result, *arguments)((name, self._dll))
+
+    def _require(self, matches_sources: bool) -> None:
+        if not matches_sources:
             raise LaunchError(
                 f"{self._dll._name} was built from other sources. Reinstall launch-server."
             )
-        return ctypes.addressof(args_size)
 
 
 def usable_instruction_sets(folder: Path = FOLDER) -> list[str]:

@@ -95,6 +95,7 @@ def test_omp_num_threads_sizes_the_pool(monkeypatch, asked, expected):
     assert device.notes[0].endswith(f"threads: {expected}")
 
 
-def test_a_library_built_from_other_sources_is_refused(stream):
+@pytest.mark.parametrize("kernel", ["silu_mul", "added_since"])
+def test_a_library_built_from_other_sources_is_refused(stream, kernel):
     with pytest.raises(LaunchError, match="built from other sources"):
-        stream.launch("silu_mul", 1, None)
+        stream.launch(kernel, 1, None)
