@@ -15,8 +15,7 @@ import torch
 from safetensors.torch import save_file
 
 from benchmarks.checkpoints import model_folder
-from benchmarks.decode import ratio
-from benchmarks.harness import LAUNCH_SERVER, Process, latin_square, machine, print_table
+from benchmarks.harness import LAUNCH_SERVER, Process, latin_square, machine, print_table, ratio
 from launcher import Settings
 from launcher.checkpoint.resolve import resolve
 from launcher.wiring import checkpoint_options

@@ -1,4 +1,7 @@
-"""python -m benchmarks.chart RESULTS.json OUT.svg [MODEL]: timelines above the peers' bars."""
+"""Draws the results of `benchmarks.startup`: a timeline for each mode, and a bar for each peer.
+
+python -m benchmarks.chart RESULTS.json OUT.svg [MODEL]
+"""
 
 import json
 import sys
@@ -25,13 +28,14 @@ PHASES = {
     "tokenizer": (2, "HTTP and tokenizer"),
 }
 PEERS = {
-    "floor": "the floor",
+    "read": "the bare read",
     "llama.cpp": "llama.cpp (GGUF)",
+    "llama.cpp-tuned": "llama.cpp, tuned",
     "transformers": "transformers serve",
 }
 
 
-def draw(model, results, machine):
+def draw(model, results, machine, programs_evicted):
     scale = (WIDTH - LEFT - RIGHT) / max(result["seconds"] for result in results.values())
     parts = []
 
@@ -48,7 +52,8 @@ def draw(model, results, machine):
         text(LEFT - 12, y + 11, label, 'text-anchor="end"')
         text(LEFT + seconds * scale + 8, y + 11, f"{seconds:.2f} s", 'font-weight="600"')
 
-    title = f"Exec to first token: {model}, weights evicted from the page cache"
+    evicted = "weights and programs" if programs_evicted else "weights"
+    title = f"Exec to first token: {model}, {evicted} evicted from the page cache"
     text(20, 28, title, 'font-size="16" font-weight="600"')
     text(20, 47, f"Medians of interleaved runs. {machine}", 'fill="#59636e"')
     x = LEFT
@@ -58,7 +63,7 @@ def draw(model, results, machine):
         x += 45 + 7 * len(name)
     y = 95
     for name, result in results.items():
-        if "phases" not in result:
+        if "phases" not in result or name in ("generate", "chat"):
             continue
         row(y, f"{result['mode']} (default)" if name == "default" else name, result["seconds"])
         spans = {p["name"]: (p["start_s"], p["end_s"]) for p in result["phases"] if p["end_s"]}
@@ -86,4 +91,5 @@ def draw(model, results, machine):
 if __name__ == "__main__":
     saved = json.loads(Path(sys.argv[1]).read_text())
     chosen = sys.argv[3] if len(sys.argv) > 3 else list(saved["models"])[-1]
-    Path(sys.argv[2]).write_text(draw(chosen, saved["models"][chosen], saved["machine"]))
+    chart = draw(chosen, saved["models"][chosen], saved["machine"], saved["programs_evicted"])
+    Path(sys.argv[2]).write_text(chart)

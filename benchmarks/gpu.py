@@ -1,4 +1,4 @@
-"""The GPU's figures in one table: start-up beside the floor, and decode beside a device copy."""
+"""Measures a GPU: the cold start beside `cuda_floor`, and decode beside a copy on the device."""
 
 import argparse
 import random
@@ -9,9 +9,9 @@ import time
 
 from benchmarks import startup
 from benchmarks.checkpoints import HOME, model_folder
-from benchmarks.harness import LAUNCH_SERVER, Process, print_table
+from benchmarks.harness import LAUNCH_SERVER, Process, print_table, ratio
 
-# In a process of its own, so that this one holds no device memory while the servers run.
+# This runs in a child process, so that the benchmark holds no device memory while the servers run.
 COPY_BANDWIDTH = """
 import sys, time, torch
 source = torch.ones(1 << 29, dtype=torch.uint8, device=sys.argv[1])
@@ -41,7 +41,7 @@ def decode_rows(model, device, shrink):
         config = server.until_ok("/model_info")["config"]
 
         def rates(batch, length, sampling):
-            """Of prefill and of decode. The prompts are new, and then in the prefix cache."""
+            """Return the tokens per second of prefill, and of decode after a cached prompt."""
             batch, length, steps = (max(each // shrink, 1) for each in (batch, length, 256))
             prompts = [draw.choices(range(config["vocab_size"]), k=length) for _ in range(batch)]
 
@@ -77,11 +77,13 @@ def main():
     args = parser.parse_args()
     for model in args.models:
         rows = []
-        results = startup.measure(model, ["floor", *args.run], args.rounds, args.device)
+        limit = "read" if args.device == "cpu" else "cuda-floor"
+        start = startup.ColdStart(model, args.device)
+        results = startup.measure(start, [limit, *args.run], args.rounds)
         for name, result in results.items():
-            ratio = f"{result['seconds'] / results['floor']['seconds']:.2f} times the floor"
+            over = f"{ratio(result['rounds'], results[limit]['rounds']):.2f} times {limit}"
             cached = "" if result["evicted"] else ", weights cached"
-            rows.append([model, f"start, {name}{cached}", f"{result['seconds']:.2f} s", ratio])
+            rows.append([model, f"start, {name}{cached}", f"{result['seconds']:.2f} s", over])
         rows += decode_rows(model, args.device, shrink=16 if args.device == "cpu" else 1)
         print_table(["model", "measure", "result", "ratio"], rows)
         if len(args.models) > 1:

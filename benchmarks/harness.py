@@ -7,6 +7,7 @@ import platform
 import re
 import signal
 import socket
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -19,18 +20,23 @@ LAUNCH_SERVER = [sys.executable, "-m", "launcher"]
 
 
 def latin_square(items, rounds):
-    """Each round starts one further on, so that no item always follows a drift or a neighbour."""
+    """Yield every item once per round. Each round starts one item later, to spread any drift."""
     items = list(items)
     for turn in range(rounds):
         start = turn % len(items)
         yield from items[start:] + items[:start]
 
 
+def ratio(ours, theirs):
+    """Return the median of each round's ratio, which cancels the machine's drift."""
+    return statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
+
+
 def machine():
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return (
         f"{model[1] if model else platform.machine()}, {len(os.sched_getaffinity(0))} cores, "
-        f"torch {version('torch')}, Python {platform.python_version()}"
+        f"Python {platform.python_version()}, torch {version('torch')}"
     )
 
 
@@ -56,18 +62,21 @@ def request(port, path, body=None, headers=None):
 
 
 class Process:
-    """Timed from just before its exec. `--port` is added to a server's command."""
+    """A child process, timed from just before its exec. A server's command gets a `--port`."""
 
-    def __init__(self, command, *, server=True, env=None, before_exec=None):
+    def __init__(self, command, *, server=True, env=None, cwd=None, before_exec=None):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
         self.log = tempfile.TemporaryFile()  # noqa: SIM115
         self.began = time.perf_counter()
         self.child = subprocess.Popen(
             [*map(str, command), *(["--port", str(self.port)] if server else [])],
+            stdin=None if server else subprocess.PIPE,
             stdout=self.log if server else subprocess.PIPE,
             stderr=self.log,
-            env=os.environ | (env or {}),
+            # Without cached bytecode, every start would compile its imports.
+            env=os.environ | {"PYTHONDONTWRITEBYTECODE": ""} | (env or {}),
+            cwd=cwd,
             preexec_fn=before_exec,  # noqa: PLW1509
             process_group=0,
         )
@@ -105,27 +114,41 @@ class Process:
     def until_ok(self, path, body=None, headers=None):
         while (answer := request(self.port, path, body, headers))[0] == 503:
             self._check_alive()
-            time.sleep(0.01)
+            time.sleep(0.005 if self.elapsed() < 1 else 0.01)
         if answer[0] != 200:
             raise RuntimeError(f"{path}: {answer}")
         return json.loads(answer[1] or "null")
 
     def wait_settled(self):
-        """For launch-server: ready, and done with what it put off."""
+        """Wait until launch-server is ready and has finished its background phases."""
         self.wait_port()
         self.until_ok("/readyz")
         while any(p["end_s"] is None for p in self.until_ok("/startup")["phases"]):
             time.sleep(0.1)
 
-    def private_bytes(self):
-        """Anonymous memory, of the process and its children."""
-        statuses = (Path(f"/proc/{each}/status").read_text() for each in self._pids())
-        return sum(int(re.search(r"RssAnon:\s*(\d+)", status)[1]) * 1024 for status in statuses)
+    def memory_bytes(self, kind="Pss_Anon"):
+        """Sum a field of smaps_rollup over the process and its children. Pss counts a page once."""
+        found = (re.search(rf"^{kind}:\s*(\d+)", text, re.M) for text in self._read("smaps_rollup"))
+        return sum(int(match[1]) * 1024 for match in found if match)
+
+    def mapped_files(self):
+        """Return the files that the process and its children have mapped."""
+        return {Path(path) for maps in self._read("maps") for path in re.findall(r" (/.*)", maps)}
+
+    def output(self):
+        """Return the end of the log."""
+        self.log.seek(0)
+        return self.log.read().decode(errors="replace")[-3000:]
 
     def cpu_seconds(self):
-        """Of the process and its children, by the scheduler's own count."""
+        """Return the CPU time of the process and its children, as the scheduler counts it."""
         tasks = (task for pid in self._pids() for task in Path(f"/proc/{pid}/task").iterdir())
         return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) / 1e9
+
+    def _read(self, name):
+        for pid in self._pids():
+            with suppress(FileNotFoundError, ProcessLookupError):  # a helper has just exited
+                yield Path(f"/proc/{pid}/{name}").read_text()
 
     def _pids(self):
         pid = self.child.pid
@@ -133,5 +156,4 @@ class Process:
 
     def _check_alive(self):
         if self.child.poll() is not None:
-            self.log.seek(0)
-            raise RuntimeError(f"{self.child.args} ended:\n{self.log.read().decode()[-3000:]}")
+            raise RuntimeError(f"{self.child.args} ended:\n{self.output()}")

@@ -12,8 +12,15 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
-from benchmarks.decode import ratio
-from benchmarks.harness import LAUNCH_SERVER, Process, latin_square, machine, print_table, request
+from benchmarks.harness import (
+    LAUNCH_SERVER,
+    Process,
+    latin_square,
+    machine,
+    print_table,
+    ratio,
+    request,
+)
 from benchmarks.quantized import gguf_for, model_folder
 
 TEXT = (

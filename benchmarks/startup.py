@@ -1,23 +1,30 @@
-"""Exec to first token with the weights evicted: the modes, the floor and the peers, interleaved.
+"""Times exec to the first token with the weights evicted, beside the bare read and the peers.
 
-Every server gets the same prompt at /v1/completions, as soon as its port accepts. For a 4-bit
-variant, such as qwen3-1.7b-awq, llama.cpp loads Q4_0, and ours in bfloat16 replaces transformers.
+Every server gets the same prompt at /v1/completions, as soon as its port accepts. The contenders
+`generate` and `chat` are our default mode with another first route. For a 4-bit variant, such as
+qwen3-1.7b-awq, llama.cpp loads Q4_0, and ours in bfloat16 replaces transformers.
 """
 
 import argparse
 import json
+import math
+import os
 import shutil
 import statistics
 import sys
 import tempfile
-from contextlib import nullcontext
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from benchmarks.harness import LAUNCH_SERVER, Process, latin_square, machine, print_table
+from benchmarks import bare_read
+from benchmarks.checkpoints import HOME
+from benchmarks.harness import Process, latin_square, machine, print_table, ratio
 from benchmarks.page_cache import evict, throttled
+from benchmarks.programs import PrivateCopy, copy_launch_server
 from benchmarks.quantized import base_of, gguf_for, model_folder
 
-RESULTS_VERSION = 1
+RESULTS_VERSION = 2
 MODE = "--startup-weight-load-mode"
 OURS = {
     "serial": [MODE, "serial"],
@@ -25,91 +32,151 @@ OURS = {
     "overlap": [MODE, "overlap"],
     "stream": [MODE, "stream"],
     "default": [],
+    "generate": [],
+    "chat": [],
     "bf16": [],  # the model that a 4-bit one is a variant of
     "tp2": ["--tp-size", "2"],
     "cold-kernels": [],
 }
-DEFAULTS = ["floor", "serial", "serial+prefetch", "overlap", "default", "transformers", "llama.cpp"]
+LLAMA_CPP = {
+    "llama.cpp": [],
+    "llama.cpp-tuned": ["--no-warmup", "--fit", "off"],  # skips work that one token does not need
+}
+DEFAULTS = ["read", "serial", "serial+prefetch", "overlap", "default", "generate"]
+DEFAULTS += ["transformers", *LLAMA_CPP]
+BASELINES = ["read", "cuda-floor", *LLAMA_CPP]
 
 
-def run_once(name, model, folder, device="cpu", before_exec=None, prompt_tokens=1):
-    if name == "bf16":
-        folder = model_folder(base_of(model) or model)
-    files = list(folder.glob("*.safetensors"))
-    if name == "llama.cpp":
-        files = [gguf_for(model)]
-    result = {"evicted": evict(files)}
-    if name in ("floor", "read"):
-        work = "read" if name == "read" else device
-        command = [sys.executable, Path(__file__).with_name("floor.py"), folder, work]
-        with Process(command, server=False, before_exec=before_exec) as process:
-            if process.child.stdout.readline() != b"token\n":
-                raise RuntimeError("the floor script failed")
-            return result | {"seconds": process.elapsed()}
-    with tempfile.TemporaryDirectory() as empty:
-        command = {
-            "transformers": [Path(sys.executable).with_name("transformers"), "serve", folder],
-            "llama.cpp": ["llama-server", "--model", files[0], "--ctx-size", 4096],
-        }.get(name) or [*LAUNCH_SERVER, folder, "--device", device, *OURS[name]]
-        command += ["--host", "127.0.0.1"] + ["--cache-dir", empty] * (name == "cold-kernels")
-        with Process(command, before_exec=before_exec) as server:
-            result["port_s"] = server.wait_port()
+@dataclass
+class ColdStart:
+    """Starts one contender at a time, always under the same conditions."""
+
+    model: str
+    device: str = "cpu"
+    prompt_tokens: int = 1
+    enter_cgroup: object = None  # a function that throttles the reads of its caller
+    copies: dict = field(default_factory=dict)  # the private copy that each contender runs from
+    read_method: str = "sendfile"
+
+    def run(self, name):
+        folder = model_folder((base_of(self.model) or self.model) if name == "bf16" else self.model)
+        files = [gguf_for(self.model)] if name in LLAMA_CPP else list(folder.glob("*.safetensors"))
+        if name in self.copies and not evict(self.copies[name].files()):
+            raise RuntimeError(f"the files in {self.copies[name].folder} stayed in the page cache")
+        result = {"evicted": evict(files)}
+        if name == "read":
+            seconds, _ = self._run_script(bare_read.__file__, self.read_method, *files)
+            return result | {"seconds": float(seconds), "method": self.read_method}
+        if name == "cuda-floor":
+            _, seconds = self._run_script("-m", "benchmarks.cuda_floor", *files)
+            return result | {"seconds": seconds}
+        with tempfile.TemporaryDirectory() as empty:
+            command = self._command(name, folder, files)
+            command += ["--host", "127.0.0.1"] + ["--cache-dir", empty] * (name == "cold-kernels")
+            return result | self._first_token(name, command, folder)
+
+    def choose_read_method(self):
+        """Try each method of the bare read three times, and keep the one with the best median."""
+        seconds = {method: [] for method in bare_read.METHODS}
+        for method in latin_square(seconds, 3):
+            self.read_method = method
+            try:
+                seconds[method].append(self.run("read")["seconds"])
+            except RuntimeError:  # this kernel or file system lacks the method
+                seconds[method].append(math.inf)
+        medians = {method: statistics.median(times) for method, times in seconds.items()}
+        self.read_method = min(medians, key=medians.get)
+        print("Bare reads:", ", ".join(f"{name} {time:.2f} s" for name, time in medians.items()))
+
+    def _run_script(self, *arguments):
+        """Return the first line that a Python script prints, and the seconds until it did."""
+        command = [sys.executable, *arguments]
+        with Process(command, server=False, before_exec=self.enter_cgroup) as process:
+            if not (line := process.child.stdout.readline()):
+                raise RuntimeError(f"{command} failed:\n{process.output()}")
+            return line, process.elapsed()
+
+    def _command(self, name, folder, files):
+        if name == "transformers":
+            return [Path(sys.executable).with_name("transformers"), "serve", folder]
+        copy = self.copies.get(name)
+        if name in LLAMA_CPP:
+            program = copy.executable if copy else "llama-server"
+            return [program, "--model", files[0], "--ctx-size", 4096, *LLAMA_CPP[name]]
+        python = copy.executable if copy else sys.executable
+        return [python, "-m", "launcher", folder.resolve(), "--device", self.device, *OURS[name]]
+
+    def _request(self, name, folder):
+        """Return the route and the body of the first request. A chat's template adds tokens."""
+        prompt = "a" + " a" * (self.prompt_tokens - 1)
+        if name == "generate":
+            sampling = {"max_new_tokens": 1, "temperature": 0}
+            return "/generate", {"text": prompt, "sampling_params": sampling}
+        body = {"model": str(folder.resolve()), "max_tokens": 1, "temperature": 0}
+        if name == "chat":
+            body["messages"] = [{"role": "user", "content": prompt}]
+            return "/v1/chat/completions", body
+        return "/v1/completions", body | {"prompt": prompt}
+
+    def _first_token(self, name, command, folder):
+        copy = self.copies.get(name)
+        # `python -m` looks in the working directory first, so a copy must not run in the checkout.
+        options = {"env": copy.environment, "cwd": copy.folder} if copy else {}
+        with Process(command, before_exec=self.enter_cgroup, **options) as server:
+            result = {"port_s": server.wait_port()}
             if name in OURS:
                 server.until_ok("/livez")
                 result["probe_s"] = server.elapsed()
-            prompt = "a" + " a" * (prompt_tokens - 1)
-            body = {"model": str(folder), "prompt": prompt, "max_tokens": 1, "temperature": 0}
-            usage = server.until_ok("/v1/completions", body)["usage"]
+            reply = server.until_ok(*self._request(name, folder))
             result["seconds"] = server.elapsed()
-            assert (usage["prompt_tokens"], usage["completion_tokens"]) == (prompt_tokens, 1), usage
+            usage = reply.get("usage") or reply["meta_info"]
+            assert usage["completion_tokens"] == 1, reply
+            assert name == "chat" or usage["prompt_tokens"] == self.prompt_tokens, reply
+            if copy:
+                copy.check_mappings(server.mapped_files())
             if name in OURS:
-                report = server.until_ok("/startup")
-                result |= {"mode": report["mode"], "phases": report["phases"]}
-    return result
+                timeline = server.until_ok("/startup")
+                result |= {"mode": timeline["mode"], "phases": timeline["phases"]}
+        return result
 
 
-def measure(model, names, rounds, device="cpu", throttle=None, prompt_tokens=1):
-    """Each contender's median run, with the range of them all."""
-    folder = model_folder(model)
+def measure(start, names, rounds):
+    """Return each contender's median run, with the times of all its rounds."""
+    if "read" in names:
+        start.choose_read_method()
+    first_of_ours = next((name for name in names if name in OURS), None)
+    for name in names:  # an unmeasured run compiles bytecode and kernels, and caches the programs
+        if name == first_of_ours or name not in (*OURS, "read"):
+            start.run(name)
     runs = {name: [] for name in names}
-    for name in names:  # brings the programs' own files and kernels into their caches
-        if name not in OURS or name == next(n for n in names if n in OURS):
-            run_once(name, model, folder, device)
-    with throttled(folder, int(throttle * 1e6)) if throttle else nullcontext() as enter:
-        for name in latin_square(names, rounds):
-            runs[name].append(run_once(name, model, folder, device, enter, prompt_tokens))
-    return {name: summarize(each) for name, each in runs.items()}
+    for name in latin_square(names, rounds):
+        runs[name].append(start.run(name))
+    return {name: summarize(runs[name]) for name in names}
 
 
 def summarize(runs):
-    runs = sorted(runs, key=lambda run: run["seconds"])
-    medians = {
-        k: statistics.median(r[k] for r in runs) for k in ("port_s", "probe_s") if k in runs[0]
-    }
-    return (
-        runs[len(runs) // 2]
-        | medians
-        | {
-            "range": [runs[0]["seconds"], runs[-1]["seconds"]],
-            "evicted": all(run["evicted"] for run in runs),
-        }
-    )
+    summary = sorted(runs, key=lambda run: run["seconds"])[len(runs) // 2].copy()
+    for key in {"port_s", "probe_s"} & summary.keys():
+        summary[key] = statistics.median(run[key] for run in runs)
+    summary["rounds"] = [run["seconds"] for run in runs]
+    summary["evicted"] = all(run["evicted"] for run in runs)
+    return summary
 
 
 def report(model, results):
-    base = next(iter(results))
+    baselines = [name for name in BASELINES if name in results]
     rows = [
         [
-            name + ("" if r["evicted"] else " (weights stayed cached)"),
-            f"{r['seconds']:.2f} s",
-            "{:.2f} to {:.2f}".format(*r["range"]),
-            f"{r['seconds'] / results[base]['seconds']:.2f}",
-            *(f"{r[key]:.2f} s" if key in r else "" for key in ("port_s", "probe_s")),
+            name + ("" if result["evicted"] else " (weights stayed cached)"),
+            f"{result['seconds']:.2f} s",
+            f"{min(result['rounds']):.2f} to {max(result['rounds']):.2f}",
+            *(f"{ratio(result['rounds'], results[base]['rounds']):.2f}" for base in baselines),
+            *(f"{result[key]:.2f} s" if key in result else "" for key in ("port_s", "probe_s")),
         ]
-        for name, r in results.items()
+        for name, result in results.items()
     ]
-    print()
-    print_table([model, "first token", "range", f"over {base}", "port", "probes"], rows)
+    ratios = [f"over {name}" for name in baselines]
+    print_table([model, "first token", "range", *ratios, "port", "probes"], rows)
     for what, before, after in [
         ("Prefetch gains", "serial", "serial+prefetch"),
         ("Overlap adds", "serial+prefetch", "overlap"),
@@ -119,29 +186,64 @@ def report(model, results):
             print(f"{what} {results[before]['seconds'] - results[after]['seconds']:.2f} s")
 
 
-def main():
+def copy_programs(folder, names):
+    """Return the private copy of each contender's program."""
+    copies = {}
+    if OURS.keys() & names:
+        copies |= dict.fromkeys(OURS, copy_launch_server(folder / "launch-server"))
+    if LLAMA_CPP.keys() & names:
+        copy = PrivateCopy(folder / "llama.cpp", shutil.which("llama-server"))
+        copies |= dict.fromkeys(LLAMA_CPP, copy)
+    os.sync()  # once is much quicker than an fsync for each file
+    return copies
+
+
+def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=["smollm2", "qwen3-1.7b"])
-    parser.add_argument("--run", nargs="+", choices=[*{*DEFAULTS, *OURS, "read"}], default=DEFAULTS)
+    parser.add_argument("--run", nargs="+", choices=sorted({*DEFAULTS, *OURS}), default=DEFAULTS)
     parser.add_argument("--rounds", type=int, help="default: one for each contender")
     parser.add_argument("--throttle", type=float, metavar="MB_PER_S", help="needs root")
-    parser.add_argument("--prompt-tokens", type=int, default=1, help="the floor's is always 1")
+    parser.add_argument("--prompt-tokens", type=int, default=1)
+    parser.add_argument(
+        "--evict-programs",
+        action="store_true",
+        help="also evict each server's code and libraries, as on a new node",
+    )
     parser.add_argument("--json", type=Path, help="where to save the results, for the chart")
     args = parser.parse_args()
-    names = [name for name in args.run if name != "llama.cpp" or shutil.which("llama-server")]
-    if names != args.run:
-        print("llama-server is not on the PATH, so llama.cpp is left out")
+    if LLAMA_CPP.keys() & args.run and not shutil.which("llama-server"):
+        print("llama-server is not on the PATH, so llama.cpp is left out.")
+        args.run = [name for name in args.run if name not in LLAMA_CPP]
+    if args.evict_programs and "transformers" in args.run:
+        print("The files of transformers are not copied, so it is left out.")
+        args.run = [name for name in args.run if name != "transformers"]
+    return args
+
+
+def main():
+    args, results = parse_arguments(), {}
     print(machine())
-    results, rounds = {}, args.rounds or len(names)
-    for model in args.models:
-        run = ["bf16" if name == "transformers" and base_of(model) else name for name in names]
-        run = list(dict.fromkeys(run))
-        results[model] = measure(model, run, rounds, "cpu", args.throttle, args.prompt_tokens)
-        report(model, results[model])
+    with ExitStack() as stack:
+        copies, enter_cgroup = {}, None
+        HOME.mkdir(parents=True, exist_ok=True)
+        if args.evict_programs:  # /tmp may be a tmpfs, whose files cannot be evicted
+            scratch = stack.enter_context(tempfile.TemporaryDirectory(dir=HOME))
+            copies = copy_programs(Path(scratch), args.run)
+        if args.throttle:
+            folder = model_folder(args.models[0])
+            enter_cgroup = stack.enter_context(throttled(folder, int(args.throttle * 1e6)))
+        for model in args.models:
+            replacements = {"transformers": "bf16"} if base_of(model) else {}
+            names = list(dict.fromkeys(replacements.get(name, name) for name in args.run))
+            start = ColdStart(model, "cpu", args.prompt_tokens, enter_cgroup, copies)
+            print()
+            results[model] = measure(start, names, args.rounds or len(names))
+            report(model, results[model])
     if args.json:
         saved = {"format_version": RESULTS_VERSION, "machine": machine(), "models": results}
         args.json.parent.mkdir(parents=True, exist_ok=True)
-        args.json.write_text(json.dumps(saved))
+        args.json.write_text(json.dumps(saved | {"programs_evicted": args.evict_programs}))
 
 
 if __name__ == "__main__":
