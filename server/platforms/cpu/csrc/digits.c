@@ -3,9 +3,9 @@
 // Each K block is scaled to 16-bit or 24-bit integers, stored as two or three planes of signed
 // base-256 digits. Within eight inputs the even ones come first, to match a word's low nibbles.
 
-#include "packed.h"
-
 #if defined(__AVX512VNNI__)
+
+#include "packed.h"
 
 struct split_digits {
     char *out;

@@ -7,7 +7,66 @@
 
 #include "routing.h"
 
-enum { FEW_ROWS = 8, CLAIM_TILES = 8 };
+enum {
+    FEW_ROWS = 8,     // up to this many rows, K may be split among tasks
+    STRIP_ROWS = 64,  // up to this many rows, a task may be wider than a tile
+    CLAIM_TILES = 8,
+    MAX_SUMS = 264 * 128,  // a default prefill chunk times one tile
+};
+
+// Compute one K split for up to MAX_STRIP outputs. `sums` is written in whole tiles.
+static __attribute__((noinline)) void multiply_k_split(const struct packed *mat,
+                                                       struct activations x, i64 k_split,
+                                                       struct range outputs, float *sums,
+                                                       i64 sums_width) {
+    const struct range inputs = {k_split * mat->k_split,
+                                 min((k_split + 1) * mat->k_split, mat->width)};
+    const i64 padded = ceil_div(outputs.stop - outputs.first, TILE_OUTPUTS) * TILE_OUTPUTS;
+    for (i64 row = 0; row < x.rows; row++) memset(sums + row * sums_width, 0, 4 * padded);
+#if defined(__AVX512VNNI__)
+    if (x.digits) {
+        multiply_digits(mat, x, inputs, outputs, sums, sums_width);
+        return;
+    }
+#endif
+    multiply_floats(mat, x, inputs, outputs, sums, sums_width);
+}
+
+// Compute and add all K splits for a range of outputs. `y` points to the matrix's output 0.
+static __attribute__((noinline)) void multiply_strip(const struct packed *mat, struct activations x,
+                                                     struct range outputs, float *y, i64 y_width) {
+    _Alignas(sizeof(vec)) float sums[MAX_SUMS];
+    const i64 count = outputs.stop - outputs.first;
+    const i64 padded = ceil_div(count, TILE_OUTPUTS) * TILE_OUTPUTS;
+    const i64 batch_rows = ceil_div(x.rows, ceil_div(x.rows, MAX_SUMS / padded));
+    for (i64 first_row = 0; first_row < x.rows; first_row += batch_rows) {
+        const struct activations part = {x.x + first_row * row_bytes(mat, x), x.dtype, x.digits,
+                                         min(batch_rows, x.rows - first_row)};
+        for (i64 k_split = 0; k_split * mat->k_split < mat->width; k_split++) {
+            multiply_k_split(mat, part, k_split, outputs, sums, padded);
+            for (i64 row = 0; row < part.rows; row++) {
+                float *out = y + (first_row + row) * y_width + outputs.first;
+                for (i64 n = 0; n < count; n += LANES) {
+                    const vec sum = load(sums, row * padded + n, LANES, FLOAT32);
+                    store(out, n, count - n, FLOAT32,
+                          k_split ? load(out, n, count - n, FLOAT32) + sum : sum);
+                }
+            }
+        }
+    }
+}
+
+// Multiply a task's outputs, in strips as wide as the layout and the room for their sums allow.
+static void multiply_packed(const struct packed *mat, struct activations x, struct range outputs,
+                            float *y, i64 y_width) {
+    const i64 count = ceil_div(outputs.stop - outputs.first, TILE_OUTPUTS);
+    const i64 widest =
+        is_input_major(mat) && !mat->g_idx ? max(1, MAX_SUMS / TILE_OUTPUTS / x.rows) : 1;
+    const i64 width = ceil_div(count, ceil_div(count, widest)) * TILE_OUTPUTS;
+    for (i64 n = outputs.first; n < outputs.stop; n += width) {
+        multiply_strip(mat, x, (struct range){n, min(n + width, outputs.stop)}, y, y_width);
+    }
+}
 
 struct packed_matmul {
     float *y;
@@ -25,7 +84,7 @@ INLINE i64 tile_count(const struct packed *mat) { return ceil_div(mat->height, T
 // Return the tiles per strip. Where wide strips give longer runs of memory, make them as wide as
 // still leaves two tasks for each thread.
 static i64 strip_tiles(const struct packed *mat, i64 tiles, i64 rows, i64 threads) {
-    if (!is_input_major(mat) || mat->g_idx || rows > FEW_ROWS) return 1;
+    if (mat->g_idx || rows > STRIP_ROWS || (rows == 1 && !is_input_major(mat))) return 1;
     return max(1, min(tiles / (2 * threads), MAX_STRIP / TILE_OUTPUTS));
 }
 

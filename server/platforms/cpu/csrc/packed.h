@@ -64,14 +64,16 @@ INLINE i64 row_bytes(const struct packed *mat, struct activations x) {
 
 INLINE int is_input_major(const struct packed *mat) { return mat->layout <= GPTQ; }
 
-// Compute one K split for up to MAX_STRIP outputs. `sums` is written in whole tiles.
-void multiply_k_split(const struct packed *mat, struct activations x, i64 k_split,
-                      struct range outputs, float *sums, i64 sums_width);
+// Return the address of input k and output n in an input-major layout.
+INLINE const char *values_at(const struct packed *mat, i64 k, i64 n) {
+    return mat->values + k * mat->height / 2 + (mat->layout == AWQ ? n / 2 : 4 * n);
+}
 
-// Add the terms of a range of inputs to `sums`, for an x that is stored as digits.
-void multiply_digits(const struct packed *mat, struct activations x, struct range inputs,
+// Add the terms of a range of inputs to `sums`, which is written in whole tiles. `outputs` is at
+// most MAX_STRIP wide, and only one tile with act-order.
+void multiply_floats(const struct packed *mat, struct activations x, struct range inputs,
                      struct range outputs, float *sums, i64 sums_width);
 
-// Compute and add all K splits for a range of outputs. `y` points to the matrix's output 0.
-void multiply_packed(const struct packed *mat, struct activations x, struct range outputs, float *y,
-                     i64 y_width);
+// Do the same as `multiply_floats`, for an x that is stored as digits.
+void multiply_digits(const struct packed *mat, struct activations x, struct range inputs,
+                     struct range outputs, float *sums, i64 sums_width);

@@ -3,31 +3,21 @@
 // With one row of x (GEMV) the kernel is memory-bound, so it reads the weights in storage order and
 // widens them in registers. Several rows (GEMM) share a tile that is widened once, into L1.
 
-#include "prefetch.h"
-#include "unpack.h"
+#include "pass.h"
+#include "widen.h"
 
 enum {
     PASS_ROWS = 6,
     PASS_VECTORS = REGISTERS == 32 ? 4 : 2,
     GEMV_DEPTH = 32,  // inputs per sweep: few, so that prefetch runs only a little ahead
-    MAX_SUMS = 44 * PASS_ROWS * 128,  // a default prefill chunk times one tile
-    TILE_QUADS = TILE_VECTORS * BLOCK_QUADS,
 };
 
-// Unpack one tile of any layout. Its code is large, so it is not inlined.
-static __attribute__((noinline)) void unpack_tile(uvec *restrict quads, const struct packed *mat,
-                                                  i64 output, struct range inputs) {
-    const i64 remaining = mat->height - output;
-    if (is_input_major(mat)) {
-        remaining >= TILE_OUTPUTS ? input_major_quads(quads, mat, output, TILE_OUTPUTS, inputs)
-                                  : input_major_quads(quads, mat, output, remaining, inputs);
-        return;
-    }
-    for (i64 j = 0; j < TILE_VECTORS && j * LANES < remaining; j++, quads += BLOCK_QUADS) {
-        mat->layout == FP8 ? output_major_quads(quads, mat, output + j * LANES, inputs, 1)
-                           : output_major_quads(quads, mat, output + j * LANES, inputs, 0);
-    }
-}
+// Code that a build cannot reach is left out: with VNNI, 4-bit weights come here only in act-order.
+#if defined(__AVX512BF16__)
+enum { HAS_BF16_DOT = 1, WIDENS_INT4 = 0 };
+#else
+enum { HAS_BF16_DOT = 0, WIDENS_INT4 = 1 };
+#endif
 
 // Broadcast four bytes of x: one float32, or a pair of bfloat16.
 INLINE vec broadcast(const char *x, i64 step) { return (vec)((uvec){0} + word_at(x, step)); }
@@ -35,86 +25,98 @@ INLINE vec broadcast(const char *x, i64 step) { return (vec)((uvec){0} + word_at
 // Add `count` quads to each of a tile's sums. Vector j reads its quads from `j * quad_stride`, and
 // its inputs from `j * input_stride`.
 INLINE void multiply_quads(vec sums[TILE_VECTORS], const char *x, i64 input_stride,
-                           const uvec *quads, i64 quad_stride, const uvec biases[TILE_VECTORS],
+                           const uvec *quads, i64 quad_stride, const uvec zeros[TILE_VECTORS],
                            i64 count, int fp8, int bf16_dot) {
-    const int steps = bf16_dot ? 2 : 4;
-    for (i64 q = 0; q < count; q++) {
+    const int steps = bf16_dot ? 4 : 8, size = bf16_dot ? 2 : 4;
+    for (i64 q = 0; q < count; q += 2, x += 8 * size) {
         UNROLL for (int j = 0; j < TILE_VECTORS; j++) {
-            const uvec quad = quads[j * quad_stride + q] + (fp8 ? (uvec){0} : biases[j]);
+            uvec pair[2] = {quads[j * quad_stride + q], quads[j * quad_stride + q + 1]};
+            if (!fp8)
+                pair[0] = subtract_zeros(pair[0], zeros[j]),
+                pair[1] = subtract_zeros(pair[1], zeros[j]);
             UNROLL for (int step = 0; step < steps; step++) {
-                const vec input = broadcast(x, (j * input_stride / 4 + q) * steps + step);
-                sums[j] = accumulate(sums[j], input, operand(quad, step, fp8, bf16_dot), bf16_dot);
+                const vec input = broadcast(x + j * input_stride * size, step);
+                sums[j] = accumulate(sums[j], input, operand(pair, step, fp8, bf16_dot), bf16_dot);
             }
         }
     }
 }
 
 INLINE void add_scaled(float *total, vec sum, vec scale) {
-    store(total, 0, LANES, FLOAT32, fmadd(sum, scale, load(total, 0, LANES, FLOAT32)));
+    sum = fmadd(sum, scale, (vec)load_words((const char *)total));
+    memcpy(total, &sum, sizeof sum);
 }
 
 // Multiply one row by an input-major layout. Between sweeps, a K block's sums are kept in memory.
-INLINE void gemv_input_major(const struct packed *mat, const char *x, struct range inputs,
+static void gemv_input_major(const struct packed *mat, const char *x, struct range inputs,
                              struct range outputs, float *totals) {
-    const i64 depth = min(mat->k_block, GEMV_DEPTH), size = itemsize(mat->scale_dtype);
+    const i64 depth = min(mat->k_block, GEMV_DEPTH);
     const i64 tiles = ceil_div(outputs.stop - outputs.first, TILE_OUTPUTS);
-    uvec quads[TILE_QUADS], block_biases[MAX_STRIP / LANES];
-    vec partial_sums[MAX_STRIP / LANES], sums[TILE_VECTORS];
-    struct prefetcher next =
-        prefetcher_for(mat, (struct range){inputs.first, inputs.first + depth}, outputs);
-    const i64 step_lines = ceil_div(count_lines(next), tiles);
-    prefetch_lines(&next, count_lines(next));
+    uvec quads[TILE_QUADS], zeros[MAX_STRIP / LANES];
+    vec partial_sums[MAX_STRIP / LANES], scales[MAX_STRIP / LANES];
     for (i64 k = inputs.first; k < inputs.stop; k += depth) {
-        const i64 group = (k + mat->skip) / mat->group_size;
-        const int starts_block = k % mat->k_block == 0,
-                  ends_block = (k + depth) % mat->k_block == 0;
-        next = prefetcher_for(mat, (struct range){k + depth, min(k + 2 * depth, inputs.stop)},
-                              outputs);
-        for (i64 tile = 0; tile < tiles; tile++) {
-            const i64 n = outputs.first + tile * TILE_OUTPUTS, at = group * mat->height + n;
-            prefetch_lines(&next, step_lines);
-            for (i64 i = 0; starts_block && i < TILE_OUTPUTS * size; i += CACHE_LINE) {
-                __builtin_prefetch(mat->scales + at * size + i, 0, 2);
+        const i64 group = (k + mat->skip) / mat->group_size, from = k % mat->k_block;
+        struct prefetcher next = prefetch_after(mat, k, depth, outputs);
+        const i64 tile_lines = ceil_div(next.lines, tiles);
+        for (i64 first = 0; first < tiles * TILE_VECTORS; first += TILE_VECTORS) {
+            const i64 n = outputs.first + first * LANES;
+            for (i64 i = claim_lines(&next, tile_lines); i; i--) prefetch_line(&next);
+            if (!from) {
+                struct group groups[TILE_VECTORS];
+                load_groups(groups, mat, group, n);
+                prefetch_next_group(mat, group, n);
+                NO_UNROLL for (i64 j = 0; j < TILE_VECTORS; j++) {
+                    zeros[first + j] = zero_bytes(groups[j].zero),
+                                  scales[first + j] = groups[j].scale;
+                    partial_sums[first + j] = (vec){0};
+                }
             }
-            if (ends_block) __builtin_prefetch(mat->zeros + (at + mat->height) / 2, 0, 2);
-            const struct range part = {k, k + depth};
-            n + TILE_OUTPUTS <= mat->height ? input_major_quads(quads, mat, n, TILE_OUTPUTS, part)
-                                            : unpack_tile(quads, mat, n, part);
-            vec *partial = partial_sums + tile * TILE_VECTORS;
-            uvec *biases = block_biases + tile * TILE_VECTORS;
-            for (i64 j = 0; starts_block && j < TILE_VECTORS; j++) {
-                biases[j] = load_bias(mat, group, n + j * LANES), partial[j] = (vec){0};
-            }
-            UNROLL for (int j = 0; j < TILE_VECTORS; j++) sums[j] = partial[j];
-            multiply_quads(sums, x + 4 * k, 0, quads, BLOCK_QUADS, biases, depth / 4, 0, 0);
-            UNROLL for (int j = 0; j < TILE_VECTORS; j++) partial[j] = sums[j];
-            for (i64 j = 0; ends_block && j < TILE_VECTORS; j++) {
-                const i64 output = n + j * LANES;
-                add_scaled(totals + output - outputs.first, partial[j],
-                           load_scales(mat, group, output));
-            }
+            unpack_tile(quads, mat, n, (struct range){k, k + depth});
+            vec sums[TILE_VECTORS];
+            UNROLL for (int j = 0; j < TILE_VECTORS; j++) sums[j] = partial_sums[first + j];
+            multiply_quads(sums, x + 4 * k, 0, quads, BLOCK_QUADS, zeros + first, depth / 4, 0, 0);
+            UNROLL for (int j = 0; j < TILE_VECTORS; j++) partial_sums[first + j] = sums[j];
+        }
+        for (i64 j = 0; from + depth == mat->k_block && j < tiles * TILE_VECTORS; j++) {
+            add_scaled(totals + j * LANES, partial_sums[j], scales[j]);
         }
     }
 }
 
+// Sum TILE_VECTORS consecutive K blocks of one vector of outputs, each on its own.
+static __attribute__((noinline)) void sum_blocks(vec out[TILE_VECTORS], const char *x,
+                                                 const uvec *quads, const uvec zeros[TILE_VECTORS],
+                                                 i64 k_block, int fp8, int bf16_dot) {
+    vec sums[TILE_VECTORS];
+    UNROLL for (int j = 0; j < TILE_VECTORS; j++) sums[j] = (vec){0};
+    const i64 count = k_block / 4;
+    if (HAS_BF16_DOT && bf16_dot) {
+        multiply_quads(sums, x, k_block, quads, count, zeros, count, 1, 1);
+    } else if (fp8 || !WIDENS_INT4) {
+        multiply_quads(sums, x, k_block, quads, count, zeros, count, 1, 0);
+    } else {
+        multiply_quads(sums, x, k_block, quads, count, zeros, count, 0, 0);
+    }
+    UNROLL for (int j = 0; j < TILE_VECTORS; j++) out[j] = sums[j];
+}
+
 // Multiply one row by an output-major layout. Each vector of outputs is read from end to end, so
 // consecutive K blocks provide the independent sums that hide the FMA's latency.
-INLINE void gemv_output_major(const struct packed *mat, const char *x, struct range outputs,
-                              float *totals, i64 k_block, int fp8, int bf16_dot) {
-    const i64 sweep = TILE_VECTORS * k_block, size = bf16_dot ? 2 : 4;
+static void gemv_output_major(const struct packed *mat, struct activations x, struct range outputs,
+                              float *totals) {
+    const int fp8 = mat->layout == FP8;
+    const i64 k_block = mat->k_block, sweep = TILE_VECTORS * k_block, size = itemsize(x.dtype);
     const i64 full_width = mat->width / sweep * sweep, stride = fp8 ? mat->width : mat->width / 2;
     const i64 scale_bytes = mat->block_height > 1 ? 0 : mat->groups * itemsize(mat->scale_dtype);
-    uvec quads[TILE_QUADS], biases[TILE_VECTORS];
+    uvec quads[TILE_QUADS], zeros[TILE_VECTORS] = {0};
     char tail[4 * TILE_VECTORS * MAX_K_BLOCK] = {0};
-    memcpy(tail, x + full_width * size, (mat->width - full_width) * size);
+    memcpy(tail, x.x + full_width * size, (mat->width - full_width) * size);
     if (!full_width) memset(quads, 0, sizeof quads);
     for (i64 n = outputs.first; n < outputs.stop; n += LANES) {
         const char *ahead = mat->values + (n + LANES) * stride;
-        i64 scale_group = -1;
-        vec scale = {0};
-        for (i64 i = 0; i < LANES * scale_bytes; i += CACHE_LINE) {
-            __builtin_prefetch(mat->scales + (n + LANES) * scale_bytes + i, 0, 2);
-        }
+        prefetch_bytes(mat->scales + (n + LANES) * scale_bytes, LANES * scale_bytes);
+        vec group_scales[LANES], scales[TILE_VECTORS], sums[TILE_VECTORS];
+        i64 group = 0, group_left = mat->group_size - mat->skip, loaded = 0;
         for (i64 k = 0; k < mat->width; k += sweep) {
             const i64 stop = min(k + sweep, mat->width);
             for (i64 at = k; at < stop; at += MAX_K_BLOCK) {
@@ -123,203 +125,183 @@ INLINE void gemv_output_major(const struct packed *mat, const char *x, struct ra
                     __builtin_prefetch(ahead, 0, 2);
                 }
                 const struct range part = {at, min(at + MAX_K_BLOCK, stop)};
-                output_major_quads(quads + (at - k) / 4, mat, n, part, fp8);
+                unpack_vector(quads + (at - k) / 4, mat, n, part);
             }
-            vec scales[TILE_VECTORS], sums[TILE_VECTORS] = {0};
-            for (i64 j = 0; j < TILE_VECTORS; j++) {
-                const uint32_t input = min(k + j * k_block, stop - 1) + mat->skip;
-                const i64 group = input / (uint32_t)mat->group_size;
-                biases[j] = load_bias(mat, group, n);
-                scales[j] = group == scale_group ? scale : load_scales(mat, group, n);
-                scale_group = group, scale = scales[j];
+            i64 blocks = 0;
+            NO_UNROLL for (; k + blocks * k_block < stop; blocks++) {
+                if (group == loaded) load_scales(group_scales, mat, group, n), loaded += LANES;
+                scales[blocks] = group_scales[group % LANES];
+                zeros[blocks] = zero_bytes(load_zeros(mat, group, n));
+                if (!(group_left -= k_block)) group++, group_left = mat->group_size;
             }
-            multiply_quads(sums, k < full_width ? x + k * size : tail, k_block, quads, k_block / 4,
-                           biases, k_block / 4, fp8, bf16_dot);
-            UNROLL for (int j = 0; j < TILE_VECTORS; j++) {
-                if (k + j * k_block < stop)
-                    add_scaled(totals + n - outputs.first, sums[j], scales[j]);
-            }
+            sum_blocks(sums, k < full_width ? x.x + k * size : tail, quads, zeros, k_block, fp8,
+                       size == 2);
+            NO_UNROLL for (i64 j = 0; j < blocks; j++)
+                add_scaled(totals + n - outputs.first, sums[j], scales[j]);
         }
     }
 }
 
-// Multiply by one K block of widened weights. `rows` and `bf16_dot` are compile-time constants.
-INLINE void multiply_pass(float *totals, i64 totals_width, const char *x, i64 x_bytes,
-                          const vec *operands, i64 steps, const vec *scales, int rows,
-                          int bf16_dot) {
-    vec sums[PASS_ROWS][PASS_VECTORS] = {0};
-    for (i64 step = 0; step < steps; step++, operands += PASS_VECTORS) {
+// Multiply a few rows by one K block of widened weights, and prefetch meanwhile. `rows` and
+// `bf16_dot` are compile-time constants.
+INLINE void multiply_rows(struct pass *pass, int rows, int bf16_dot) {
+    const i64 steps = bf16_dot ? pass->k_block / 2 : pass->k_block;
+    const vec *operands = (const vec *)pass->weights;
+    struct prefetcher next = pass->next;
+    i64 lines = claim_lines(&next, pass->lines);
+    for (; lines > steps; lines--) prefetch_line(&next);
+    vec sums[PASS_ROWS][PASS_VECTORS];
+    UNROLL for (int i = 0; i < rows; i++) {
+        UNROLL for (int j = 0; j < PASS_VECTORS; j++) sums[i][j] = (vec){0};
+    }
+    i64 step = 0;
+    do {
+        if (step < lines) prefetch_line(&next);
         UNROLL for (int i = 0; i < rows; i++) {
-            const vec input = broadcast(x + i * x_bytes, step);
+            const vec input = broadcast(pass->x + i * pass->x_bytes, step);
             UNROLL for (int j = 0; j < PASS_VECTORS; j++) {
                 sums[i][j] = accumulate(sums[i][j], input, operands[j], bf16_dot);
             }
         }
-    }
+        operands += PASS_VECTORS;
+    } while (++step < steps);
+    pass->next = next;
+    const struct pass at = *pass;
     UNROLL for (int i = 0; i < rows; i++) {
         UNROLL for (int j = 0; j < PASS_VECTORS; j++) {
-            add_scaled(totals + i * totals_width + j * LANES, sums[i][j], scales[j]);
+            add_scaled(at.totals + i * at.totals_width + j * LANES, sums[i][j], at.groups[j].scale);
         }
     }
 }
 
-INLINE void multiply_passes(float *totals, i64 totals_width, const char *x, i64 x_bytes, i64 rows,
-                            const vec *operands, i64 steps, const vec *scales, int bf16_dot) {
-    const i64 pass_rows = ceil_div(rows, ceil_div(rows, PASS_ROWS));
-    for (i64 row = 0; row < rows; row += pass_rows) {
-        for (i64 next = row + pass_rows; next < min(row + 2 * pass_rows, rows); next++) {
-            for (i64 i = 0; i < 4 * steps; i += CACHE_LINE)
-                __builtin_prefetch(x + next * x_bytes + i);
-        }
-        UNROLL for (int count = 1; count <= PASS_ROWS; count++) {
-            if (count == min(rows - row, pass_rows)) {
-                multiply_pass(totals + row * totals_width, totals_width, x + row * x_bytes, x_bytes,
-                              operands, steps, scales, count, bf16_dot);
-            }
-        }
+INLINE void dispatch_rows(struct pass *pass, i64 rows, int bf16_dot) {
+    switch (rows) {
+        case 1:
+            return multiply_rows(pass, 1, bf16_dot);
+        case 2:
+            return multiply_rows(pass, 2, bf16_dot);
+        case 3:
+            return multiply_rows(pass, 3, bf16_dot);
+        case 4:
+            return multiply_rows(pass, 4, bf16_dot);
+        case 5:
+            return multiply_rows(pass, 5, bf16_dot);
+        default:
+            return multiply_rows(pass, PASS_ROWS, bf16_dot);
     }
 }
 
-INLINE void widen_quads(vec *operands, const uvec *quads, i64 count, uvec bias, int fp8,
+static __attribute__((noinline)) void multiply_pass(struct pass *pass, i64 rows, int bf16_dot) {
+    HAS_BF16_DOT &&bf16_dot ? dispatch_rows(pass, rows, 1) : dispatch_rows(pass, rows, 0);
+}
+
+INLINE void widen_quads(vec *operands, const uvec *quads, i64 count, uvec zeros, int fp8,
                         int bf16_dot) {
-    const int steps = bf16_dot ? 2 : 4;
-    for (i64 q = 0; q < count; q++) {
-        const uvec quad = quads[q] + bias;
+    const int steps = bf16_dot ? 4 : 8;
+    for (i64 q = 0; q < count; q += 2) {
+        const uvec pair[2] = {subtract_zeros(quads[q], zeros), subtract_zeros(quads[q + 1], zeros)};
         UNROLL for (int step = 0; step < steps; step++, operands += PASS_VECTORS) {
-            *operands = operand(quad, step, fp8, bf16_dot);
+            *operands = operand(pair, step, fp8, bf16_dot);
         }
     }
 }
 
-struct group {
-    vec zero, scale;
-};
-
-// With act-order, any input may be in any group, so each weight is scaled as it is widened.
-INLINE void widen_act_order(vec *operands, const uvec *quads, const struct packed *mat, i64 input,
-                            const struct group *table, int bf16_dot) {
-    const int steps = bf16_dot ? 2 : 4;
-    for (i64 q = 0; q < mat->k_block / 4; q++, input += 4) {
-        const struct group *groups[4];
-        UNROLL for (int i = 0; i < 4; i++) {  // g_idx may not be loaded yet, so clamp it
-            const uint32_t index = word_at((const char *)mat->g_idx, input + i);
-            groups[i] = table + min(index, mat->groups - 1) * PASS_VECTORS;
+// Widen one K block of a pass, and leave its scales for later.
+static void widen_block(vec *operands, const uvec *quads, const struct packed *mat,
+                        const struct group *groups, int bf16_dot) {
+    const i64 count = mat->k_block / 4;
+    NO_UNROLL for (i64 j = 0; j < PASS_VECTORS; j++, quads += BLOCK_QUADS) {
+        if (HAS_BF16_DOT && bf16_dot) {
+            widen_quads(operands + j, quads, count, (uvec){0}, 1, 1);
+        } else if (mat->layout == FP8 || !WIDENS_INT4) {
+            widen_quads(operands + j, quads, count, (uvec){0}, 1, 0);
+        } else {
+            widen_quads(operands + j, quads, count, zero_bytes(groups[j].zero), 0, 0);
         }
-        UNROLL for (int j = 0; j < PASS_VECTORS; j++) {
-            const uvec quad = quads[j * BLOCK_QUADS + q] + 0x10101010;
-            vec weights[4], *out = operands + q * steps * PASS_VECTORS + j;
-            UNROLL for (int i = 0; i < 4; i++) {
-                weights[i] = (widen(quad, i, 0) - groups[i][j].zero) * groups[i][j].scale;
+    }
+}
+
+// With act-order, any input may be in any group, so each weight is scaled as it is widened. The
+// groups in `table` are TILE_VECTORS apart.
+static void widen_act_order(vec *restrict operands, const uvec *quads, const struct packed *mat,
+                            i64 input, const struct group *table, int bf16_dot) {
+    for (i64 q = 0; q < mat->k_block / 4; q += 2, input += 8) {
+        const struct group *groups[8];
+        UNROLL for (int i = 0; i < 8; i++) {  // g_idx may not be loaded yet, so clamp it
+            const uint32_t index = word_at((const char *)mat->g_idx, input + i);
+            groups[i] = table + min(index, mat->groups - 1) * TILE_VECTORS;
+        }
+        NO_UNROLL for (i64 j = 0; j < PASS_VECTORS; j++) {
+            vec weights[8];
+            UNROLL for (int i = 0; i < 8; i++) {
+                weights[i] = (widen(quads + j * BLOCK_QUADS + q, i, 0) - groups[i][j].zero) *
+                             groups[i][j].scale;
             }
 #if defined(__AVX512BF16__)
             if (bf16_dot) {
-                weights[0] = to_pairs(weights[0], weights[1]);
-                weights[1] = to_pairs(weights[2], weights[3]);
+                UNROLL for (int i = 0; i < 4; i++) {
+                    operands[i * PASS_VECTORS + j] = to_pairs(weights[2 * i], weights[2 * i + 1]);
+                }
+                continue;
             }
 #endif
-            UNROLL for (int i = 0; i < steps; i++) out[i * PASS_VECTORS] = weights[i];
+            UNROLL for (int i = 0; i < 8; i++) operands[i * PASS_VECTORS + j] = weights[i];
         }
+        operands += (bf16_dot ? 4 : 8) * PASS_VECTORS;
     }
 }
 
 // Multiply any number of rows by any layout. With act-order, `outputs` must be one tile.
-INLINE void gemm(const struct packed *mat, struct activations x, struct range inputs,
-                 struct range outputs, float *totals, i64 totals_width, int bf16_dot) {
-    const i64 k_block = mat->k_block, size = bf16_dot ? 2 : 4,
-              table_groups = mat->g_idx ? mat->groups : 0;
-    const i64 tiles = ceil_div(outputs.stop - outputs.first, TILE_OUTPUTS);
+static void gemm(const struct packed *mat, struct activations x, struct range inputs,
+                 struct range outputs, float *totals, i64 totals_width) {
+    const int bf16_dot = x.dtype == BFLOAT16;
+    const i64 k_block = mat->k_block, size = itemsize(x.dtype);
+    const i64 row_passes = ceil_div(x.rows, PASS_ROWS), pass_rows = ceil_div(x.rows, row_passes);
+    const i64 passes = ceil_div(outputs.stop - outputs.first, PASS_VECTORS * LANES) * row_passes;
     uvec quads[TILE_QUADS] = {0};
-    vec operands[MAX_K_BLOCK * PASS_VECTORS], scales[PASS_VECTORS];
-    struct group table[table_groups * TILE_VECTORS + 1];  // [pass, group, vector]
-    for (i64 j = 0; j < TILE_VECTORS; j++) {
-        for (i64 group = 0, n = outputs.first + j * LANES; group < table_groups; group++) {
-            const vec zero = __builtin_convertvector((ivec)load_zeros(mat, group, n), vec);
-            table[(j / PASS_VECTORS * table_groups + group) * PASS_VECTORS + j % PASS_VECTORS] =
-                (struct group){zero, load_scales(mat, group, n)};
-        }
+    vec operands[MAX_K_BLOCK * PASS_VECTORS];
+    struct group groups[TILE_VECTORS], table[mat->g_idx ? mat->groups : 1][TILE_VECTORS];
+    if (mat->g_idx) {
+        for (i64 i = 0; i < mat->groups; i++) load_groups(table[i], mat, i, outputs.first);
+        for (i64 j = 0; j < TILE_VECTORS; j++) groups[j].scale = splat(1);
     }
+    struct pass pass = {.totals_width = totals_width,
+                        .x_bytes = row_bytes(mat, x),
+                        .k_block = k_block,
+                        .weights = (const uvec *)operands};
     for (i64 k = inputs.first; k < inputs.stop; k += k_block) {
         const i64 group = (k + mat->skip) / mat->group_size;
-        struct prefetcher next = prefetcher_for(
-            mat, (struct range){k + k_block, min(k + 2 * k_block, mat->width)}, outputs);
-        const i64 step_lines = ceil_div(count_lines(next), tiles * TILE_VECTORS / PASS_VECTORS);
+        pass.next = prefetch_after(mat, k, k_block, outputs);
+        pass.lines = ceil_div(pass.next.lines, passes);
         for (i64 n = outputs.first; n < outputs.stop; n += PASS_VECTORS * LANES) {
-            const i64 first = (n - outputs.first) / LANES % TILE_VECTORS;
-            const uvec *pass_quads = quads + first * BLOCK_QUADS;
-            if (!first) unpack_tile(quads, mat, n, (struct range){k, k + k_block});
-            prefetch_lines(&next, step_lines);
-            if (table_groups)
-                widen_act_order(operands, pass_quads, mat, k, table + first * table_groups,
-                                bf16_dot);
-            for (i64 j = 0; j < PASS_VECTORS; j++, pass_quads += BLOCK_QUADS) {
-                scales[j] = table_groups ? splat(1) : load_scales(mat, group, n + j * LANES);
-                if (mat->layout == FP8) {
-                    widen_quads(operands + j, pass_quads, k_block / 4, (uvec){0}, 1, bf16_dot);
-                } else if (!table_groups && !bf16_dot) {
-                    const uvec bias = load_bias(mat, group, n + j * LANES);
-                    widen_quads(operands + j, pass_quads, k_block / 4, bias, 0, 0);
-                }
+            const i64 j = (n - outputs.first) / LANES % TILE_VECTORS;
+            if (!j) unpack_tile(quads, mat, n, (struct range){k, k + k_block});
+            if (mat->g_idx) {
+                widen_act_order(operands, quads + j * BLOCK_QUADS, mat, k, table[0] + j, bf16_dot);
+            } else {
+                if (!j) load_groups(groups, mat, group, n), prefetch_next_group(mat, group, n);
+                widen_block(operands, quads + j * BLOCK_QUADS, mat, groups + j, bf16_dot);
             }
-            multiply_passes(totals + n - outputs.first, totals_width, x.x + k * size,
-                            mat->width * size, x.rows, operands, k_block * size / 4, scales,
-                            bf16_dot);
+            pass.groups = groups + j;
+            for (i64 row = 0; row < x.rows; row += pass_rows) {
+                pass.x = x.x + row * pass.x_bytes + k * size;
+                pass.totals = totals + row * totals_width + n - outputs.first;
+                for (i64 i = pass_rows; i < min(2 * pass_rows, x.rows - row); i++) {
+                    prefetch_bytes(pass.x + i * pass.x_bytes, k_block * size);
+                }
+                multiply_pass(&pass, min(x.rows - row, pass_rows), bf16_dot);
+            }
         }
     }
 }
 
-INLINE void dispatch_layout(const struct packed *mat, struct activations x, struct range inputs,
-                            struct range outputs, float *sums, i64 sums_width, int bf16_dot) {
+void multiply_floats(const struct packed *restrict mat, struct activations x, struct range inputs,
+                     struct range outputs, float *sums, i64 sums_width) {
     if (x.rows > 1 || mat->g_idx) {
-        gemm(mat, x, inputs, outputs, sums, sums_width, bf16_dot);
-    } else if (mat->layout == FP8 || bf16_dot) {  // with bf16 dots, 4-bit weights use digits
-        gemv_output_major(mat, x.x, outputs, sums, mat->k_block, 1, bf16_dot);
-    } else if (is_input_major(mat)) {
+        gemm(mat, x, inputs, outputs, sums, sums_width);
+    } else if (WIDENS_INT4 && is_input_major(mat)) {
         gemv_input_major(mat, x.x, inputs, outputs, sums);
-    } else if (mat->k_block == MAX_K_BLOCK) {  // the common case, compiled with constant offsets
-        gemv_output_major(mat, x.x, outputs, sums, MAX_K_BLOCK, 0, 0);
     } else {
-        gemv_output_major(mat, x.x, outputs, sums, mat->k_block, 0, 0);
-    }
-}
-
-void multiply_k_split(const struct packed *restrict mat, struct activations x, i64 k_split,
-                      struct range outputs, float *sums, i64 sums_width) {
-    const struct range inputs = {k_split * mat->k_split,
-                                 min((k_split + 1) * mat->k_split, mat->width)};
-    const i64 padded = ceil_div(outputs.stop - outputs.first, TILE_OUTPUTS) * TILE_OUTPUTS;
-    for (i64 row = 0; row < x.rows; row++) memset(sums + row * sums_width, 0, 4 * padded);
-#if defined(__AVX512BF16__)
-    if (x.digits) {
-        multiply_digits(mat, x, inputs, outputs, sums, sums_width);
-        return;
-    }
-    if (x.dtype == BFLOAT16) {
-        dispatch_layout(mat, x, inputs, outputs, sums, sums_width, 1);
-        return;
-    }
-#endif
-    dispatch_layout(mat, x, inputs, outputs, sums, sums_width, 0);
-}
-
-void multiply_packed(const struct packed *mat, struct activations x, struct range outputs, float *y,
-                     i64 y_width) {
-    _Alignas(CACHE_LINE) float sums[MAX_SUMS];
-    const i64 count = outputs.stop - outputs.first;
-    const i64 padded = ceil_div(count, TILE_OUTPUTS) * TILE_OUTPUTS;
-    const i64 batch_rows = ceil_div(x.rows, ceil_div(x.rows, MAX_SUMS / padded));
-    for (i64 first_row = 0; first_row < x.rows; first_row += batch_rows) {
-        const struct activations part = {x.x + first_row * row_bytes(mat, x), x.dtype, x.digits,
-                                         min(batch_rows, x.rows - first_row)};
-        for (i64 k_split = 0; k_split * mat->k_split < mat->width; k_split++) {
-            multiply_k_split(mat, part, k_split, outputs, sums, padded);
-            for (i64 row = 0; row < part.rows; row++) {
-                float *out = y + (first_row + row) * y_width + outputs.first;
-                for (i64 n = 0; n < count; n += LANES) {
-                    const vec sum = load(sums, row * padded + n, LANES, FLOAT32);
-                    store(out, n, count - n, FLOAT32,
-                          k_split ? load(out, n, count - n, FLOAT32) + sum : sum);
-                }
-            }
-        }
+        gemv_output_major(mat, x, outputs, sums);
     }
 }

@@ -1,4 +1,7 @@
 // Software prefetch for packed matrices, whose strided reads the hardware does not predict.
+//
+// A burst of prefetches stalls the core until memory answers. So the multiply loops ask for one
+// cache line in each iteration, and memory is read while they compute.
 
 #pragma once
 
@@ -6,39 +9,60 @@
 
 enum { CACHE_LINE = 64 };
 
+// A cursor that walks through runs of `bytes` bytes, which start `stride` bytes apart.
 struct prefetcher {
-    const char *row;
-    i64 rows, bytes, stride;
-    i64 offset;  // in bytes, within `row`
+    const char *run;
+    i64 offset, bytes, stride;
+    i64 lines;  // that remain
 };
 
-INLINE struct prefetcher prefetcher_for(const struct packed *mat, struct range inputs,
-                                        struct range outputs) {
-    const i64 depth = max(0, inputs.stop - inputs.first), count = outputs.stop - outputs.first;
-    const i64 h = mat->height, width = mat->width, k = inputs.first, n = outputs.first;
-    if (mat->layout == AWQ)
-        return (struct prefetcher){mat->values + (k * h + n) / 2, depth, count / 2, h / 2, 0};
-    if (mat->layout == GPTQ) {
-        return (struct prefetcher){mat->values + k * h / 2 + 4 * n, depth / 8, 4 * count, 4 * h, 0};
-    }
-    const int half = mat->layout == W4A16;
-    return (struct prefetcher){mat->values + ((n * width + k) >> half), depth ? count : 0,
-                               depth >> half, width >> half, 0};
+INLINE struct prefetcher prefetch_runs(const char *first, i64 runs, i64 bytes, i64 stride) {
+    const i64 misalignment = (uintptr_t)first % CACHE_LINE;
+    const i64 lines = ceil_div(bytes + misalignment, CACHE_LINE);
+    return (struct prefetcher){first - misalignment, 0, lines * CACHE_LINE, stride, runs * lines};
 }
 
-INLINE i64 count_lines(struct prefetcher p) { return p.rows * ceil_div(p.bytes, CACHE_LINE); }
-
-INLINE void prefetch_lines(struct prefetcher *p, i64 lines) {
-    while (lines > 0 && p->rows) {
-        const i64 count = min(lines, ceil_div(p->bytes - p->offset, CACHE_LINE));
-        const char *line = p->row + p->offset;
-        _Pragma("GCC unroll 4") for (i64 i = 0; i < count; i++, line += CACHE_LINE) {
-            __builtin_prefetch(line, 0, 2);
-        }
-        lines -= count, p->offset += count * CACHE_LINE;
-        if (p->offset >= p->bytes) {  // an unaligned row reaches into one more cache line
-            __builtin_prefetch(p->row + p->bytes - 1, 0, 2);
-            p->offset = 0, p->row += p->stride, p->rows--;
-        }
+// Return the weights to prefetch while `depth` inputs from k on are multiplied. For an input-major
+// layout, they are the next inputs of the same outputs. For an output-major layout, they are an
+// equal share of the next outputs, in memory order.
+INLINE struct prefetcher prefetch_after(const struct packed *mat, i64 k, i64 depth,
+                                        struct range outputs) {
+    const i64 count = outputs.stop - outputs.first;
+    if (is_input_major(mat)) {
+        const i64 row_inputs = mat->layout == AWQ ? 1 : 8;
+        return prefetch_runs(values_at(mat, k + depth, outputs.first),
+                             k + depth < mat->width ? depth / row_inputs : 0,
+                             row_inputs * count / 2, row_inputs * mat->height / 2);
     }
+    const int half = mat->layout == W4A16;
+    return prefetch_runs(mat->values + ((outputs.stop * mat->width + k * count) >> half),
+                         outputs.stop < mat->height, depth * count >> half, 0);
+}
+
+INLINE void prefetch_line(struct prefetcher *p) {
+    __builtin_prefetch(p->run + p->offset, 0, 2);
+    p->offset += CACHE_LINE;
+    if (p->offset == p->bytes) p->offset = 0, p->run += p->stride;
+}
+
+// Take up to `lines` from the lines that remain. The caller calls `prefetch_line` for each.
+INLINE i64 claim_lines(struct prefetcher *p, i64 lines) {
+    lines = min(lines, p->lines);
+    p->lines -= lines;
+    return lines;
+}
+
+INLINE void prefetch_bytes(const char *first, i64 bytes) {
+    for (i64 i = 0; i < bytes; i += CACHE_LINE) __builtin_prefetch(first + i);
+}
+
+// Prefetch the scales and zero points that a tile needs after those of `group`.
+INLINE void prefetch_next_group(const struct packed *mat, i64 group, i64 output) {
+    const i64 size = itemsize(mat->scale_dtype);
+    const i64 at = is_input_major(mat)
+                       ? (group + 1) * mat->height + output
+                       : (output + TILE_OUTPUTS) * mat->groups + group * TILE_OUTPUTS;
+    if (mat->block_height > 1) return;
+    prefetch_bytes(mat->scales + at * size, TILE_OUTPUTS * size + CACHE_LINE - 1);
+    if (mat->zeros) prefetch_bytes(mat->zeros + at / 2, TILE_OUTPUTS / 2 + CACHE_LINE - 1);
 }

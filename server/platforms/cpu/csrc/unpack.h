@@ -1,14 +1,39 @@
-// Unpack every layout of packed.h to one form, the quad, and convert quads to multiply operands.
+// Unpack every layout of packed.h to one form, the quad, which the packed matmul's loops read.
 //
-// A quad is a vector with one output per lane, and four inputs' weights per lane, a byte each. The
-// bytes are in the order 0, 2, 1, 3, so each pair of inputs is either the low bytes or the high
-// bytes of a lane's two 16-bit halves.
+// A quad is a vector with one output per lane, and four inputs' weights per lane, a byte each.
+// Eight inputs make two quads. For 4-bit weights, those hold inputs 0, 2, 4, 6 and 1, 3, 5, 7, like
+// the low and the high nibbles of a word. For FP8, they hold 0, 2, 1, 3 and 4, 6, 5, 7, so that
+// each pair of inputs is either the low bytes or the high bytes of a lane's two 16-bit halves.
 
 #pragma once
 
 #include "packed.h"
 
-enum { BLOCK_QUADS = MAX_K_BLOCK / 4, NIBBLES = 0x0f0f0f0f };
+#define NO_UNROLL _Pragma("GCC unroll 1")
+
+enum { BLOCK_QUADS = MAX_K_BLOCK / 4, TILE_QUADS = TILE_VECTORS * BLOCK_QUADS };
+
+// The zero points and scales of one group, for a vector of outputs.
+struct group {
+    vec zero, scale;
+};
+
+// Unpack at most one K block of a tile. The quads of consecutive vectors are BLOCK_QUADS apart.
+void unpack_tile(uvec *quads, const struct packed *mat, i64 output, struct range inputs);
+
+// Unpack a vector of outputs from an output-major layout. It may write quads past `inputs.stop`,
+// up to a multiple of MAX_K_BLOCK inputs.
+void unpack_vector(uvec *quads, const struct packed *mat, i64 output, struct range inputs);
+
+// Load one group's zero points and scales for each vector of a tile.
+void load_groups(struct group groups[TILE_VECTORS], const struct packed *mat, i64 group,
+                 i64 output);
+
+// Load the scales of up to LANES consecutive groups, for a vector of an output-major layout.
+void load_scales(vec scales[LANES], const struct packed *mat, i64 first_group, i64 output);
+
+// Copy a square of words that overlaps the matrix's edge, and pad it with zeros.
+void copy_edge(uvec edge[LANES], const char *source, i64 stride, i64 rows, i64 columns);
 
 INLINE uint32_t word_at(const char *base, i64 index) {
     uint32_t value;
@@ -16,16 +41,19 @@ INLINE uint32_t word_at(const char *base, i64 index) {
     return value;
 }
 
-// Load up to LANES words. Lanes from `count` on are zero.
-INLINE uvec load_words(const char *source, i64 count) {
-    if (__builtin_expect(count >= LANES, 1)) return (uvec)load(source, 0, LANES, FLOAT32);
-#if defined(__AVX512F__)
-    return (uvec)_mm512_maskz_loadu_epi32((1 << max(count, 0)) - 1, source);
-#elif defined(__AVX2__)
-    return (uvec)_mm256_maskload_epi32((const int *)source, (__m256i)(lane_ids() < (int)count));
-#else
-    return count > 0 ? (uvec)load(source, 0, count, FLOAT32) : (uvec){0};
-#endif
+INLINE uvec load_words(const char *source) {
+    uvec words;
+    memcpy(&words, source, sizeof words);
+    return words;
+}
+
+INLINE uvec nibbles_of(uvec words, int odd) { return words >> 4 * odd & 0x0f0f0f0f; }
+
+// Load the AWQ rows of the even or the odd inputs of eight, in the order that `awq_bytes` takes.
+INLINE void awq_rows(uvec rows[4], const char *source, i64 stride, int odd) {
+    UNROLL for (int i = 0; i < 4; i++) {
+        rows[i] = load_words(source + (odd + i / 2 * 2 + i % 2 * 4) * stride);
+    }
 }
 
 // Return the nibble in which AWQ stores each of a word's eight outputs.
@@ -34,8 +62,10 @@ INLINE uvec awq_nibble(uvec output) { return (output >> 1 & 3) + (output & 1) * 
 #if defined(__AVX2__)
 #if defined(__AVX512F__)
 #define ZIP(how, a, b) (uvec) _mm512_unpack##how((__m512i)(a), (__m512i)(b))
+#define SHUFFLE_BYTES(a, from) (uvec) _mm512_shuffle_epi8((__m512i)(a), (__m512i)(from))
 #else
 #define ZIP(how, a, b) (uvec) _mm256_unpack##how((__m256i)(a), (__m256i)(b))
+#define SHUFFLE_BYTES(a, from) (uvec) _mm256_shuffle_epi8((__m256i)(a), (__m256i)(from))
 #endif
 
 // Interleave four AWQ rows: lane 4i + b of bytes[j] gets byte b of word 4i + j of each row.
@@ -60,33 +90,6 @@ INLINE uvec awq_lanes(const uvec bytes[4], int j) {
 }
 #endif
 
-// Unpack four AWQ rows to one quad for each vector of a tile.
-INLINE void awq_quads(uvec *quads, const uvec rows[4]) {
-    const uvec nibble = awq_nibble((uvec)lane_ids());
-#if defined(__AVX2__)
-    uvec bytes[4];
-    awq_bytes(bytes, rows);
-    UNROLL for (int j = 0; j < TILE_VECTORS; j++) {
-        quads[j * BLOCK_QUADS] = awq_lanes(bytes, j) >> nibble % 2 * 4 & NIBBLES;
-    }
-#else
-    UNROLL for (int j = 0; j < TILE_VECTORS; j++) {
-        uvec quad = {0};
-        UNROLL for (int i = 0; i < 4; i++) {
-            const uvec nibbles = (rows[i][j / 2] >> j % 2 * 8) >> nibble * 4 & 15;
-            quad |= nibbles << (i / 2 + i % 2 * 2) * 8;
-        }
-        quads[j * BLOCK_QUADS] = quad;
-    }
-#endif
-}
-
-// Unpack words of eight inputs to two quads.
-INLINE void word_quads(uvec *quads, uvec words) {
-    quads[0] = (words & 0x0f0f) | (words << 12 & 0x0f0f0000);
-    quads[1] = (words >> 16 & 0x0f0f) | (words >> 4 & 0x0f0f0000);
-}
-
 // Interleave the low or the high halves of a and b.
 INLINE uvec interleave(uvec a, uvec b, int half) {
 #if defined(__AVX512F__)
@@ -99,13 +102,6 @@ INLINE uvec interleave(uvec a, uvec b, int half) {
 #else
     return (uvec){a[2 * half], b[2 * half], a[2 * half + 1], b[2 * half + 1]};
 #endif
-}
-
-// Copy a square of words that overlaps the matrix's edge, and pad it with zeros.
-static __attribute__((noinline)) void copy_edge(uvec edge[LANES], const char *source, i64 stride,
-                                                i64 rows, i64 columns) {
-    for (i64 i = 0; i < LANES; i++)
-        edge[i] = load_words(source + i * stride, i < rows ? columns : 0);
 }
 
 INLINE void transpose(uvec square[LANES]) {
@@ -128,144 +124,24 @@ INLINE void transposed_words(uvec words[LANES], const struct packed *mat, i64 ou
         copy_edge(edge, source, stride, mat->height - output, row_words - at);
         source = (const char *)edge, stride = sizeof(uvec);
     }
-    UNROLL for (int i = 0; i < LANES; i++, source += stride) words[i] = load_words(source, LANES);
+    UNROLL for (int i = 0; i < LANES; i++, source += stride) words[i] = load_words(source);
     transpose(words);
 }
 
-// Unpack a vector of outputs from an output-major layout. It may write quads past `inputs.stop`.
-INLINE void output_major_quads(uvec *quads, const struct packed *mat, i64 output,
-                               struct range inputs, int fp8) {
-    const i64 per_word = fp8 ? 4 : 8;
-    for (i64 at = inputs.first / per_word; at < inputs.stop / per_word; at += LANES) {
-        uvec words[LANES];
-        transposed_words(words, mat, output, at, mat->width / per_word);
-        UNROLL for (int i = 0; i < LANES; i++, quads += per_word / 4) {
-            const uvec bytes = words[i];
-            if (fp8) {
-                *quads = (bytes & 0xff0000ff) | (bytes >> 8 & 0xff00) | (bytes << 8 & 0xff0000);
-            } else {
-                word_quads(quads, bytes);
-            }
-        }
-    }
-}
-
-// Unpack `count` outputs of a tile, for at most one K block, from an input-major layout. The quads
-// of consecutive vectors are BLOCK_QUADS apart.
-INLINE void input_major_quads(uvec *restrict quads, const struct packed *mat, i64 output, i64 count,
-                              struct range inputs) {
-    const i64 height = mat->height, depth = (inputs.stop - inputs.first) / 4;
-    if (mat->layout == AWQ) {
-        const char *source = mat->values + (inputs.first * height + output) / 2;
-        for (i64 quad = 0; quad < depth; quad++) {
-            uvec rows[4];
-            UNROLL for (int i = 0; i < 4; i++, source += height / 2) {
-                rows[i] = load_words(source, count / 8);
-            }
-            awq_quads(quads + quad, rows);
-        }
-        return;
-    }
-    const char *source = mat->values + 4 * (inputs.first / 8 * height + output);
-    for (i64 quad = 0; quad < depth; quad += 2, source += 4 * height) {
-        UNROLL for (int j = 0; j < TILE_VECTORS; j++) {
-            const uvec words = load_words(source + j * sizeof(uvec), count - j * LANES);
-            word_quads(quads + j * BLOCK_QUADS + quad, words);
-        }
-    }
-}
-
-// Gather up to LANES elements that are `step` bytes apart. Lanes from `count` on are zero.
-static __attribute__((noinline)) void gather(char *out, const char *source, i64 step, i64 size,
-                                             i64 count) {
-    memset(out, 0, sizeof(vec));
-    for (i64 i = 0; i < min(count, LANES); i++, source += step, out += size) {
-        size == 4 ? memcpy(out, source, 4) : memcpy(out, source, 2);
-    }
-}
-
-INLINE vec load_scales(const struct packed *mat, i64 group, i64 output) {
-    const i64 count = mat->height - output, size = itemsize(mat->scale_dtype);
-    if (count <= 0) return (vec){0};
-    if (is_input_major(mat))
-        return load(mat->scales, group * mat->height + output, count, mat->scale_dtype);
-    const i64 step = mat->groups * size;
-    const char *source = mat->scales + group * size;
-    if (mat->block_height > 1) {
-        return splat(load(source + output / mat->block_height * step, 0, 1, mat->scale_dtype)[0]);
-    }
-    source += output * step;
-    char gathered[sizeof(vec)];
-    if (size == 2 && count >= LANES) {
-        UNROLL for (int i = 0; i < LANES; i++, source += step) memcpy(gathered + 2 * i, source, 2);
-    } else {
-        gather(gathered, source, step, size, count);
-    }
-    return load(gathered, 0, LANES, mat->scale_dtype);
-}
-
-INLINE uvec load_zeros(const struct packed *mat, i64 group, i64 output) {
-    if (!mat->zeros || output >= mat->height) return (uvec){0} + 8;
-    const i64 step = is_input_major(mat) ? 1 : mat->groups;
-    const i64 at = (output >> 3) * step + group * (is_input_major(mat) ? mat->height >> 3 : 1);
+// Convert the packed zero points of a vector of outputs. `words` are its first and its last word.
+INLINE vec zero_points(const struct packed *mat, const uint32_t words[2], i64 output) {
     const uvec lane = (uvec)lane_ids() + (LANES < 8 ? (uint32_t)output % 8 : 0);
-    uvec words = (uvec){0} + word_at(mat->zeros, at);
-    if (LANES > 8 && output + 8 < mat->height) {
-        words = blend_bits(lane < 8, words, (uvec){0} + word_at(mat->zeros, at + step));
-    }
+    const uvec spread = blend_bits(lane < 8, (uvec){0} + words[0], (uvec){0} + words[1]);
     const uvec nibble = mat->layout == AWQ ? awq_nibble(lane) : lane % 8;
-    return ((words >> nibble * 4) + (uint32_t)mat->zero_bias) & 15;
+    const uvec zeros = ((spread >> nibble * 4) + (uint32_t)mat->zero_bias) & 15;
+    return __builtin_convertvector((ivec)zeros, vec);
 }
 
-// Return the addend that turns each byte of a 4-bit quad into value - zero + 16, with no carry.
-INLINE uvec load_bias(const struct packed *mat, i64 group, i64 output) {
-    return mat->layout == FP8 ? (uvec){0} : (16 - load_zeros(mat, group, output)) * 0x01010101;
-}
-
-// Convert input `step` of a quad to float32. A 4-bit quad must have `load_bias` added.
-INLINE vec widen(uvec quad, int step, int fp8) {
-    const int shift = (step / 2 + step % 2 * 2) * 8;
-    if (fp8) {
-        const uvec bits = (uvec)((ivec)(quad << (24 - shift)) >> 4) & 0x87f00000;
-        const ivec is_nan = (bits & 0x07f00000) == 0x07f00000;
-        return (vec)(bits | (uvec)is_nan) * 0x1p120f;  // the two exponents' biases differ by 120
-    }
-#if defined(__AVX512F__)
-    const vec table = __builtin_convertvector(lane_ids(), vec);
-    return _mm512_permutex2var_ps(table - 16, (__m512i)(quad >> shift), table);
-#else
-    return __builtin_convertvector((ivec)(quad >> shift & 31) - 16, vec);
-#endif
-}
-
-#if defined(__AVX512BF16__)
-// Round two vectors to bfloat16, and interleave them as pairs.
-INLINE vec to_pairs(vec first, vec second) {
-    const ivec from = lane_ids() * 0x10001 + (LANES << 16);
-    return (vec)_mm512_permutexvar_epi16((__m512i)from,
-                                         (__m512i)_mm512_cvtne2ps_pbh(second, first));
-}
-
-// Convert pair `step` of an FP8 quad to bfloat16.
-INLINE vec widen_pair(uvec quad, int step) {
-    typedef uint16_t halves __attribute__((vector_size(sizeof(vec))));
-    static const halves nan_and_subnormals = {0x7fc0, 0x0000, 0x3b00, 0x3b80, 0x3bc0,
-                                              0x3c00, 0x3c20, 0x3c40, 0x3c60};
-    const halves bytes = (halves)quad >> 8 * step;
-    const halves next = (bytes + 1) & 0x7f;  // the NaN code wraps around to 0
-    const __m512i magnitude =
-        _mm512_mask_permutexvar_epi16((__m512i)((next << 4) + ((120 << 7) - 16)),
-                                      _mm512_cmplt_epu16_mask((__m512i)next, _mm512_set1_epi16(9)),
-                                      (__m512i)next, (__m512i)nan_and_subnormals);
-    return (vec)((uvec)magnitude | (quad << (8 - 8 * step) & 0x80008000));
-}
-#endif
-
-// Return the weight operand of one multiply. A quad has four steps, or two with `bf16_dot`.
-INLINE vec operand(uvec quad, int step, int fp8, int bf16_dot) {
-#if defined(__AVX512BF16__)
-    if (bf16_dot) return widen_pair(quad, step);
-#endif
-    (void)bf16_dot;
-    return widen(quad, step, fp8);
+// Load one group's zero points for a vector of an output-major layout.
+INLINE vec load_zeros(const struct packed *mat, i64 group, i64 output) {
+    if (!mat->zeros) return splat(8);
+    const i64 last = min(output + LANES, mat->height) - 1;
+    const uint32_t words[2] = {word_at(mat->zeros, (output >> 3) * mat->groups + group),
+                               word_at(mat->zeros, (last >> 3) * mat->groups + group)};
+    return zero_points(mat, words, output);
 }
