@@ -25,7 +25,11 @@ from launcher import host
 from launcher.caches import cache_variables
 from launcher.ipc.network import open_listener, open_sockets
 from launcher.ipc.spawn import ServerResources, spawn_ranks
-from launcher.settings.device_defaults import apply_device_defaults, device_warnings
+from launcher.settings.device_defaults import (
+    apply_device_defaults,
+    check_torch_is_installed,
+    device_warnings,
+)
 from launcher.settings.fields import Settings, local_ranks
 from launcher.settings.nodes import leader_address
 from launcher.settings.option import flag
@@ -83,6 +87,7 @@ def job_flag(settings: Settings) -> str | None:
 
 def _spawn(settings: Settings, origin: float, listens: bool, stack: ExitStack) -> ServerResources:
     platform = choose_platform(settings.device)
+    check_torch_is_installed(settings, platform)
     listener, url = None, ""
     if listens:
         listener = stack.enter_context(_listen(settings.host, settings.port))

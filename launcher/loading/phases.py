@@ -20,6 +20,7 @@ from launcher.tasks.orchestrator import Graph, Orchestrator, Phase, in_thread
 from launcher.tasks.progress import Progress
 from launcher.tasks.timeline import Deadline, Operation
 from server.errors import LaunchError
+from server.platforms.platform import require_torch
 
 if TYPE_CHECKING:
     from launcher.loading.adapters import AdapterLoader
@@ -63,6 +64,11 @@ class Phases:
 
     def start(self, graph: Graph) -> None:
         """Start the phases of `graph` that follow `resolve`, and skip those that are not needed."""
+        if "describe" in graph and (pickles := self.version.snapshot.weights.undescribed):
+            # Refuse now, and not after the download.
+            require_torch(
+                f"Reading the pickled file {pickles[0].path}", "convert it to safetensors"
+            )
         phases = self._all_phases(streams="stream" in graph and self._open_stream())
         for name in graph:
             if name != "resolve":

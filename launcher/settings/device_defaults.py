@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from launcher.settings.fields import Settings
+from launcher.settings.fields import Settings, each_model
 from launcher.settings.option import flag
 from server.errors import UsageError
 from server.platforms import choose_platform
-from server.platforms.platform import Platform
+from server.platforms.platform import Platform, require_torch
 
 
 def apply_device_defaults(settings: Settings) -> Settings:
@@ -28,6 +28,20 @@ def apply_device_defaults(settings: Settings) -> Settings:
         max_running_requests=settings.max_running_requests or platform.max_running_requests,
         chunked_prefill_size=settings.chunked_prefill_size or platform.chunked_prefill_size,
     )
+
+
+def check_torch_is_installed(settings: Settings, platform: Platform) -> None:
+    """Refuse the settings for which a rank imports torch, if it is missing."""
+    if platform.needs_torch:
+        require_torch(f"--device {platform.name}", "use --device cpu")
+    if settings.nnodes > 1:
+        require_torch(f"--nnodes {settings.nnodes}", "serve on one node with one rank")
+    if settings.tp_size > 1:
+        require_torch(f"--tp-size {settings.tp_size}", "use one rank")
+    if settings.attention_backend == "torch_native":
+        require_torch("--attention-backend torch_native", "leave the flag out")
+    if any(model.load_format == "fastsafetensors" for model in each_model(settings)):
+        require_torch("--load-format fastsafetensors", "leave the flag out")
 
 
 def device_warnings(settings: Settings, platform: Platform) -> list[str]:

@@ -190,7 +190,7 @@ def test_new_weights_are_served_by_the_same_graphs(plan, options, tmp_path):
     loaded = engine.load(plan, mapped=not options, **options)
     captured = dict(loaded.runner.graphs.captured)
     other = engine.plan_for(save_model(tiny_model(seed=1), tmp_path))
-    scan(other, loaded.layout_of_update(other), 1, engine.ignore_progress)
+    scan(other, loaded.layout_of_update(other), loaded.runner.device.ops, 1, engine.ignore_progress)
     loaded.commit(other, engine.ignore_progress, plain_reads=True)
     engine.verify(loaded)
     assert loaded.runner.graphs.captured == captured

@@ -8,20 +8,24 @@ from transformers import (
     TopPLogitsWarper,
 )
 
+from server.core.buffer import memory_of
 from server.core.device import HostArrays
 from server.core.protocol import Sampling
 from server.core.sampler import MAX_NAMED_TOKENS, NewRequest, SamplerLimits, SamplingBatch
 from server.frontend import limits
+from server.platforms.cpu.library import usable_instruction_sets
 from tests.support import engine
+from tests.support.buffers import to_tensors
+from tests.support.devices import device_with
 
 LOGITS = torch.randn(1, 600, generator=torch.Generator().manual_seed(0)) * 2
 HISTORY = LOGITS[0].topk(4).indices.tolist()
 DRAWS = 2000
 
 
-def sample(logits, requests, uniforms, *, asynchronous=False):
+def sample(logits, requests, uniforms, *, kernels=None):
     """One step, in which each row is its request's last token so far."""
-    device, arrays = engine.cpu(asynchronous=asynchronous), HostArrays()
+    device, arrays = device_with(kernels) if kernels else engine.cpu(), HostArrays()
     sampler = device.sampler(SamplerLimits(logits.shape[1], 8, 64))
     for request in set(requests):
         sampler.add_request(request)
@@ -30,7 +34,8 @@ def sample(logits, requests, uniforms, *, asynchronous=False):
     plan = sampler.prepare(SamplingBatch(indices, seq_lens, uniforms, {}, {}), arrays)
     arrays.int32["input_ids"] = [0]  # a step's upload is never empty
     logits = logits.expand(len(requests), -1).clone()
-    return sampler.sample(logits, plan, device.upload(arrays), {}).tokens.tolist()
+    logits = device.ops.wrap(memory_of(logits), "float32", tuple(logits.shape))
+    return to_tensors(sampler.sample(logits, plan, device.upload(arrays), {}).tokens).tolist()
 
 
 def request(sampling, history=HISTORY, prompt_length=4, index=0):
@@ -44,7 +49,7 @@ def distribution(request, **options):
     return torch.tensor(tokens).bincount(minlength=600) / DRAWS
 
 
-@pytest.mark.parametrize("asynchronous", [False, True])
+@pytest.mark.parametrize("kernels", [*usable_instruction_sets(), "unbuilt"])
 @pytest.mark.parametrize(
     ("sampling", "processors"),
     [
@@ -60,13 +65,36 @@ def distribution(request, **options):
         (Sampling(repetition_penalty=1.5), [RepetitionPenaltyLogitsProcessor(1.5)]),
     ],
 )
-def test_the_distribution_is_the_one_that_transformers_defines(sampling, processors, asynchronous):
+def test_the_distribution_is_the_one_that_transformers_defines(sampling, processors, kernels):
     expected = LOGITS.clone()
     for processor in processors:
         expected = processor(torch.tensor([HISTORY]), expected)
-    got = distribution(request(sampling), asynchronous=asynchronous)
+    got = distribution(request(sampling), kernels=kernels)
     torch.testing.assert_close(got, expected[0].softmax(0), atol=1.1 / DRAWS, rtol=0)
     assert not got[expected[0].isinf()].any()
+
+
+@pytest.mark.parametrize("kernels", usable_instruction_sets())
+@pytest.mark.parametrize("spread", [0.01, 3, 12])
+@pytest.mark.parametrize(
+    ("top_k", "top_p"), [(2, 1), (50, 1), (30000, 1), (-1, 0.5), (-1, 0.999), (30000, 0.9)]
+)
+def test_the_last_token_kept_in_a_large_vocabulary(kernels, spread, top_k, top_p):
+    """The logits descend, so a uniform of 1 picks the least likely token that is kept."""
+    logits = torch.randn(50021, generator=torch.Generator().manual_seed(1)).mul(spread).unique()
+    logits = logits.flip(0)[None]
+    mass = logits[0, : top_k if top_k > 0 else None].double().softmax(0).cumsum(0)
+    (last,) = sample(logits, [request(Sampling(top_k=top_k, top_p=top_p))], [1], kernels=kernels)
+    assert mass[last] >= top_p - 1e-6
+    assert last == 0 or mass[last - 1] < top_p + 1e-6
+
+
+def test_a_penalty_that_overflows_never_lets_a_masked_token_through():
+    sampler = (device := engine.cpu()).sampler(SamplerLimits(20, 1, 64))
+    sampler.add_request(request(Sampling(repetition_penalty=1e38), [17], 1))
+    plan = sampler.prepare(SamplingBatch([0], [1], [0.5], {}, {}), HostArrays())
+    logits, only_17 = device.zeros((1, 20), "float32").fill_(-9), (1 << 17).to_bytes(3, "little")
+    assert to_tensors(sampler.sample(logits, plan, {}, {0: only_17}).tokens).tolist() == [17]
 
 
 def test_frequency_and_presence_penalties_count_only_the_output():
@@ -94,8 +122,8 @@ def test_a_stop_token_is_barred_until_the_minimum_length():
     assert sample(LOGITS, requests, [1, 1]) == [HISTORY[1], HISTORY[0]]
 
 
-@pytest.mark.parametrize("asynchronous", [False, True])
-def test_a_row_draws_the_same_token_beside_rows_of_every_other_kind(asynchronous):
+@pytest.mark.parametrize("kernels", [*usable_instruction_sets(), "unbuilt"])
+def test_a_row_draws_the_same_token_beside_rows_of_every_other_kind(kernels):
     kinds = [
         {"temperature": 0},
         {"temperature": 0, "repetition_penalty": 9},
@@ -107,8 +135,11 @@ def test_a_row_draws_the_same_token_beside_rows_of_every_other_kind(asynchronous
     ]
     requests = [request(Sampling(**kind), prompt_length=2, index=i) for i, kind in enumerate(kinds)]
     requests, uniforms = requests * 10, [(i + 1) / 70 for i in range(70)]
-    alone = [sample(LOGITS, [r], [u])[0] for r, u in zip(requests, uniforms, strict=True)]
-    assert sample(LOGITS, requests, uniforms, asynchronous=asynchronous) == alone
+    alone = [
+        sample(LOGITS, [r], [u], kernels=kernels)[0]
+        for r, u in zip(requests, uniforms, strict=True)
+    ]
+    assert sample(LOGITS, requests, uniforms, kernels=kernels) == alone
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])

@@ -121,7 +121,7 @@ def test_the_same_page_after_another_beginning_is_no_hit():
 @torch.inference_mode()
 def test_logits_that_are_not_finite_fail_only_their_request(plan, asynchronous):
     loaded = engine.load(plan, on=engine.cpu(asynchronous=asynchronous))
-    loaded.runner.model.embed[42] = torch.nan
+    loaded.runner.model.embed[42].fill_(torch.nan)
     requests = engine.request(0, [1, 42], temperature=1, top_p=0.5), engine.request(1, [1, 2])
     (failed,), fine = engine.generate(loaded, *requests)
     assert (failed.finish, failed.token) == ("error", None)

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from launcher.worker.kv_pool import PoolSizes, size_pool
 from server.errors import LaunchError
 from tests.support import engine
+from tests.support.buffers import to_tensors
 from tests.support.models import save_model, tiny_hybrid
 from tests.support.scheduling import Script, check_random_traffic
 
@@ -86,7 +87,11 @@ def test_the_pool_and_the_states_fill_the_budget_together(plan, memory):
     config = replace(engine.CONFIG, host_memory=memory, mem_fraction_static=1.0, context_length=64)
     tokens, sizes = size_pool(plan, config, 0, engine.cpu()), PoolSizes(plan, config)
     runner = engine.allocate(plan, max_total_tokens=tokens).runner
-    assert 0.7 * memory < sum(cache.nbytes for cache in runner.caches) == sizes.nbytes(tokens)
+    assert (
+        0.7 * memory
+        < sum(cache.nbytes for cache in to_tensors(runner.caches))
+        == sizes.nbytes(tokens)
+    )
     assert sizes.nbytes(tokens) <= memory
 
 

@@ -11,6 +11,7 @@ PLATFORM = Platform(
     cache_variables={},
     # If torch is imported, its threads must not spin: they would compete with the kernels.
     environment={"OMP_WAIT_POLICY": "passive"},
+    needs_torch=False,
     idle_settings=("base_gpu_id",),
     default_mode=("stream", "the CPU can serve from the mapped files"),
 )

@@ -19,11 +19,13 @@ from server.platforms.cpu.sampler import CpuSampler
 from server.platforms.cpu.stream import Stream
 from server.platforms.device import DeviceOptions, SingleRank, import_optional
 from server.platforms.host_memory import release_host_memory
+from server.platforms.platform import require_torch
 
 
 def open_device(options: DeviceOptions) -> Device:
     if library := load_library():
         return CpuDevice(options, library, _thread_count())
+    require_torch("Running without the CPU's kernels", "reinstall launch-server with a C compiler")
     fallback: Device = import_optional("cpu_fallback")(options)
     return fallback
 

@@ -13,6 +13,7 @@ PLATFORM = Platform(
     weights_on_host=False,
     cache_variables={"TRITON_CACHE_DIR": "triton", "CUDA_CACHE_PATH": "cuda"},
     environment={},
+    needs_torch=True,
     idle_settings=(),
     default_mode=("overlap", "stream has not been measured on CUDA"),
 )

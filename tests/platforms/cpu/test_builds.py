@@ -56,7 +56,9 @@ def test_the_kernels_tests_pass_under_address_sanitizer(tmp_path):
         "LD_PRELOAD": runtime,
         "ASAN_OPTIONS": "detect_leaks=0",  # Python leaks by design
     }
-    tests = [Path(__file__).with_name(f"test_{name}.py") for name in ("kernels", "packed")]
+    tests = [
+        Path(__file__).with_name(f"test_{name}.py") for name in ("kernels", "packed", "buffer")
+    ]
     options = ["-q", "-s", "-p", "no:cacheprovider", "-k", best]
     command = [sys.executable, "-m", "pytest", *options, *tests]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
