@@ -17,6 +17,8 @@ from server.platforms.cpu.stream import Argument, Stream
 from server.platforms.device import import_optional
 
 _MAX_BLOCKS = 4  # MAX_BLOCKS in matmul.h
+_PANEL_MIN_ROWS = 9  # PANEL_MIN_ROWS in matmul.h
+_TILE_ROWS = 12  # the largest TILE_ROWS in panels.c
 _PARTIALS = 16384  # one per head and 256 tokens; a step that needs more merges its splits serially
 
 
@@ -51,8 +53,17 @@ class NativeKernels(Kernels):
             stack[2 * index : 2 * index + 2] = block, block.shape[0]
             height += block.shape[0]
         out, dtype = self._stream.empty(rows, height), dtype_code(blocks[0])
-        self._stream.launch("matmul", rows, out, *_typed(x), width, dtype, bias, *stack)
+        packed_x = self._empty_packed(x) if rows >= _PANEL_MIN_ROWS else None
+        arguments = (out, *_typed(x), width, dtype, bias, *stack, packed_x)
+        if packed_x is not None:
+            self._stream.launch("pack_rows", rows, *arguments)
+        self._stream.launch("matmul", rows, *arguments)
         return out
+
+    def _empty_packed(self, x: Buffer) -> Buffer:
+        """Allocate room for x in whole tiles of whole vectors, at any instruction set."""
+        rows, width = x.shape
+        return self._stream.empty(rows + -rows % _TILE_ROWS, width + -width % 32, dtype=x.dtype)
 
     def silu_mul(self, gate_up: Buffer) -> Buffer:
         rows, width = gate_up.shape[0], gate_up.shape[1] // 2

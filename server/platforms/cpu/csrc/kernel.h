@@ -43,6 +43,10 @@ struct call {
     i64 args[MAX_ARGS];
 };
 
+// Return the calling thread's scratch memory, aligned to a cache line, or NULL if memory is short.
+// The next call on this thread invalidates it.
+void *thread_scratch(i64 bytes);
+
 // Export `NAME_kernel`, given `struct NAME` (its arguments), `NAME_plan` and `NAME_run`.
 #define KERNEL(name)                                                           \
     _Static_assert(sizeof(struct name) <= sizeof(i64[MAX_ARGS]), "too large"); \

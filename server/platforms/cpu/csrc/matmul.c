@@ -32,15 +32,6 @@ struct tile {
     i64 prefetch_from, prefetch_step;
 };
 
-// Load the operand of one multiply: LANES elements, or LANES pairs of bfloat16.
-INLINE vec load_operand(const char *row, i64 index, i64 count, i64 dtype, int bf16_dot) {
-    if (!bf16_dot) return load(row, index, count, dtype);
-    vec bits = {0};
-    row += index * 2;
-    count >= 2 * LANES ? memcpy(&bits, row, sizeof bits) : memcpy(&bits, row, count * 2);
-    return bits;
-}
-
 INLINE void accumulate_tile(vec sums[TILE_SUMS], const char *x, const struct tile *tile, i64 index,
                             i64 count, int rows, i64 dtype, int bf16_dot) {
     vec weights[TILE_WEIGHTS];
@@ -159,8 +150,15 @@ static i64 total_height(const struct matmul *args) {
     return height;
 }
 
+static i64 task_height(const struct launch *launch) {
+    return uses_panels(launch) ? PANEL_HEIGHT : TASK_HEIGHT;
+}
+
 static struct plan matmul_plan(const struct launch *launch) {
     const struct matmul *args = launch->args;
+    // The first panel of a claim cannot be prefetched, so claims are as large as the pool allows.
+    if (uses_panels(launch))
+        return (struct plan){ceil_div(total_height(args), PANEL_HEIGHT), INT64_MAX, 1};
     return matmul_tasks(ceil_div(total_height(args), TASK_HEIGHT),
                         args->width * itemsize(args->dtype));
 }
@@ -168,17 +166,19 @@ static struct plan matmul_plan(const struct launch *launch) {
 static void matmul_run(const struct launch *launch, i64 first_task, i64 stop_task) {
     const struct matmul *args = launch->args;
     const i64 y_width = total_height(args), row_bytes = args->width * itemsize(args->dtype);
-    const i64 first = first_task * TASK_HEIGHT, stop = min(stop_task * TASK_HEIGHT, y_width);
+    const i64 first = first_task * task_height(launch),
+              stop = min(stop_task * task_height(launch), y_width);
     i64 block_first = 0;
     for (const struct block *block = args->blocks; block_first < stop;
          block_first += block++->height) {
         const i64 first_row = max(first, block_first),
                   stop_row = min(stop, block_first + block->height);
-        if (first_row < stop_row) {
-            const char *weights = block->weights + (first_row - block_first) * row_bytes;
-            matmul_block(args, args->y + first_row, y_width, launch->rows, weights,
-                         stop_row - first_row);
-        }
+        const i64 rows = launch->rows, height = stop_row - first_row;
+        if (height <= 0) continue;
+        const char *weights = block->weights + (first_row - block_first) * row_bytes;
+        float *y = args->y + first_row;
+        if (!uses_panels(launch) || !matmul_panels(args, y, y_width, rows, weights, height))
+            matmul_block(args, y, y_width, rows, weights, height);
     }
     if (args->bias) add_bias(args, y_width, launch->rows, first, stop);
 }

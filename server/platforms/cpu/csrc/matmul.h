@@ -2,9 +2,12 @@
 
 #pragma once
 
-#include "kernel.h"
+#include <stdbool.h>
+
+#include "simd.h"
 
 enum { MAX_BLOCKS = 4, TASK_HEIGHT = 16, CLAIM_BYTES = 1 << 20 };
+enum { PANEL_HEIGHT = 2 * LANES, PANEL_MIN_ROWS = 9 };
 
 struct matmul {
     float *y;
@@ -18,12 +21,30 @@ struct matmul {
         const char *weights;
         i64 height;
     } blocks[MAX_BLOCKS];
+    float *packed_x;  // scratch memory that `pack_rows` fills, or NULL for a small batch
 };
 
 // Multiply `rows` rows of x by `height` rows of weights. Only x, width and the dtypes are read from
 // `args`.
 void matmul_block(const struct matmul *args, float *y, i64 y_width, i64 rows, const char *weights,
                   i64 height);
+
+// Do the same from `packed_x`, which is faster for many rows. Return false if memory is short.
+bool matmul_panels(const struct matmul *args, float *y, i64 y_width, i64 rows, const char *weights,
+                   i64 height);
+
+INLINE bool uses_panels(const struct launch *launch) {
+    return ((const struct matmul *)launch->args)->packed_x && launch->rows >= PANEL_MIN_ROWS;
+}
+
+// Load the operand of one multiply: LANES elements, or LANES pairs of bfloat16.
+INLINE vec load_operand(const char *row, i64 index, i64 count, i64 dtype, int bf16_dot) {
+    if (!bf16_dot) return load(row, index, count, dtype);
+    vec bits = {0};
+    row += index * 2;
+    count >= 2 * LANES ? memcpy(&bits, row, sizeof bits) : memcpy(&bits, row, count * 2);
+    return bits;
+}
 
 // Plan tasks of TASK_HEIGHT weight rows each, claimed about CLAIM_BYTES at a time.
 INLINE struct plan matmul_tasks(i64 tasks, i64 row_bytes) {

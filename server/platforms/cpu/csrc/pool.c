@@ -40,6 +40,28 @@ struct pool {
     pthread_t workers[];
 };
 
+static pthread_key_t scratch_key;  // frees a thread's scratch memory when the thread exits
+static bool has_scratch_key;
+
+__attribute__((constructor)) static void create_scratch_key(void) {
+    has_scratch_key = !pthread_key_create(&scratch_key, free);
+}
+
+void *thread_scratch(i64 bytes) {
+    static _Thread_local i64 capacity;
+    if (!has_scratch_key) return NULL;
+    void *scratch = pthread_getspecific(scratch_key);
+    if (bytes <= capacity) return scratch;
+    void *larger = aligned_alloc(64, ceil_div(bytes, 64) * 64);
+    if (!larger || pthread_setspecific(scratch_key, larger)) {
+        free(larger);
+        return NULL;
+    }
+    free(scratch);
+    capacity = bytes;
+    return larger;
+}
+
 static i64 nanoseconds(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);

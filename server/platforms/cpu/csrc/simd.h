@@ -22,6 +22,12 @@ enum { LANES = 4, REGISTERS = 32 };
 enum { LANES = 4, REGISTERS = 16 };
 #endif
 
+#if defined(__AVX512BF16__)
+enum { HAS_BF16_DOT = 1 };
+#else
+enum { HAS_BF16_DOT = 0 };
+#endif
+
 #define UNROLL _Pragma("GCC unroll 16")
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
@@ -31,6 +37,13 @@ typedef uint16_t hvec __attribute__((vector_size(2 * LANES)));
 
 // Subtracting zero changes no value, not even -0, so this compiles to a plain broadcast.
 INLINE vec splat(float value) { return value - (vec){0}; }
+
+// Broadcast four bytes as an integer, since they need not be a float32.
+INLINE vec splat_bits(const void *source) {
+    uint32_t bits;
+    memcpy(&bits, source, sizeof bits);
+    return (vec)(bits + (uvec){0});
+}
 
 INLINE uvec blend_bits(ivec mask, uvec if_set, uvec if_clear) {
     return ((uvec)mask & if_set) | (~(uvec)mask & if_clear);
