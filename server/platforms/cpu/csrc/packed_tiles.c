@@ -13,11 +13,7 @@ enum {
 };
 
 // Code that a build cannot reach is left out: with VNNI, 4-bit weights come here only in act-order.
-#if defined(__AVX512BF16__)
-enum { HAS_BF16_DOT = 1, WIDENS_INT4 = 0 };
-#else
-enum { HAS_BF16_DOT = 0, WIDENS_INT4 = 1 };
-#endif
+enum { WIDENS_INT4 = !HAS_BF16_DOT };
 
 // Broadcast four bytes of x: one float32, or a pair of bfloat16.
 INLINE vec broadcast(const char *x, i64 step) { return (vec)((uvec){0} + word_at(x, step)); }
