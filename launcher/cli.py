@@ -19,6 +19,8 @@ def main() -> NoReturn:
     for number in STOP_SIGNALS:
         signal.signal(number, raise_signalled)
     gc.set_threshold(200_000)  # Imports make many objects and no garbage.
+    # pydantic would look for plugins in the metadata of every installed package.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
     try:
         settings = parse(sys.argv[1:], os.environ)
     except UsageError as error:

@@ -153,6 +153,7 @@ class Service:
     async def _load_api(self, _: Progress) -> None:
         assert self._http is not None
         await in_thread(self._http.load_app)
+        self._models.spawn_critical(self._http.preload_handlers())
 
     def _load_local_client(self) -> None:
         from server.http.local import LocalClient

@@ -14,7 +14,7 @@ from launcher.tasks.timeline import Operation
 SERVER: Graph = {
     "import": (),  # The ranks import torch and open their devices.
     "probes": (),  # Bare uvicorn starts to answer the probes.
-    "api": ("probes",),  # FastAPI is imported, and the routes are built.
+    "api": ("probes",),  # FastAPI is imported. A route's handler waits for its first request.
     "join": ("import",),  # Several nodes only: the ranks form one process group.
 }
 

@@ -15,6 +15,7 @@ logger = logging.getLogger(__name__)
 
 _WIDTH = 32
 _LOG_INTERVAL = 2.0
+_DRAW_DELAY = 1.0  # seconds; a quick start ends first, and does not pay for importing rich
 _ERASE_SECONDS = 0.5
 
 
@@ -70,6 +71,7 @@ async def _log_progress(timeline: Timeline) -> None:
 
 async def _draw_progress(timeline: Timeline) -> None:
     """Draw on a thread, since a write to a terminal can block."""
+    await asyncio.sleep(_DRAW_DELAY)
     stop = threading.Event()
     drawing = asyncio.create_task(in_thread(_draw, timeline, stop))
     try:

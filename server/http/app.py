@@ -9,12 +9,11 @@ from server.http.auth import has_admin_key
 from server.http.bodies.replies import send_reply
 from server.http.context import ServerContext
 from server.http.errors import EXPECTED_ERRORS, ApiError, to_api_error
-from server.http.routes import APP_ROUTES, Route, get_handler, import_eager_handlers
+from server.http.routes import APP_ROUTES, Route, get_handler
 
 
 def build_app(context: ServerContext) -> App:
-    """Import the handlers and build the app. This blocks, so call it on a worker thread."""
-    import_eager_handlers(APP_ROUTES)
+    """Build the app, without importing any handler."""
     app = FastAPI(
         openapi_url=None,  # The document is a route of the table, like any other.
         redirect_slashes=False,

@@ -1,7 +1,7 @@
 """The ASGI app that uvicorn calls for every request.
 
 It answers probes itself. For any other request it checks the key, reads the body within the
-limits, waits for the FastAPI app to be loaded, and passes the request on.
+limits, waits for the FastAPI app and the route's handler to be imported, and passes the request on.
 """
 
 import asyncio
@@ -16,7 +16,7 @@ from server.http.auth import authorize
 from server.http.connections.pool import ConnectionPool
 from server.http.context import ServerContext
 from server.http.errors import EXPECTED_ERRORS, ApiError, is_anthropic, to_api_error
-from server.http.routes import PROBES, get_handler, import_eager_handlers
+from server.http.routes import APP_ROUTES, PROBES, get_handler, import_eager_handlers, is_imported
 
 _SHUTTING_DOWN = "The server is shutting down."
 
@@ -27,6 +27,8 @@ class Gateway:
         self.app: App | None = None
         self.app_loaded_or_stopped = asyncio.Event()
         self.keeps_alive = True
+        self.open_requests = 0  # not counting probes
+        self._importing = asyncio.Lock()  # It is fair, so the first requests keep their order.
         self._context = context
         self._pool = pool
         self._body_budget = BodyBudget()
@@ -92,13 +94,20 @@ class Gateway:
         await exchange.while_connected(self._forward(exchange, body))
 
     async def _forward(self, exchange: Exchange, body: bytes) -> None:
-        app = self.app or await self._wait_for_app()
-        await app(exchange.scope, partial(_replay_body, body), exchange.send)
+        self.open_requests += 1
+        try:
+            app = await self._wait_for_app(exchange.scope["path"])
+            await app(exchange.scope, partial(_replay_body, body), exchange.send)
+        finally:
+            self.open_requests -= 1
 
-    async def _wait_for_app(self) -> App:
+    async def _wait_for_app(self, path: str) -> App:
         self._context.requests_awaiting_app += 1
         try:
             await self.app_loaded_or_stopped.wait()
+            if self.app and (route := APP_ROUTES.get(path)) and not is_imported(route):
+                async with self._importing:
+                    await get_handler(route)
         finally:
             self._context.requests_awaiting_app -= 1
         if self.app is not None:

@@ -1,7 +1,7 @@
 """The route table, read by the gateway, the key check, the app, the OpenAPI document and `Engine`.
 
-The table names each handler as text, because the gateway answers probes before pydantic and
-FastAPI are imported. This is the only place that imports a handler's module.
+The table names each handler as text, so that a start imports only the handlers that its first
+requests need. This is the only place that imports a handler's module.
 """
 
 import asyncio
@@ -31,7 +31,7 @@ class Route(NamedTuple):
     paths: str  # separated by spaces; the later ones are other servers' names for the route
     handler: str  # MODULE.FUNCTION, inside `server.http`
     access: Access = Access.API
-    lazy: bool = False  # The handler is imported at its first request, and not during the start.
+    lazy: bool = False  # Only a request imports the handler. An idle server imports the others.
 
 
 # fmt: off
@@ -141,6 +141,10 @@ def import_handler(route: Route) -> Handler:
         module, _, function = route.handler.rpartition(".")
         _handlers[route] = Handler(getattr(import_module(f"server.http.{module}"), function))
     return _handlers[route]
+
+
+def is_imported(route: Route) -> bool:
+    return route in _handlers
 
 
 def import_eager_handlers(routes: Mapping[str, Route]) -> None:

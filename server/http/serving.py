@@ -13,6 +13,9 @@ from server.http.connections.pool import ConnectionPool
 from server.http.context import ServerContext
 from server.http.gateway import Gateway
 from server.http.options import HttpOptions
+from server.http.routes import APP_ROUTES, get_handler
+
+_IDLE_CHECK_SECONDS = 1.0
 
 
 class HttpServer:
@@ -38,6 +41,15 @@ class HttpServer:
         if self._loop is not None:
             with contextlib.suppress(RuntimeError):  # The start was aborted and closed the loop.
                 self._loop.call_soon_threadsafe(self._gateway.app_loaded_or_stopped.set)
+
+    async def preload_handlers(self) -> None:
+        """Import the common handlers while no request is open. Call it after `load_app`."""
+        await asyncio.sleep(_IDLE_CHECK_SECONDS)  # This keeps the work out of a quick start.
+        for route in APP_ROUTES.values():
+            if not route.lazy:
+                while self._gateway.open_requests:
+                    await asyncio.sleep(_IDLE_CHECK_SECONDS)
+                await get_handler(route)
 
     def stop_keeping_alive(self) -> None:
         """Send `Connection: close` with every later reply, so that clients reconnect."""

@@ -5,6 +5,7 @@ import json
 import random
 import shutil
 import sys
+from unittest.mock import Mock
 
 import pytest
 import sentencepiece
@@ -14,6 +15,7 @@ from transformers import AutoTokenizer
 
 from server.errors import LaunchError
 from server.frontend.text.tokenizer import load_tokenizer
+from server.frontend.text.vocabulary import tokenizer_json
 
 WORDS = ["a", "the", "cat", "Cat's", "sat", "12", "345", "é", "e\u0301", "हिन्दी", "猫", "?!"]
 SPACES = [" ", " ", "  ", "\n", "\t"]
@@ -160,6 +162,30 @@ def test_ids_texts_and_named_tokens_are_transformers(tmp_path, save, model_type,
         chat = [{"role": "user", "content": "a"}]
         rendered = theirs.apply_chat_template(chat, tokenize=False)
         assert ours.chat_template.render(chat, False, {}) == rendered
+
+
+@pytest.mark.parametrize("save", [byte_level_json, sentencepiece_json])
+def test_the_quick_parse_gives_the_tokenizer_that_the_library_reads(tmp_path, save, monkeypatch):
+    saved = save(tmp_path)
+    saved.model.ignore_merges = True
+    saved.add_tokens([AddedToken("cat", single_word=True), AddedToken("<a>", normalized=False)])
+    source = saved.to_str(pretty=True)
+    expected = Tokenizer.from_str(source)
+    monkeypatch.setattr(tokenizer_json, "Tokenizer", Mock(from_buffer=Tokenizer.from_buffer))
+    parsed = tokenizer_json.parse_tokenizer(source)
+    assert parsed.to_str() == expected.to_str()
+    assert [parsed.encode(t).ids for t in TEXTS] == [expected.encode(t).ids for t in TEXTS]
+
+
+def test_a_file_that_the_quick_parse_cannot_read_is_left_to_the_library(tmp_path):
+    content = json.loads(byte_level_json(tmp_path).to_str())
+    content["model"]["new_option"] = True
+    assert tokenizer_json.parse_tokenizer(json.dumps(content)).encode("the cat").ids
+    del content["model"]["new_option"]
+    content["model"]["merges"].append(["no", "such"])
+    write(tmp_path, {"tokenizer.json": content})
+    with pytest.raises(LaunchError, match=r"not a valid tokenizer.*out of vocabulary"):
+        load_tokenizer(tmp_path, tmp_path, None)
 
 
 def test_a_real_tokenizer(smollm2_folder):

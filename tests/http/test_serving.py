@@ -61,9 +61,13 @@ def test_heavy_modules_stay_off_the_start_up_path(tiny_folder):
                 engine.receive, StepResult([Output(submit.id, 1, "length")], EngineStats())))
             tokenizer = load_tokenizer(folder, folder, None)
             lifecycle.current_model = ServedModel("m", engine, tokenizer, 270, 64, {})
+            post = b'POST %b HTTP/1.1\\r\\nContent-Length: 25\\r\\n\\r\\n{"text":"a","prompt":"a"}'
+            assert await status(post % b"/v1/completions") == b"200"
+            assert not (unused := loaded("server.http.protocols.chat",
+                                         "server.http.protocols.generate")), unused
+            await server.preload_handlers()
             before = set(sys.modules)
-            first = b'POST /generate HTTP/1.1\\r\\nContent-Length: 12\\r\\n\\r\\n{"text":"a"}'
-            assert await status(first) == b"200"
+            assert await status(post % b"/generate") == b"200"
             assert not (late := set(sys.modules) - before), late
             assert not (never := loaded("torch", "numpy", "transformers", "launcher")), never
             lazy = {route.handler.rpartition(".")[0] for route in ROUTES.values() if route.lazy}

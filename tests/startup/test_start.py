@@ -89,15 +89,18 @@ def test_a_request_is_held_while_probes_answer_and_the_trace_shows_it_all(
     assert where.items() >= {"resolve": "io", "tokenizer": "front", "detach": "rank 0"}.items()
 
 
-def test_a_terminal_gets_live_progress_and_the_ipv6_loopback_works(tiny_folder):
+def test_a_terminal_gets_live_progress_and_the_ipv6_loopback_works(tiny_folder, tmp_path):
+    gate = Gate(tmp_path, "import")  # A quick start ends before anything is drawn.
     ours, theirs = pty.openpty()
     command = [*COMMAND, tiny_folder, "--port", "0", "--host", "::1" if has_ipv6() else "127.0.0.1"]
-    environment = os.environ | {"TERM": "xterm"}
+    environment = os.environ | {"TERM": "xterm"} | gate.env
     with subprocess.Popen(command, stderr=theirs, env=environment) as process:
         os.close(theirs)
         screen = b""
         while b"waited for" not in screen:
             screen += os.read(ours, 1 << 16)
+            if b"verify" in screen:  # Only the live display names a phase that has not begun.
+                gate.open()
         url = screen.partition(b" s at ")[2].split()[0].decode()
         assert httpx.get(f"{url}/readyz", trust_env=False).status_code == 200
         process.send_signal(signal.SIGINT)

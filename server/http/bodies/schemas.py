@@ -80,8 +80,11 @@ def field_error(key: str | None, reason: str) -> PydanticCustomError:
 
 
 def example(**body: JsonValue) -> ConfigDict:
-    """Declare the example body that the OpenAPI page offers. A test sends every example."""
-    return ConfigDict(json_schema_extra={"examples": [body]})
+    """Configure a route's body, with the example that the OpenAPI page offers and a test sends.
+
+    Its validator is built when its module is imported, which happens off the event loop.
+    """
+    return ConfigDict(json_schema_extra={"examples": [body]}, defer_build=False)
 
 
 def cache_namespace(cache_salt: str, extra_key: str) -> str:
@@ -109,7 +112,8 @@ def split_prompts(
 class Body(BaseModel):
     """Types are exact, null means the default, and an unknown key is refused by name."""
 
-    model_config = ConfigDict(strict=True, protected_namespaces=())
+    # With `defer_build`, pydantic builds no validator for a base class or a part of a body.
+    model_config = ConfigDict(strict=True, protected_namespaces=(), defer_build=True)
 
     unsupported: ClassVar[Unsupported] = {}
     # Maps each key that belongs elsewhere in the body, or on another route, to what to do instead.

@@ -15,6 +15,7 @@ from server.frontend.text.configs import ModelKeys, TokenizerConfig, read_option
 from server.frontend.text.vocabulary.classes import TokenizerClass, choose_class, rebuild
 from server.frontend.text.vocabulary.sentencepiece import SentencePieceModel
 from server.frontend.text.vocabulary.side_files import SideTokens, read_side_tokens
+from server.frontend.text.vocabulary.tokenizer_json import parse_tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +56,7 @@ def _from_json(
 ) -> _ReadResult:
     source = read_text(path)
     with _as_launch_error(path):
-        saved = Tokenizer.from_str(source)
+        saved = parse_tokenizer(source)
     saved.no_truncation()
     saved.no_padding()
     # A class's pipeline would produce nonsense on a vocabulary of the other kind.
