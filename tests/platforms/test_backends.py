@@ -27,7 +27,7 @@ def device(backend):
 def run(backend):
     loaded = engine.load(engine.plan_for(sys.argv[1]), on=device(backend))
     for cache in loaded.runner.caches:
-        cache[32:] = torch.nan  # what a reused page may hold
+        cache[32:].fill_(torch.nan)  # what a reused page may hold
     prompts = [range(5, 8), range(40), [9], range(100, 118)]
     requests = [engine.request(i, p, max_new_tokens=3) for i, p in enumerate(prompts)]
     outputs = engine.generate(loaded, *requests, chunked_prefill_size=24)

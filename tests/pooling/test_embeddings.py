@@ -184,7 +184,7 @@ def test_narrow_weights_give_nearly_the_same_vector(folder, embedder, stored):
 
 def test_a_vector_that_is_not_finite_fails_its_request_alone(embedder, inference_mode):
     loaded = engine.load(engine.plan_for(embedder.folder))
-    loaded.runner.model.embed[5] = torch.inf
+    loaded.runner.model.embed[5].fill_(torch.inf)
     outputs = pooled(loaded, [[4, 5], [4, 6]], "lasttoken")
     assert [output.finish for output in outputs] == ["error", "length"]
 

@@ -8,6 +8,7 @@ import torch
 from launcher.checkpoint.prefetch import planned_ranges
 from server.errors import LaunchError
 from tests.support import engine
+from tests.support.buffers import to_buffers, to_tensors
 from tests.support.devices import TorchDevice
 from tests.support.editing import edit_tensors, to_fp8, to_pickle
 from tests.support.engine import run
@@ -131,7 +132,7 @@ def test_identity_covers_the_draft(tiny_folder, draft, inference_mode):
     loaded.capture()
     loaded.commit(plan, engine.ignore_progress)
     model = loaded.runner.draft.model
-    model.embed = model.embed.clone()
+    model.embed = to_buffers(to_tensors(model.embed).clone())
     with pytest.raises(LaunchError, match=r"identity check failed for draft\.model\.embed"):
         loaded.check_storage()
 

@@ -78,7 +78,7 @@ def load(folder, tuned, slots=3, dtype="auto", **options):
     folders, capacity = open_listed(base, paths.items())
     loaded = engine.load(base.weights.plan, lora=capacity, **{"max_total_tokens": 1024} | options)
     plans = {id: each.fetch(Progress()) for id, each in enumerate(folders, 1)}
-    store = AdapterStore()
+    store = AdapterStore(loaded.runner.device.ops)
     store.read(plans, base.weights.plan.spec(), base.weights.plan.dtype, engine.ignore_progress)
     assert store.check(list(plans), loaded.runner) is None
     return loaded

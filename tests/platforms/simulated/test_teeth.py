@@ -41,7 +41,7 @@ def plan(tmp_path_factory):
 def run_every_path(plan):
     """Run an upload, a serial start, a request, an abort during prefill, and an update."""
     device = open_device("cuda", DeviceOptions("triton"))
-    weight = device.placeholder((4,), torch.float32, on_host=False)
+    weight = device.placeholder((4,), "float32", on_host=False)
     uploader = device.uploader(1)
     uploader.upload(lambda staged: staged.fill_(1), weight)
     uploader.wait()
