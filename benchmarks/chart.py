@@ -63,7 +63,7 @@ def draw(model, results, machine, programs_evicted):
         x += 45 + 7 * len(name)
     y = 95
     for name, result in results.items():
-        if "phases" not in result or name in ("generate", "chat"):
+        if "phases" not in result:
             continue
         row(y, f"{result['mode']} (default)" if name == "default" else name, result["seconds"])
         spans = {p["name"]: (p["start_s"], p["end_s"]) for p in result["phases"] if p["end_s"]}

@@ -16,7 +16,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from benchmarks.checkpoints import model_folder
-from benchmarks.decode import Endpoint
+from benchmarks.endpoints import Endpoint
 from benchmarks.harness import LAUNCH_SERVER, Process, latin_square, machine, print_table, ratio
 from benchmarks.page_cache import evict
 from tests.support.editing import to_fp8

@@ -1,4 +1,4 @@
-"""The same bfloat16 weights as GGUF, for llama.cpp. Converting is not counted in its times."""
+"""Converts a model to GGUF for the peers. No benchmark counts the time that this takes."""
 
 import itertools
 import json
@@ -7,16 +7,17 @@ import re
 from benchmarks.checkpoints import HOME
 
 
-def gguf_copy(name, folder):
-    path = HOME / f"{name}.gguf"
+def gguf_copy(name, folder, *, float16=False):
+    """Return the converted file, in bfloat16 for llama.cpp or in float16 for OpenVINO."""
+    path = HOME / f"{name}{'-f16' * float16}.gguf"
     if not path.exists():
         HOME.mkdir(parents=True, exist_ok=True)
-        convert(folder, path.with_suffix(".partial"))
+        convert(folder, path.with_suffix(".partial"), float16)
         path.with_suffix(".partial").rename(path)
     return path
 
 
-def convert(folder, path):
+def convert(folder, path, float16):
     import gguf
     import torch
 
@@ -26,6 +27,7 @@ def convert(folder, path):
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     head_dim = config.get("head_dim") or config["hidden_size"] // heads["q_proj"]
     writer = gguf.GGUFWriter(path, family)
+    writer.add_file_type(gguf.LlamaFileType["MOSTLY_F16" if float16 else "MOSTLY_BF16"])
     writer.add_block_count(layers)
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
@@ -66,6 +68,8 @@ def convert(folder, path):
             tensor = stored.unflatten(0, (heads[role], 2, -1)).transpose(1, 2).flatten(0, 2)
         if tensor.dim() == 1 or role in ("gate", "conv1d"):  # float32, as from its own converter
             writer.add_tensor(target, tensor.float().numpy())
+        elif float16:
+            writer.add_tensor(target, tensor.half().numpy())
         else:
             raw = tensor.view(torch.uint8).numpy()
             writer.add_tensor(target, raw, raw_dtype=gguf.GGMLQuantizationType.BF16)
@@ -78,7 +82,7 @@ def convert(folder, path):
 def add_hybrid_keys(writer, config):
     rope, heads = config["rope_parameters"], config["linear_num_value_heads"]
     if heads != config["linear_num_key_heads"]:
-        raise ValueError("llama.cpp orders grouped value heads otherwise. Use its own converter.")
+        raise ValueError("llama.cpp orders grouped value heads differently. Use its own converter.")
     writer.add_rope_dimension_count(int(config["head_dim"] * rope["partial_rotary_factor"]))
     writer.add_rope_dimension_sections([*rope["mrope_section"], 0])
     writer.add_full_attention_interval(config["full_attention_interval"])
@@ -90,7 +94,7 @@ def add_hybrid_keys(writer, config):
 
 
 def hybrid_tensor(name, tensor):
-    """One of Qwen3.5's, with the name and in the form that llama.cpp expects."""
+    """Give a tensor of Qwen3.5 the name and the form that llama.cpp expects."""
     name = name.replace("language_model.", "").replace("dt_bias", "dt_proj.bias")
     if name.endswith("A_log"):
         return name, -tensor.float().exp()
@@ -100,7 +104,7 @@ def hybrid_tensor(name, tensor):
 
 
 def tensors_in(folder, experts):
-    """With each layer's experts stacked, as GGUF has them."""
+    """Yield the folder's tensors by name, with each layer's experts stacked as GGUF has them."""
     import torch
     from safetensors.torch import load_file
 

@@ -112,9 +112,12 @@ class Process:
             time.sleep(0.005 if self.elapsed() < 1 else 0.02)
 
     def until_ok(self, path, body=None, headers=None):
-        while (answer := request(self.port, path, body, headers))[0] == 503:
-            self._check_alive()
-            time.sleep(0.005 if self.elapsed() < 1 else 0.01)
+        try:
+            while (answer := request(self.port, path, body, headers))[0] == 503:
+                self._check_alive()
+                time.sleep(0.005 if self.elapsed() < 1 else 0.01)
+        except ConnectionError as error:
+            raise RuntimeError(f"{self.child.args} stopped answering:\n{self.output()}") from error
         if answer[0] != 200:
             raise RuntimeError(f"{path}: {answer}")
         return json.loads(answer[1] or "null")

@@ -1,4 +1,4 @@
-"""4-bit variants of a model, named as `qwen3-1.7b-awq` is, and llama.cpp's Q4_0 of the same."""
+"""Makes 4-bit variants of the benchmark models, such as `qwen3-1.7b-awq`, and llama.cpp's Q4_0."""
 
 import json
 import math
@@ -9,7 +9,7 @@ from benchmarks import checkpoints
 from benchmarks.checkpoints import HOME
 from benchmarks.gguf_copy import gguf_copy
 
-# As people publish them: AWQ has zero points, and the others are symmetric.
+# These follow published checkpoints: AWQ has zero points, and the others are symmetric.
 VARIANTS = {
     "awq": {"layout": "awq"},
     "gptq": {"layout": "gptq", "symmetric": True},
@@ -19,7 +19,7 @@ VARIANTS = {
 
 
 def base_of(name):
-    """The unquantized model that this is a variant of, or None."""
+    """Return the name of a variant's unquantized model, or None if `name` is not a variant."""
     return next(
         (
             name.removesuffix(f"-{v}")
@@ -31,7 +31,7 @@ def base_of(name):
 
 
 def model_folder(name):
-    """Made on first use."""
+    """Return the folder of a model or a variant, and generate it if it is missing."""
     if (base := base_of(name)) is None:
         return checkpoints.model_folder(name)
     if not (folder := HOME / name).exists():
@@ -43,7 +43,7 @@ def model_folder(name):
 
 
 def save_variant(source, folder, variant):
-    """In groups of 128, or of the most that divides the hidden size. The head is not quantized."""
+    """Quantize all but the head, in the largest groups up to 128 that divide the hidden size."""
     from safetensors.torch import load_file, save_file
 
     from tests.support.int4 import Scheme, quantize
@@ -66,7 +66,7 @@ def save_variant(source, folder, variant):
 
 
 def gguf_for(name, *, same_head=False):
-    """For a variant, Q4_0 by llama.cpp's own tool, whose head has 6 bits unless `same_head`."""
+    """Return a model's GGUF file. A variant gets Q4_0, with a 6-bit head unless `same_head`."""
     base = base_of(name)
     whole = gguf_copy(base or name, checkpoints.model_folder(base or name))
     if base is None:
@@ -83,7 +83,7 @@ def gguf_for(name, *, same_head=False):
 
 
 def token_bytes(path, folder):
-    """The weights that a decode step reads, in a GGUF file or a folder. `folder` has the config."""
+    """Count the bytes of `path`'s weights that a decode step reads. `folder` has the config."""
     config = json.loads((folder / "config.json").read_text())
     config = config.get("text_config", config)
     if path.suffix == ".gguf":
@@ -104,8 +104,13 @@ def token_bytes(path, folder):
     return round(sum(size * share(name) for name, size in sizes.items()))
 
 
-def tensor_sizes(file):
+def read_header(file):
     with file.open("rb") as opened:
         header = json.loads(opened.read(int.from_bytes(opened.read(8), "little")))
     header.pop("__metadata__", None)
-    return [(name, t["data_offsets"][1] - t["data_offsets"][0]) for name, t in header.items()]
+    return header
+
+
+def tensor_sizes(file):
+    offsets = {name: tensor["data_offsets"] for name, tensor in read_header(file).items()}
+    return [(name, end - start) for name, (start, end) in offsets.items()]

@@ -1,8 +1,7 @@
 """Times exec to the first token with the weights evicted, beside the bare read and the peers.
 
-Every server gets the same prompt at /v1/completions, as soon as its port accepts. The contenders
-`generate` and `chat` are our default mode with another first route. For a 4-bit variant, such as
-qwen3-1.7b-awq, llama.cpp loads Q4_0, and ours in bfloat16 replaces transformers.
+Every server gets the same prompt at /v1/completions, as soon as its port accepts. For a 4-bit
+variant, such as qwen3-1.7b-awq, llama.cpp loads Q4_0, and ours in bfloat16 replaces transformers.
 """
 
 import argparse
@@ -32,8 +31,6 @@ OURS = {
     "overlap": [MODE, "overlap"],
     "stream": [MODE, "stream"],
     "default": [],
-    "generate": [],
-    "chat": [],
     "bf16": [],  # the model that a 4-bit one is a variant of
     "tp2": ["--tp-size", "2"],
     "cold-kernels": [],
@@ -42,8 +39,7 @@ LLAMA_CPP = {
     "llama.cpp": [],
     "llama.cpp-tuned": ["--no-warmup", "--fit", "off"],  # skips work that one token does not need
 }
-DEFAULTS = ["read", "serial", "serial+prefetch", "overlap", "default", "generate"]
-DEFAULTS += ["transformers", *LLAMA_CPP]
+DEFAULTS = ["read", "serial", "serial+prefetch", "overlap", "default", "transformers", *LLAMA_CPP]
 BASELINES = ["read", "cuda-floor", *LLAMA_CPP]
 
 
@@ -106,18 +102,6 @@ class ColdStart:
         python = copy.executable if copy else sys.executable
         return [python, "-m", "launcher", folder.resolve(), "--device", self.device, *OURS[name]]
 
-    def _request(self, name, folder):
-        """Return the route and the body of the first request. A chat's template adds tokens."""
-        prompt = "a" + " a" * (self.prompt_tokens - 1)
-        if name == "generate":
-            sampling = {"max_new_tokens": 1, "temperature": 0}
-            return "/generate", {"text": prompt, "sampling_params": sampling}
-        body = {"model": str(folder.resolve()), "max_tokens": 1, "temperature": 0}
-        if name == "chat":
-            body["messages"] = [{"role": "user", "content": prompt}]
-            return "/v1/chat/completions", body
-        return "/v1/completions", body | {"prompt": prompt}
-
     def _first_token(self, name, command, folder):
         copy = self.copies.get(name)
         # `python -m` looks in the working directory first, so a copy must not run in the checkout.
@@ -127,11 +111,11 @@ class ColdStart:
             if name in OURS:
                 server.until_ok("/livez")
                 result["probe_s"] = server.elapsed()
-            reply = server.until_ok(*self._request(name, folder))
+            body = {"model": str(folder.resolve()), "prompt": "a" + " a" * (self.prompt_tokens - 1)}
+            reply = server.until_ok("/v1/completions", body | {"max_tokens": 1, "temperature": 0})
             result["seconds"] = server.elapsed()
-            usage = reply.get("usage") or reply["meta_info"]
-            assert usage["completion_tokens"] == 1, reply
-            assert name == "chat" or usage["prompt_tokens"] == self.prompt_tokens, reply
+            counts = reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]
+            assert counts == (self.prompt_tokens, 1), reply
             if copy:
                 copy.check_mappings(server.mapped_files())
             if name in OURS:
