@@ -14,6 +14,7 @@ CUDA_HITS := $(CURDIR)/.tools/cuda-coverage.txt
 cuda_tests = tests/platforms/cuda $(shell grep -rlE '$(1)' tests --include='test_*.py' --exclude-dir=cuda)
 
 .PHONY: serve test test-ci test-slow sim-check bytecode test-clients test-quantizers test-nodes
+.PHONY: test-python3.13 slim-size
 .PHONY: lint format bench gpu-wheels gpu-check gpu-bench
 .PHONY: manifests test-cluster bench-cluster cluster-parts
 
@@ -44,6 +45,17 @@ bytecode: .venv/.dev .venv/.built
 test-nodes: .venv/.dev .venv/.built
 	unshare --map-root-user --net $(BIN)/pytest tests/nodes/check_namespaces.py $(ARGS)
 
+# Serves from the newest supported Python, with the packages of the cpu-slim image.
+test-python3.13: .venv/.dev .venv/.built .tools/python3.13/.installed
+	SLIM_PYTHON=.tools/python3.13/bin/python $(BIN)/pytest tests/deploy/test_slim.py $(ARGS)
+
+.tools/python3.13/.installed: requirements.txt
+	rm -rf $(@D)
+	$(CONDA_CREATE) $(CURDIR)/$(@D) python=3.13 pip
+	sed '/^# torch/,$$d' $< >$(@D)/requirements.txt
+	$(@D)/bin/python -m pip install --quiet --no-compile --requirement $(@D)/requirements.txt
+	touch $@
+
 # Runs agent frameworks against a real server. Their many pins need a separate environment.
 test-clients: .venv/.dev .venv/.built .tools/clients/.installed
 	CLIENTS_PYTHON=.tools/clients/bin/python $(BIN)/pytest tests/clients/frameworks/check.py $(ARGS)
@@ -73,10 +85,15 @@ format: .venv/.dev
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(C_SOURCES) benchmarks/*.c
 
-bench: .venv/.dev .venv/.built
+bench: .venv/.dev .venv/.built .tools/openvino/.installed
 	$(BIN)/python -m benchmarks.startup --json .tools/startup.json
 	$(BIN)/python -m benchmarks.chart .tools/startup.json docs/startup.svg
 	$(BIN)/python -m benchmarks.decode
+
+.tools/openvino/.installed: benchmarks/openvino_requirements.txt
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-compile --no-deps --requirement $<
+	touch $@
 
 manifests: .tools/helm
 	$(PYTHON) charts/render.py
@@ -97,6 +114,11 @@ test-cluster: cluster-parts
 bench-cluster: cluster-parts
 	$(IN_CLUSTER) $(BIN)/python -m benchmarks.pod_start $(ARGS)
 
+# Builds the cpu-slim image and prints its size. This needs root, buildah, catatonit and debootstrap.
+slim-size:
+	tests/deploy/cluster/images.sh .tools/slim cpu-slim
+	@echo "cpu-slim: $$(($$(gzip --stdout .tools/slim/server.tar | wc --bytes) / 1000000)) MB with gzip"
+
 # The cluster has no network access, so download everything that it needs first.
 cluster-parts: .venv/.dev .venv/.built .tools/helm .tools/cluster/programs
 	@dpkg --status $(CLUSTER_PACKAGES) >/dev/null || { echo "Install $(CLUSTER_PACKAGES)"; exit 1; }
@@ -115,9 +137,13 @@ cluster-parts: .venv/.dev .venv/.built .tools/helm .tools/cluster/programs
 	touch $@
 
 # Builds the CPU kernels in place. Remove the old ones first, so that a failed build leaves none.
+# Only a verbose pip shows the build's progress, so keep all of its output in a log and filter it.
+.venv/.built: private SHELL := bash -o pipefail
 .venv/.built: .venv/.serve pyproject.toml setup.py $(C_SOURCES)
 	rm -f server/platforms/cpu/*.so
-	$(PIP) --no-deps --no-build-isolation --editable .
+	@$(BIN)/python -m pip install --verbose --no-deps --no-build-isolation --editable . 2>&1 \
+		| tee .venv/build.log | sed --unbuffered --quiet 's/^ *\(CPU kernels: \)/\1/p; /\(error\|warning\): /p' \
+		|| { cat .venv/build.log; exit 1; }
 	touch $@
 
 # A CUDA build of torch includes Triton. With a CPU build, the kernels' tests need it installed

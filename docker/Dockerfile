@@ -1,9 +1,9 @@
-# Builds the CUDA image or the CPU image, from the repository's root. See docs/guides/kubernetes.md.
+# Builds the cuda, cpu or cpu-slim image, from the repository's root. See docs/reference/deployment.md.
 
-# The base may be any Debian or Ubuntu whose python3 is 3.11 or 3.12. It needs no CUDA toolkit:
+# The base may be any Debian or Ubuntu whose python3 is 3.11 to 3.13. It needs no CUDA toolkit:
 # torch's wheels have the libraries, Triton has ptxas, and the container runtime mounts the driver.
 ARG BASE_IMAGE=debian:bookworm-slim
-# cuda or cpu
+# cuda, cpu or cpu-slim
 ARG DEVICE=cuda
 
 # hadolint ignore=DL3006
@@ -21,6 +21,9 @@ FROM common AS cpu
 # Ask for the CPU build by name, so that pip fails rather than install gigabytes of CUDA libraries.
 ENV TORCH_BUILD=+cpu
 
+# This image has no torch, which one rank on the CPU does not need.
+FROM common AS cpu-slim
+
 FROM common AS cuda
 ARG DEBIAN_FRONTEND=noninteractive
 # Selects a torch build for another CUDA version, such as +cu126. PyPI's build has no such suffix.
@@ -35,7 +38,7 @@ ENV TORCH_BUILD=${CUDA_TORCH_BUILD} \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 
-# The CPU's kernels are compiled here, so that the CPU image needs no compiler.
+# The CPU's kernels are compiled here, so that the CPU images need no compiler.
 FROM common AS wheel
 ARG DEBIAN_FRONTEND=noninteractive
 # hadolint ignore=DL3008
@@ -54,6 +57,7 @@ COPY requirements.txt wheel[s] /
 
 # hadolint ignore=DL3006
 FROM ${DEVICE}
+ARG DEVICE
 ARG TORCH_VERSION=2.13.0
 # pip looks for torch in this index as well as in the wheels/ folder.
 ARG PIP_EXTRA_INDEX_URL=""
@@ -64,9 +68,11 @@ COPY requirements.txt /source/
 # otherwise compile it again. Unchecked hashes keep it valid if the builder rewrites timestamps.
 # The torch pin uses `===`, because `==` would let a +cpu wheel from wheels/ into the CUDA image.
 RUN --mount=type=bind,from=dependencies,target=/wheels \
-    pip install --no-cache-dir --no-compile --find-links /wheels \
-        --requirement /source/requirements.txt "torch===${TORCH_VERSION}${TORCH_BUILD}" \
-    && if [ "${TORCH_BUILD}" != +cpu ]; then \
+    if [ "${DEVICE}" = cpu-slim ]; then sed -i '/^# torch/,$d' /source/requirements.txt; \
+    else echo "torch===${TORCH_VERSION}${TORCH_BUILD}" >>/source/requirements.txt; fi \
+    && pip install --no-cache-dir --no-compile --find-links /wheels \
+        --requirement /source/requirements.txt \
+    && if [ "${DEVICE}" = cuda ]; then \
         python -B -c "import torch, triton; assert torch.version.cuda, 'this torch has no CUDA'"; fi \
     && python -m compileall -q -f -j 0 --invalidation-mode unchecked-hash \
         -x /torch/testing/_internal/py312 /opt/launch-server/lib

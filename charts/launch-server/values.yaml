@@ -2,7 +2,7 @@
 
 image:
   repository: launch-server
-  tag: cuda
+  tag: cuda # or cpu, or cpu-slim for one rank on the CPU; see docs/reference/deployment.md
   pullPolicy: "" # if empty, Kubernetes chooses
   pullSecrets: [] # names of Secrets
 

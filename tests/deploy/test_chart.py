@@ -186,6 +186,8 @@ def test_text_stays_text():
         ({"shutdownTimeout": None}, "shutdownTimeout"),
         ({"autoscaling": {"mode": "queue-length", "maxReplicas": 1}}, "is below"),
         ({"podLabels": {"app.kubernetes.io/name": "a"}}, "selects the release's pods"),
+        ({"image": {"tag": "cpu-slim"}}, "The cpu-slim image has no torch"),
+        ({"image": {"tag": "0.3-cpu-slim"}, "gpus": 0, "nodes": 2}, "cpu-slim image has no torch"),
         ({"args": ["--api_key=secret"]}, "Leave --api-key out of args: set secret.apiKey"),
     ],
 )

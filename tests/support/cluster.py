@@ -67,6 +67,7 @@ class Release:
 
     def helm(self, *command, values):
         options = ["--namespace", self.namespace, "--set", f"image.repository={IMAGE}"]
+        options += ["--set", "image.tag=cpu"]  # the test of two nodes needs torch
         options += ["--values", CHART / "examples/cpu.yaml", "--values", "-"]
         return run("helm", *command, NAME, CHART, *options, stdin=json.dumps(values))
 

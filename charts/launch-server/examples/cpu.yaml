@@ -1,6 +1,6 @@
 # Serves SmolLM2-135M without a GPU.
 image:
-  tag: cpu
+  tag: cpu-slim # use cpu for several ranks or nodes
 model:
   preset: laptop-cpu
 gpus: 0

@@ -22,6 +22,9 @@
 {{- if and (hasSuffix "-tp2" $model.preset) (lt (mul .Values.nodes .Values.gpus) 2) -}}
 {{ fail (printf "%s needs two GPUs: set gpus or nodes." $model.preset) }}
 {{- end -}}
+{{- if and (hasSuffix "cpu-slim" (toString .Values.image.tag)) (or (gt (int .Values.gpus) 0) (gt (int .Values.nodes) 1)) -}}
+{{ fail "The cpu-slim image has no torch, which GPUs and several nodes need: set gpus to 0 and nodes to 1, or choose another image.tag." }}
+{{- end -}}
 {{- if or (hasKey (.Values.resources.limits | default dict) "nvidia.com/gpu") (hasKey (.Values.resources.requests | default dict) "nvidia.com/gpu") -}}
 {{ fail "Leave nvidia.com/gpu out of resources: set gpus, which also starts a rank for each GPU." }}
 {{- end -}}

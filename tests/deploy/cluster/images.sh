@@ -1,6 +1,6 @@
 #!/bin/bash
-# Usage, as root in the repository's root: images.sh FOLDER
-# Writes FOLDER/server.tar, the CPU image, and FOLDER/pause.tar, with no image registry.
+# Usage, as root in the repository's root: images.sh FOLDER [cpu-slim]
+# Writes FOLDER/server.tar, the cpu or cpu-slim image, and FOLDER/pause.tar, with no image registry.
 # FOLDER also keeps buildah's layers, so a second run rebuilds only what has changed.
 set -euo pipefail
 if [ $$ != 1 ]; then # so that no mount or process outlives the build
@@ -8,6 +8,7 @@ if [ $$ != 1 ]; then # so that no mount or process outlives the build
 fi
 mkdir -p "$1/tmp"
 folder=$(realpath "$1")
+device=${2:-cpu}
 export TMPDIR=$folder/tmp BUILDAH_ISOLATION=chroot
 mount -t tmpfs tmpfs /var/lib # buildah keeps a cache there, whatever its root
 export CONTAINERS_CONF=$TMPDIR/containers.conf # or it leaves a lock in /etc/cni
@@ -35,7 +36,7 @@ archive() {
 if ! buildah inspect --type image localhost/debian >/dev/null 2>&1; then
     rm -rf "$TMPDIR/debian"
     debootstrap --variant=minbase bookworm "$TMPDIR/debian" >/dev/null
-    rm "$TMPDIR"/debian/var/cache/apt/archives/*.deb
+    rm "$TMPDIR"/debian/var/cache/apt/archives/*.deb "$TMPDIR"/debian/var/lib/apt/lists/*_*
     # Behind a company's proxy, the build must trust what this machine trusts.
     cp -r --parents /usr/local/share/ca-certificates "$TMPDIR/debian"
     image localhost/debian "$TMPDIR/debian" --env PATH=/usr/sbin:/usr/bin:/sbin:/bin
@@ -49,9 +50,9 @@ if [ ! -e "$folder/pause.tar" ]; then
 fi
 
 buildah build --layers --pull-never --network host --file docker/Dockerfile \
-    --build-arg DEVICE=cpu --build-arg BASE_IMAGE=localhost/debian \
-    --tag localhost/launch-server:cpu --iidfile "$TMPDIR/id" . >"$folder/build.log"
+    --build-arg DEVICE="$device" --build-arg BASE_IMAGE=localhost/debian \
+    --tag "localhost/launch-server:$device" --iidfile "$TMPDIR/id" . >"$folder/build.log"
 if ! cmp --silent "$TMPDIR/id" "$folder/server.id"; then
-    archive localhost/launch-server:cpu server.tar
+    archive "localhost/launch-server:$device" server.tar
     mv "$TMPDIR/id" "$folder/server.id"
 fi
