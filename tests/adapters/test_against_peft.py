@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from server.errors import LaunchError
+from server.platforms.cpu.buffer import HostBuffer
 from tests.simulator import CUDA, Simulator
 from tests.support import engine
 from tests.support.adapters import RECIPES, assert_scores, generate, load, requests_for, tune_all
@@ -135,7 +136,12 @@ def test_no_batch_changes_a_bit(tiny_folder, tuned):
 
 def test_a_slot_that_reads_back_wrong_is_named(tiny_folder, tuned, monkeypatch):
     cache = load(tiny_folder, tuned, 1).runner.adapters
-    monkeypatch.setattr(torch.Tensor, "copy_", lambda *_: None)
+    copy, slots = HostBuffer.copy_, cache.slots.layers["layers.0.qkv"].a.owner
+    monkeypatch.setattr(
+        HostBuffer,
+        "copy_",
+        lambda self, source: self if self.owner is slots else copy(self, source),
+    )
     with pytest.raises(LaunchError, match=r"content check failed for layers\.0\..* slot 1"):
         cache.assign_slots([1])
 

@@ -7,6 +7,7 @@ from launcher.worker.verification.scan import scan
 from server.engine.graphs import graph_sizes
 from server.errors import LaunchError
 from tests.support import engine
+from tests.support.buffers import to_buffers, to_tensors
 from tests.support.devices import TorchDevice
 from tests.support.fake_graph import FakeRecorder
 from tests.support.models import save_model, tiny_model
@@ -26,6 +27,12 @@ def padded():
 @pytest.fixture(params=["native", "padded"])
 def options(request):
     return padded() if request.param == "padded" else {}
+
+
+def scaled(buffer, factor):
+    """Return a buffer of the same class, in new memory."""
+    tensor = to_tensors(buffer) * factor
+    return tensor if isinstance(buffer, torch.Tensor) else to_buffers(tensor)
 
 
 def graphless(plan):
@@ -69,7 +76,7 @@ def test_rebinding_a_weight_gives_stale_results_and_verification_says_so(plan, o
     loaded = engine.load(plan, **options)
     before = answers(loaded)
     down = loaded.runner.model.layers[1].mlp.down
-    down.weight.blocks[0] = down.weight.blocks[0] * 3
+    down.weight.blocks[0] = scaled(down.weight.blocks[0], 3)
     # With a prompt of one token, every step goes through a graph.
     stale = engine.generate(loaded, engine.request(0, [0], max_new_tokens=4))[0]
     assert [output.token for output in stale] == before[:4, 0].tolist()
@@ -100,14 +107,14 @@ def test_the_cpu_reads_the_later_layers_once_and_through_the_graph(deep_plan):
     mlp, last.mlp = last.mlp, None  # an eager step would fail here
     assert loaded.check_values()
     last.mlp = mlp
-    mlp.down.weight.blocks[0][0, 0] = torch.nan
+    mlp.down.weight.blocks[0][0, 0].fill_(torch.nan)
     assert not loaded.check_values()
 
 
 def test_one_pass_still_finds_a_graph_that_computes_something_else_or_nothing(deep_plan):
     loaded = engine.load(deep_plan)
     down = loaded.runner.model.layers[0].mlp.down
-    down.weight.blocks[0] = down.weight.blocks[0] * 1.001
+    down.weight.blocks[0] = scaled(down.weight.blocks[0], 1.001)
     with pytest.raises(LaunchError, match="graph for batch size 8 gives other keys and values"):
         loaded.check_values()
     captured = loaded.runner.graphs.captured
@@ -117,8 +124,8 @@ def test_one_pass_still_finds_a_graph_that_computes_something_else_or_nothing(de
         loaded.check_values()
 
 
-def test_a_moved_static_buffer_is_refused(plan, options):
-    loaded = engine.load(plan, **options)
+def test_a_moved_static_buffer_is_refused(plan):
+    loaded = engine.load(plan, **padded())  # the CPU's own buffers cannot move
     table = loaded.runner.graphs.buffers.page_table
     table.set_(table.clone())
     with pytest.raises(LaunchError, match=r"graphs\.buffers\.page_table: .* data pointer"):
@@ -134,7 +141,7 @@ def test_a_tensor_is_found_in_a_dict_or_a_slot_and_refused_where_no_name_reaches
     def hide_the_embedding(holder):
         loaded = engine.allocate(plan, **options)
         model, kernels = loaded.runner.model, loaded.runner.model._kernels
-        table, embedding = model.embed.clone(), kernels.embedding
+        table, embedding = scaled(model.embed, 1), kernels.embedding
         kernels.embedding = lambda tokens, _, first: embedding(tokens, table, first)
         model.extra = holder(table)
         loaded.capture()
@@ -149,8 +156,8 @@ def test_a_tensor_is_found_in_a_dict_or_a_slot_and_refused_where_no_name_reaches
     for holder in (lambda table: {"table": table}, in_a_slot):
         loaded, table = hide_the_embedding(holder)
         loaded.check_storage()
-        table.set_(table.clone())
-        with pytest.raises(LaunchError, match=r"failed for model\.extra\.table: .* data pointer"):
+        loaded.runner.model.extra = holder(scaled(table, 1))
+        with pytest.raises(LaunchError, match=r"failed for model\.extra\.table: .* replaced"):
             loaded.check_storage()
     loaded, table = hide_the_embedding(lambda table: None)
     with pytest.raises(LaunchError, match=f"batch size 8: .* address {table.data_ptr():#x}"):

@@ -18,6 +18,7 @@ from server.platforms.cpu.fallback import FallbackDevice
 from server.platforms.device import DeviceOptions
 from tests.simulator import CUDA, Simulator
 from tests.support import engine
+from tests.support.buffers import WithTensors, to_tensors
 from tests.support.editing import edit_config, edit_tensors, shard, to_pickle
 from tests.support.int4 import Scheme, quantized, to_int4
 from tests.support.library_int4 import save_w4a16
@@ -52,7 +53,9 @@ def test_logprobs_mapped_copied_and_dequantized(kind, tmp_path):
     assert all(
         name.endswith("qkv.bias") for name in mapped.storage.blocks.keys() - mapped.mapped.blocks
     )
-    held = sum(block.nbytes for blocks in mapped.storage.blocks.values() for block in blocks)
+    held = sum(
+        block.nbytes for blocks in to_tensors(mapped.storage.blocks).values() for block in blocks
+    )
     checked = sum(stop - start for start, stop in (i.byte_span for i in assumed_in_order(plan)))
     assert held + checked == sum(stop - start for _, start, stop in planned_ranges(plan))
     assert held == pytest.approx(plan.weight_bytes(0), 0.05)  # less zeros and indices
@@ -133,7 +136,7 @@ def test_ranks_hold_the_parts_of_each_matrix(tmp_path, kind, width):
         loaded = engine.allocate(plan, on=device, mapped=True)
         loaded.commit(plan, engine.ignore_progress)
         assert f"{8 if width == 208 else 4} matrices stay" in loaded.allocation.notes[0]
-        terms.append(loaded.runner.model.layers[1].mlp(x))
+        terms.append(WithTensors(loaded.runner.model.layers[1].mlp)(x))
     torch.testing.assert_close(sum(terms), model.model.layers[1].mlp(x), atol=1e-4, rtol=0)
 
 
@@ -228,7 +231,13 @@ def test_shuffled_indices_that_the_sample_missed_fail_a_load_and_an_update(tmp_p
         with pytest.raises(LaunchError, match=message):
             engine.load(plan, **options)
     with pytest.raises(LaunchError, match=message):
-        scan(plan, engine.allocate(plan).layout_of_update(plan), 1, engine.ignore_progress)
+        scan(
+            plan,
+            engine.allocate(plan).layout_of_update(plan),
+            engine.cpu().ops,
+            1,
+            engine.ignore_progress,
+        )
 
 
 def test_a_dry_run_and_the_flag_name_the_method(tmp_path):

@@ -17,6 +17,7 @@ from server.platforms.cpu.stream import AddressTable
 from server.platforms.device import DeviceOptions
 from tests.simulator import CUDA, Simulator
 from tests.support import engine
+from tests.support.buffers import to_buffers, to_tensors
 from tests.support.editing import edit_config, edit_tensors, shard, to_fp8, to_pickle
 from tests.support.models import save_model, tiny_moe
 from tests.support.reference import random_tokens, reference, scored
@@ -157,7 +158,7 @@ def test_identity_covers_each_address_in_a_table_of_experts(model, tmp_path):
     plan = engine.plan_for(save(model, tmp_path))
     loaded = engine.allocate(plan, mapped=True)
     experts = loaded.runner.model.layers[1].mlp.experts
-    real, stray = experts.down.tensors, experts.down.tensors[-1].clone()
+    real, stray = experts.down.tensors, to_buffers(to_tensors(experts.down.tensors[-1]).clone())
     experts.down = AddressTable([*real[:-1], stray])
     experts.down.tensors = real
     loaded.capture()
