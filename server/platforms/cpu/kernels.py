@@ -17,7 +17,7 @@ from server.platforms.cpu.stream import Argument, Stream
 from server.platforms.device import import_optional
 
 _MAX_BLOCKS = 4  # MAX_BLOCKS in matmul.h
-_PANEL_MIN_ROWS = 9  # PANEL_MIN_ROWS in matmul.h
+_PANEL_MIN_ROWS = 16  # PANEL_MIN_ROWS in matmul.h
 _TILE_ROWS = 12  # the largest TILE_ROWS in panels.c
 _PARTIALS = 16384  # one per head and 256 tokens; a step that needs more merges its splits serially
 

@@ -7,41 +7,46 @@
 
 #include "simd.h"
 
-// Converting a weight to float32 costs two multiplies, so without bf16 dots more rows share it.
-#if defined(__AVX512BF16__)
-enum { TILE_ROWS = 4 };
-#else
-enum { TILE_ROWS = REGISTERS == 32 ? 6 : 2 };
-#endif
-
 enum {
-    TILE_WEIGHTS = 4,
-    TILE_SUMS = (TILE_ROWS * TILE_WEIGHTS + LANES - 1) / LANES * LANES,  // rounded up to vectors
+    MAX_TILE_ROWS = 8,
+    MAX_TILE_WEIGHTS = 4,
+    TILE_SUMS = 32,       // enough for any tile, in whole vectors
     X_BYTES = 512 << 10,  // how much of x stays in L2 while the weights stream past
     PREFETCH_PASSES = 4,
+    STREAM_AHEAD = 3072,  // bytes
 };
+
+// With bf16 dots, a tile takes 8 rows in one pass, which then runs at nearly the speed of memory.
+// Converting a weight to float32 costs two multiplies, so it needs many rows too. But a build with
+// bf16 dots seldom converts, and fewer shapes compile faster.
+INLINE int tile_rows(int bf16_dot) {
+    return bf16_dot ? MAX_TILE_ROWS : HAS_BF16_DOT ? 4 : REGISTERS == 32 ? 6 : 2;
+}
+
+INLINE int tile_weights(int bf16_dot) { return bf16_dot ? 3 : MAX_TILE_WEIGHTS; }
 
 // A tile's weight rows are far apart, and the next tile takes the row after each of them. Memory is
 // then read as a few long streams, which the hardware prefetcher follows best.
 struct tile {
-    const char *weights[TILE_WEIGHTS];
+    const char *weights[MAX_TILE_WEIGHTS];
     i64 count;     // of distinct rows: a tile at the edge repeats its last row
     i64 row_step;  // between those rows
     i64 width;
     // Repeated passes over a tile would leave memory idle, so each prefetches part of the next one.
+    // A single pass with bf16 dots prefetches a fixed distance ahead.
     i64 prefetch_from, prefetch_step;
 };
 
 INLINE void accumulate_tile(vec sums[TILE_SUMS], const char *x, const struct tile *tile, i64 index,
                             i64 count, int rows, i64 dtype, int bf16_dot) {
-    vec weights[TILE_WEIGHTS];
-    UNROLL for (int j = 0; j < TILE_WEIGHTS; j++) {
+    vec weights[MAX_TILE_WEIGHTS];
+    UNROLL for (int j = 0; j < tile_weights(bf16_dot); j++) {
         weights[j] = load_operand(tile->weights[j], index, count, dtype, bf16_dot);
     }
     UNROLL for (int i = 0; i < rows; i++) {
         const vec row = load_operand(x, i * tile->width + index, count, FLOAT32, bf16_dot);
-        vec *row_sums = sums + i * TILE_WEIGHTS;
-        UNROLL for (int j = 0; j < TILE_WEIGHTS; j++) {
+        vec *row_sums = sums + i * tile_weights(bf16_dot);
+        UNROLL for (int j = 0; j < tile_weights(bf16_dot); j++) {
             row_sums[j] = accumulate(row_sums[j], row, weights[j], bf16_dot);
         }
     }
@@ -53,21 +58,25 @@ INLINE void multiply_tile(float *y, i64 y_width, const char *x, const struct til
     const i64 step = bf16_dot ? 2 * LANES : LANES, full_width = tile->width / step * step;
     vec sums[TILE_SUMS] = {0};
     i64 index = 0;
-    for (i64 ahead = tile->prefetch_from; tile->prefetch_step && index < full_width;
-         index += step) {
-        UNROLL for (int j = 0; j < TILE_WEIGHTS; j++)
-            __builtin_prefetch(tile->weights[j] + ahead, 0, 2);
-        ahead += tile->prefetch_step;
-        accumulate_tile(sums, x, tile, index, step, rows, dtype, bf16_dot);
+    if (bf16_dot || tile->prefetch_step) {
+        for (i64 ahead = tile->prefetch_from; index < full_width; index += step) {
+            UNROLL for (int j = 0; j < tile_weights(bf16_dot); j++) {
+                const char *line = tile->weights[j] + ahead;
+                bf16_dot ? __builtin_prefetch(line, 0, 3) : __builtin_prefetch(line, 0, 2);
+            }
+            ahead += tile->prefetch_step;
+            accumulate_tile(sums, x, tile, index, step, rows, dtype, bf16_dot);
+        }
+    } else {
+        for (; index < full_width; index += step)
+            accumulate_tile(sums, x, tile, index, step, rows, dtype, bf16_dot);
     }
-    for (; index < full_width; index += step)
-        accumulate_tile(sums, x, tile, index, step, rows, dtype, bf16_dot);
     if (index < tile->width)
         accumulate_tile(sums, x, tile, index, tile->width - index, rows, dtype, bf16_dot);
 
     // Reduce across lanes. Each round halves the lanes per sum, until lane n holds all of sum n.
     UNROLL for (int lanes = LANES / 2; lanes; lanes /= 2) {
-        UNROLL for (int n = 0; n < TILE_SUMS / LANES * lanes; n++) {
+        UNROLL for (int n = 0; n < ceil_div(rows * tile_weights(bf16_dot), LANES) * lanes; n++) {
             sums[n] = pairwise_add(sums[2 * n], sums[2 * n + 1]);
         }
     }
@@ -75,7 +84,7 @@ INLINE void multiply_tile(float *y, i64 y_width, const char *x, const struct til
     memcpy(totals, sums, sizeof totals);
     for (i64 j = 0; j < tile->count; j++) {
         UNROLL for (int i = 0; i < rows; i++) {
-            y[i * y_width + j * tile->row_step] = totals[i * TILE_WEIGHTS + j];
+            y[i * y_width + j * tile->row_step] = totals[i * tile_weights(bf16_dot) + j];
         }
     }
 }
@@ -84,21 +93,21 @@ INLINE void multiply_tile(float *y, i64 y_width, const char *x, const struct til
 INLINE void multiply_rows(float *y, i64 y_width, const char *x, i64 rows, const char *weights,
                           i64 height, i64 width, i64 dtype, int bf16_dot) {
     const i64 row_bytes = width * itemsize(dtype), x_bytes = width * (bf16_dot ? 2 : 4);
-    const i64 passes = ceil_div(rows, TILE_ROWS), prefetch_passes = min(passes, PREFETCH_PASSES);
+    const i64 passes = ceil_div(rows, tile_rows(bf16_dot)), prefetch_passes = min(passes, PREFETCH_PASSES);
     const i64 pass_rows = ceil_div(rows, passes);
     const i64 fetch_step =
-        passes == 1 ? 0 : LANES * (bf16_dot ? 4 : itemsize(dtype)) / prefetch_passes;
-    struct tile tile = {.row_step = ceil_div(height, TILE_WEIGHTS), .width = width};
+        passes == 1 && !bf16_dot ? 0 : LANES * (bf16_dot ? 4 : itemsize(dtype)) / prefetch_passes;
+    struct tile tile = {.row_step = ceil_div(height, tile_weights(bf16_dot)), .width = width};
     for (i64 n = 0; n < tile.row_step; n++) {
         tile.count = 0;
-        UNROLL for (int j = 0; j < TILE_WEIGHTS; j++) {
+        UNROLL for (int j = 0; j < tile_weights(bf16_dot); j++) {
             tile.count += n + j * tile.row_step < height;
             tile.weights[j] = weights + (n + (tile.count - 1) * tile.row_step) * row_bytes;
         }
-        tile.prefetch_from = row_bytes;
+        tile.prefetch_from = passes == 1 ? STREAM_AHEAD : row_bytes;
         for (i64 row = 0; row < rows; row += pass_rows) {
             tile.prefetch_step = row < prefetch_passes * pass_rows ? fetch_step : 0;
-            UNROLL for (int count = 1; count <= TILE_ROWS; count++) {
+            UNROLL for (int count = 1; count <= tile_rows(bf16_dot); count++) {
                 if (count == min(rows - row, pass_rows)) {
                     multiply_tile(y + row * y_width + n, y_width, x + row * x_bytes, &tile, count,
                                   dtype, bf16_dot);
@@ -128,7 +137,8 @@ void matmul_block(const struct matmul *args, float *y, i64 y_width, i64 rows, co
                   i64 height) {
     const i64 x_bytes = args->width * itemsize(args->x_dtype);
     const i64 groups = ceil_div(rows, max(16, X_BYTES / x_bytes));
-    const i64 group = ceil_div(rows, groups * TILE_ROWS) * TILE_ROWS;
+    const i64 multiple = tile_rows(args->x_dtype == BFLOAT16);
+    const i64 group = ceil_div(rows, groups * multiple) * multiple;
     for (i64 row = 0; row < rows; row += group) {
         dispatch_dtype(args, y + row * y_width, y_width, args->x + row * x_bytes,
                        min(group, rows - row), weights, height);

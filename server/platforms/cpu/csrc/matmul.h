@@ -7,7 +7,7 @@
 #include "simd.h"
 
 enum { MAX_BLOCKS = 4, TASK_HEIGHT = 16, CLAIM_BYTES = 1 << 20 };
-enum { PANEL_HEIGHT = 2 * LANES, PANEL_MIN_ROWS = 9 };
+enum { PANEL_HEIGHT = 2 * LANES, PANEL_MIN_ROWS = 16 };
 
 struct matmul {
     float *y;
