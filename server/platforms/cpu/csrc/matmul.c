@@ -93,7 +93,8 @@ INLINE void multiply_tile(float *y, i64 y_width, const char *x, const struct til
 INLINE void multiply_rows(float *y, i64 y_width, const char *x, i64 rows, const char *weights,
                           i64 height, i64 width, i64 dtype, int bf16_dot) {
     const i64 row_bytes = width * itemsize(dtype), x_bytes = width * (bf16_dot ? 2 : 4);
-    const i64 passes = ceil_div(rows, tile_rows(bf16_dot)), prefetch_passes = min(passes, PREFETCH_PASSES);
+    const i64 passes = ceil_div(rows, tile_rows(bf16_dot)),
+              prefetch_passes = min(passes, PREFETCH_PASSES);
     const i64 pass_rows = ceil_div(rows, passes);
     const i64 fetch_step =
         passes == 1 && !bf16_dot ? 0 : LANES * (bf16_dot ? 4 : itemsize(dtype)) / prefetch_passes;

@@ -39,11 +39,7 @@ INLINE bool uses_panels(const struct launch *launch) {
 
 // Load the operand of one multiply: LANES elements, or LANES pairs of bfloat16.
 INLINE vec load_operand(const char *row, i64 index, i64 count, i64 dtype, int bf16_dot) {
-    if (!bf16_dot) return load(row, index, count, dtype);
-    vec bits = {0};
-    row += index * 2;
-    count >= 2 * LANES ? memcpy(&bits, row, sizeof bits) : memcpy(&bits, row, count * 2);
-    return bits;
+    return bf16_dot ? load_bytes(row + index * 2, count * 2) : load(row, index, count, dtype);
 }
 
 // Plan tasks of TASK_HEIGHT weight rows each, claimed about CLAIM_BYTES at a time.

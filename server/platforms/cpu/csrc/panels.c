@@ -52,14 +52,6 @@ INLINE void transpose(vec rows[LANES]) {
     }
 }
 
-// Store the first `count` lanes. `count` is a constant.
-INLINE void store_first(float *target, int count, vec values) {
-#if defined(__AVX512F__)
-    if (count < LANES) return _mm512_mask_storeu_ps(target, (1 << count) - 1, values);
-#endif
-    memcpy(target, &values, count * sizeof(float));
-}
-
 // Transpose the first `rows` of LANES rows. The operands of chain c and step s, one for each row,
 // go to `out[c * chain_stride + s * step_stride]`. Zeros make up the constant `padded_rows`.
 INLINE void pack(float *out, i64 chain_stride, i64 step_stride, const char *source, i64 rows,
@@ -80,7 +72,7 @@ INLINE void pack(float *out, i64 chain_stride, i64 step_stride, const char *sour
         }
         transpose(square);
         UNROLL for (int chain = 0; chain < LANES; chain++)
-            store_first(out + chain * chain_stride, padded_rows, square[chain]);
+            store_bytes(out + chain * chain_stride, padded_rows * 4, square[chain]);
     }
 }
 

@@ -126,29 +126,60 @@ INLINE hvec to_bfloat16(vec values) {
     return __builtin_convertvector(blend_bits(values != values, bits >> 16 | 0x40, rounded), hvec);
 }
 
+// Load the first `bytes` of a vector, which must be even, and fill the rest with zeros. A mask
+// keeps the vector in a register, where a copy of variable size would take it through the stack.
+INLINE vec load_bytes(const void *source, i64 bytes) {
+    vec bits = {0};
+#if defined(__AVX512F__)
+    if (bytes < 4 * LANES) return (vec)_mm512_maskz_loadu_epi16((1u << bytes / 2) - 1, source);
+#else
+    if (bytes < 4 * LANES) {
+        vec part = {0};
+        memcpy(&part, source, bytes);
+        return part;
+    }
+#endif
+    memcpy(&bits, source, sizeof bits);
+    return bits;
+}
+
+INLINE void store_bytes(void *target, i64 bytes, vec bits) {
+    if (bytes >= 4 * LANES) {
+        memcpy(target, &bits, sizeof bits);
+        return;
+    }
+#if defined(__AVX512F__)
+    _mm512_mask_storeu_epi16(target, (1u << bytes / 2) - 1, (__m512i)bits);
+#else
+    const vec part = bits;
+    memcpy(target, &part, bytes);
+#endif
+}
+
 // Load up to LANES elements from `base[index]` as float32. Lanes from `count` on are zero.
 INLINE vec load(const void *base, i64 index, i64 count, i64 dtype) {
     const char *source = (const char *)base + index * itemsize(dtype);
-    if (dtype == FLOAT32) {
-        vec values = {0};
-        count >= LANES ? memcpy(&values, source, sizeof values)
-                       : memcpy(&values, source, count * 4);
-        return values;
+    if (dtype == FLOAT32) return load_bytes(source, count * 4);
+    hvec halves;
+    if (count >= LANES) {
+        memcpy(&halves, source, sizeof halves);
+    } else {
+        const vec part = load_bytes(source, count * 2);
+        memcpy(&halves, &part, sizeof halves);
     }
-    hvec halves = {0};
-    count >= LANES ? memcpy(&halves, source, sizeof halves) : memcpy(&halves, source, count * 2);
     return dtype == BFLOAT16 ? (vec)(zero_extend(halves) << 16) : from_float16(halves);
 }
 
 INLINE void store(void *base, i64 index, i64 count, i64 dtype, vec values) {
     char *target = (char *)base + index * itemsize(dtype);
-    if (dtype == FLOAT32) {
-        count >= LANES ? memcpy(target, &values, sizeof values)
-                       : memcpy(target, &values, count * 4);
-        return;
+    if (dtype == FLOAT32) return store_bytes(target, count * 4, values);
+    const hvec halves = dtype == BFLOAT16 ? to_bfloat16(values) : to_float16(values);
+    if (count >= LANES) {
+        memcpy(target, &halves, sizeof halves);
+    } else {
+        memcpy(&values, &halves, sizeof halves);
+        store_bytes(target, count * 2, values);
     }
-    hvec halves = dtype == BFLOAT16 ? to_bfloat16(values) : to_float16(values);
-    count >= LANES ? memcpy(target, &halves, sizeof halves) : memcpy(target, &halves, count * 2);
 }
 
 INLINE float sum_lanes(vec values) {
