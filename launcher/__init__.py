@@ -3,29 +3,35 @@
 The names in `__all__` are the public API. Every submodule, and all of `server`, is private.
 """
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
+from launcher.version import __version__ as __version__
+
 try:
-    from launcher.api import Server, launch, serve
-    from launcher.settings.fields import Settings
-    from launcher.version import __version__ as __version__
     from server.errors import LaunchError, RequestError
 except ModuleNotFoundError as error:
-    if error.name == "server.errors":
-        error.add_note("A server.py or server/ of yours hides launch-server's package: rename it.")
+    error.add_note("A server.py or server/ of yours hides launch-server's package: rename it.")
     raise
 
+__all__ = ["Engine", "LaunchError", "RequestError", "Server", "Settings", "launch", "serve"]
+_MODULES = {
+    "Engine": "launcher.engine",
+    "Settings": "launcher.settings.fields",
+    **dict.fromkeys(("Server", "launch", "serve"), "launcher.api"),
+}
+
 if TYPE_CHECKING:
+    from launcher.api import Server, launch, serve
     from launcher.engine import Engine
+    from launcher.settings.fields import Settings
 else:
 
     def __getattr__(name: str) -> object:
-        """Import `Engine` on first use, so that the command does not wait for it."""
-        if name != "Engine":
+        """Import a public name on first use, since every child process imports this package too."""
+        if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from launcher.engine import Engine
+        return getattr(import_module(_MODULES[name]), name)
 
-        return Engine
-
-
-__all__ = ["Engine", "LaunchError", "RequestError", "Server", "Settings", "launch", "serve"]
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

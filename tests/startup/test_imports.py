@@ -31,6 +31,13 @@ def test_nothing_heavy_is_imported_before_the_ranks_are_spawned():
     assert not modules & (NEVER | {"asyncio", "logging", "msgspec", "pydantic", "torch"})
 
 
+def test_a_rank_imports_none_of_the_fronts_modules():
+    script = "import sys, launcher.worker.__main__, launcher.worker.loop; print(*sys.modules)"
+    modules = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
+    assert "launcher.worker.loaded_model" in modules
+    assert not modules & (NEVER | {"launcher.settings", "asyncio", "subprocess", "tokenizers"})
+
+
 def test_the_front_can_check_a_pickle_without_torch():
     script = "import sys, launcher.checkpoint.formats.pickle; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
