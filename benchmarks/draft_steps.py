@@ -10,8 +10,6 @@ figures are what that method costs at worst.
 import argparse
 import time
 
-import torch
-
 from benchmarks.harness import machine, print_table
 from benchmarks.quantized import model_folder
 from benchmarks.speculation import WORKLOADS
@@ -52,7 +50,7 @@ class Contender:
         self.core = make_core(loaded, config, scheduler, loaded.runner)
 
     def start(self, prompts, sampling):
-        """Runs the prefill. Any draft model's share of it comes later, and so is timed."""
+        """Run the prefill, untimed. A draft model prefills later, so its prefill is timed."""
         self.seconds, self.tokens = 0.0, [[] for _ in prompts]
         self.core.flush()
         for id, prompt in enumerate(prompts):
@@ -88,7 +86,7 @@ def contenders(mtp):
 
 
 def race(engines, prompts, sampling):
-    """Whichever is furthest behind takes the next step."""
+    """Generate with all the engines, and always step the one that has the fewest tokens."""
     for engine in engines:
         engine.start(prompts, sampling)
     while busy := [each for each in engines if each.core.scheduler.has_work]:
@@ -96,7 +94,6 @@ def race(engines, prompts, sampling):
     assert all(each.tokens == engines[0].tokens for each in engines), "a draft changed the output"
 
 
-@torch.inference_mode()
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mtp", action="store_true")

@@ -1,13 +1,13 @@
-"""What a decode step costs the host, beside the model.
+"""Measures the host's time in a decode step, apart from the model.
 
     python -m benchmarks.host_step [CASE ...] [--steps N]
 
-A step is a whole turn of rank 0's `Stepper`, less the time inside the model's graph, in CPU time of
-its one thread. It has two parts:
+The time is the CPU time of one step of rank 0's `Stepper`, without the time in the model's graph.
+It has two parts:
 
-- Bookkeeping is all but the tensor operations: scheduling, preparing, recording and the messages.
-- Tensor operations run from the upload to the read back. Here the CPU does their arithmetic too, so
-  for a GPU's host, which only launches them, that figure is no more than a guide.
+- Bookkeeping is scheduling, preparing the batch, recording the tokens and sending messages.
+- Tensor operations run from the upload to the read back. The CPU also does their arithmetic here,
+  whereas a GPU's host only launches them, so for a GPU that figure is only a guide.
 """
 
 import argparse
@@ -19,7 +19,6 @@ import socket
 import statistics
 import tempfile
 import time
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,8 +33,10 @@ from benchmarks.checkpoints import model_folder
 from benchmarks.harness import machine, print_table
 from launcher.ipc.channel import Channel
 from launcher.worker.stepper import Stepper
-from server.platforms.device import TorchBackedDevice
+from server.core.kernels import Graph
 from tests.support import engine
+from tests.support.buffers import to_buffers
+from tests.support.devices import TorchDevice
 from tests.support.models import save_model, tiny_model
 
 QWEN_VOCAB = 151936
@@ -48,7 +49,7 @@ class Case(NamedTuple):
     prompts: list[int]
     sampling: dict
     vocab: int | None = None  # of a model that takes no time; None runs SmolLM2
-    as_gpu: bool = False  # run ahead, and send each batch to a second rank
+    as_gpu: bool = False  # sample with torch, run ahead, and send each batch to a second rank
 
 
 CASES = {
@@ -62,22 +63,26 @@ CASES = {
 
 
 class NullModel:
-    """Its logits follow Zipf's law, as a real model's roughly do."""
+    """A model that takes no time. Its logits follow Zipf's law, as a real model's roughly do."""
 
     lora = outputs = None
 
-    def __init__(self, vocab):
+    def __init__(self, vocab, uses_torch):
+        self._uses_torch = uses_torch
         ranks = torch.randperm(vocab, generator=torch.Generator().manual_seed(0)) + 1
         self._logits = -1.5 * ranks.log()
 
     def __call__(self, batch, caches):
-        return torch.empty(len(batch.input_ids), 1)
+        return self._for_device(torch.empty(len(batch.input_ids), 1))
 
     def logits(self, hidden, slots):
         return self.replay(len(hidden))
 
     def replay(self, rows):
-        return self._logits.repeat(rows, 1)
+        return self._for_device(self._logits.repeat(rows, 1))
+
+    def _for_device(self, tensor):
+        return tensor if self._uses_torch else to_buffers(tensor)
 
 
 def load(case, device, config):
@@ -86,10 +91,11 @@ def load(case, device, config):
     with tempfile.TemporaryDirectory() as folder:
         shape = {"vocab_size": case.vocab, "max_position_embeddings": 40960}
         plan = engine.plan_for(save_model(tiny_model(**shape), Path(folder)))
-        loaded = engine.load(plan, on=device, **config)
-    loaded.runner.model = null = NullModel(case.vocab)
-    captured = loaded.runner.graphs.captured
-    captured |= {size: graph._replace(replay=null.replay) for size, graph in captured.items()}
+        loaded = engine.allocate(plan, on=device, **config)
+    # Capture nothing: torch's attention over 256 long rows would take tens of gigabytes.
+    loaded.runner.model = null = NullModel(case.vocab, case.as_gpu)
+    graphs = loaded.runner.graphs
+    graphs.captured = dict.fromkeys(graphs.sizes, Graph(null.replay, frozenset()))
     return loaded
 
 
@@ -105,14 +111,13 @@ class Rank:
             "chunked_prefill_size": 4096,
             "max_total_tokens": sum(case.prompts) + rows * (steps + 16),
         }
-        device = engine.cpu(asynchronous=case.as_gpu)
-        if case.as_gpu:
-            device.sampler = partial(TorchBackedDevice.sampler, device)
+        device = TorchDevice(graphs=True) if case.as_gpu else engine.cpu()
+        device.is_asynchronous = case.as_gpu
         device.upload, device.read_back = (
             self._marked(device.upload),
             self._marked(device.read_back),
         )
-        self._marks = []
+        self._marks = [0.0]  # the first chunk of a long prompt reads nothing back
         loaded = load(case, device, config)
         captured = loaded.runner.graphs.captured
         for size, graph in captured.items():
@@ -131,7 +136,7 @@ class Rank:
             self.step()
 
     def step(self):
-        """Its seconds of bookkeeping, and of tensor operations outside the model."""
+        """Run a step, and return its seconds of bookkeeping and of tensor operations."""
         self._in_model, began = 0.0, time.thread_time()
         self._stepper.step()
         elapsed = time.thread_time() - began
@@ -167,6 +172,7 @@ def main():
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"  # for the C kernels, since only this thread is timed
     print(machine())
     rows = []
     for name in arguments.cases or CASES:

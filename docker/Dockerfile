@@ -13,7 +13,7 @@ ARG DEBIAN_FRONTEND=noninteractive
 # hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install -y --no-install-recommends ca-certificates python3 python3-venv \
-    && rm -rf /var/lib/apt/lists/* \
+    && apt-get clean && rm -rf /var/lib/apt/lists/* \
     && python3 -m venv /opt/launch-server
 ENV PATH=/opt/launch-server/bin:$PATH
 
@@ -32,7 +32,7 @@ ARG CUDA_TORCH_BUILD=""
 # hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install -y --no-install-recommends gcc libc6-dev python3-dev \
-    && rm -rf /var/lib/apt/lists/*
+    && apt-get clean && rm -rf /var/lib/apt/lists/*
 # Some clusters mount the driver at this path without updating the linker's cache.
 ENV TORCH_BUILD=${CUDA_TORCH_BUILD} \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
@@ -44,7 +44,7 @@ ARG DEBIAN_FRONTEND=noninteractive
 # hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install -y --no-install-recommends gcc libc6-dev \
-    && rm -rf /var/lib/apt/lists/*
+    && apt-get clean && rm -rf /var/lib/apt/lists/*
 COPY pyproject.toml setup.py MANIFEST.in README.md /source/
 COPY launcher /source/launcher
 COPY server /source/server

@@ -37,6 +37,7 @@ if ! buildah inspect --type image localhost/debian >/dev/null 2>&1; then
     rm -rf "$TMPDIR/debian"
     debootstrap --variant=minbase bookworm "$TMPDIR/debian" >/dev/null
     rm "$TMPDIR"/debian/var/cache/apt/archives/*.deb "$TMPDIR"/debian/var/lib/apt/lists/*_*
+    rm -r "$TMPDIR"/debian/usr/share/{doc,info,locale,man}/* # as in debian:bookworm-slim
     # Behind a company's proxy, the build must trust what this machine trusts.
     cp -r --parents /usr/local/share/ca-certificates "$TMPDIR/debian"
     image localhost/debian "$TMPDIR/debian" --env PATH=/usr/sbin:/usr/bin:/sbin:/bin

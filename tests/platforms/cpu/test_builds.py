@@ -79,7 +79,7 @@ def sdist(tmp_path_factory):
 
 def install(sdist, folder, **environment):
     """Build and unpack a wheel. Return its name, and the command that runs its server."""
-    options = ["--quiet", "--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir"]
+    options = ["--verbose", "--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir"]
     pip = [sys.executable, "-m", "pip", "wheel", *options, "--wheel-dir", folder, sdist]
     subprocess.run(pip, env=os.environ | environment, check=True)
     (wheel,) = folder.glob("*.whl")
@@ -101,6 +101,21 @@ def test_pip_builds_every_instruction_set_from_the_sdist(sdist, tmp_path, tiny_f
     best = library.usable_instruction_sets()[-1]
     assert f"Kernels: {best}; threads: " in log
     assert f"{tmp_path}/server/platforms/cpu/kernels_{best}.abi3.so" in maps
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("avx2" not in setup.INSTRUCTION_SETS, reason="needs several instruction sets")
+def test_an_old_compiler_builds_the_instruction_sets_that_it_knows(sdist, tmp_path, capfd):
+    compiler = tmp_path / "cc"
+    compiler.write_text(
+        f'#!/bin/sh\ncase "$*" in *-mavx512f*) exit 1; esac\nexec gcc "$@" {QUICK}\n'
+    )
+    compiler.chmod(0o755)
+    install(sdist, tmp_path, CC=str(compiler))
+    assert built_in(tmp_path / "server/platforms/cpu") == {"plain", "avx2"}
+    output = "".join(capfd.readouterr())
+    assert f"CPU kernels: [{2 * len(SOURCES)}/{4 * len(SOURCES)}] " in output
+    assert "CPU kernels: avx512 is left out" in output
 
 
 def test_with_no_compiler_it_installs_serves_and_says_so_once(sdist, tmp_path, tiny_folder):
