@@ -24,17 +24,19 @@ from launcher.lifecycle.model import Model
 from launcher.lifecycle.states import Event
 from launcher.loading.graphs import SERVER
 from launcher.loading.options import ModelOptions
-from launcher.tasks.orchestrator import Orchestrator, Phase
+from launcher.tasks.orchestrator import Orchestrator, Phase, in_thread
 from launcher.tasks.progress import Progress
 from launcher.tasks.timeline import Operation, Timeline
 from server.errors import LaunchError, UnavailableError
 from server.frontend.lifecycle import PublicState, StartupReport
+from server.frontend.text.vocabulary.stand_in import StandIn
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 _SPARE_TOKENIZERS = 4  # kept for models that are not loaded; a large one takes 100 MB
+_IDLE_CHECK_SECONDS = 1.0
 _STATE_PRIORITY: tuple[PublicState, ...] = ("failed", "draining", "ready", "starting", "sleeping")
 
 
@@ -59,6 +61,7 @@ class ModelSet:
         self.models: Mapping[str, Model] = {model.name: model for model in self._models}
         self._rank_facts: Facts = {}
         self._ready_at: float | None = None
+        self._stand_in: StandIn | None = None
         self._tasks: set[asyncio.Task[Any]] = set()
 
     @property
@@ -98,7 +101,7 @@ class ModelSet:
             self.phases.guard(self._limit_server_phases())
             self.phases.start({"import": imports, "probes": probes, "api": api, "join": join})
             if self.cluster.is_leader:
-                error = await first.loads.load(Operation.START)
+                error = await self._load_first()
             else:
                 error = await self.cluster.follow_start()
             if error is not None and not others:
@@ -112,6 +115,13 @@ class ModelSet:
                 first.loads.serve()
             else:
                 first.loads.back_off(error)
+
+    async def _load_first(self) -> LaunchError | None:
+        first = self._models[0]
+        try:
+            return await first.loads.load(Operation.START)
+        finally:
+            self._stand_in = first.versions.current.stand_in if first.versions.current else None
 
     async def _limit_server_phases(self) -> None:
         try:
@@ -138,6 +148,14 @@ class ModelSet:
     async def finish_start(self) -> None:
         """Wait for what the first load has left for after ready."""
         await self._models[0].loads.wait_for_deferred_work()
+
+    async def take_over_vocabulary(self) -> None:
+        """Load a vocabulary that a child has stood in for. That holds the GIL, so await a lull."""
+        if self._stand_in is not None:
+            await asyncio.sleep(_IDLE_CHECK_SECONDS)  # The first requests come just after ready.
+            while self._models[0].is_in_use:
+                await asyncio.sleep(_IDLE_CHECK_SECONDS)
+            await in_thread(self._stand_in.take_over)
 
     async def load_each_in_turn(self) -> None:
         for model in self._models:
@@ -230,6 +248,8 @@ class ModelSet:
         for model in self._models:
             model.machine.apply(Event.STOP)
         self.group.close()
+        if self._stand_in is not None:
+            self._stand_in.close()
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)

@@ -65,8 +65,8 @@ LATE_NODE_EDGES: Graph = {"capture": ("commit",)}
 # it would stall their steps.
 SHARED_RANK_EDGES: Graph = {"verify": ("prefetch",)}
 
-# Loading a tokenizer holds the GIL. A start has time for that while the ranks import torch. A later
-# load first gives the disk and the ranks their work.
+# Loading a tokenizer holds the GIL, so a start lets the probes go first. A later load first gives
+# the disk and the ranks their work.
 _START: Graph = {**_LOAD, "tokenizer": ("resolve", "probes")}
 _RELOAD: Graph = {**_LOAD, "tokenizer": ("resolve", "room", "allocate")}
 

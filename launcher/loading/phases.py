@@ -29,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 _MIN_READ_AHEAD_BYTES = 64 << 20
 _GATHER_SECONDS = 2.0
+_QUICK_READ_BYTES = 2 << 30  # about what a fast disk reads while the front starts
 
 
 @dataclass(frozen=True)
@@ -120,6 +121,16 @@ class Phases:
         return is_overlap_start and self.cluster.has_peers
 
     @property
+    def _front_is_the_slowest(self) -> bool:
+        """Return True if the ranks are likely to finish before the front, and leave a core idle."""
+        options, weights = self.options, self.version.snapshot.weights
+        is_light = options.platform.weights_on_host and len(options.ranks) == 1
+        if not is_light or options.on_demand or self.cluster.has_peers or weights.missing_bytes:
+            return False
+        size = sum(file.size for file in weights.files)
+        return size <= _QUICK_READ_BYTES and host.usable_cores() > 1
+
+    @property
     def _lora(self) -> LoraCapacity | None:
         return self.adapters.capacity if self.adapters else None
 
@@ -138,7 +149,8 @@ class Phases:
         return "if_leased" if mapping == "always" and not self.cluster.is_leader else mapping
 
     async def _load_tokenizer(self, _: Progress) -> None:
-        await in_thread(self.version.load_tokenizer, self.previous)
+        use_stand_in = self.work.operation is Operation.START and self._front_is_the_slowest
+        await in_thread(self.version.load_tokenizer, self.previous, use_stand_in)
 
     def _open_stream(self) -> bool:
         """Open a stream if there are bytes to fetch that the ranks can read as they arrive."""

@@ -13,6 +13,7 @@ from server.core.config import ModelConfig
 from server.errors import LaunchError
 from server.frontend.engine_client import EngineClient
 from server.frontend.lifecycle import ServedModel
+from server.frontend.text.vocabulary.stand_in import StandIn
 
 if TYPE_CHECKING:
     from launcher.checkpoint.streaming.stream import WeightStream
@@ -53,7 +54,13 @@ class ModelVersion:
         assert self.snapshot.weights.plan is not None
         return self.snapshot.weights.plan
 
-    def load_tokenizer(self, previous: "ModelVersion | None") -> None:
+    @property
+    def stand_in(self) -> StandIn | None:
+        """The child that has loaded the vocabulary, if one did."""
+        backend: object = self.tokenizer.tokenizer.backend if self.tokenizer else None
+        return backend if isinstance(backend, StandIn) else None
+
+    def load_tokenizer(self, previous: "ModelVersion | None", use_stand_in: bool = False) -> None:
         """Read the tokenizer, template and generation defaults, unless `previous` has the same.
 
         An update keeps each of those parts from `previous` if its own folder lacks that part.
@@ -69,7 +76,8 @@ class ModelVersion:
         if old and old.digest == digest:
             tokenizer = old.tokenizer
         else:
-            tokenizer = snapshot.load_tokenizer(old.tokenizer if old and self.is_update else None)
+            inherited = old.tokenizer if old and self.is_update else None
+            tokenizer = snapshot.load_tokenizer(inherited, use_stand_in=use_stand_in)
         path = snapshot.options.tokenizer_path or snapshot.options.model_path
         if old and self.is_update and not snapshot.has_tokenizer:
             path = old.path

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.support.process import ServerProcess, run_command
+from tests.support.process import ServerProcess, run_command, wait_for
 
 ROOT = Path(__file__).parents[2]
 NEVER = {"transformers", "huggingface_hub", "filelock", "yaml", "rich", "httpx", "safetensors"}
@@ -81,3 +81,25 @@ def test_no_heavy_module_is_on_the_way_to_the_first_token(tiny_folder):
     assert not [name for name in modules if re.match(of_adapters, name)]
     assert not modules & {"launcher.cluster.multi_node", "launcher.worker.nodes"}
     assert not [name for name in modules if re.match(r"(server|launcher)\..*(pooling|task$)", name)]
+
+
+def test_the_first_token_imports_no_library_and_no_handler_that_it_does_not_need(tiny_folder):
+    with ServerProcess(tiny_folder, env={"PYTHONPROFILEIMPORTTIME": "1"}) as server:
+        wait_for(server.startup)
+        reply = server.http.post("/v1/completions", json={"prompt": "Hello", "max_tokens": 1})
+        modules = imported(server.log)
+    assert reply.status_code == 200
+    handlers = {name.rpartition(".")[2] for name in modules if ".http.protocols." in name}
+    assert handlers <= {"completions", "openai"}
+    assert not [name for name in modules if re.search(r"\.(parsers|grammar\.client)", name)]
+    packages = {name.partition(".")[0] for name in modules}
+    assert not packages & (NEVER | {"prometheus_client", "websockets", "uvloop", "h11", "argparse"})
+    # Each module costs time, and on a new node a disk read. This counts the rank's too.
+    assert sum(name.startswith(("launcher.", "server.")) for name in modules) <= 230
+
+
+def test_the_vocabularys_child_imports_only_what_loads_a_vocabulary():
+    script = "import sys, server.frontend.text.vocabulary.stand_in_process; print(*sys.modules)"
+    modules = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
+    assert "tokenizers" in modules
+    assert not modules & (NEVER | {"jinja2", "asyncio", "pydantic", "launcher", "subprocess"})

@@ -12,7 +12,7 @@ from server.core.config import ModelConfig
 
 _CUSTOM_MODELS = {"AutoModelForCausalLM", "AutoModelForImageTextToText"}
 # The keys that transformers saves for our families. Only custom code gives others a meaning.
-_STANDARD = re.compile(
+_STANDARD = (
     r"_\w+|(num|max|linear|mtp|moe|mlp|router|output|attention|vision|hidden)_\w+"
     r"|\w+_(token_id|size|version)|architectures|auto_map|model_type|(torch_)?dtype|head_dim"
     r"|rope_(theta|scaling|parameters)|(use_)?sliding_window|layer_types|rms_norm_eps|use_cache"
@@ -44,7 +44,9 @@ def unapplied_keys(content: Mapping[str, Any], model: ModelConfig) -> tuple[str,
 
 def custom_keys(content: Mapping[str, Any]) -> tuple[str, ...]:
     """Return the keys that only a model's custom code can read, to name them in an error."""
-    return tuple(key for key, value in content.items() if value and not _STANDARD.fullmatch(key))
+    return tuple(
+        key for key, value in content.items() if value and not re.fullmatch(_STANDARD, key)
+    )
 
 
 def context_limit(content: Mapping[str, Any], model: ModelConfig) -> ContextLimit | None:

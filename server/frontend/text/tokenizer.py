@@ -3,15 +3,16 @@
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import tokenizers
 
 from server.errors import LaunchError
-from server.files import parse, read_text, vocabulary_file
+from server.files import read_text, vocabulary_file
 from server.frontend.errors import TextError
 from server.frontend.text import configs
 from server.frontend.text.chat_template import ChatTemplate
@@ -21,7 +22,9 @@ from server.frontend.text.generation_defaults import (
     read_generation_defaults,
 )
 from server.frontend.text.options import ChatOptions
-from server.frontend.text.vocabulary.load import load_vocabulary
+from server.frontend.text.vocabulary.load import load_vocabulary, read_tokenizer_config
+from server.frontend.text.vocabulary.stand_in import StandIn, StandInError
+from server.frontend.text.vocabulary.tokenizer_json import parse_tokenizer
 
 if TYPE_CHECKING:
     from server.frontend.text.escaping import Escaper
@@ -45,7 +48,7 @@ class _TemplateText(NamedTuple):
 class Tokenizer:
     """A model snapshot's tokenizer and templates. It owns their caches, so none goes stale."""
 
-    backend: tokenizers.Tokenizer
+    backend: tokenizers.Tokenizer  # or a `StandIn` for it
     has_vocabulary: bool
     special_ids: frozenset[int]
     end_token_ids: frozenset[int]
@@ -109,12 +112,14 @@ def load_tokenizer(
     chat_options: ChatOptions | None = None,
     previous: Tokenizer | None = None,
     generates: bool = True,
+    stand_in: StandIn | None = None,
 ) -> Tokenizer:
     """Load the tokenizer. `chat_template` is a template's name or the path of a Jinja file.
 
     The vocabulary, the templates and the generation defaults each come from `previous` if the
     folders lack them. If `required` is false, a missing vocabulary gives a tokenizer that accepts
     only token ids. The sampling defaults are read only for a model that `generates` text.
+    `stand_in` is a child that has begun to load the vocabulary of `tokenizer_folder`.
     """
     has_vocabulary = bool(vocabulary_file(lambda name: (tokenizer_folder / name).exists()))
     if required and not has_vocabulary and previous is None:
@@ -122,9 +127,8 @@ def load_tokenizer(
             f"{tokenizer_folder} has no tokenizer.json. Set --tokenizer-path to a folder or hub "
             "model that has this model's tokenizer."
         )
-    content = configs.read_optional_json(path := tokenizer_folder / "tokenizer_config.json")
-    config = parse(content, configs.TokenizerConfig, path)
-    backend, named_tokens = load_vocabulary(tokenizer_folder, config, content)
+    config, _ = read_tokenizer_config(tokenizer_folder)
+    backend, named_tokens = _load_backend(tokenizer_folder, config, stand_in)
     if previous and not has_vocabulary:
         backend, has_vocabulary = previous.backend, previous.has_vocabulary
         named_tokens = {**previous.named_tokens, **named_tokens}
@@ -156,6 +160,25 @@ def load_tokenizer(
         templates=templates,
         generation_end_ids=defaults.end_token_ids,
     )
+
+
+def _load_backend(
+    folder: Path, config: configs.TokenizerConfig, stand_in: StandIn | None
+) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
+    if stand_in is not None:
+        with suppress(StandInError):  # The load below then says what is wrong.
+            named_tokens = stand_in.wait_until_loaded(partial(_copy_backend, folder, config))
+            return cast(tokenizers.Tokenizer, stand_in), named_tokens
+    return load_vocabulary(folder)
+
+
+def _copy_backend(
+    folder: Path, config: configs.TokenizerConfig, source: str | None
+) -> tokenizers.Tokenizer:
+    """Prefer the child's JSON to the files, which may have been changed or deleted by now."""
+    backend = load_vocabulary(folder)[0] if source is None else parse_tokenizer(source)
+    backend.encode_special_tokens = config.split_special_tokens  # The JSON does not have it.
+    return backend
 
 
 def _inherit_defaults(previous: Tokenizer, backend: tokenizers.Tokenizer) -> GenerationDefaults:

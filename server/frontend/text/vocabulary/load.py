@@ -10,8 +10,13 @@ from tokenizers import AddedToken, Tokenizer, decoders, processors
 from tokenizers.models import BPE
 
 from server.errors import LaunchError
-from server.files import read_json, read_text, vocabulary_file
-from server.frontend.text.configs import ModelKeys, TokenizerConfig, read_optional
+from server.files import parse, read_json, read_text, vocabulary_file
+from server.frontend.text.configs import (
+    ModelKeys,
+    TokenizerConfig,
+    read_optional,
+    read_optional_json,
+)
 from server.frontend.text.vocabulary.classes import TokenizerClass, choose_class, rebuild
 from server.frontend.text.vocabulary.sentencepiece import SentencePieceModel
 from server.frontend.text.vocabulary.side_files import SideTokens, read_side_tokens
@@ -20,13 +25,9 @@ from server.frontend.text.vocabulary.tokenizer_json import parse_tokenizer
 logger = logging.getLogger(__name__)
 
 
-def load_vocabulary(
-    folder: Path, config: TokenizerConfig, content: dict[str, Any]
-) -> tuple[Tokenizer, dict[str, str]]:
-    """Return the folder's vocabulary (or an empty one) and its named tokens, such as eos_token.
-
-    `content` is all of tokenizer_config.json.
-    """
+def load_vocabulary(folder: Path) -> tuple[Tokenizer, dict[str, str]]:
+    """Return the folder's vocabulary (or an empty one) and its named tokens, such as eos_token."""
+    config, content = read_tokenizer_config(folder)
     model = read_optional(folder / "config.json", ModelKeys)
     kind = choose_class(model.model_type, config.tokenizer_class or model.tokenizer_class)
     if (name := vocabulary_file(lambda name: (folder / name).exists())) is None:
@@ -46,6 +47,12 @@ def load_vocabulary(
         _add_bos_eos(backend, _named_texts(tokens), bos=class_adds_bos, eos=False)
     backend.encode_special_tokens = config.split_special_tokens
     return backend, _named_texts(tokens)
+
+
+def read_tokenizer_config(folder: Path) -> tuple[TokenizerConfig, dict[str, Any]]:
+    """Return the keys of tokenizer_config.json that have types, and all of its content."""
+    content = read_optional_json(path := folder / "tokenizer_config.json")
+    return parse(content, TokenizerConfig, path), content
 
 
 _ReadResult = tuple[Tokenizer, TokenizerClass | None, SideTokens]
