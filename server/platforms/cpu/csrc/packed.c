@@ -1,15 +1,18 @@
 // The entry points of the packed matmul, which divide its work into tasks.
 //
 // AWQ and GPTQ store one row per input, so a range of outputs is many short runs of memory. When x
-// has few rows, tasks therefore split K instead, and a second kernel adds up the K splits.
+// has one row, or few rows and many threads, tasks therefore split K instead, and a second kernel
+// adds up the K splits.
 
 #include "packed.h"
 
 #include "routing.h"
 
 enum {
-    FEW_ROWS = 8,     // up to this many rows, K may be split among tasks
-    STRIP_ROWS = 64,  // up to this many rows, a task may be wider than a tile
+    FEW_ROWS = 8,           // up to this many rows, K may be split among tasks
+    STRIP_ROWS = 64,        // up to this many rows, a task may be wider than a tile
+    MIN_THREAD_TILES = 8,   // with fewer for each thread, strips of all K are too narrow
+    MAX_GPTQ_STRIP = 1024,  // outputs: a run is then a whole page, and the sums stay in L1
     CLAIM_TILES = 8,
     MAX_SUMS = 264 * 128,  // a default prefill chunk times one tile
 };
@@ -32,39 +35,38 @@ static __attribute__((noinline)) void multiply_k_split(const struct packed *mat,
     multiply_floats(mat, x, inputs, outputs, sums, sums_width);
 }
 
-// Compute and add all K splits for a range of outputs. `y` points to the matrix's output 0.
+// Compute and add all K splits for a strip. `y` points to the matrix's output 0.
 static __attribute__((noinline)) void multiply_strip(const struct packed *mat, struct activations x,
                                                      struct range outputs, float *y, i64 y_width) {
-    _Alignas(sizeof(vec)) float sums[MAX_SUMS];
+    // The rows of y would map to few cache sets, so the splits are added here and y is written
+    // once.
+    vec totals[MAX_SUMS / LANES], sums[MAX_SUMS / LANES];
     const i64 count = outputs.stop - outputs.first;
     const i64 padded = ceil_div(count, TILE_OUTPUTS) * TILE_OUTPUTS;
-    const i64 batch_rows = ceil_div(x.rows, ceil_div(x.rows, MAX_SUMS / padded));
-    for (i64 first_row = 0; first_row < x.rows; first_row += batch_rows) {
-        const struct activations part = {x.x + first_row * row_bytes(mat, x), x.dtype, x.digits,
-                                         min(batch_rows, x.rows - first_row)};
-        for (i64 k_split = 0; k_split * mat->k_split < mat->width; k_split++) {
-            multiply_k_split(mat, part, k_split, outputs, sums, padded);
-            for (i64 row = 0; row < part.rows; row++) {
-                float *out = y + (first_row + row) * y_width + outputs.first;
-                for (i64 n = 0; n < count; n += LANES) {
-                    const vec sum = load(sums, row * padded + n, LANES, FLOAT32);
-                    store(out, n, count - n, FLOAT32,
-                          k_split ? load(out, n, count - n, FLOAT32) + sum : sum);
-                }
-            }
-        }
+    multiply_k_split(mat, x, 0, outputs, (float *)totals, padded);
+    for (i64 k_split = 1; k_split * mat->k_split < mat->width; k_split++) {
+        multiply_k_split(mat, x, k_split, outputs, (float *)sums, padded);
+        for (i64 i = 0; i < x.rows * padded / LANES; i++) totals[i] += sums[i];
+    }
+    for (i64 row = 0; row < x.rows; row++) {
+        memcpy(y + row * y_width + outputs.first, totals + row * padded / LANES, 4 * count);
     }
 }
 
 // Multiply a task's outputs, in strips as wide as the layout and the room for their sums allow.
 static void multiply_packed(const struct packed *mat, struct activations x, struct range outputs,
                             float *y, i64 y_width) {
-    const i64 count = ceil_div(outputs.stop - outputs.first, TILE_OUTPUTS);
-    const i64 widest =
-        is_input_major(mat) && !mat->g_idx ? max(1, MAX_SUMS / TILE_OUTPUTS / x.rows) : 1;
-    const i64 width = ceil_div(count, ceil_div(count, widest)) * TILE_OUTPUTS;
-    for (i64 n = outputs.first; n < outputs.stop; n += width) {
-        multiply_strip(mat, x, (struct range){n, min(n + width, outputs.stop)}, y, y_width);
+    const i64 rows = ceil_div(x.rows, ceil_div(x.rows, MAX_SUMS / TILE_OUTPUTS));
+    const i64 tiles = ceil_div(outputs.stop - outputs.first, TILE_OUTPUTS);
+    const i64 widest = is_input_major(mat) && !mat->g_idx ? MAX_SUMS / TILE_OUTPUTS / rows : 1;
+    const i64 width = ceil_div(tiles, ceil_div(tiles, widest)) * TILE_OUTPUTS;
+    for (i64 row = 0; row < x.rows; row += rows) {
+        const struct activations batch = {x.x + row * row_bytes(mat, x), x.dtype, x.digits,
+                                          min(rows, x.rows - row)};
+        for (i64 n = outputs.first; n < outputs.stop; n += width) {
+            const struct range strip = {n, min(n + width, outputs.stop)};
+            multiply_strip(mat, batch, strip, y + row * y_width, y_width);
+        }
     }
 }
 
@@ -85,7 +87,8 @@ INLINE i64 tile_count(const struct packed *mat) { return ceil_div(mat->height, T
 // still leaves two tasks for each thread.
 static i64 strip_tiles(const struct packed *mat, i64 tiles, i64 rows, i64 threads) {
     if (mat->g_idx || rows > STRIP_ROWS || (rows == 1 && !is_input_major(mat))) return 1;
-    return max(1, min(tiles / (2 * threads), MAX_STRIP / TILE_OUTPUTS));
+    const i64 widest = mat->layout == GPTQ ? MAX_GPTQ_STRIP : MAX_STRIP;
+    return max(1, min(tiles / (2 * threads), widest / TILE_OUTPUTS));
 }
 
 // Return the outputs of strip `index`. Tiles are spread over the strips as evenly as possible.
@@ -103,11 +106,13 @@ struct task_grid {
 
 static struct task_grid task_grid(const struct launch *launch) {
     const struct packed_matmul *args = launch->args;
-    struct task_grid grid = {.k_splits = launch->rows > FEW_ROWS
-                                             ? 1
-                                             : ceil_div(args->parts->width, args->parts->k_split)};
+    struct task_grid grid = {.k_splits = 1};
     for (const struct packed *mat = args->parts; mat < args->parts + args->count; mat++) {
         grid.height += mat->height, grid.tiles += tile_count(mat);
+    }
+    const int is_narrow = grid.tiles < MIN_THREAD_TILES * launch->threads;
+    if (launch->rows == 1 || (launch->rows <= FEW_ROWS && is_narrow)) {
+        grid.k_splits = ceil_div(args->parts->width, args->parts->k_split);
     }
     grid.strip =
         strip_tiles(args->parts, grid.tiles * grid.k_splits, launch->rows, launch->threads);

@@ -73,13 +73,10 @@ INLINE void reorder_awq(ivec sums[TILE_VECTORS]) {
 }
 
 // Scale one K block's integer sums, and add them to a tile of outputs.
-static __attribute__((noinline)) void add_tile(float *totals, ivec *sums, const struct packed *mat,
-                                               i64 group, i64 n, const char *x, int digits) {
-    struct group groups[TILE_VECTORS];
-    load_groups(groups, mat, group, n);
-    for (int d = 0; mat->layout == AWQ && d < digits; d++) reorder_awq(sums + d * TILE_VECTORS);
-    const struct scale_vectors inputs = load_block_scale(x, mat->k_block, digits);
-    NO_UNROLL for (i64 j = 0; j < TILE_VECTORS; j++) {
+INLINE void add_tile(float *totals, ivec *sums, const struct group *groups,
+                     struct scale_vectors inputs, int awq, int digits) {
+    UNROLL for (int d = 0; d < awq * digits; d++) reorder_awq(sums + d * TILE_VECTORS);
+    UNROLL for (int j = 0; j < TILE_VECTORS; j++) {
         add_block(totals + j * LANES, sums + j, TILE_VECTORS, inputs, groups[j], digits);
     }
 }
@@ -99,6 +96,8 @@ INLINE void gemv_input_major(const struct packed *mat, const char *x, struct ran
                    *next = values_at(mat, k + depth, outputs.first);
         ivec *saved = partial_sums;
         for (i64 n = outputs.first, fetched = 0; n < outputs.stop; n += TILE_OUTPUTS) {
+            struct group groups[TILE_VECTORS];
+            if (to == k_block) load_groups(groups, mat, group, n);
             ivec sums[TILE_VECTORS * MAX_DIGITS];
             if (from) {
                 UNROLL_24 for (int i = 0; i < count; i++) sums[i] = saved[i];
@@ -115,9 +114,12 @@ INLINE void gemv_input_major(const struct packed *mat, const char *x, struct ran
                 add_quad(sums, source, stride, x + i, k_block, 0, awq, digits);
                 add_quad(sums, source, stride, x + i, k_block, 1, awq, digits);
             }
-            UNROLL_24 for (int i = 0; i < count; i++) saved[i] = sums[i];
-            if (to == k_block)
-                add_tile(totals + n - outputs.first, saved, mat, group, n, x, digits);
+            if (to == k_block) {
+                add_tile(totals + n - outputs.first, sums, groups,
+                         load_block_scale(x, k_block, digits), awq, digits);
+            } else {
+                UNROLL_24 for (int i = 0; i < count; i++) saved[i] = sums[i];
+            }
             saved += count, tile += row_inputs * TILE_OUTPUTS / 2;
         }
         if (to == k_block) x += block_bytes(k_block, digits);
@@ -163,12 +165,47 @@ static void gemv_output_major(struct packed mat, const char *row, struct range o
     }
 }
 
-// Multiply a few rows by one K block of PASS_VECTORS vectors, and prefetch meanwhile. `rows` and
-// `digits` are compile-time constants.
-INLINE void multiply_rows(struct pass *pass, int rows, int digits) {
+enum { FIRST_ROWS = 2, UNPACKED = -1 };
+
+INLINE uvec load_halves(const char *low, const char *high) {
+    return (uvec)_mm512_inserti64x4(
+        _mm512_castsi256_si512(_mm256_loadu_si256((const __m256i *)low)),
+        _mm256_loadu_si256((const __m256i *)high), 1);
+}
+
+// Unpack quad q of a K block for half of a tile. `block` points to the first of its weights.
+INLINE void unpack_step(uvec quads[PASS_VECTORS], const char *block, i64 stride, i64 q,
+                        int layout) {
+    if (layout == GPTQ) {
+        const uvec shift = (uvec){0} + (uint32_t)q % 2 * 4;
+        UNROLL for (int j = 0; j < PASS_VECTORS; j++) {
+            quads[j] =
+                nibbles_of(load_words(block + (q >> 1) * stride + j * sizeof(uvec)) >> shift, 0);
+        }
+        return;
+    }
+    // The low half of `pairs` interleaves the bytes of inputs 0 and 2, and the high half 4 and 6.
+    const char *first = block + ((q >> 1) * 8 + (q & 1)) * stride;
+    const uvec a = load_halves(first, first + 4 * stride);
+    const uvec b = load_halves(first + 2 * stride, first + 6 * stride);
+    const uvec pairs[2] = {ZIP(lo_epi8, a, b), ZIP(hi_epi8, a, b)};
+    const uvec lanes = (uvec)lane_ids(), nibble = awq_nibble(lanes);
+    UNROLL for (int j = 0; j < PASS_VECTORS; j++) {
+        const uvec from = j / 2 * 8 + lanes / 8 * 4 + nibble / 2 + nibble % 2 * 2 * LANES;
+        quads[j] = (uvec)_mm512_permutex2var_epi16((__m512i)nibbles_of(pairs[j % 2], 0),
+                                                   (__m512i)(from * 0x10001 + (LANES << 16)),
+                                                   (__m512i)nibbles_of(pairs[j % 2], 1));
+    }
+}
+
+// Multiply a few rows by one K block of PASS_VECTORS vectors, and prefetch meanwhile. With the
+// layout AWQ or GPTQ, also unpack `block` and leave its quads for later passes. The arguments from
+// `rows` on are compile-time constants.
+INLINE void multiply_rows(struct pass *pass, const char *block, i64 stride, int rows, int digits,
+                          int layout) {
     const i64 k_block = pass->k_block, x_bytes = pass->x_bytes;
     const char *x = pass->x;
-    const uvec *quads = pass->weights;
+    uvec *unpacked = pass->weights;
     struct prefetcher next = pass->next;
     i64 lines = claim_lines(&next, pass->lines);
     for (; lines > k_block / 4; lines--) prefetch_line(&next);
@@ -177,10 +214,18 @@ INLINE void multiply_rows(struct pass *pass, int rows, int digits) {
     i64 q = 0;
     do {
         if (q < lines) prefetch_line(&next);
+        uvec quads[PASS_VECTORS];
+        if (layout != UNPACKED) unpack_step(quads, block, stride, q, layout);
+        UNROLL for (int j = 0; j < PASS_VECTORS; j++) {
+            if (layout == UNPACKED)
+                quads[j] = unpacked[q * TILE_VECTORS + j];
+            else
+                unpacked[q * TILE_VECTORS + j] = quads[j];
+        }
         UNROLL for (int i = 0; i < rows * digits; i++) {
             const uvec input = broadcast(x + i / digits * x_bytes + i % digits * k_block, q);
             UNROLL for (int j = 0; j < PASS_VECTORS; j++) {
-                dot(sums + i * PASS_VECTORS + j, quads[j * BLOCK_QUADS + q], input);
+                dot(sums + i * PASS_VECTORS + j, quads[j], input);
             }
         }
     } while (++q < k_block / 4);
@@ -198,15 +243,29 @@ INLINE void multiply_rows(struct pass *pass, int rows, int digits) {
 }
 
 static __attribute__((noinline)) void multiply_pass(struct pass *pass, i64 rows, i64 digits) {
-    switch (rows * digits) {
-        case 2:
-            return multiply_rows(pass, 1, 2);
-        case 3:
-            return multiply_rows(pass, 1, 3);
-        case 4:
-            return multiply_rows(pass, 2, 2);
-        default:
-            return digits == 2 ? multiply_rows(pass, 3, 2) : multiply_rows(pass, 2, 3);
+    if (digits == 3) {
+        rows == 1 ? multiply_rows(pass, NULL, 0, 1, 3, UNPACKED)
+                  : multiply_rows(pass, NULL, 0, 2, 3, UNPACKED);
+    } else if (rows == 3) {
+        multiply_rows(pass, NULL, 0, 3, 2, UNPACKED);
+    } else {
+        rows == 1 ? multiply_rows(pass, NULL, 0, 1, 2, UNPACKED)
+                  : multiply_rows(pass, NULL, 0, 2, 2, UNPACKED);
+    }
+}
+
+// Run the first pass over input k and output n of an input-major layout. It unpacks as it goes, on
+// execution units that the dot products leave idle, and hides the latency of its loads.
+static __attribute__((noinline)) void unpacking_pass(struct pass *pass, const struct packed *mat,
+                                                     i64 k, i64 n, i64 digits) {
+    const char *block = values_at(mat, k, n);
+    const i64 height = mat->height;
+    if (mat->layout == AWQ) {
+        digits == 2 ? multiply_rows(pass, block, height / 2, FIRST_ROWS, 2, AWQ)
+                    : multiply_rows(pass, block, height / 2, FIRST_ROWS, 3, AWQ);
+    } else {
+        digits == 2 ? multiply_rows(pass, block, 4 * height, FIRST_ROWS, 2, GPTQ)
+                    : multiply_rows(pass, block, 4 * height, FIRST_ROWS, 3, GPTQ);
     }
 }
 
@@ -226,20 +285,24 @@ static void gemm(const struct packed *mat, struct activations x, struct range in
         pass.next = prefetch_after(mat, k, k_block, outputs);
         pass.lines = ceil_div(pass.next.lines, passes);
         for (i64 n = outputs.first; n < outputs.stop; n += TILE_OUTPUTS) {
+            const int fused = is_input_major(mat) && n + TILE_OUTPUTS <= outputs.stop;
             load_groups(groups, mat, group, n);
-            unpack_tile(quads, mat, n, (struct range){k, k + k_block});
+            if (!fused) unpack_tile(quads, mat, n, (struct range){k, k + k_block});
             prefetch_next_group(mat, group, n);
-            for (i64 row = 0; row < x.rows; row += pass_rows) {
+            for (i64 row = 0, rows; row < x.rows; row += rows) {
+                const int unpacks = fused && !row;
+                rows = unpacks ? FIRST_ROWS : min(x.rows - row, pass_rows);
                 pass.x = x.x + row * pass.x_bytes;
-                for (i64 i = pass_rows; n == outputs.first && i < min(2 * pass_rows, x.rows - row);
+                for (i64 i = rows; n == outputs.first && i < min(rows + pass_rows, x.rows - row);
                      i++) {
                     prefetch_bytes(pass.x + i * pass.x_bytes, x_block);
                 }
                 for (i64 j = 0; j < TILE_VECTORS && n + j * LANES < outputs.stop;
                      j += PASS_VECTORS) {
                     pass.totals = totals + row * totals_width + n - outputs.first + j * LANES;
-                    pass.weights = quads + j * BLOCK_QUADS, pass.groups = groups + j;
-                    multiply_pass(&pass, min(x.rows - row, pass_rows), x.digits);
+                    pass.weights = quads + j, pass.groups = groups + j;
+                    unpacks ? unpacking_pass(&pass, mat, k, n + j * LANES, x.digits)
+                            : multiply_pass(&pass, rows, x.digits);
                 }
             }
         }

@@ -9,6 +9,7 @@
 enum {
     PASS_ROWS = 6,
     PASS_VECTORS = REGISTERS == 32 ? 4 : 2,
+    ITERATION_LINES = TILE_VECTORS * sizeof(vec) / CACHE_LINE,
     GEMV_DEPTH = 32,  // inputs per sweep: few, so that prefetch runs only a little ahead
 };
 
@@ -18,18 +19,24 @@ enum { WIDENS_INT4 = !HAS_BF16_DOT };
 // Broadcast four bytes of x: one float32, or a pair of bfloat16.
 INLINE vec broadcast(const char *x, i64 step) { return (vec)((uvec){0} + word_at(x, step)); }
 
-// Add `count` quads to each of a tile's sums. Vector j reads its quads from `j * quad_stride`, and
-// its inputs from `j * input_stride`.
+// Add `count` quads to each of a tile's sums. Vector j reads its quads from `j * quad_stride`,
+// `quad_step` apart, and its inputs from `j * input_stride`.
 INLINE void multiply_quads(vec sums[TILE_VECTORS], const char *x, i64 input_stride,
-                           const uvec *quads, i64 quad_stride, const uvec zeros[TILE_VECTORS],
-                           i64 count, int fp8, int bf16_dot) {
-    const int steps = bf16_dot ? 4 : 8, size = bf16_dot ? 2 : 4;
-    for (i64 q = 0; q < count; q += 2, x += 8 * size) {
+                           const uvec *quads, i64 quad_stride, i64 quad_step,
+                           const uvec zeros[TILE_VECTORS], i64 count, struct prefetcher *next,
+                           int fp8, int bf16_dot) {
+    // An FP8 quad holds consecutive inputs, so it needs no partner, and its chains of sums are
+    // short.
+    const int taken = fp8 ? 1 : 2, steps = taken * (bf16_dot ? 2 : 4), size = bf16_dot ? 2 : 4;
+    for (i64 q = 0; q < count; q += taken, quads += taken * quad_step, x += 4 * taken * size) {
+        // Prefetch as many bytes as this iteration multiplies.
+        UNROLL for (int i = 0; i < ITERATION_LINES; i++) prefetch_line(next);
         UNROLL for (int j = 0; j < TILE_VECTORS; j++) {
-            uvec pair[2] = {quads[j * quad_stride + q], quads[j * quad_stride + q + 1]};
-            if (!fp8)
-                pair[0] = subtract_zeros(pair[0], zeros[j]),
-                pair[1] = subtract_zeros(pair[1], zeros[j]);
+            uvec pair[2] = {quads[j * quad_stride]};
+            if (!fp8) {
+                pair[0] = subtract_zeros(pair[0], zeros[j]);
+                pair[1] = subtract_zeros(quads[j * quad_stride + quad_step], zeros[j]);
+            }
             UNROLL for (int step = 0; step < steps; step++) {
                 const vec input = broadcast(x + j * input_stride * size, step);
                 sums[j] = accumulate(sums[j], input, operand(pair, step, fp8, bf16_dot), bf16_dot);
@@ -53,10 +60,8 @@ static void gemv_input_major(const struct packed *mat, const char *x, struct ran
     for (i64 k = inputs.first; k < inputs.stop; k += depth) {
         const i64 group = (k + mat->skip) / mat->group_size, from = k % mat->k_block;
         struct prefetcher next = prefetch_after(mat, k, depth, outputs);
-        const i64 tile_lines = ceil_div(next.lines, tiles);
         for (i64 first = 0; first < tiles * TILE_VECTORS; first += TILE_VECTORS) {
             const i64 n = outputs.first + first * LANES;
-            for (i64 i = claim_lines(&next, tile_lines); i; i--) prefetch_line(&next);
             if (!from) {
                 struct group groups[TILE_VECTORS];
                 load_groups(groups, mat, group, n);
@@ -70,28 +75,34 @@ static void gemv_input_major(const struct packed *mat, const char *x, struct ran
             unpack_tile(quads, mat, n, (struct range){k, k + depth});
             vec sums[TILE_VECTORS];
             UNROLL for (int j = 0; j < TILE_VECTORS; j++) sums[j] = partial_sums[first + j];
-            multiply_quads(sums, x + 4 * k, 0, quads, BLOCK_QUADS, zeros + first, depth / 4, 0, 0);
+            multiply_quads(sums, x + 4 * k, 0, quads, 1, TILE_VECTORS, zeros + first, depth / 4,
+                           &next, 0, 0);
             UNROLL for (int j = 0; j < TILE_VECTORS; j++) partial_sums[first + j] = sums[j];
         }
+        // Runs that are not aligned reach into more lines than the loop has prefetched.
+        for (i64 i = tiles * depth / 8 * ITERATION_LINES; i < next.lines; i++) prefetch_line(&next);
         for (i64 j = 0; from + depth == mat->k_block && j < tiles * TILE_VECTORS; j++) {
             add_scaled(totals + j * LANES, partial_sums[j], scales[j]);
         }
     }
 }
 
-// Sum TILE_VECTORS consecutive K blocks of one vector of outputs, each on its own.
+// Sum TILE_VECTORS consecutive K blocks of one vector of outputs, each on its own. Meanwhile,
+// prefetch as many weights from `ahead` on.
 static __attribute__((noinline)) void sum_blocks(vec out[TILE_VECTORS], const char *x,
                                                  const uvec *quads, const uvec zeros[TILE_VECTORS],
-                                                 i64 k_block, int fp8, int bf16_dot) {
+                                                 i64 k_block, const char *ahead, int fp8,
+                                                 int bf16_dot) {
+    struct prefetcher next = {.run = ahead, .bytes = INT64_MAX};
     vec sums[TILE_VECTORS];
     UNROLL for (int j = 0; j < TILE_VECTORS; j++) sums[j] = (vec){0};
     const i64 count = k_block / 4;
     if (HAS_BF16_DOT && bf16_dot) {
-        multiply_quads(sums, x, k_block, quads, count, zeros, count, 1, 1);
+        multiply_quads(sums, x, k_block, quads, count, 1, zeros, count, &next, 1, 1);
     } else if (fp8 || !WIDENS_INT4) {
-        multiply_quads(sums, x, k_block, quads, count, zeros, count, 1, 0);
+        multiply_quads(sums, x, k_block, quads, count, 1, zeros, count, &next, 1, 0);
     } else {
-        multiply_quads(sums, x, k_block, quads, count, zeros, count, 0, 0);
+        multiply_quads(sums, x, k_block, quads, count, 1, zeros, count, &next, 0, 0);
     }
     UNROLL for (int j = 0; j < TILE_VECTORS; j++) out[j] = sums[j];
 }
@@ -115,14 +126,7 @@ static void gemv_output_major(const struct packed *mat, struct activations x, st
         i64 group = 0, group_left = mat->group_size - mat->skip, loaded = 0;
         for (i64 k = 0; k < mat->width; k += sweep) {
             const i64 stop = min(k + sweep, mat->width);
-            for (i64 at = k; at < stop; at += MAX_K_BLOCK) {
-                for (i64 i = 0; i < LANES * MAX_K_BLOCK / (fp8 ? 1 : 2);
-                     i += CACHE_LINE, ahead += CACHE_LINE) {
-                    __builtin_prefetch(ahead, 0, 2);
-                }
-                const struct range part = {at, min(at + MAX_K_BLOCK, stop)};
-                unpack_vector(quads + (at - k) / 4, mat, n, part);
-            }
+            unpack_vector(quads, 1, mat, n, (struct range){k, stop});
             i64 blocks = 0;
             NO_UNROLL for (; k + blocks * k_block < stop; blocks++) {
                 if (group == loaded) load_scales(group_scales, mat, group, n), loaded += LANES;
@@ -130,8 +134,8 @@ static void gemv_output_major(const struct packed *mat, struct activations x, st
                 zeros[blocks] = zero_bytes(load_zeros(mat, group, n));
                 if (!(group_left -= k_block)) group++, group_left = mat->group_size;
             }
-            sum_blocks(sums, k < full_width ? x.x + k * size : tail, quads, zeros, k_block, fp8,
-                       size == 2);
+            sum_blocks(sums, k < full_width ? x.x + k * size : tail, quads, zeros, k_block,
+                       ahead + LANES * (fp8 ? k : k / 2), fp8, size == 2);
             NO_UNROLL for (i64 j = 0; j < blocks; j++)
                 add_scaled(totals + n - outputs.first, sums[j], scales[j]);
         }
@@ -194,8 +198,9 @@ static __attribute__((noinline)) void multiply_pass(struct pass *pass, i64 rows,
 INLINE void widen_quads(vec *operands, const uvec *quads, i64 count, uvec zeros, int fp8,
                         int bf16_dot) {
     const int steps = bf16_dot ? 4 : 8;
-    for (i64 q = 0; q < count; q += 2) {
-        const uvec pair[2] = {subtract_zeros(quads[q], zeros), subtract_zeros(quads[q + 1], zeros)};
+    for (i64 q = 0; q < count; q += 2, quads += 2 * TILE_VECTORS) {
+        const uvec pair[2] = {subtract_zeros(quads[0], zeros),
+                              subtract_zeros(quads[TILE_VECTORS], zeros)};
         UNROLL for (int step = 0; step < steps; step++, operands += PASS_VECTORS) {
             *operands = operand(pair, step, fp8, bf16_dot);
         }
@@ -206,7 +211,7 @@ INLINE void widen_quads(vec *operands, const uvec *quads, i64 count, uvec zeros,
 static void widen_block(vec *operands, const uvec *quads, const struct packed *mat,
                         const struct group *groups, int bf16_dot) {
     const i64 count = mat->k_block / 4;
-    NO_UNROLL for (i64 j = 0; j < PASS_VECTORS; j++, quads += BLOCK_QUADS) {
+    NO_UNROLL for (i64 j = 0; j < PASS_VECTORS; j++, quads++) {
         if (HAS_BF16_DOT && bf16_dot) {
             widen_quads(operands + j, quads, count, (uvec){0}, 1, 1);
         } else if (mat->layout == FP8 || !WIDENS_INT4) {
@@ -228,10 +233,10 @@ static void widen_act_order(vec *restrict operands, const uvec *quads, const str
             groups[i] = table + min(index, mat->groups - 1) * TILE_VECTORS;
         }
         NO_UNROLL for (i64 j = 0; j < PASS_VECTORS; j++) {
+            const uvec pair[2] = {quads[q * TILE_VECTORS + j], quads[(q + 1) * TILE_VECTORS + j]};
             vec weights[8];
             UNROLL for (int i = 0; i < 8; i++) {
-                weights[i] = (widen(quads + j * BLOCK_QUADS + q, i, 0) - groups[i][j].zero) *
-                             groups[i][j].scale;
+                weights[i] = (widen(pair, i, 0) - groups[i][j].zero) * groups[i][j].scale;
             }
 #if defined(__AVX512BF16__)
             if (bf16_dot) {
@@ -264,7 +269,7 @@ static void gemm(const struct packed *mat, struct activations x, struct range in
     struct pass pass = {.totals_width = totals_width,
                         .x_bytes = row_bytes(mat, x),
                         .k_block = k_block,
-                        .weights = (const uvec *)operands};
+                        .weights = (uvec *)operands};
     for (i64 k = inputs.first; k < inputs.stop; k += k_block) {
         const i64 group = (k + mat->skip) / mat->group_size;
         pass.next = prefetch_after(mat, k, k_block, outputs);
@@ -273,10 +278,10 @@ static void gemm(const struct packed *mat, struct activations x, struct range in
             const i64 j = (n - outputs.first) / LANES % TILE_VECTORS;
             if (!j) unpack_tile(quads, mat, n, (struct range){k, k + k_block});
             if (mat->g_idx) {
-                widen_act_order(operands, quads + j * BLOCK_QUADS, mat, k, table[0] + j, bf16_dot);
+                widen_act_order(operands, quads + j, mat, k, table[0] + j, bf16_dot);
             } else {
                 if (!j) load_groups(groups, mat, group, n), prefetch_next_group(mat, group, n);
-                widen_block(operands, quads + j * BLOCK_QUADS, mat, groups + j, bf16_dot);
+                widen_block(operands, quads + j, mat, groups + j, bf16_dot);
             }
             pass.groups = groups + j;
             for (i64 row = 0; row < x.rows; row += pass_rows) {

@@ -11,7 +11,7 @@ struct pass {
     const char *x;
     i64 x_bytes;  // between rows
     i64 k_block;
-    const uvec *weights;         // unpacked, and small enough to stay in L1
+    uvec *weights;               // unpacked, and small enough to stay in L1
     const struct group *groups;  // one for each vector
     struct prefetcher next;
     i64 lines;  // the share of `next` that each pass prefetches

@@ -21,7 +21,7 @@ INLINE void awq_quads(uvec *quads, const uvec rows[4]) {
     uvec bytes[4];
     awq_bytes(bytes, rows);
     UNROLL for (int j = 0; j < TILE_VECTORS; j++) {
-        quads[j * BLOCK_QUADS] = nibbles_of(awq_lanes(bytes, j) >> nibble % 2 * 4, 0);
+        quads[j] = nibbles_of(awq_lanes(bytes, j) >> nibble % 2 * 4, 0);
     }
 #else
     UNROLL for (int j = 0; j < TILE_VECTORS; j++) {
@@ -30,7 +30,7 @@ INLINE void awq_quads(uvec *quads, const uvec rows[4]) {
             const uvec nibbles = (rows[i][j / 2] >> j % 2 * 8) >> nibble * 4 & 15;
             quad |= nibbles << (i / 2 + i % 2 * 2) * 8;
         }
-        quads[j * BLOCK_QUADS] = quad;
+        quads[j] = quad;
     }
 #endif
 }
@@ -50,15 +50,15 @@ static void unpack_input_major(uvec *restrict quads, const struct packed *mat, i
         for (i64 q = 0; q < depth; q++) {
             uvec rows[4];
             awq_rows(rows, source + (q / 2 * 8 + q % 2) * stride, stride, 0);
-            awq_quads(quads + q, rows);
+            awq_quads(quads + q * TILE_VECTORS, rows);
         }
         return;
     }
     for (i64 q = 0; q < depth; q += 2, source += stride) {
         UNROLL for (int j = 0; j < TILE_VECTORS; j++) {
             const uvec words = load_words(source + j * sizeof(uvec));
-            quads[j * BLOCK_QUADS + q] = nibbles_of(words, 0);
-            quads[j * BLOCK_QUADS + q + 1] = nibbles_of(words, 1);
+            quads[q * TILE_VECTORS + j] = nibbles_of(words, 0);
+            quads[(q + 1) * TILE_VECTORS + j] = nibbles_of(words, 1);
         }
     }
 }
@@ -72,17 +72,17 @@ INLINE uvec fp8_quad(uvec bytes) {
 #endif
 }
 
-void unpack_vector(uvec *restrict quads, const struct packed *mat, i64 output,
+void unpack_vector(uvec *restrict quads, i64 step, const struct packed *mat, i64 output,
                    struct range inputs) {
     const int fp8 = mat->layout == FP8, shift = fp8 ? 2 : 3;  // from inputs to words
     for (i64 at = inputs.first >> shift; at < inputs.stop >> shift; at += LANES) {
         uvec words[LANES];
         transposed_words(words, mat, output, at, mat->width >> shift);
         if (fp8) {
-            UNROLL for (int i = 0; i < LANES; i++) *quads++ = fp8_quad(words[i]);
+            UNROLL for (int i = 0; i < LANES; i++, quads += step) *quads = fp8_quad(words[i]);
         } else {
-            UNROLL for (int i = 0; i < LANES; i++, quads += 2) {
-                quads[0] = nibbles_of(words[i], 0), quads[1] = nibbles_of(words[i], 1);
+            UNROLL for (int i = 0; i < LANES; i++, quads += 2 * step) {
+                quads[0] = nibbles_of(words[i], 0), quads[step] = nibbles_of(words[i], 1);
             }
         }
     }
@@ -94,7 +94,7 @@ void unpack_tile(uvec *quads, const struct packed *mat, i64 output, struct range
         return;
     }
     for (i64 j = 0; j < TILE_VECTORS && output + j * LANES < mat->height; j++) {
-        unpack_vector(quads + j * BLOCK_QUADS, mat, output + j * LANES, inputs);
+        unpack_vector(quads + j, TILE_VECTORS, mat, output + j * LANES, inputs);
     }
 }
 

@@ -11,19 +11,20 @@
 
 #define NO_UNROLL _Pragma("GCC unroll 1")
 
-enum { BLOCK_QUADS = MAX_K_BLOCK / 4, TILE_QUADS = TILE_VECTORS * BLOCK_QUADS };
+enum { TILE_QUADS = MAX_K_BLOCK / 4 * TILE_VECTORS };
 
 // The zero points and scales of one group, for a vector of outputs.
 struct group {
     vec zero, scale;
 };
 
-// Unpack at most one K block of a tile. The quads of consecutive vectors are BLOCK_QUADS apart.
+// Unpack at most one K block of a tile. `quads` is [quad, vector].
 void unpack_tile(uvec *quads, const struct packed *mat, i64 output, struct range inputs);
 
-// Unpack a vector of outputs from an output-major layout. It may write quads past `inputs.stop`,
-// up to a multiple of MAX_K_BLOCK inputs.
-void unpack_vector(uvec *quads, const struct packed *mat, i64 output, struct range inputs);
+// Unpack a vector of outputs from an output-major layout, to quads that are `step` apart. It may
+// write past `inputs.stop`, up to a multiple of MAX_K_BLOCK inputs.
+void unpack_vector(uvec *quads, i64 step, const struct packed *mat, i64 output,
+                   struct range inputs);
 
 // Load one group's zero points and scales for each vector of a tile.
 void load_groups(struct group groups[TILE_VECTORS], const struct packed *mat, i64 group,
@@ -124,7 +125,10 @@ INLINE void transposed_words(uvec words[LANES], const struct packed *mat, i64 ou
         copy_edge(edge, source, stride, mat->height - output, row_words - at);
         source = (const char *)edge, stride = sizeof(uvec);
     }
-    UNROLL for (int i = 0; i < LANES; i++, source += stride) words[i] = load_words(source);
+    UNROLL for (int i = 0; i < LANES; i++, source += stride) {
+        __asm__("" : "+r"(source));  // or else GCC computes the addresses in vector registers
+        words[i] = load_words(source);
+    }
     transpose(words);
 }
 
