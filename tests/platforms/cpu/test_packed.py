@@ -28,6 +28,12 @@ def inputs(stream, rows, width):
     return [unaligned(torch.randn(rows, width), dtype) for dtype in dtypes]
 
 
+def tolerance(kind, x):
+    # From bfloat16, inputs are cut to 16-bit integers; with act-order, weights are rounded.
+    coarse = 2e-2 if "act-order" in kind else 2e-5 if "fp8" in kind else 2e-4
+    return coarse if x.dtype == torch.bfloat16 else 2e-5
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
     ("width", "heights"), [(8, [8]), (200, [24, 8, 136]), (1152, [264, 64])], ids=str
@@ -38,14 +44,36 @@ def test_any_batch_and_threads_give_the_same_right_bits(streams, kind, width, he
     bias = unaligned(torch.randn(sum(heights)), torch.bfloat16)
     for x in inputs(streams[1], 21, width):
         y = three.matmul(x, bias)
-        # From bfloat16, inputs are cut to 16-bit integers; with act-order, weights are rounded.
-        coarse = 2e-2 if "act-order" in kind else 2e-5 if "fp8" in kind else 2e-4
-        tolerance = coarse if x.dtype == torch.bfloat16 else 2e-5
         expected = x.double() @ torch.cat(weights).t() + bias
-        torch.testing.assert_close(y.double(), expected, atol=tolerance, rtol=0)
+        torch.testing.assert_close(y.double(), expected, atol=tolerance(kind, x), rtol=0)
         for rows in (1, 2, 5, 8, 9):
             assert torch.equal(one.matmul(x[-rows:], bias), y[-rows:])
             assert torch.equal(three.matmul(x[:rows], None) + bias, y[:rows])
+
+
+@pytest.mark.parametrize("kind", ["awq-128", "gptq", "gptq-act-order", "w4a16-zeros", "fp8-by-row"])
+def test_wide_strips_give_each_row_the_bits_that_it_has_alone(streams, kind):
+    """With AVX-512, one thread takes all of K from two rows on, and three threads split it."""
+    part, weight = random_matrix(kind, 2312, 640, place)
+    one, three = (native_packed_kernels(streams[threads]).weight([part]) for threads in (1, 3))
+    for x in inputs(streams[1], 65, 640):
+        alone = torch.cat([one.matmul(row[None], None) for row in x])
+        expected = x.double() @ weight.t()
+        torch.testing.assert_close(alone.double(), expected, atol=tolerance(kind, x), rtol=0)
+        for rows in (2, 3, 4, 6, 8, 33, 64, 65):
+            assert torch.equal(one.matmul(x[:rows], None), alone[:rows])
+            assert torch.equal(three.matmul(x[-rows:], None), alone[-rows:])
+
+
+@pytest.mark.parametrize("kind", ["awq", "gptq", "w4a16-zeros"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_scales_of_each_dtype(streams, kind, dtype):
+    part, _ = random_matrix(kind, 136, 1152, place)
+    part = part._replace(scales=unaligned(part.scales, dtype))
+    matrix, x = native_packed_kernels(streams[1]).weight([part]), torch.randn(3, 1152)
+    y, expected = matrix.matmul(x, None), x.double() @ dequantize(part).double().t()
+    torch.testing.assert_close(y.double(), expected, atol=2e-5, rtol=0)
+    assert torch.equal(matrix.matmul(x[:1], None), y[:1])
 
 
 @pytest.mark.parametrize("kind", ["awq", "w4a16"])
@@ -53,8 +81,10 @@ def test_more_rows_and_outputs_than_the_kernel_takes_at_once(streams, kind):
     for rows, height, width in [(1100, 16, 32), (1, 17000, 32), (7, 17000, 32)]:
         part, weight = random_matrix(kind, height, width, place)
         x = torch.randn(rows, width)
-        y = native_packed_kernels(streams[1]).weight([part]).matmul(x, None)
+        matrix = native_packed_kernels(streams[1]).weight([part])
+        y = matrix.matmul(x, None)
         torch.testing.assert_close(y.double(), x.double() @ weight.t(), atol=2e-5, rtol=0)
+        assert torch.equal(matrix.matmul(x[-1:], None), y[-1:])
 
 
 @pytest.mark.parametrize("kind", ["awq-128", "gptq-v2-by-row", "w4a16-zeros"])

@@ -17,7 +17,7 @@ enum {
 enum { WIDENS_INT4 = !HAS_BF16_DOT };
 
 // Broadcast four bytes of x: one float32, or a pair of bfloat16.
-INLINE vec broadcast(const char *x, i64 step) { return (vec)((uvec){0} + word_at(x, step)); }
+INLINE vec broadcast(const char *x, i64 step) { return splat_bits(x + 4 * step); }
 
 // Add `count` quads to each of a tile's sums. Vector j reads its quads from `j * quad_stride`,
 // `quad_step` apart, and its inputs from `j * input_stride`.
@@ -287,9 +287,7 @@ static void gemm(const struct packed *mat, struct activations x, struct range in
             for (i64 row = 0; row < x.rows; row += pass_rows) {
                 pass.x = x.x + row * pass.x_bytes + k * size;
                 pass.totals = totals + row * totals_width + n - outputs.first;
-                for (i64 i = pass_rows; i < min(2 * pass_rows, x.rows - row); i++) {
-                    prefetch_bytes(pass.x + i * pass.x_bytes, k_block * size);
-                }
+                prefetch_rows(&pass, pass_rows, min(2 * pass_rows, x.rows - row), k_block * size);
                 multiply_pass(&pass, min(x.rows - row, pass_rows), bf16_dot);
             }
         }

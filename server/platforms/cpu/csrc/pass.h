@@ -16,3 +16,9 @@ struct pass {
     struct prefetcher next;
     i64 lines;  // the share of `next` that each pass prefetches
 };
+
+// Prefetch `bytes` of x for later passes, in the rows from `first` to `stop` after this pass's
+// first.
+INLINE void prefetch_rows(const struct pass *pass, i64 first, i64 stop, i64 bytes) {
+    for (i64 row = first; row < stop; row++) prefetch_bytes(pass->x + row * pass->x_bytes, bytes);
+}
