@@ -49,16 +49,19 @@ class PrivateCopy:
             raise RuntimeError(f"these files were not evicted: {', '.join(map(str, cached))}")
 
 
-def copy_launch_server(folder):
+def copy_launch_server(folder, *, with_torch):
     """Copy Python, its standard library, the packages of requirements.txt and this checkout."""
+    pins = (ROOT / "requirements.txt").read_text()
+    if not with_torch:  # torch has most of the files, and copying and deleting them takes minutes
+        pins = pins[: pins.index("\n# torch")]
     copy = PrivateCopy(folder, Path(sys.executable).resolve())
     (copy.folder / "pyvenv.cfg").write_text(f"home = {copy.executable.parent}\n")
     source = Path(sysconfig.get_path("stdlib"))
     stdlib = copy.folder / sys.platlibdir / source.name
-    unused = shutil.ignore_patterns("site-packages", "test", "config-*", "*.opt-?.pyc")
+    unused = shutil.ignore_patterns("site-packages", "test", "idlelib", "config-*", "*.opt-?.pyc")
     shutil.copytree(source, stdlib, ignore=unused)
     packages = stdlib / "site-packages"
-    for name in re.findall(r"^(\S+)==", (ROOT / "requirements.txt").read_text(), re.MULTILINE):
+    for name in re.findall(r"^(\S+)==", pins, re.MULTILINE):
         package = distribution(name)
         for entry in {file.parts[0] for file in package.files} - {"..", "__pycache__"}:
             if (path := Path(package.locate_file(entry))).is_dir():

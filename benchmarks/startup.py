@@ -174,7 +174,8 @@ def copy_programs(folder, names):
     """Return the private copy of each contender's program."""
     copies = {}
     if OURS.keys() & names:
-        copies |= dict.fromkeys(OURS, copy_launch_server(folder / "launch-server"))
+        copy = copy_launch_server(folder / "launch-server", with_torch="tp2" in names)
+        copies |= dict.fromkeys(OURS, copy)
     if LLAMA_CPP.keys() & names:
         copy = PrivateCopy(folder / "llama.cpp", shutil.which("llama-server"))
         copies |= dict.fromkeys(LLAMA_CPP, copy)
