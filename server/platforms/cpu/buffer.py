@@ -94,6 +94,8 @@ class HostBuffer:
         return self._offset
 
     def is_contiguous(self) -> bool:
+        if len(self.shape) == 2 and self._stride == (self.shape[1], 1):  # every launch asks this
+            return True
         expected = 1
         for size, step in zip(self.shape[::-1], self._stride[::-1], strict=True):
             if size > 1 and step != expected:

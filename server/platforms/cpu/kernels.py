@@ -6,7 +6,7 @@ are bfloat16 and the CPU has AVX512-BF16.
 
 from array import array
 
-from server.core.buffer import Buffer
+from server.core.buffer import Buffer, dtype_name
 from server.core.config import ExpertsConfig
 from server.core.forward_batch import ForwardBatch
 from server.core.kernels import AddLora, Blocks, HybridKernels, Kernels, Norm, PagedAttention, Rope
@@ -54,16 +54,16 @@ class NativeKernels(Kernels):
             height += block.shape[0]
         out, dtype = self._stream.empty(rows, height), dtype_code(blocks[0])
         packed_x = self._empty_packed(x) if rows >= _PANEL_MIN_ROWS else None
+        kernels = ("matmul",) if packed_x is None else ("pack_rows", "matmul")
         arguments = (out, *_typed(x), width, dtype, bias, *stack, packed_x)
-        if packed_x is not None:
-            self._stream.launch("pack_rows", rows, *arguments)
-        self._stream.launch("matmul", rows, *arguments)
+        self._stream.launch_each(kernels, rows, *arguments)
         return out
 
     def _empty_packed(self, x: Buffer) -> Buffer:
         """Allocate room for x in whole tiles of whole vectors, at any instruction set."""
         rows, width = x.shape
-        return self._stream.empty(rows + -rows % _TILE_ROWS, width + -width % 32, dtype=x.dtype)
+        shape = rows + -rows % _TILE_ROWS, width + -width % 32
+        return self._stream.empty(*shape, dtype=dtype_name(x))
 
     def silu_mul(self, gate_up: Buffer) -> Buffer:
         rows, width = gate_up.shape[0], gate_up.shape[1] // 2
@@ -131,8 +131,7 @@ class NativeAttention:
         out = stream.empty(rows, heads * head_dim, dtype=self._dtype)
         context = (batch.positions, self._seq_ids, batch.page_table, batch.page_table.shape[1])
         arguments = (*_typed(out), qkv, heads, *paged, *context, window, self._partials, _PARTIALS)
-        stream.launch("attention", rows, *arguments)
-        stream.launch("attention_merge", rows, *arguments)
+        stream.launch_each(("attention", "attention_merge"), rows, *arguments)
         return out
 
 

@@ -50,7 +50,7 @@ class Stream:
         if not self._pool:
             raise LaunchError(f"Cannot start {threads} threads. Lower OMP_NUM_THREADS.")
         weakref.finalize(self, library.pool_close, self._pool).atexit = False
-        self._kernels: dict[str, int] = {}
+        self._kernels: dict[str, bytes] = {}  # packed addresses
         self._recording: _Recording | None = None
 
     def empty(self, *shape: int, dtype: str = "float32") -> Buffer:
@@ -60,13 +60,20 @@ class Stream:
 
     def launch(self, kernel: str, rows: int, *arguments: Argument) -> None:
         """Run or record a kernel. `arguments` are the fields of its struct in `csrc`, in order."""
-        if kernel not in self._kernels:
-            self._kernels[kernel] = self.library.kernel(kernel, len(arguments))
-        call = _pack_call(self._kernels[kernel], arguments)
+        self.launch_each((kernel,), rows, *arguments)
+
+    def launch_each(self, kernels: Sequence[str], rows: int, *arguments: Argument) -> None:
+        """Launch kernels that take the same arguments, in order, and pack those only once."""
+        calls, packed = b"", _pack_arguments(arguments)
+        for kernel in kernels:
+            if kernel not in self._kernels:
+                address = self.library.kernel(kernel, len(arguments))
+                self._kernels[kernel] = struct.pack("q", address)
+            calls += (self._kernels[kernel] + packed).ljust(_CALL_BYTES, b"\0")
         if self._recording is None:
-            self._run(call, rows)
+            self._run(calls, rows)
         else:
-            self._recording.add(call, arguments)
+            self._recording.add(calls, arguments)
 
     def on_host(self, work: HostWork, rows: int, *tensors: Buffer) -> None:
         """Run or record Python work that uses `tensors`, such as a collective."""
@@ -132,15 +139,19 @@ class _Recording:
             self.segments.append(work)
 
 
-def _pack_call(kernel: int, arguments: tuple[Argument, ...]) -> bytes:
-    layout, values = "q", list[int | float]((kernel,))
+def _pack_arguments(arguments: tuple[Argument, ...]) -> bytes:
+    """A prompt's step packs hundreds of calls while the threads wait, so common types go first."""
+    words = array("q")
     for argument in arguments:
-        layout += "d" if isinstance(argument, float) else "q"
-        if argument is None or isinstance(argument, int | float):
-            values.append(argument or 0)
+        if isinstance(argument, int):
+            words.append(argument)
+        elif argument is None:
+            words.append(0)
+        elif isinstance(argument, float):
+            words.frombytes(struct.pack("d", argument))
         elif isinstance(argument, AddressTable):
-            values.append(argument.address)
+            words.append(argument.address)
         else:
             assert argument.is_contiguous()
-            values.append(argument.data_ptr())
-    return struct.pack(layout, *values).ljust(_CALL_BYTES, b"\0")
+            words.append(argument.data_ptr())
+    return words.tobytes()

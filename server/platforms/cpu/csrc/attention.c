@@ -28,7 +28,7 @@ struct attention {
 
 enum {
     SPLIT = 256,
-    QUERIES = 4,                        // per tile
+    QUERIES = REGISTERS == 32 ? 6 : 4,  // per tile
     VECTORS = REGISTERS == 32 ? 4 : 2,  // of keys or of value elements, per tile
 };
 
@@ -72,9 +72,22 @@ INLINE void compute_scores(float scores[QUERIES][SPLIT], const struct tile *tile
     }
 }
 
+// Return the largest lane. No lane is NaN.
+INLINE float max_lane(vec values) {
+#if defined(__AVX512F__)
+    return _mm512_reduce_max_ps(values);
+#else
+    float largest = values[0];
+    for (int lane = 1; lane < LANES; lane++)
+        largest = values[lane] > largest ? values[lane] : largest;
+    return largest;
+#endif
+}
+
 // Turn scores into unnormalized weights, which are zero outside [start, length). Scores from
 // `length` on come from unused KV slots, and may hold any value.
-static void softmax(float *scores, i64 start, i64 length, i64 max_length, i64 dim, float *partial) {
+__attribute__((noinline)) static void softmax(float *scores, i64 start, i64 length, i64 max_length,
+                                              i64 dim, float *partial) {
     const float scale = 1 / sqrtf((float)dim);
     vec maxima = splat(-INFINITY), totals = splat(0);
     for (i64 i = 0; i < max_length; i += LANES) {
@@ -85,9 +98,7 @@ static void softmax(float *scores, i64 start, i64 length, i64 max_length, i64 di
         maxima = blend(values > maxima, values, maxima);
         store(scores, i, LANES, FLOAT32, values);
     }
-    float max_score = maxima[0];
-    for (int lane = 1; lane < LANES; lane++)
-        max_score = maxima[lane] > max_score ? maxima[lane] : max_score;
+    const float max_score = max_lane(maxima);
     for (i64 i = 0; i < max_length; i += LANES) {
         const vec weights = vec_exp(load(scores, i, LANES, FLOAT32) - max_score);
         totals += weights;
