@@ -49,8 +49,18 @@ def test_every_mode_gives_the_same_tokens(tiny, tiny_folder, flags, order):
     assert ("prefetch" in phases) == (flags != ["serial"])
     for earlier, later in pairwise(order):
         assert phases[earlier]["end_s"] <= phases[later]["start_s"]
-    if flags[0] != "serial":
-        assert phases["prefetch"]["start_s"] < phases["import"]["end_s"]
+
+
+def phase_states(server):
+    return {phase["name"]: phase["state"] for phase in wait_for(server.startup)["phases"]}
+
+
+@pytest.mark.parametrize("mode", ["overlap", "stream"])
+def test_prefetch_does_not_wait_for_the_ranks(tiny_folder, tmp_path, mode):
+    gate = Gate(tmp_path, "import")
+    with ServerProcess(tiny_folder, "--startup-weight-load-mode", mode, env=gate.env) as server:
+        wait_for(lambda: phase_states(server).get("prefetch") == "done")
+        assert phase_states(server)["import"] == "running"
 
 
 @pytest.mark.parametrize("load_format", ["dummy", "fastsafetensors"])
@@ -73,6 +83,7 @@ def test_a_request_is_held_while_probes_answer_and_the_trace_shows_it_all(
         wait_for(server.startup)
         reply = pool.submit(server.generate, PROMPT)
         gate.wait(server)
+        wait_for(lambda: phase_states(server)["api"] == phase_states(server)["tokenizer"] == "done")
         assert server.http.get("/livez").status_code == 200
         assert server.http.get("/readyz").status_code == 503
         assert not reply.done()
@@ -131,7 +142,6 @@ def assert_refused(result, status, message):
         (["--attention-backend", "triton", "--device", "cpu"], 2, "does not run on"),
         (["--startup-weight-load-mode=stream", "--weight-loader-disable-mmap"], 2, "forbids"),
         (["--startup-trace", "/no/such/trace.json"], 1, "Cannot write --startup-trace"),
-        (["--startup-timeout", "0.01"], 1, "--startup-timeout (0.01 s) ran out during import"),
         (["--device", "cuda", "--base-gpu-id", "63"], 1, "call for 64 GPUs"),
         (["--tp-size", "3"], 1, "1, 2"),
     ],
@@ -139,6 +149,12 @@ def assert_refused(result, status, message):
 def test_a_setting_that_cannot_work_gets_one_message(tiny_folder, tmp_path, flags, status, message):
     result = run_command(tiny_folder, "--port", 0, "--cache-dir", tmp_path, *flags)
     assert_refused(result, status, message)
+
+
+def test_a_start_that_takes_too_long_names_its_phase(tiny_folder, tmp_path):
+    gate = Gate(tmp_path, "import")
+    result = run_command(tiny_folder, "--port", 0, "--startup-timeout", 0.01, env=gate.env)
+    assert_refused(result, 1, "--startup-timeout (0.01 s) ran out during import")
 
 
 def test_a_wrong_path(tmp_path):

@@ -123,7 +123,7 @@ if (FOLDER / "mapped").exists():
 if (FOLDER / "always-draft").exists():
     patches.append(("server.engine.speculation.pacing", "DraftPacer.plan", always_drafting))
 words = sys.orig_argv
-rank = words[words.index("launcher.worker") + 1] if "launcher.worker" in words else None
+rank = words[words.index("launcher.worker") + 2] if "launcher.worker" in words else None
 if (phase := os.environ.get("FAULT_PHASE")) and rank in (None, os.environ["FAULT_RANK"]):
     patches.append((*GATES[phase], gated))
 sys.meta_path.insert(0, Patcher(patches))
