@@ -53,7 +53,7 @@ def test_the_kernels_are_built():
     assert library.usable_instruction_sets(KERNELS_FOLDER)
 
 
-@pytest.mark.parametrize("rows", [1, 2, 3, 4, 7, 8, 9, 15, 16, 37])
+@pytest.mark.parametrize("rows", [1, 2, 3, 4, 7, 8, 9, 15, 16, 31, 32])
 @pytest.mark.parametrize(("width", "heights"), [(1, [1]), (31, [5, 2, 19]), (577, [131, 64])])
 def test_matmul(kernels, dtype, rows, width, heights):
     blocks = [unaligned(torch.randn(height, width) / width**0.5, dtype) for height in heights]
@@ -68,15 +68,15 @@ def test_a_matmuls_row_has_the_same_bits_in_any_batch_on_any_threads(streams, dt
     """The row counts reach every shape of tile, both of dot products and of panels."""
     alone, together = (native_kernels(stream, dtype) for stream in streams.values())
     weight, bias = randn(211, width, dtype=dtype), randn(211, dtype=dtype)
-    for x in (matmul_input(alone, 37, width), randn(37, width)):
+    for x in (matmul_input(alone, 43, width), randn(43, width)):
         expected = torch.cat([alone.matmul(row[None], [weight], bias) for row in x])
         assert_close(expected / width, F.linear(x.double(), weight.double(), bias.double()) / width)
-        for rows in (*range(2, 29), 37):
+        for rows in range(2, 44):
             for kernels, blocks in ((alone, [weight]), (together, weight.split(70))):
                 assert torch.equal(kernels.matmul(x[:rows], blocks, bias), expected[:rows])
 
 
-@pytest.mark.parametrize("rows", [3, 17])
+@pytest.mark.parametrize("rows", [3, 33])
 def test_a_matmul_keeps_a_nan_in_its_own_row_and_column(kernels, dtype, rows):
     x, weight = matmul_input(kernels, rows, 45), randn(35, 45, dtype=dtype)
     x[1, 0] = weight[33, 0] = torch.nan  # a read past the end of the row before would meet these

@@ -33,8 +33,10 @@ void matmul_block(const struct matmul *args, float *y, i64 y_width, i64 rows, co
 bool matmul_panels(const struct matmul *args, float *y, i64 y_width, i64 rows, const char *weights,
                    i64 height);
 
+// Packing a panel of float32 moves twice the bytes, so it takes twice the rows to pay off.
 INLINE bool uses_panels(const struct launch *launch) {
-    return ((const struct matmul *)launch->args)->packed_x && launch->rows >= PANEL_MIN_ROWS;
+    const struct matmul *args = launch->args;
+    return args->packed_x && launch->rows >= PANEL_MIN_ROWS * (args->x_dtype == BFLOAT16 ? 1 : 2);
 }
 
 // Load the operand of one multiply: LANES elements, or LANES pairs of bfloat16.
