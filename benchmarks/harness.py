@@ -128,6 +128,12 @@ class Process:
         self.until_ok("/readyz")
         while any(p["end_s"] is None for p in self.until_ok("/startup")["phases"]):
             time.sleep(0.1)
+        # The child that loads a large vocabulary exits once the server has been idle for a while.
+        deadline = self.elapsed() + 30
+        while any("stand_in_process" in command for command in self._read("cmdline")):
+            if self.elapsed() > deadline:
+                raise RuntimeError("the tokenizer's child process did not exit")
+            time.sleep(0.1)
 
     def memory_bytes(self, kind="Pss_Anon"):
         """Sum a field of smaps_rollup over the process and its children. Pss counts a page once."""
