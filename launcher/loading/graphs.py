@@ -12,7 +12,7 @@ from launcher.tasks.timeline import Operation
 
 # What the server does once, beside the first model's load. The other graphs may wait for these.
 SERVER: Graph = {
-    "import": (),  # The ranks import torch and open their devices.
+    "import": (),  # The ranks do their imports and open their devices.
     "probes": (),  # Bare uvicorn starts to answer the probes.
     "api": ("probes",),  # FastAPI is imported. A route's handler waits for its first request.
     "join": ("import",),  # Several nodes only: the ranks form one process group.

@@ -66,6 +66,12 @@ def test_the_environment_has_no_torch(python):
     assert b"No module named 'torch'" in result.stderr
 
 
+def test_it_streams_from_a_bucket(python, bucket, tiny_folder):
+    command, environment = [python, "-m", "launcher"], {"PYTHONPATH": str(ROOT)}
+    with ServerProcess(bucket.upload(tiny_folder), command=command, env=environment) as server:
+        assert len(server.wait_ready().generate("Hi", ignore_eos=True)["output_ids"]) == 8
+
+
 def test_it_completes_a_prompt(server):
     assert "Paris" in server.generate("The capital of France is")["text"]
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from launcher.checkpoint.formats.file_start import FETCH_AGAIN, Head, check_is_weight_file
+from launcher.checkpoint.memory_file import create_memory_file
 from launcher.checkpoint.plan import LocalFile, StoredTensor, WeightFile
 from server.errors import LaunchError
 
@@ -95,7 +96,7 @@ def _load(path: str, use_mmap: bool) -> object:
 @contextmanager
 def _hollow_copy(path: str) -> Iterator[str]:
     """Copy the archive into a sparse file in memory, leaving out the tensors' bytes."""
-    with open(path, "rb") as source, open(os.memfd_create("archive"), "wb") as copy:
+    with open(path, "rb") as source, open(create_memory_file("archive"), "wb") as copy:
         records = sorted(zipfile.ZipFile(source).infolist(), key=attrgetter("header_offset"))
         ends = [*(record.header_offset for record in records[1:]), os.path.getsize(path)]
         for record, end in zip(records, ends, strict=True):

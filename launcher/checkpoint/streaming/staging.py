@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from launcher.checkpoint.memory_file import create_memory_file
 from launcher.tasks.progress import Progress
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ class StagingFile:
 
     def __init__(self, size: int, descriptor: int | None = None) -> None:
         self.size = size
-        self.descriptor = os.memfd_create("launch-server") if descriptor is None else descriptor
+        self.descriptor = create_memory_file("launch-server") if descriptor is None else descriptor
         os.ftruncate(self.descriptor, size)
 
     def __del__(self) -> None:

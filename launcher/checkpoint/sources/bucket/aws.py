@@ -9,6 +9,7 @@ import os
 from functools import cache
 from pathlib import Path
 
+from launcher.checkpoint.memory_file import create_memory_file
 from server.errors import LaunchError
 from server.files import read_text
 
@@ -127,7 +128,7 @@ def _is_true(value: str) -> bool:
 @cache
 def _file_in_memory(content: str) -> str:
     """Return the path of a file that lasts as long as this process, and is never on a disk."""
-    descriptor = os.memfd_create("container-token")
+    descriptor = create_memory_file("container-token")
     os.write(descriptor, content.encode())
     return f"/proc/self/fd/{descriptor}"
 
