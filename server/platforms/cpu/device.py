@@ -113,4 +113,5 @@ class CpuDevice(Device):
         return out
 
     def release_memory(self) -> None:
+        self._stream.release_scratch()
         release_host_memory()

@@ -1,21 +1,21 @@
 """Launches the C kernels: either immediately on the thread pool, or by recording a graph."""
 
-import mmap
 import struct
 import weakref
 from array import array
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from math import prod
 
-from server.core.buffer import ITEMSIZE, Buffer, Shape
+from server.core.buffer import ITEMSIZE, Buffer
 from server.core.kernels import Graph
 from server.errors import LaunchError
 from server.platforms.cpu.buffer import HostBuffer, address_of, to_bytes
 from server.platforms.cpu.library import Library
+from server.platforms.cpu.scratch import ScratchPool
 
 _CALL_BYTES = 8 * 24  # sizeof(struct call)
+_MAX_KEPT_BYTES = 32 << 20  # a larger activation is rare, so its memory goes back to the system
 
 
 class AddressTable:
@@ -51,12 +51,18 @@ class Stream:
             raise LaunchError(f"Cannot start {threads} threads. Lower OMP_NUM_THREADS.")
         weakref.finalize(self, library.pool_close, self._pool).atexit = False
         self._kernels: dict[str, bytes] = {}  # packed addresses
+        self._scratch = ScratchPool()
         self._recording: _Recording | None = None
 
     def empty(self, *shape: int, dtype: str = "float32") -> Buffer:
-        if self._recording is None:
+        if self._recording is not None:
+            return self._recording.scratch.empty(shape, dtype)
+        if prod(shape) * ITEMSIZE[dtype] > _MAX_KEPT_BYTES:
             return HostBuffer.empty(shape, dtype)
-        return self._recording.empty(shape, dtype)
+        return self._scratch.empty(shape, dtype)
+
+    def release_scratch(self) -> None:
+        self._scratch = ScratchPool()
 
     def launch(self, kernel: str, rows: int, *arguments: Argument) -> None:
         """Run or record a kernel. `arguments` are the fields of its struct in `csrc`, in order."""
@@ -113,22 +119,14 @@ class _Recording:
         self.segments: list[bytes | HostWork] = []
         self.addresses: set[int] = set()
         self._tables: list[AddressTable] = []  # kept alive, since the calls point to them
-        self._blocks: dict[int, mmap.mmap] = {}  # by address
-        self._free: defaultdict[int, list[mmap.mmap]] = defaultdict(list)  # by size
-
-    def empty(self, shape: Shape, dtype: str) -> Buffer:
-        size = prod(shape) * ITEMSIZE[dtype]
-        free = self._free[size]
-        block = free.pop() if free else mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-        view = memoryview(block)  # lives as long as any buffer uses the block
-        weakref.finalize(view, free.append, block).atexit = False
-        buffer = HostBuffer.wrap(view, dtype, shape)
-        self._blocks[buffer.data_ptr()] = block
-        return buffer
+        self.scratch = ScratchPool()
 
     def add(self, work: bytes | HostWork, arguments: tuple[Argument, ...]) -> None:
         for argument in arguments:
-            if isinstance(argument, HostBuffer) and argument.data_ptr() not in self._blocks:
+            if (
+                isinstance(argument, HostBuffer)
+                and argument.data_ptr() not in self.scratch.addresses
+            ):
                 self.addresses.add(argument.data_ptr())
             elif isinstance(argument, AddressTable):
                 self._tables.append(argument)
