@@ -40,6 +40,11 @@ def machine():
     )
 
 
+def stolen_seconds():
+    """Return the CPU time that a virtual machine's host has taken from it since it booted."""
+    return int(Path("/proc/stat").read_text().split()[8]) / os.sysconf("SC_CLK_TCK")
+
+
 def print_table(header, rows):
     rows = [header, *([str(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

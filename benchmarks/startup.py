@@ -18,12 +18,15 @@ from pathlib import Path
 
 from benchmarks import bare_read
 from benchmarks.checkpoints import HOME
-from benchmarks.harness import Process, latin_square, machine, print_table, ratio
+from benchmarks.harness import Process, latin_square, machine, print_table, ratio, stolen_seconds
 from benchmarks.page_cache import evict, throttled
 from benchmarks.programs import PrivateCopy, copy_launch_server
 from benchmarks.quantized import base_of, gguf_for, model_folder
 
 RESULTS_VERSION = 2
+# A host that has reclaimed a virtual machine's free memory takes CPU time to give it back. A run
+# is undisturbed if the host took less than this share of its time.
+MAX_STOLEN = 0.05
 MODE = "--startup-weight-load-mode"
 OURS = {
     "serial": [MODE, "serial"],
@@ -59,17 +62,21 @@ class ColdStart:
         files = [gguf_for(self.model)] if name in LLAMA_CPP else list(folder.glob("*.safetensors"))
         if name in self.copies and not evict(self.copies[name].files()):
             raise RuntimeError(f"the files in {self.copies[name].folder} stayed in the page cache")
-        result = {"evicted": evict(files)}
+        evicted, stolen = evict(files), stolen_seconds()
+        result = self._time(name, folder, files)
+        return result | {"evicted": evicted, "stolen_s": stolen_seconds() - stolen}
+
+    def _time(self, name, folder, files):
         if name == "read":
             seconds, _ = self._run_script(bare_read.__file__, self.read_method, *files)
-            return result | {"seconds": float(seconds), "method": self.read_method}
+            return {"seconds": float(seconds), "method": self.read_method}
         if name == "cuda-floor":
             _, seconds = self._run_script("-m", "benchmarks.cuda_floor", *files)
-            return result | {"seconds": seconds}
+            return {"seconds": seconds}
         with tempfile.TemporaryDirectory() as empty:
             command = self._command(name, folder, files)
             command += ["--host", "127.0.0.1"] + ["--cache-dir", empty] * (name == "cold-kernels")
-            return result | self._first_token(name, command, folder)
+            return self._first_token(name, command, folder)
 
     def choose_read_method(self):
         """Try each method of the bare read three times, and keep the one with the best median."""
@@ -143,8 +150,17 @@ def summarize(runs):
     for key in {"port_s", "probe_s"} & summary.keys():
         summary[key] = statistics.median(run[key] for run in runs)
     summary["rounds"] = [run["seconds"] for run in runs]
+    summary["undisturbed"] = [
+        r["seconds"] for r in runs if r["stolen_s"] < MAX_STOLEN * r["seconds"]
+    ]
     summary["evicted"] = all(run["evicted"] for run in runs)
     return summary
+
+
+def describe_undisturbed(result):
+    if not (times := result["undisturbed"]):
+        return ""
+    return f"{statistics.median(times):.2f} s in {len(times)} of {len(result['rounds'])}"
 
 
 def report(model, results):
@@ -154,13 +170,14 @@ def report(model, results):
             name + ("" if result["evicted"] else " (weights stayed cached)"),
             f"{result['seconds']:.2f} s",
             f"{min(result['rounds']):.2f} to {max(result['rounds']):.2f}",
+            describe_undisturbed(result),
             *(f"{ratio(result['rounds'], results[base]['rounds']):.2f}" for base in baselines),
             *(f"{result[key]:.2f} s" if key in result else "" for key in ("port_s", "probe_s")),
         ]
         for name, result in results.items()
     ]
     ratios = [f"over {name}" for name in baselines]
-    print_table([model, "first token", "range", *ratios, "port", "probes"], rows)
+    print_table([model, "first token", "range", "undisturbed", *ratios, "port", "probes"], rows)
     for what, before, after in [
         ("Prefetch gains", "serial", "serial+prefetch"),
         ("Overlap adds", "serial+prefetch", "overlap"),
