@@ -24,6 +24,9 @@ struct view {
 
 typedef uint8_t bvec __attribute__((vector_size(LANES)));
 
+// Inlining these recursive functions would only make the file slow to compile.
+#define NO_INLINE static __attribute__((noinline))
+
 // Shifting e4m3's bits into a float16 gives the value divided by 256, for subnormals too.
 INLINE vec from_float8(bvec bytes) {
     const hvec bits = __builtin_convertvector(bytes, hvec), magnitude = bits & 0x7f;
@@ -47,8 +50,8 @@ INLINE vec load_stored(const char *source, i64 dtype) {
 }
 
 // Copy `count` elements of `size` bytes. The steps count bytes.
-static void copy_elements(char *target, i64 target_step, const char *source, i64 source_step,
-                          i64 count, i64 size) {
+NO_INLINE void copy_elements(char *target, i64 target_step, const char *source, i64 source_step,
+                             i64 count, i64 size) {
     if (target_step == size && source_step == size) {
         memcpy(target, source, count * size);
         return;
@@ -81,8 +84,8 @@ static struct dimension in_bytes(const struct view *view, i64 index) {
     return (struct dimension){found.size, found.stride * view->itemsize};
 }
 
-static void convert_from(const struct view *target, char *to, const struct view *source,
-                         const char *from, i64 dimension) {
+NO_INLINE void convert_from(const struct view *target, char *to, const struct view *source,
+                            const char *from, i64 dimension) {
     const i64 size = in_bytes(target, dimension).size, to_step = in_bytes(target, dimension).stride,
               from_step = in_bytes(source, dimension).stride;
     if (dimension + 1 < target->rank) {
@@ -110,7 +113,8 @@ EXPORT void convert(const struct view *target, const struct view *source) {
     convert_from(target, target->data, source, source->data, 0);
 }
 
-static void widen_range(const struct view *view, const char *from, i64 dimension, double range[2]) {
+NO_INLINE void widen_range(const struct view *view, const char *from, i64 dimension,
+                           double range[2]) {
     const i64 size = in_bytes(view, dimension).size, step = in_bytes(view, dimension).stride;
     if (dimension + 1 < view->rank) {
         for (i64 i = 0; i < size; i++) widen_range(view, from + i * step, dimension + 1, range);
