@@ -135,7 +135,7 @@ class Process:
             time.sleep(0.1)
         # The child that loads a large vocabulary exits once the server has been idle for a while.
         deadline = self.elapsed() + 30
-        while any("stand_in_process" in command for command in self._read("cmdline")):
+        while any("proxy_process" in command for command in self._read("cmdline")):
             if self.elapsed() > deadline:
                 raise RuntimeError("the tokenizer's child process did not exit")
             time.sleep(0.1)

@@ -33,7 +33,7 @@ from launcher.settings.device_defaults import (
 from launcher.settings.fields import Settings, local_ranks
 from launcher.settings.nodes import leader_address
 from launcher.settings.option import flag
-from launcher.signals import Signalled, signals_raise
+from launcher.signals import Signalled, signals_deferred, signals_raise
 from server.errors import LaunchError
 from server.platforms import choose_platform
 from server.platforms.platform import Platform
@@ -48,7 +48,8 @@ def run(settings: Settings, origin: float | None = None) -> None:
     try:
         with signals_raise():
             if settings.dry_run or settings.download_only:
-                from launcher import wiring
+                with signals_deferred():
+                    from launcher import wiring
 
                 wiring.run_without_ranks(settings)
                 return
@@ -73,7 +74,8 @@ def open_service(
     settings = apply_device_defaults(requested)
     with ExitStack() as stack:
         resources = _spawn(settings, origin, listen and not settings.warm_cache, stack)
-        from launcher import wiring  # The ranks are starting by now, so this delays nothing.
+        with signals_deferred():
+            from launcher import wiring  # The ranks are starting by now, so this delays nothing.
 
         with wiring.logging_for(settings):
             yield wiring.make_service(settings, resources)

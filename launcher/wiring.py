@@ -3,6 +3,7 @@
 This imports most of the launcher, so `boot` imports it only after it has spawned the ranks.
 """
 
+import logging
 import os
 from contextlib import AbstractContextManager
 from functools import partial
@@ -21,7 +22,7 @@ from launcher.lifecycle.service import Service, ServiceOptions
 from launcher.loading.options import LoadOptions, ModelOptions
 from launcher.logs import logging_to_stderr
 from launcher.settings import adapters, fields, nodes
-from launcher.settings.device_defaults import apply_device_defaults
+from launcher.settings.device_defaults import apply_device_defaults, check_torch_is_installed
 from launcher.settings.fields import Settings, each_model, model_names
 from launcher.settings.groups import DEFAULT_MODEL, MOST_LOADED_MODELS
 from launcher.settings.option import flag
@@ -30,6 +31,8 @@ from server.errors import LaunchError
 from server.frontend.text.options import ChatOptions
 from server.http.options import HttpOptions
 from server.platforms import choose_platform
+
+logger = logging.getLogger(__name__)
 
 _DRAFT_TOKENS = {None: 0, "NGRAM": 15, "STANDALONE": 4, "NEXTN": 4}
 
@@ -77,6 +80,10 @@ def run_without_ranks(requested: Settings) -> None:
 
     with logging_for(requested):
         settings = apply_device_defaults(requested)
+        try:
+            check_torch_is_installed(settings, choose_platform(settings.device))
+        except LaunchError as error:  # The model may be meant for another machine.
+            logger.warning("On this machine: %s", error)
         for options in model_set_options(settings, host.available_memory(), 0).models:
             try:
                 if settings.download_only:

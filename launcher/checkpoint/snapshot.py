@@ -10,7 +10,7 @@ from launcher.checkpoint.options import CheckpointOptions
 from launcher.checkpoint.sources.small_files import SmallFiles
 from launcher.checkpoint.weights import WeightSet
 from server.core.config import ModelConfig, PoolingTask
-from server.frontend.text.vocabulary.stand_in import start_stand_in
+from server.frontend.text.vocabulary.proxy import start_proxy
 
 if TYPE_CHECKING:
     from server.frontend.text.tokenizer import Tokenizer
@@ -37,14 +37,14 @@ class Snapshot:
     tokenizer_files: tuple[SmallFiles, ...]  # everything that `load_tokenizer` reads
 
     def load_tokenizer(
-        self, previous: "Tokenizer | None" = None, *, use_stand_in: bool = False
+        self, previous: "Tokenizer | None" = None, *, use_proxy: bool = False
     ) -> "Tokenizer":
         """Load the tokenizer, with `previous`'s parts where the folders have none.
 
-        Raise `LaunchError` if its files have changed since `resolve`. With `use_stand_in`, a
+        Raise `LaunchError` if its files have changed since `resolve`. With `use_proxy`, a
         child process may load the vocabulary.
         """
-        stand_in = start_stand_in(self.tokenizer_folder) if use_stand_in else None
+        proxy = start_proxy(self.tokenizer_folder) if use_proxy else None
         from server.frontend.text.tokenizer import load_tokenizer
 
         try:
@@ -57,11 +57,11 @@ class Snapshot:
                 chat_options=self.options.chat,
                 previous=previous,
                 generates=self.task is None and not self.options.is_draft,
-                stand_in=stand_in,
+                proxy=proxy,
             )
         except BaseException:
-            if stand_in is not None:
-                stand_in.close()
+            if proxy is not None:
+                proxy.close()
             raise
         finally:  # after reading, to catch a write during the load too
             _check_unchanged(self.tokenizer_files)

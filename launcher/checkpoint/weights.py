@@ -11,6 +11,7 @@ from launcher.checkpoint.plan import Format, LoadPlan, StoredTensor, WeightFile
 from launcher.checkpoint.prefetch import ByteRange, planned_ranges, prefetch
 from launcher.checkpoint.sources.checksums import verify_checksums
 from launcher.tasks.progress import Progress
+from server.platforms.platform import require_torch
 
 if TYPE_CHECKING:
     from launcher.checkpoint.streaming.stream import WeightStream
@@ -63,6 +64,11 @@ class WeightSet:
         """The pickled files whose tensors a rank has yet to list."""
         pending = (checkpoint for checkpoint in self.checkpoints if checkpoint.plan is None)
         return tuple(file for checkpoint in pending for file in checkpoint.files)
+
+    def check_can_describe(self) -> None:
+        """Refuse pickled files if torch is not installed."""
+        if pickles := self.undescribed:
+            require_torch(f"The pickled file {pickles[0].path}", "convert it to safetensors")
 
     def describe(self, tensors: list[list[StoredTensor]], progress: Progress | None = None) -> None:
         """Finish the plan, given the tensors that a rank found in each of `undescribed`."""

@@ -29,7 +29,7 @@ from launcher.tasks.progress import Progress
 from launcher.tasks.timeline import Operation, Timeline
 from server.errors import LaunchError, UnavailableError
 from server.frontend.lifecycle import PublicState, StartupReport
-from server.frontend.text.vocabulary.stand_in import StandIn
+from server.frontend.text.vocabulary.proxy import TokenizerProxy
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ class ModelSet:
         self.models: Mapping[str, Model] = {model.name: model for model in self._models}
         self._rank_facts: Facts = {}
         self._ready_at: float | None = None
-        self._stand_in: StandIn | None = None
+        self._proxy: TokenizerProxy | None = None
         self._tasks: set[asyncio.Task[Any]] = set()
 
     @property
@@ -121,7 +121,7 @@ class ModelSet:
         try:
             return await first.loads.load(Operation.START)
         finally:
-            self._stand_in = first.versions.current.stand_in if first.versions.current else None
+            self._proxy = first.versions.current.proxy if first.versions.current else None
 
     async def _limit_server_phases(self) -> None:
         try:
@@ -149,13 +149,13 @@ class ModelSet:
         """Wait for what the first load has left for after ready."""
         await self._models[0].loads.wait_for_deferred_work()
 
-    async def take_over_vocabulary(self) -> None:
-        """Load a vocabulary that a child has stood in for. That holds the GIL, so await a lull."""
-        if self._stand_in is not None:
+    async def load_vocabulary_when_idle(self) -> None:
+        """Move the vocabulary from its child into this process. That holds the GIL for long."""
+        if self._proxy is not None:
             await asyncio.sleep(_IDLE_CHECK_SECONDS)  # The first requests come just after ready.
             while self._models[0].is_in_use:
                 await asyncio.sleep(_IDLE_CHECK_SECONDS)
-            await in_thread(self._stand_in.take_over)
+            await in_thread(self._proxy.load_locally)
 
     async def load_each_in_turn(self) -> None:
         for model in self._models:
@@ -248,8 +248,8 @@ class ModelSet:
         for model in self._models:
             model.machine.apply(Event.STOP)
         self.group.close()
-        if self._stand_in is not None:
-            self._stand_in.close()
+        if self._proxy is not None:
+            self._proxy.close()
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)

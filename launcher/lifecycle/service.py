@@ -130,7 +130,7 @@ class Service:
             if options.platform.cache_variables or len(models.models) > 1:
                 await models.load_each_in_turn()
             return
-        models.spawn_critical(models.take_over_vocabulary())
+        models.spawn_critical(models.load_vocabulary_when_idle())
         await models.finish_start()
         self._write_trace()
         models.spawn(models.read_ahead())

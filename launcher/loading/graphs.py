@@ -14,7 +14,7 @@ from launcher.tasks.timeline import Operation
 SERVER: Graph = {
     "import": (),  # The ranks do their imports and open their devices.
     "probes": (),  # Bare uvicorn starts to answer the probes.
-    "api": ("probes",),  # FastAPI is imported. A route's handler waits for its first request.
+    "api": ("probes",),  # FastAPI is imported. Handlers follow on first use, or when idle.
     "join": ("import",),  # Several nodes only: the ranks form one process group.
 }
 

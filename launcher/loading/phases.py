@@ -20,7 +20,6 @@ from launcher.tasks.orchestrator import Graph, Orchestrator, Phase, in_thread
 from launcher.tasks.progress import Progress
 from launcher.tasks.timeline import Deadline, Operation
 from server.errors import LaunchError
-from server.platforms.platform import require_torch
 
 if TYPE_CHECKING:
     from launcher.loading.adapters import AdapterLoader
@@ -65,11 +64,8 @@ class Phases:
 
     def start(self, graph: Graph) -> None:
         """Start the phases of `graph` that follow `resolve`, and skip those that are not needed."""
-        if "describe" in graph and (pickles := self.version.snapshot.weights.undescribed):
-            # Refuse now, and not after the download.
-            require_torch(
-                f"Reading the pickled file {pickles[0].path}", "convert it to safetensors"
-            )
+        if "describe" in graph:
+            self.version.snapshot.weights.check_can_describe()  # now, and not after the download
         phases = self._all_phases(streams="stream" in graph and self._open_stream())
         for name in graph:
             if name != "resolve":
@@ -121,11 +117,16 @@ class Phases:
         return is_overlap_start and self.cluster.has_peers
 
     @property
-    def _front_is_the_slowest(self) -> bool:
+    def _should_load_tokenizer_in_child(self) -> bool:
         """Return True if the ranks are likely to finish before the front, and leave a core idle."""
         options, weights = self.options, self.version.snapshot.weights
-        is_light = options.platform.weights_on_host and len(options.ranks) == 1
-        if not is_light or options.on_demand or self.cluster.has_peers or weights.missing_bytes:
+        is_single_cpu_rank = options.platform.weights_on_host and len(options.ranks) == 1
+        if (
+            not is_single_cpu_rank
+            or options.on_demand
+            or self.cluster.has_peers
+            or weights.missing_bytes
+        ):
             return False
         size = sum(file.size for file in weights.files)
         return size <= _QUICK_READ_BYTES and host.usable_cores() > 1
@@ -149,8 +150,8 @@ class Phases:
         return "if_leased" if mapping == "always" and not self.cluster.is_leader else mapping
 
     async def _load_tokenizer(self, _: Progress) -> None:
-        use_stand_in = self.work.operation is Operation.START and self._front_is_the_slowest
-        await in_thread(self.version.load_tokenizer, self.previous, use_stand_in)
+        use_proxy = self.work.operation is Operation.START and self._should_load_tokenizer_in_child
+        await in_thread(self.version.load_tokenizer, self.previous, use_proxy)
 
     def _open_stream(self) -> bool:
         """Open a stream if there are bytes to fetch that the ranks can read as they arrive."""

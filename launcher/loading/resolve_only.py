@@ -40,6 +40,7 @@ def dry_run(options: ModelOptions) -> None:
     print(f"Mode: {mode} ({reason})")
     try:
         check_memory(options.load, snapshot)
+        snapshot.weights.check_can_describe()
     except LaunchError as error:  # The model may be meant for another machine.
         logger.warning("On this machine: %s", error)
 

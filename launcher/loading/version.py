@@ -13,7 +13,7 @@ from server.core.config import ModelConfig
 from server.errors import LaunchError
 from server.frontend.engine_client import EngineClient
 from server.frontend.lifecycle import ServedModel
-from server.frontend.text.vocabulary.stand_in import StandIn
+from server.frontend.text.vocabulary.proxy import TokenizerProxy
 
 if TYPE_CHECKING:
     from launcher.checkpoint.streaming.stream import WeightStream
@@ -55,12 +55,12 @@ class ModelVersion:
         return self.snapshot.weights.plan
 
     @property
-    def stand_in(self) -> StandIn | None:
-        """The child that has loaded the vocabulary, if one did."""
+    def proxy(self) -> TokenizerProxy | None:
+        """The proxy of the child that has loaded the vocabulary, if one did."""
         backend: object = self.tokenizer.tokenizer.backend if self.tokenizer else None
-        return backend if isinstance(backend, StandIn) else None
+        return backend if isinstance(backend, TokenizerProxy) else None
 
-    def load_tokenizer(self, previous: "ModelVersion | None", use_stand_in: bool = False) -> None:
+    def load_tokenizer(self, previous: "ModelVersion | None", use_proxy: bool = False) -> None:
         """Read the tokenizer, template and generation defaults, unless `previous` has the same.
 
         An update keeps each of those parts from `previous` if its own folder lacks that part.
@@ -77,7 +77,7 @@ class ModelVersion:
             tokenizer = old.tokenizer
         else:
             inherited = old.tokenizer if old and self.is_update else None
-            tokenizer = snapshot.load_tokenizer(inherited, use_stand_in=use_stand_in)
+            tokenizer = snapshot.load_tokenizer(inherited, use_proxy=use_proxy)
         path = snapshot.options.tokenizer_path or snapshot.options.model_path
         if old and self.is_update and not snapshot.has_tokenizer:
             path = old.path

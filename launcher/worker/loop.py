@@ -114,7 +114,7 @@ class Worker:
             config.tp_size // config.local_size,
         )
         self._device = device = open_device(config.device, options)
-        self._contexts.enter_context(device.ops.in_use())
+        self._contexts.enter_context(device.ops.inference_mode())
         if config.node is None:
             device.group.connect(config.rendezvous_port, self._listener)
         elif self._link is not None:

@@ -88,7 +88,7 @@ class Tasks:
 
     def _answer(self, id: int, task: messages.Task, work: TaskFunction) -> None:
         try:
-            with self._device.ops.in_use():
+            with self._device.ops.inference_mode():
                 done = work()
             if done is not None:
                 self._front.send(done)

@@ -60,7 +60,7 @@ class Buffer(Protocol):
     def fill_(self, value: float, /) -> Self: ...
 
 
-# An interface's type parameter. A platform gives its own class, and the shared code leaves it out.
+# The buffer type of an interface: a platform's own class, or `Buffer` by default.
 if TYPE_CHECKING:
     from typing_extensions import TypeVar as TypeVarWithDefault
 
@@ -122,8 +122,8 @@ class BufferOps(Protocol[B]):
     def to_bytes(self, buffer: B) -> bytes:
         """Return the elements in row-major order."""
 
-    def in_use(self) -> AbstractContextManager[object]:
+    def inference_mode(self) -> AbstractContextManager[object]:
         """Return the context that a thread must be in while it uses buffers."""
 
     def use_one_core(self) -> None:
-        """Keep the calling thread's operations on that thread, because it is one of a pool."""
+        """Disable intra-op threads for the calling thread, which belongs to a thread pool."""

@@ -16,19 +16,19 @@ from server.http.auth import authorize
 from server.http.connections.pool import ConnectionPool
 from server.http.context import ServerContext
 from server.http.errors import EXPECTED_ERRORS, ApiError, is_anthropic, to_api_error
-from server.http.routes import APP_ROUTES, PROBES, get_handler, import_eager_handlers, is_imported
+from server.http.routes import APP_ROUTES, PROBES, get_handler, import_handlers, is_imported
 
 _SHUTTING_DOWN = "The server is shutting down."
 
 
 class Gateway:
     def __init__(self, context: ServerContext, pool: ConnectionPool) -> None:
-        import_eager_handlers(PROBES)
+        import_handlers(PROBES)
         self.app: App | None = None
         self.app_loaded_or_stopped = asyncio.Event()
         self.keeps_alive = True
         self.open_requests = 0  # not counting probes
-        self._importing = asyncio.Lock()  # It is fair, so the first requests keep their order.
+        self._importing = asyncio.Lock()  # It is FIFO, so the first requests keep their order.
         self._context = context
         self._pool = pool
         self._body_budget = BodyBudget()

@@ -31,7 +31,7 @@ class Route(NamedTuple):
     paths: str  # separated by spaces; the later ones are other servers' names for the route
     handler: str  # MODULE.FUNCTION, inside `server.http`
     access: Access = Access.API
-    lazy: bool = False  # Only a request imports the handler. An idle server imports the others.
+    lazy: bool = False  # If True, an idle server does not import the handler in advance.
 
 
 # fmt: off
@@ -147,7 +147,7 @@ def is_imported(route: Route) -> bool:
     return route in _handlers
 
 
-def import_eager_handlers(routes: Mapping[str, Route]) -> None:
+def import_handlers(routes: Mapping[str, Route]) -> None:
     for route in routes.values():
         if not route.lazy:
             import_handler(route)

@@ -79,7 +79,9 @@ def one_model_requests(folder):
     for path in (*PROBES, *INFORMATION, "/v1/models", "/v1/models/tiny", "/flush_cache"):
         yield f"GET {path}", None
     yield "POST /generate", GENERATE
-    yield "POST /generate stream", GENERATE | {"stream": True}
+    # Tokens that are ready together share an event, so a short stream may have only its last.
+    long = GENERATE["sampling_params"] | {"max_new_tokens": 500}
+    yield "POST /generate stream", GENERATE | {"stream": True, "sampling_params": long}
     yield "POST /generate batch", STOPPED
     yield "POST /generate refused", {"text": ""}
     yield "POST /v1/completions", COMPLETION

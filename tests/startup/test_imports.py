@@ -99,7 +99,20 @@ def test_the_first_token_imports_no_library_and_no_handler_that_it_does_not_need
 
 
 def test_the_vocabularys_child_imports_only_what_loads_a_vocabulary():
-    script = "import sys, server.frontend.text.vocabulary.stand_in_process; print(*sys.modules)"
+    script = "import sys, server.frontend.text.vocabulary.proxy_process; print(*sys.modules)"
     modules = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
     assert "tokenizers" in modules
     assert not modules & (NEVER | {"jinja2", "asyncio", "pydantic", "launcher", "subprocess"})
+
+
+def test_a_signal_is_not_lost_in_an_import_that_swallows_exceptions(tiny_folder, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import contextlib, signal, sys\n"
+        "def hook(event, arguments):\n"
+        "    if event == 'import' and arguments[0] == 'msgspec':\n"
+        "        with contextlib.suppress(BaseException):\n"
+        "            signal.raise_signal(signal.SIGTERM)\n"
+        "sys.addaudithook(hook)\n"
+    )
+    result = run_command(tiny_folder, "--port", 0, env={"PYTHONPATH": str(tmp_path)}, timeout=60)
+    assert (result.returncode, "Ready in" in result.stderr) == (0, False)

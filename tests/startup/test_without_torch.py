@@ -116,3 +116,5 @@ def test_a_pickle_is_refused_by_name_but_a_job_needs_no_torch(tiny_folder, no_to
     assert (result.returncode, "Traceback" in result.stderr) == (1, False)
     assert f"{folder}/pytorch_model.bin needs torch" in result.stderr
     assert run_command(folder, "--download-only", "--tp-size", 2, env=no_torch).returncode == 0
+    result = run_command(folder, "--dry-run", "--tp-size", 2, env=no_torch)
+    assert (result.returncode, result.stderr.count("needs torch")) == (0, 2)

@@ -21,7 +21,8 @@ pytestmark = pytest.mark.usefixtures("inference_mode")
 class Ring(TorchKernels):
     """Sums as four ranks do, in bfloat16. It is its own recorder, whose graphs go the other way."""
 
-    pads, tolerance = True, CudaRecorder.tolerance
+    pads, is_exact, tolerance = True, False, CudaRecorder.tolerance
+    agrees = CudaRecorder.agrees
 
     def __init__(self, hidden_size, through_fp8):
         self._hidden_size, self._through_fp8, self._direction = hidden_size, through_fp8, 1

@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from launcher.checkpoint.formats.file_start import FETCH_AGAIN, Head, check_is_weight_file
-from launcher.checkpoint.memory_file import create_memory_file
 from launcher.checkpoint.plan import LocalFile, StoredTensor, WeightFile
 from server.errors import LaunchError
+from server.memory_file import create_memory_file
 
 if TYPE_CHECKING:
     import torch

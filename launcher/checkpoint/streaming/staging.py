@@ -6,8 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from launcher.checkpoint.memory_file import create_memory_file
 from launcher.tasks.progress import Progress
+from server.memory_file import create_memory_file
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer

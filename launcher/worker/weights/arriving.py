@@ -86,7 +86,7 @@ class ArrivingReader(Reader):
 
     def _run(self, work: Work, transfer: Transfer, ranges: set[int]) -> None:
         self._wait_for(ranges, self._raise_if_ended)
-        with self.ops.in_use():
+        with self.ops.inference_mode():
             work(transfer)
             for _, _, piece in transfer.ends():
                 sample = self.ops.empty(piece.shape, self._dtypes[transfer.parameter])

@@ -66,7 +66,7 @@ class Reader:
                 yield from pool.map(partial(self._run_transfer, work), batch)
 
     def _run_transfer(self, work: Work, transfer: Transfer) -> Transfer:
-        with self.ops.in_use():
+        with self.ops.inference_mode():
             work(transfer)
         return transfer
 

@@ -124,6 +124,7 @@ class GrammarProcess:
     async def _send(self, writer: asyncio.StreamWriter) -> None:
         # Serialize in a fork, because `tokenizers` holds the GIL while it writes a vocabulary.
         try:
+            await asyncio.to_thread(self.tokenizer.load_locally)  # A fork cannot reach a child.
             status, vocabulary = await asyncio.to_thread(
                 run_in_fork, self._frame_vocabulary, _SERIALIZE_TIMEOUT_S
             )

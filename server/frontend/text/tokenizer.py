@@ -23,7 +23,7 @@ from server.frontend.text.generation_defaults import (
 )
 from server.frontend.text.options import ChatOptions
 from server.frontend.text.vocabulary.load import load_vocabulary, read_tokenizer_config
-from server.frontend.text.vocabulary.stand_in import StandIn, StandInError
+from server.frontend.text.vocabulary.proxy import ProxyError, TokenizerProxy
 from server.frontend.text.vocabulary.tokenizer_json import parse_tokenizer
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ class _TemplateText(NamedTuple):
 class Tokenizer:
     """A model snapshot's tokenizer and templates. It owns their caches, so none goes stale."""
 
-    backend: tokenizers.Tokenizer  # or a `StandIn` for it
+    backend: tokenizers.Tokenizer  # or a `TokenizerProxy` for it
     has_vocabulary: bool
     special_ids: frozenset[int]
     end_token_ids: frozenset[int]
@@ -79,6 +79,11 @@ class Tokenizer:
         if (cached := self._token_bytes.get(token_id)) is None:
             cached = self._token_bytes[token_id] = self._decode_bytes(token_id)
         return cached
+
+    def load_locally(self) -> None:
+        """Load the vocabulary in this process, if a child still holds it. This blocks."""
+        if isinstance(backend := cast(object, self.backend), TokenizerProxy):
+            backend.load_locally()
 
     @cached_property
     def escaper(self) -> "Escaper":
@@ -112,14 +117,14 @@ def load_tokenizer(
     chat_options: ChatOptions | None = None,
     previous: Tokenizer | None = None,
     generates: bool = True,
-    stand_in: StandIn | None = None,
+    proxy: TokenizerProxy | None = None,
 ) -> Tokenizer:
     """Load the tokenizer. `chat_template` is a template's name or the path of a Jinja file.
 
     The vocabulary, the templates and the generation defaults each come from `previous` if the
     folders lack them. If `required` is false, a missing vocabulary gives a tokenizer that accepts
     only token ids. The sampling defaults are read only for a model that `generates` text.
-    `stand_in` is a child that has begun to load the vocabulary of `tokenizer_folder`.
+    `proxy` is a child that has begun to load the vocabulary of `tokenizer_folder`.
     """
     has_vocabulary = bool(vocabulary_file(lambda name: (tokenizer_folder / name).exists()))
     if required and not has_vocabulary and previous is None:
@@ -128,7 +133,7 @@ def load_tokenizer(
             "model that has this model's tokenizer."
         )
     config, _ = read_tokenizer_config(tokenizer_folder)
-    backend, named_tokens = _load_backend(tokenizer_folder, config, stand_in)
+    backend, named_tokens = _load_backend(tokenizer_folder, config, proxy)
     if previous and not has_vocabulary:
         backend, has_vocabulary = previous.backend, previous.has_vocabulary
         named_tokens = {**previous.named_tokens, **named_tokens}
@@ -163,20 +168,17 @@ def load_tokenizer(
 
 
 def _load_backend(
-    folder: Path, config: configs.TokenizerConfig, stand_in: StandIn | None
+    folder: Path, config: configs.TokenizerConfig, proxy: TokenizerProxy | None
 ) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
-    if stand_in is not None:
-        with suppress(StandInError):  # The load below then says what is wrong.
-            named_tokens = stand_in.wait_until_loaded(partial(_copy_backend, folder, config))
-            return cast(tokenizers.Tokenizer, stand_in), named_tokens
+    if proxy is not None:
+        with suppress(ProxyError):  # The load below then says what is wrong.
+            named_tokens = proxy.wait_until_loaded(partial(_copy_backend, config))
+            return cast(tokenizers.Tokenizer, proxy), named_tokens
     return load_vocabulary(folder)
 
 
-def _copy_backend(
-    folder: Path, config: configs.TokenizerConfig, source: str | None
-) -> tokenizers.Tokenizer:
-    """Prefer the child's JSON to the files, which may have been changed or deleted by now."""
-    backend = load_vocabulary(folder)[0] if source is None else parse_tokenizer(source)
+def _copy_backend(config: configs.TokenizerConfig, source: str) -> tokenizers.Tokenizer:
+    backend = parse_tokenizer(source)
     backend.encode_special_tokens = config.split_special_tokens  # The JSON does not have it.
     return backend
 

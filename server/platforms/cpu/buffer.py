@@ -22,10 +22,10 @@ from server.core.buffer import (
 )
 from server.platforms.cpu.library import Library, load_library
 
-_COMPUTED = "float32", "bfloat16", "float16"
+_COMPUTE_DTYPES = "float32", "bfloat16", "float16"
 # `enum dtype` in kernel.h, and then `enum stored_dtype` in convert.c.
 _DTYPE_CODES: dict[object, int] = {
-    name: code for code, name in enumerate((*_COMPUTED, "float64", "float8_e4m3fn", "int32"))
+    name: code for code, name in enumerate((*_COMPUTE_DTYPES, "float64", "float8_e4m3fn", "int32"))
 }
 _TYPECODES = {"i": "int32", "f": "float32", "d": "float64"}
 _CACHE_LINE = 64
@@ -53,7 +53,7 @@ class _Allocation:
 
 
 class HostBuffer:
-    """A view never changes, and keeps `owner`, the object that frees the memory, alive."""
+    """An immutable strided view. It keeps `owner` alive, which owns the memory."""
 
     __slots__ = ("_address", "_offset", "_stride", "dtype", "itemsize", "owner", "shape")
     device = "cpu"
@@ -133,7 +133,7 @@ class HostBuffer:
             types = 0, 0  # equal types are copied as bytes, so they need no code
         else:
             types = dtype_code(self), dtype_code(source)
-            assert self.dtype in _COMPUTED and source.dtype != "int32"
+            assert self.dtype in _COMPUTE_DTYPES and source.dtype != "int32"
         _library().convert(_pack_view(self, types[0]), _pack_view(source, types[1]))
         return self
 
@@ -158,7 +158,7 @@ class HostOps(BufferOps):
     def to_bytes(self, buffer: Buffer) -> bytes:
         return to_bytes(buffer)
 
-    def in_use(self) -> AbstractContextManager[object]:
+    def inference_mode(self) -> AbstractContextManager[object]:
         return nullcontext()
 
     def use_one_core(self) -> None:

@@ -35,18 +35,17 @@ class _TokenList:
         self.entries[0::3], self.entries[1::3], self.entries[2::3] = tokens, states, biases
         self._indices = {token: index for index, token in enumerate(tokens)}
 
-    def count(self, token: int) -> None:
-        """Record that the request has generated a token."""
+    def record_generated(self, token: int) -> None:
         if token not in self._indices:
             self._indices[token] = len(self._indices)
             self.entries.extend((token, 0, 0))
         self.entries[3 * self._indices[token] + 1] += GENERATED
 
-    def after(self, token: int) -> "_TokenList":
+    def with_draft_token(self, token: int) -> "_TokenList":
         """Return a copy that has counted a draft token, which may yet be rejected."""
         other = copy(self)
         other.entries, other._indices = self.entries[:], self._indices.copy()
-        other.count(token)
+        other.record_generated(token)
         return other
 
 
@@ -109,7 +108,7 @@ class CpuSampler:
         for row, request in enumerate(plan.requests):
             sampling, min_seq_len, tokens = request
             if row in batch.draft_tokens and (previous := lists[-1]):
-                tokens = previous.after(batch.draft_tokens[row])
+                tokens = previous.with_draft_token(batch.draft_tokens[row])
             lists.append(tokens)
             address, words = tokens.entries.buffer_info() if tokens else (0, 0)
             settings += _ROW_SETTINGS.pack(
@@ -159,4 +158,4 @@ def _count_accepted(plan: _Plan, sampled: "array[int]") -> None:
     for row, request in enumerate(plan.requests):
         is_accepted = row not in drafts or (is_accepted and drafts[row] == sampled[row - 1])
         if request.tokens and is_accepted and sampled[row] >= 0:
-            request.tokens.count(sampled[row])
+            request.tokens.record_generated(sampled[row])

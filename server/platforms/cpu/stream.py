@@ -138,7 +138,7 @@ class _Recording:
 
 
 def _pack_arguments(arguments: tuple[Argument, ...]) -> bytes:
-    """A prompt's step packs hundreds of calls while the threads wait, so common types go first."""
+    """Pack arguments as 8-byte words. The common types are checked first, for speed."""
     words = array("q")
     for argument in arguments:
         if isinstance(argument, int):

@@ -52,7 +52,7 @@ class TorchOps(BufferOps[Tensor]):
         host = buffer.cpu().contiguous()
         return ctypes.string_at(host.data_ptr(), host.nbytes)
 
-    def in_use(self) -> AbstractContextManager[object]:
+    def inference_mode(self) -> AbstractContextManager[object]:
         return torch.inference_mode()
 
     def use_one_core(self) -> None:

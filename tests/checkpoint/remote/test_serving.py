@@ -8,6 +8,7 @@ import pytest
 from tests.support.container import serving
 from tests.support.editing import edit_tensors, shard, to_pickle, write_sums
 from tests.support.fake_hub import NAME
+from tests.support.gate import Gate
 from tests.support.models import copy_checkpoint, save_model, tiny_model
 from tests.support.process import ServerProcess, run_command, wait_for
 from tests.support.proxy import Answer
@@ -33,14 +34,17 @@ def phases(server):
 
 
 @pytest.mark.parametrize("tp_size", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_a_life_from_a_bucket(bucket, tiny, folder, other, other_folder, tp_size):
+def test_a_life_from_a_bucket(bucket, tiny, folder, other, other_folder, tp_size, tmp_path):
+    gate = Gate(tmp_path, "import")
     shards, proxy = shard(folder, 4), bucket.proxy
     size = sum((folder / name).stat().st_size for name in shards)
     url, second = bucket.upload(folder), bucket.upload(other_folder, "second")
     headers = [min(HEADER, (folder / name).stat().st_size) for name in shards]
     # The last shard is held back until commit has been seen to run without it.
     proxy.holds = lambda r: shards[-1] in r.path and len(proxy.weight_spans()) > len(shards)
-    with ServerProcess(url, *ADMIN_FLAGS, "--tp", tp_size) as server:
+    with ServerProcess(url, *ADMIN_FLAGS, "--tp", tp_size, env=gate.env) as server:
+        wait_for(lambda: phases(server).get("download", {}).get("state") == "running")
+        gate.open()
         wait_for(lambda: phases(server).get("commit", {}).get("bytes_total"))
         assert phases(server)["download"]["state"] == "running"
         proxy.holds = lambda request: False

@@ -36,13 +36,14 @@ def test_a_graph_reads_its_addresses_at_replay_and_runs_only_the_rows_in_use(str
     assert graph.addresses == {tensor.data_ptr() for tensor in (x, *weights)}
     for tensor in (x, *weights):
         tensor.normal_(0, 0.2)
-    before = graph.replay(8).clone()
-    assert torch.equal(before, chain(stream, x, weights))
+    assert torch.equal(graph.replay(8), chain(stream, x, weights))
     x.normal_()
     for _ in range(200):
         assert torch.equal(graph.replay(3), chain(stream, x[:3], weights))
-    whole = graph.replay(3).as_strided((8, 48), (48, 1))
-    assert torch.equal(whole[3:], before[3:])
+    single = stream.record(lambda: native_kernels(stream, torch.float32).silu_mul(x))
+    whole = single.replay(8).fill_(torch.nan)
+    single.replay(3)
+    assert whole.isnan().any(1).tolist() == [False] * 3 + [True] * 5
 
 
 def test_a_graph_reuses_memory_only_once_every_view_of_it_has_died(stream):

@@ -9,9 +9,9 @@ import os
 from functools import cache
 from pathlib import Path
 
-from launcher.checkpoint.memory_file import create_memory_file
 from server.errors import LaunchError
 from server.files import read_text
+from server.memory_file import create_memory_file
 
 _KEYS = ("access_key_id", "secret_access_key", "session_token")
 # These profile settings take precedence over a web identity in the environment.

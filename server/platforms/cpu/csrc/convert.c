@@ -113,11 +113,11 @@ EXPORT void convert(const struct view *target, const struct view *source) {
     convert_from(target, target->data, source, source->data, 0);
 }
 
-NO_INLINE void widen_range(const struct view *view, const char *from, i64 dimension,
-                           double range[2]) {
+NO_INLINE void update_min_max(const struct view *view, const char *from, i64 dimension,
+                              double range[2]) {
     const i64 size = in_bytes(view, dimension).size, step = in_bytes(view, dimension).stride;
     if (dimension + 1 < view->rank) {
-        for (i64 i = 0; i < size; i++) widen_range(view, from + i * step, dimension + 1, range);
+        for (i64 i = 0; i < size; i++) update_min_max(view, from + i * step, dimension + 1, range);
     } else if (view->dtype == INT32) {
         for (i64 i = 0; i < size; i++) {
             int32_t value;
@@ -145,5 +145,5 @@ NO_INLINE void widen_range(const struct view *view, const char *from, i64 dimens
 // Write a view's smallest and largest values, or NaN for both if any value is NaN.
 EXPORT void value_range(const struct view *view, double range[2]) {
     range[0] = INFINITY, range[1] = -INFINITY;
-    widen_range(view, view->data, 0, range);
+    update_min_max(view, view->data, 0, range);
 }

@@ -17,7 +17,7 @@ enum {
 };
 
 // With bf16 dots, a tile takes 8 rows in one pass, which then runs at nearly the speed of memory.
-// Converting a weight to float32 costs two multiplies, so it needs many rows too. But a build with
+// Widening a weight costs as much as two multiplies, so many rows share it too. But a build with
 // bf16 dots seldom converts, and fewer shapes compile faster.
 INLINE int tile_rows(int bf16_dot) {
     return bf16_dot ? MAX_TILE_ROWS : HAS_BF16_DOT ? 4 : REGISTERS == 32 ? 6 : 2;

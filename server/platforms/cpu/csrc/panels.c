@@ -53,7 +53,8 @@ INLINE void transpose(vec rows[LANES]) {
 }
 
 // Transpose the first `rows` of LANES rows. The operands of chain c and step s, one for each row,
-// go to `out[c * chain_stride + s * step_stride]`. Zeros make up the constant `padded_rows`.
+// go to `out[c * chain_stride + s * step_stride]`. Zero rows pad them to the constant
+// `padded_rows`.
 INLINE void pack(float *out, i64 chain_stride, i64 step_stride, const char *source, i64 rows,
                  int padded_rows, i64 width, i64 dtype, int bf16_dot) {
     const i64 step = bf16_dot ? 2 * LANES : LANES, row_bytes = width * itemsize(dtype);

@@ -1,4 +1,6 @@
 // From logits to tokens and log-probabilities. Each row is one task, and nothing is sorted.
+//
+// In this file, a weight is a token's unnormalized probability.
 
 #include <float.h>
 #include <math.h>
@@ -9,7 +11,7 @@
 enum { BLOCK = 256 };
 // The most likely token has weight 1. A weight below this counts as zero.
 static const float MIN_WEIGHT = 1e-34f;
-// Top-k and top-p seldom keep a lower weight than this, so the search tries the others first.
+// Top-k and top-p seldom keep a lower weight than this, so the search starts above it.
 static const float LIKELY_WEIGHT = 0x1p-16f;
 // A banned stop token is still above a masked token, so a grammar that allows only it can end.
 static const float BANNED = -1e20f;
@@ -162,7 +164,7 @@ static float raise_cutoff(const float *weights, i64 size, float cutoff, enum mea
 }
 
 // Invert the cumulative distribution in vocabulary order.
-static int32_t invert(const float *weights, i64 size, float cutoff, double uniform) {
+static int32_t sample_inverse_cdf(const float *weights, i64 size, float cutoff, double uniform) {
     const double target = fmax(uniform * total_mass(weights, size, cutoff), DBL_MIN);
     double mass = 0;
     i64 first = 0;
@@ -202,7 +204,7 @@ static int32_t sample_row(float *logits, i64 size, const struct row_settings *ro
         const double mass = row->top_p * total_mass(weights, size, cutoff);
         cutoff = raise_cutoff(weights, size, cutoff, MASS, mass);
     }
-    return invert(weights, size, fmaxf(cutoff, row->min_p), row->uniform);
+    return sample_inverse_cdf(weights, size, fmaxf(cutoff, row->min_p), row->uniform);
 }
 
 // Sample each row's token, or give it -1 if its logits are not finite.

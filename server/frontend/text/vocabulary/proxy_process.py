@@ -1,4 +1,4 @@
-"""The child of `StandIn`: loads a folder's vocabulary, and runs the calls that arrive on stdin.
+"""The child of `TokenizerProxy`: loads a vocabulary, and runs the calls that arrive on stdin.
 
 It just exits if the load fails or warns. The front then loads the vocabulary, and tells the user.
 """
@@ -22,6 +22,7 @@ def main() -> None:
     gc.disable()  # The load makes many objects, and neither it nor a call makes a cycle.
     logging.root.addHandler(_ExitOnWarning())
     backend, named_tokens = load_vocabulary(Path(sys.argv[1]))
+    backend.save(f"/proc/self/fd/{sys.argv[2]}", pretty=False)
     reply: object = named_tokens
     with open(0, "wb") as replies:
         while True:
