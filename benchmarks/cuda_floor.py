@@ -37,7 +37,7 @@ def load_and_multiply(paths):
 
 if __name__ == "__main__":
     if not os.fork():
-        read_files("sendfile", sys.argv[1:])
+        read_files(sys.argv[1:])
         os._exit(0)
     kept = load_and_multiply(sys.argv[1:])  # freeing the memory would take time
     print("token", flush=True)

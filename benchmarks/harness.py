@@ -20,11 +20,16 @@ LAUNCH_SERVER = [sys.executable, "-m", "launcher"]
 
 
 def latin_square(items, rounds):
-    """Yield every item once per round. Each round starts one item later, to spread any drift."""
+    """Order the rounds so that each item takes every place, and follows every other, equally often.
+
+    This is a Williams design. The predecessor matters, since a run inherits its free memory.
+    """
     items = list(items)
+    count = len(items)
+    first = [(place + 1) // 2 * (1 if place % 2 else -1) for place in range(count)]
     for turn in range(rounds):
-        start = turn % len(items)
-        yield from items[start:] + items[:start]
+        order = first[::-1] if count % 2 and turn // count % 2 else first
+        yield from (items[(index + turn) % count] for index in order)
 
 
 def ratio(ours, theirs):

@@ -6,7 +6,6 @@ variant, such as qwen3-1.7b-awq, llama.cpp loads Q4_0, and ours in bfloat16 repl
 
 import argparse
 import json
-import math
 import os
 import shutil
 import statistics
@@ -55,7 +54,6 @@ class ColdStart:
     prompt_tokens: int = 1
     enter_cgroup: object = None  # a function that throttles the reads of its caller
     copies: dict = field(default_factory=dict)  # the private copy that each contender runs from
-    read_method: str = "sendfile"
 
     def run(self, name):
         folder = model_folder((base_of(self.model) or self.model) if name == "bf16" else self.model)
@@ -68,8 +66,8 @@ class ColdStart:
 
     def _time(self, name, folder, files):
         if name == "read":
-            seconds, _ = self._run_script(bare_read.__file__, self.read_method, *files)
-            return {"seconds": float(seconds), "method": self.read_method}
+            seconds, _ = self._run_script(bare_read.__file__, *files)
+            return {"seconds": float(seconds)}
         if name == "cuda-floor":
             _, seconds = self._run_script("-m", "benchmarks.cuda_floor", *files)
             return {"seconds": seconds}
@@ -77,19 +75,6 @@ class ColdStart:
             command = self._command(name, folder, files)
             command += ["--host", "127.0.0.1"] + ["--cache-dir", empty] * (name == "cold-kernels")
             return self._first_token(name, command, folder)
-
-    def choose_read_method(self):
-        """Try each method of the bare read three times, and keep the one with the best median."""
-        seconds = {method: [] for method in bare_read.METHODS}
-        for method in latin_square(seconds, 3):
-            self.read_method = method
-            try:
-                seconds[method].append(self.run("read")["seconds"])
-            except RuntimeError:  # this kernel or file system lacks the method
-                seconds[method].append(math.inf)
-        medians = {method: statistics.median(times) for method, times in seconds.items()}
-        self.read_method = min(medians, key=medians.get)
-        print("Bare reads:", ", ".join(f"{name} {time:.2f} s" for name, time in medians.items()))
 
     def _run_script(self, *arguments):
         """Return the first line that a Python script prints, and the seconds until it did."""
@@ -101,7 +86,7 @@ class ColdStart:
 
     def _command(self, name, folder, files):
         if name == "transformers":
-            return [Path(sys.executable).with_name("transformers"), "serve", folder]
+            return [Path(sys.executable).with_name("transformers"), "serve", folder.resolve()]
         copy = self.copies.get(name)
         if name in LLAMA_CPP:
             program = copy.executable if copy else "llama-server"
@@ -133,8 +118,6 @@ class ColdStart:
 
 def measure(start, names, rounds):
     """Return each contender's median run, with the times of all its rounds."""
-    if "read" in names:
-        start.choose_read_method()
     first_of_ours = next((name for name in names if name in OURS), None)
     for name in names:  # an unmeasured run compiles bytecode and kernels, and caches the programs
         if name == first_of_ours or name not in (*OURS, "read"):
