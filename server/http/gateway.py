@@ -104,7 +104,8 @@ class Gateway:
     async def _wait_for_app(self, path: str) -> App:
         self._context.requests_awaiting_app += 1
         try:
-            await self.app_loaded_or_stopped.wait()
+            if self.app is None:
+                await self.app_loaded_or_stopped.wait()
             if self.app and (route := APP_ROUTES.get(path)) and not is_imported(route):
                 async with self._importing:
                     await get_handler(route)
