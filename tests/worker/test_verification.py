@@ -119,3 +119,20 @@ def test_a_context_that_the_pool_cannot_hold(plan):
         engine.allocate(plan, max_total_tokens=100, context_length=200)
     with pytest.raises(LaunchError, match=r"Too little memory.*--max-total-tokens"):
         engine.allocate(plan, max_total_tokens=10**9)
+
+
+def test_the_identity_check_survives_containers_that_grow_during_it(plan):
+    class Growing:
+        __module__ = "server.test"
+
+        @property
+        def __dict__(self):
+            free.append(None)
+            by_size[len(by_size)] = None
+            return {}
+
+    free = [Growing()]
+    loaded, by_size = engine.load(plan), {0: free}
+    loaded.runner.extra = by_size
+    loaded.check_storage()
+    assert (len(free), len(by_size)) == (2, 2)

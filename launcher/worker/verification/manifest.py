@@ -78,10 +78,13 @@ def _walk(item: object, path: str, seen: set[int]) -> Iterator[tuple[str, Buffer
 
 
 def _children(item: object) -> Iterator[tuple[object, object]]:
-    if isinstance(item, list | tuple):
+    # Copy a mutable container first: a finalizer or another thread may change a scratch pool's.
+    if isinstance(item, tuple):
         yield from zip(getattr(item, "_fields", range(len(item))), item, strict=True)
+    elif isinstance(item, list):
+        yield from enumerate(item.copy())
     elif isinstance(item, Mapping):
-        yield from item.items()
+        yield from dict(item).items()
     elif type(item).__module__.startswith("server."):
         yield from getattr(item, "__dict__", {}).items()
         for kind in type(item).__mro__:
