@@ -23,6 +23,9 @@ def interpreter_process():
 def _choose_interpreter():
     os.environ["TRITON_INTERPRET"] = "1"
     warnings.simplefilter("ignore", RuntimeWarning)  # NumPy's, about the NaNs that tests plant
+    from tests.support import interpreter  # imports Triton, so it must follow the variable
+
+    interpreter.repair()
 
 
 class Target:

@@ -10,11 +10,11 @@ def interpreter():
         yield process
 
 
-# The interpreter's bfloat16 dot is wrong, so that type is tested only on a device.
 @pytest.fixture(
     params=[
-        "interpreter-float16",
+        "interpreter-bfloat16",
         "interpreter-float32",
+        pytest.param("interpreter-float16", marks=pytest.mark.exhaustive),
         pytest.param("cuda-bfloat16", marks=NEEDS_GPU),
         pytest.param("cuda-float32", marks=NEEDS_GPU),
     ]

@@ -5,7 +5,6 @@ import torch
 
 from server.platforms.cuda.fp8 import quantize_in_torch
 from server.platforms.cuda.kernels.quantize import quantize_fp8
-from tests.support.cuda_targets import Gpu
 
 
 @pytest.fixture(autouse=True)
@@ -24,8 +23,6 @@ def test_values_and_scales_are_torchs(target, width, groups):
     torch.testing.assert_close(scales, expected_scales, rtol=1e-5, atol=0)
     assert scales.t().is_contiguous() and values.dtype == expected.dtype
     values, expected = values.float(), expected.float()
-    if not isinstance(target, Gpu):  # the interpreter's cast drops a carry into the exponent
-        values = torch.where(expected.frexp().mantissa.abs() == 0.5, expected, values)
     torch.testing.assert_close(values, expected, rtol=1 / 8, atol=2**-6)  # a step of FP8
     assert (values != expected).float().mean() < 0.01  # ties
 
