@@ -11,7 +11,7 @@ from server.errors import LaunchError, UsageError
 from server.platforms.cuda.fp8 import FP8
 from tests import simulator as gpu
 from tests.simulator import Simulator
-from tests.simulator.kernels import scaled_mm
+from tests.simulator.stand_ins.fp8 import scaled_mm
 from tests.support import engine
 from tests.support.editing import edit_config, edit_tensors, to_fp8
 from tests.support.models import copy_checkpoint, save_model, tiny_model, tiny_moe

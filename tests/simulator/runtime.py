@@ -7,14 +7,15 @@ from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
-from triton import knobs
-from triton.runtime.jit import JITFunction, KernelInterface
+import triton
 
 from launcher.worker.loaded_model import LoadedModel
+from server.platforms.cuda import launch
 from tests.simulator.gpu import Gpu
-from tests.simulator.kernels import STAND_INS, scaled_mm
 from tests.simulator.modes import Operators, Placement
 from tests.simulator.ordering import Fault, device_of, tensors_in, unobserved
+from tests.simulator.stand_ins import STAND_INS
+from tests.simulator.stand_ins.fp8 import scaled_mm
 from tests.simulator.streams import Event, Graph, Stream
 
 
@@ -24,6 +25,7 @@ class Simulator(Gpu):
     def __init__(self, *, devices=1, memory=256 << 20, capability=(9, 0), scaled_mm=scaled_mm):
         super().__init__(devices, memory)
         self.capability = capability
+        self.variants = set()  # of the kernels that have been loaded
         self._replacements = {torch.ops.aten._scaled_mm.default: scaled_mm}
 
     def __enter__(self):
@@ -49,11 +51,11 @@ class Simulator(Gpu):
         stack.enter_context(patch.multiple(torch.cuda, **cuda))
         for name in ("_cuda_clearCublasWorkspaces", "_host_emptyCache"):  # only in CUDA builds
             stack.enter_context(patch.object(torch._C, name, cuda["empty_cache"], create=True))
-        stack.enter_context(knobs.cache.scope())  # opening the device sets Triton's cache manager
+        stack.enter_context(patch.object(launch, "load_variants", self.variants.update))
         for owner, name, wrap in (
             (threading.Thread, "start", self._with_modes),
             (LoadedModel, "capture", self._as_warm_up),
-            (KernelInterface, "__getitem__", self._launcher),
+            (launch.Kernel, "launch", self._launcher),
             (dist, "init_process_group", _over_gloo),
             (dist, "all_reduce", self._collective),
             (dist, "all_gather", self._collective),
@@ -101,23 +103,26 @@ class Simulator(Gpu):
 
         return capture_as_warm_up
 
-    def _launcher(self, with_grid):
-        def launch(kernel, grid, *args, **options):
-            name, arguments = kernel.fn.__name__, dict(zip(kernel.arg_names, args, strict=False))
-            arguments |= options
-            for tensor in tensors_in(arguments):
-                tensor.data_ptr()  # as Triton does, and the product's address tracer relies on it
+    def _launcher(self, real_launch):
+        def launch_stand_in(kernel, grid, *args, **constants):
+            if launch._thread.collected is not None:
+                return real_launch(kernel, grid, *args, **constants)
+            with launch.collect_variants() as variants:  # This also shows the tracer each tensor.
+                real_launch(kernel, grid, *args, **constants)
+            launch.load_variants(variants)
+            name = kernel.function.__name__
+            arguments = dict(zip(kernel.parameters, args, strict=False)) | constants
             run, written = STAND_INS[name]
-            if not isinstance(kernel, JITFunction):  # TRITON_INTERPRET is set
+            if triton.knobs.runtime.interpret:
 
                 def run(arguments):
-                    with_grid(kernel, grid)(**arguments)
+                    triton.jit(kernel.function)[grid](**arguments)
 
-            self._launch_here(
+            return self._launch_here(
                 name, run, [arguments], {}, [arguments[argument] for argument in written]
             )
 
-        return lambda kernel, grid: partial(launch, kernel, grid)
+        return launch_stand_in
 
     def _collective(self, function):
         def run(*args, **kwargs):

@@ -1,5 +1,6 @@
 """Where a kernel runs in a test: in Triton's interpreter, or in a graph on a GPU."""
 
+import functools
 import multiprocessing
 import os
 import warnings
@@ -22,6 +23,12 @@ def interpreter_process():
 
 def _choose_interpreter():
     os.environ["TRITON_INTERPRET"] = "1"
+    import triton
+
+    from server.platforms.cuda.launch import Kernel
+
+    jit = functools.cache(triton.jit)
+    Kernel.__getitem__ = lambda kernel, grid: jit(kernel.function)[grid]
     warnings.simplefilter("ignore", RuntimeWarning)  # NumPy's, about the NaNs that tests plant
     from tests.support import interpreter  # imports Triton, so it must follow the variable
 

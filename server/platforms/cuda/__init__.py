@@ -5,13 +5,14 @@ from importlib.machinery import PathFinder
 
 from server.platforms.platform import Platform
 
+CACHE_VARIABLE = "TRITON_CACHE_DIR"  # the folder of compiled kernels
 PLATFORM = Platform(
     name="cuda",
     attention_backend="triton",
     max_running_requests=256,
     chunked_prefill_size=4096,
     weights_on_host=False,
-    cache_variables={"TRITON_CACHE_DIR": "triton", "CUDA_CACHE_PATH": "cuda"},
+    cache_variables={CACHE_VARIABLE: "triton", "CUDA_CACHE_PATH": "cuda"},
     environment={},
     needs_torch=True,
     idle_settings=(),

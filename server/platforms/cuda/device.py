@@ -33,10 +33,8 @@ def open_device(options: DeviceOptions) -> TorchBackedDevice:
         torch.backends.cuda.enable_cudnn_sdp(False)
         return CudaDevice(options, gpu, TorchKernels())
     requirements.check_triton()
-    internals.hash_triton_in_background()
-    from server.platforms.cuda import kernel_cache, triton_kernels
+    from server.platforms.cuda import triton_kernels
 
-    kernel_cache.use_write_once_cache()
     capability = torch.cuda.get_device_capability(gpu)
     return CudaDevice(options, gpu, triton_kernels.TritonKernels(capability))
 

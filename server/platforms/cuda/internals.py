@@ -1,7 +1,5 @@
 """Every call to a private API of torch or Triton. A test fails if one of them changes."""
 
-import threading
-
 import torch
 from torch import Tensor
 
@@ -19,8 +17,13 @@ def empty_caches(*, keep_workspaces: bool) -> None:
     torch._C._host_emptyCache()
 
 
-def hash_triton_in_background() -> None:
-    """Start hashing Triton's 400 MB library, which it would otherwise do at its first launch."""
+def current_stream() -> int:
+    """Return the current stream's handle. `torch.cuda.current_stream` takes as long as a launch."""
+    return torch._C._cuda_getCurrentRawStream(-1)
+
+
+def hash_triton() -> None:
+    """Hash Triton's library now. Otherwise each thread that compiles would do it."""
     from triton.runtime.cache import triton_key
 
-    threading.Thread(target=triton_key, daemon=True).start()
+    triton_key()

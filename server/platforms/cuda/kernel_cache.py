@@ -1,58 +1,61 @@
-"""A cache for Triton's compiled kernels that ranks and machines can share safely.
+"""The cache of compiled kernels, which ranks and machines can share. `launch.py` uses it.
 
-In Triton's own cache, every writer of a key replaces the same files. On a network file system, that
-crashes readers, or pairs one writer's binary with another's metadata. Here each writer has its own
-folder, `KEY/v1-RANDOM`, and nothing is replaced or deleted.
+Each variant is one file, `kernels-v1/smARCH/KEY`, that holds a SHA-256 and then a `Binary` in
+MessagePack. A file appears whole, and a sound one is not replaced, so readers on a network file
+system are safe. A file that is damaged or cannot be read is a miss.
 """
 
-import json
-import uuid
+import os
+import sys
 from contextlib import suppress
+from hashlib import sha256
 from pathlib import Path
-from typing import Any
 
-from triton import knobs
-from triton.runtime.cache import FileCacheManager
+from msgspec import Struct, msgpack
 
-_FORMAT = "v1"
+from server.platforms.cuda import CACHE_VARIABLE
 
-
-class WriteOnceCache:
-    """The files of one key. It implements the interface of Triton's `CacheManager`."""
-
-    def __init__(self, key: str) -> None:
-        self._entry = Path(knobs.cache.dir, key)
-        self._writer_folder = self._entry / f"{_FORMAT}-{uuid.uuid4().hex}"
-
-    def get_file(self, filename: str) -> str | None:
-        folders = (self._writer_folder, *self._entry.glob(f"{_FORMAT}-*"))
-        paths = (folder / filename for folder in folders)
-        return next((str(path) for path in paths if path.exists()), None)
-
-    def put(self, data: object, filename: str, binary: bool = True) -> str:
-        self._writer_folder.mkdir(parents=True, exist_ok=True)
-        partial = self._writer_folder / f"{filename}.partial"
-        partial.write_bytes(data if isinstance(data, bytes) else str(data).encode())
-        return str(partial.rename(self._writer_folder / filename))
-
-    def get_group(self, filename: str) -> dict[str, str] | None:
-        """Return one finished writer's files. Paths are relative, so the cache can be moved."""
-        for listing in self._entry.glob(f"{_FORMAT}-*/{filename}.group"):
-            with suppress(OSError, ValueError):  # unreadable, or left empty by a crash
-                paths = [listing.with_name(name) for name in json.loads(listing.read_text())]
-                if all(path.exists() for path in paths):
-                    return {path.name: str(path) for path in paths}
-        return None
-
-    def put_group(self, filename: str, group: dict[str, str]) -> None:
-        self.put(json.dumps(list(group)), f"{filename}.group")
+_FORMAT = "kernels-v1"
+_DIGEST_BYTES = sha256().digest_size
 
 
-def use_write_once_cache() -> None:
-    """Install the cache, unless the user has set TRITON_CACHE_MANAGER."""
-    knobs.cache.manager_class = knobs.cache.manager_class or _open
+class Binary(Struct, frozen=True):
+    name: str
+    cubin: bytes
+    threads: int  # in each block
+    shared_bytes: int
 
 
-def _open(key: str, **debugging: bool) -> Any:
-    """Keep Triton's own layout for TRITON_KERNEL_DUMP and TRITON_KERNEL_OVERRIDE."""
-    return FileCacheManager(key, **debugging) if debugging else WriteOnceCache(key)
+class KernelCache:
+    """Writes to the rank's cache folder. Reads from there, and then from the installation's."""
+
+    def __init__(self, arch: int) -> None:
+        own = [Path(folder)] if (folder := os.environ.get(CACHE_VARIABLE)) else []
+        installed = Path(sys.prefix, "share/launch-server/triton")  # an image has presets' there
+        self._readable = [folder / _FORMAT / f"sm{arch}" for folder in (*own, installed)]
+        self._writable = self._readable[0] if own else None
+
+    def get(self, key: str) -> Binary | None:
+        return next(filter(None, (_read(folder / key) for folder in self._readable)), None)
+
+    def put(self, key: str, binary: Binary) -> None:
+        """Save a binary, unless another process has done so meanwhile. Raise `OSError`."""
+        if self._writable is None or _read(self._writable / key):
+            return
+        content = msgpack.encode(binary)
+        self._writable.mkdir(parents=True, exist_ok=True)
+        partial = self._writable / f"{key}.{os.urandom(8).hex()}.partial"
+        try:
+            partial.write_bytes(sha256(content).digest() + content)
+            partial.rename(self._writable / key)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def _read(path: Path) -> Binary | None:
+    with suppress(OSError):
+        data = path.read_bytes()
+        digest, content = data[:_DIGEST_BYTES], data[_DIGEST_BYTES:]
+        if sha256(content).digest() == digest:
+            return msgpack.decode(content, type=Binary)
+    return None

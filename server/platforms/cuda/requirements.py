@@ -1,9 +1,6 @@
 """Checks that the machine can run the CUDA platform. Each error says how to fix the problem."""
 
-import os
-import sysconfig
 from importlib.util import find_spec
-from shutil import which
 
 import torch
 
@@ -55,19 +52,10 @@ def check_gpus(options: DeviceOptions, device: torch.device) -> None:
 
 
 def check_triton() -> None:
-    """Check what Triton needs to compile its launcher, which is a Python extension."""
-    folders = [sysconfig.get_path("include", "posix_prefix")]
-    for variable in ("CPATH", "C_INCLUDE_PATH"):
-        folders += os.environ.get(variable, "").split(os.pathsep)
-    requirements = {
-        "the triton package": find_spec("triton"),
-        "a C compiler (gcc on Debian)": os.environ.get("CC") or which("gcc") or which("clang"),
-        "Python.h (python3-dev on Debian)": any(os.path.exists(f"{f}/Python.h") for f in folders),
-    }
-    if missing := [name for name, is_met in requirements.items() if not is_met]:
+    if find_spec("triton") is None:
         raise LaunchError(
-            f"The triton attention backend needs {' and '.join(missing)}. "
-            "Install what is missing, or use --attention-backend torch_native."
+            "The triton attention backend needs the triton package. "
+            "Install it, or use --attention-backend torch_native."
         )
 
 

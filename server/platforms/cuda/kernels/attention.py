@@ -14,6 +14,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from server.platforms.cuda.kernels import cdiv, next_power_of_2
+from server.platforms.cuda.launch import kernel
+
 _MIN_DOT = 16  # the smallest side of a tile that tl.dot takes
 _DECODE_PROGRAMS = 512  # about four for each of an H100's 132 multiprocessors
 _MIN_SPLITS = 4  # so that one long context does not delay a large batch
@@ -37,7 +40,7 @@ def decode_attention(
     batch, heads, head_dim = q.shape
     kv_heads = cache.shape[1] // 2
     tiles = _tiles(q)
-    head_tiles = triton.cdiv(heads // kv_heads, _MIN_DOT)
+    head_tiles = cdiv(heads // kv_heads, _MIN_DOT)
     splits = max(_DECODE_PROGRAMS // (batch * kv_heads * head_tiles), _MIN_SPLITS)
     longest = min(page_table.shape[1] * page_size, window or math.inf)
     splits = min(splits, _MAX_SPLITS, math.ceil(longest / tiles.keys))
@@ -49,12 +52,12 @@ def decode_attention(
         q, cache, page_table, seq_lens, partial, lse, q.stride(0), page_table.stride(0),
         SCALE=_scale(head_dim), GROUP=heads // kv_heads, KV_HEADS=kv_heads, HEAD_DIM=head_dim,
         PAGE_SIZE=page_size, BLOCK_M=_MIN_DOT, BLOCK_N=tiles.keys, BLOCK_D=tiles.dims,
-        WINDOW=window, num_warps=4, num_stages=_STAGES, enable_fp_fusion=True,
+        WINDOW=window, num_warps=4, num_stages=_STAGES,
     )  # fmt: skip
     _merge_kernel[heads, batch](
         partial, lse, seq_lens, out, splits,
         HEAD_DIM=head_dim, BLOCK_S=_MAX_SPLITS, BLOCK_N=tiles.keys, BLOCK_D=tiles.dims,
-        WINDOW=window, num_warps=4, enable_fp_fusion=True,
+        WINDOW=window, num_warps=4,
     )  # fmt: skip
     return out
 
@@ -81,18 +84,18 @@ def prefill_attention(
     warps = 8 if tiles.rows * tiles.dims >= 128 * 128 else 4
     stages = _STAGES if tiles.dims <= 128 or capability in _LARGE_SHARED_MEMORY else 3
     out = q.new_empty(q.shape)
-    _prefill_kernel[triton.cdiv(max_query_len * group, tiles.rows), kv_heads, len(seq_lens)](
+    _prefill_kernel[cdiv(max_query_len * group, tiles.rows), kv_heads, len(seq_lens)](
         q, cache, page_table, seq_lens, query_starts, out, q.stride(0), page_table.stride(0),
         SCALE=_scale(head_dim), GROUP=group, KV_HEADS=kv_heads, HEAD_DIM=head_dim,
         PAGE_SIZE=page_size, BLOCK_M=tiles.rows, BLOCK_N=tiles.keys, BLOCK_D=tiles.dims,
-        WINDOW=window, num_warps=warps, num_stages=stages, enable_fp_fusion=True,
+        WINDOW=window, num_warps=warps, num_stages=stages,
     )  # fmt: skip
     return out
 
 
 def _tiles(q: Tensor) -> _Tiles:
     """Choose tiles that fit the 99 KiB of shared memory per block of sm_86 and sm_89."""
-    dims = max(triton.next_power_of_2(q.shape[-1]), _MIN_DOT)
+    dims = max(next_power_of_2(q.shape[-1]), _MIN_DOT)
     if q.dtype == torch.float32:  # no tensor cores: large tiles would only spill registers
         return _Tiles(16, 32 if dims <= 64 else 16, dims)
     return _Tiles(128, 64, dims) if dims <= 128 else _Tiles(64, 32, dims)
@@ -155,7 +158,7 @@ def _split_length(seq_len, splits, BLOCK_N: tl.constexpr):
     return tl.cdiv(seq_len, splits * BLOCK_N) * BLOCK_N
 
 
-@triton.jit(do_not_specialize=["table_ptr", "seq_lens_ptr", "table_stride"])
+@kernel(do_not_specialize=["table_ptr", "seq_lens_ptr", "table_stride"])
 def _decode_kernel(
     q_ptr, cache_ptr, table_ptr, seq_lens_ptr, partial_ptr, lse_ptr, q_stride, table_stride,
     SCALE: tl.constexpr, GROUP: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
@@ -188,7 +191,7 @@ def _decode_kernel(
     tl.store(lse_ptr + rows, lse, mask=group_heads < GROUP)
 
 
-@triton.jit(do_not_specialize=["seq_lens_ptr", "splits"])
+@kernel(do_not_specialize=["seq_lens_ptr", "splits"])
 def _merge_kernel(
     partial_ptr, lse_ptr, seq_lens_ptr, out_ptr, splits,
     HEAD_DIM: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
@@ -212,7 +215,7 @@ def _merge_kernel(
     tl.store(out_ptr + row * HEAD_DIM + dims, out, mask=dims < HEAD_DIM)
 
 
-@triton.jit(do_not_specialize=["table_ptr", "seq_lens_ptr", "starts_ptr", "table_stride"])
+@kernel(do_not_specialize=["table_ptr", "seq_lens_ptr", "starts_ptr", "table_stride"])
 def _prefill_kernel(
     q_ptr, cache_ptr, table_ptr, seq_lens_ptr, starts_ptr, out_ptr, q_stride, table_stride,
     SCALE: tl.constexpr, GROUP: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,

@@ -12,6 +12,8 @@ from torch import Tensor
 from server.core.forward_batch import ForwardBatch
 from server.core.kernels import DeltaWeights
 from server.layers.delta_net import projection_layout, state_sizes
+from server.platforms.cuda.kernels import cdiv, next_power_of_2
+from server.platforms.cuda.launch import kernel
 from server.platforms.torch_ops.hybrid import TorchHybrid
 
 _COLUMNS = 16  # state columns per program: few, so that a single prompt still fills the GPU
@@ -60,21 +62,21 @@ def delta_rule(
     _delta_conv_kernel[tokens, 2 * config.key_heads + config.value_heads](
         qkvz, weights.conv, history, states, reads, writes, starts, mixed, sequences - chunks,
         chunks, **sizes, TAPS=config.taps, QK_STEP=layout.qk_step, K=layout.k, V=layout.v,
-        VZ_STEP=layout.vz_step, BLOCK=triton.next_power_of_2(max(config.key_dim, config.value_dim)),
-        num_warps=1, enable_fp_fusion=True,
+        VZ_STEP=layout.vz_step, BLOCK=next_power_of_2(max(config.key_dim, config.value_dim)),
+        num_warps=1,
     )  # fmt: skip
     raw = mixed.new_empty((tokens, config.value_heads * config.value_dim))
-    _delta_rule_kernel[triton.cdiv(config.value_dim, _COLUMNS), config.value_heads, sequences](
+    _delta_rule_kernel[cdiv(config.value_dim, _COLUMNS), config.value_heads, sequences](
         mixed, ba, weights.a_log, weights.dt_bias, states, reads, writes, starts, raw,
         sequences - chunks, **sizes, STATE_SIZE=states.shape[1], A=layout.a,
         BA_STEP=layout.ba_step, SCALE=config.key_dim**-0.5, BLOCK_V=_COLUMNS,
-        BLOCK_K=triton.next_power_of_2(config.key_dim), num_warps=1, enable_fp_fusion=True,
+        BLOCK_K=next_power_of_2(config.key_dim), num_warps=1,
     )  # fmt: skip
     out = qkvz.new_empty(raw.shape)
     _gated_norm_kernel[tokens, config.value_heads](
         raw, qkvz, weights.norm, out, float(weights.eps), **sizes, Z=layout.z,
-        VZ_STEP=layout.vz_step, BLOCK=triton.next_power_of_2(config.value_dim),
-        num_warps=1, enable_fp_fusion=True,
+        VZ_STEP=layout.vz_step, BLOCK=next_power_of_2(config.value_dim),
+        num_warps=1,
     )  # fmt: skip
     return out
 
@@ -97,7 +99,7 @@ def _find_sequence(token, reads_ptr, starts_ptr, decodes, chunks):
     return sequence, first
 
 
-@triton.jit(do_not_specialize=["reads_ptr", "writes_ptr", "starts_ptr", "decodes", "chunks"])
+@kernel(do_not_specialize=["reads_ptr", "writes_ptr", "starts_ptr", "decodes", "chunks"])
 def _delta_conv_kernel(
     qkvz_ptr, weight_ptr, history_ptr, states_ptr, reads_ptr, writes_ptr, starts_ptr, mixed_ptr,
     decodes, chunks,
@@ -143,7 +145,7 @@ def _load_gate(pointer):
     return x + x * 0.0
 
 
-@triton.jit(do_not_specialize=["reads_ptr", "writes_ptr", "starts_ptr", "decodes"])
+@kernel(do_not_specialize=["reads_ptr", "writes_ptr", "starts_ptr", "decodes"])
 def _delta_rule_kernel(
     mixed_ptr, ba_ptr, a_log_ptr, dt_bias_ptr, states_ptr, reads_ptr, writes_ptr, starts_ptr,
     out_ptr, decodes,
@@ -193,7 +195,7 @@ def _delta_rule_kernel(
         token += 1
 
 
-@triton.jit
+@kernel
 def _gated_norm_kernel(
     x_ptr, qkvz_ptr, weight_ptr, out_ptr, eps,
     KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr, KEY_DIM: tl.constexpr,

@@ -12,7 +12,9 @@ import triton.language as tl
 from torch import Tensor
 
 from server.core.config import ExpertsConfig
+from server.platforms.cuda.kernels import cdiv, next_power_of_2
 from server.platforms.cuda.kernels.fused import silu_mul
+from server.platforms.cuda.launch import kernel
 
 _GROUP_BLOCK = 1024
 _COMBINE_BLOCK = 1024
@@ -40,20 +42,20 @@ class TritonExperts:
         topk_weights = x.new_empty((tokens, top_k), dtype=torch.float32)
         _route_kernel[(tokens,)](
             logits, topk_ids, topk_weights, EXPERTS=count, WIDTH=logits.shape[1], TOP_K=top_k,
-            RENORMALIZE=self._config.normalizes, BLOCK_E=triton.next_power_of_2(count),
-            BLOCK_K=triton.next_power_of_2(top_k), num_warps=1, enable_fp_fusion=True,
+            RENORMALIZE=self._config.normalizes, BLOCK_E=next_power_of_2(count),
+            BLOCK_K=next_power_of_2(top_k), num_warps=1,
         )  # fmt: skip
         members, sizes = topk_ids.new_empty((count, tokens)), topk_ids.new_empty(count)
         routing = Routing(members, sizes, tokens * top_k)
         _group_kernel[(count,)](
             topk_ids, members, sizes, tokens, TOP_K=top_k, BLOCK=_GROUP_BLOCK,
-            num_warps=4, enable_fp_fusion=True,
+            num_warps=4,
         )  # fmt: skip
         inner = silu_mul(self.gate_up.matmul(x, routing))
         results, out = self.down.matmul(inner, routing), x.new_empty(x.shape)
-        _combine_kernel[tokens, triton.cdiv(hidden, _COMBINE_BLOCK)](
+        _combine_kernel[tokens, cdiv(hidden, _COMBINE_BLOCK)](
             results, topk_weights, shared, logits, out, EXPERTS=count, TOP_K=top_k, SIZE=hidden,
-            BLOCK=_COMBINE_BLOCK, num_warps=4, enable_fp_fusion=True,
+            BLOCK=_COMBINE_BLOCK, num_warps=4,
         )  # fmt: skip
         return out
 
@@ -67,16 +69,16 @@ class ExpertWeight(NamedTuple):
         rows, side = (16, 32) if x.dtype == torch.float32 else (64, 64)
         tiles = min(choices, choices // rows + count)  # each expert's last tile may be partial
         out = x.new_empty((choices, height))
-        _expert_matmul_kernel[(tiles * triton.cdiv(height, side),)](
+        _expert_matmul_kernel[(tiles * cdiv(height, side),)](
             x.contiguous(), self.stack, members, sizes, out, members.shape[1],
             EXPERTS=count, HEIGHT=height, WIDTH=width, PER_ROW=choices // len(x),
-            BLOCK_E=triton.next_power_of_2(count), BLOCK_M=rows, BLOCK_N=side, BLOCK_K=side,
-            num_warps=4, num_stages=4, enable_fp_fusion=True,
+            BLOCK_E=next_power_of_2(count), BLOCK_M=rows, BLOCK_N=side, BLOCK_K=side,
+            num_warps=4, num_stages=4,
         )  # fmt: skip
         return out
 
 
-@triton.jit
+@kernel
 def _route_kernel(
     logits_ptr, topk_ids_ptr, topk_weights_ptr,
     EXPERTS: tl.constexpr, WIDTH: tl.constexpr, TOP_K: tl.constexpr, RENORMALIZE: tl.constexpr,
@@ -104,7 +106,7 @@ def _route_kernel(
     tl.store(topk_weights_ptr + token * TOP_K + ranks, topk_weights / total, mask=ranks < TOP_K)
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@kernel(do_not_specialize=["tokens"])
 def _group_kernel(
     topk_ids_ptr, members_ptr, sizes_ptr, tokens, TOP_K: tl.constexpr, BLOCK: tl.constexpr
 ):
@@ -136,7 +138,7 @@ def expert_tile(
     return tl.sum(is_before.to(tl.int32), 0).to(tl.int64), indices
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@kernel(do_not_specialize=["tokens"])
 def _expert_matmul_kernel(
     x_ptr, weights_ptr, members_ptr, sizes_ptr, out_ptr, tokens,
     EXPERTS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, PER_ROW: tl.constexpr,
@@ -165,7 +167,7 @@ def _expert_matmul_kernel(
     tl.store(out_ptrs, acc, mask=has_row[:, None] & has_column[None, :])
 
 
-@triton.jit
+@kernel
 def _combine_kernel(
     results_ptr, topk_weights_ptr, shared_ptr, logits_ptr, out_ptr,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,

@@ -4,6 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from server.platforms.cuda.kernels import cdiv, next_power_of_2
+from server.platforms.cuda.launch import kernel
+
 _ACTIVATION_BLOCK = 1024
 _HEADS_PER_PROGRAM = 8
 
@@ -14,11 +17,11 @@ def add_rms_norm(
     """Add x to `residual` in place, and return the RMS norm of the sum."""
     assert residual.is_contiguous()
     size = x.shape[-1]
-    block = triton.next_power_of_2(size)
+    block = next_power_of_2(size)
     out = x.new_empty(x.shape)
     _rms_norm_kernel[(x.numel() // size,)](
         x.contiguous(), residual, weight, out, float(eps), SIZE=size, BLOCK=block, OFFSET=offset,
-        num_warps=min(max(block // 512, 1), 16), enable_fp_fusion=True,
+        num_warps=min(max(block // 512, 1), 16),
     )  # fmt: skip
     return out
 
@@ -27,9 +30,9 @@ def silu_mul(gate_up: Tensor) -> Tensor:
     """Return silu(gate) * up as [T, I], given [T, 2 I] with the gates first."""
     tokens, size = gate_up.shape[0], gate_up.shape[1] // 2
     out = gate_up.new_empty((tokens, size))
-    _silu_mul_kernel[tokens, triton.cdiv(size, _ACTIVATION_BLOCK)](
+    _silu_mul_kernel[tokens, cdiv(size, _ACTIVATION_BLOCK)](
         gate_up.contiguous(), out, SIZE=size, BLOCK=_ACTIVATION_BLOCK,
-        num_warps=4, enable_fp_fusion=True,
+        num_warps=4,
     )  # fmt: skip
     return out
 
@@ -53,16 +56,16 @@ def rope_and_store(
     """
     assert qkv.is_contiguous()
     tokens, all_heads, head_dim = qkv.shape
-    _rope_and_store_kernel[tokens, triton.cdiv(all_heads, _HEADS_PER_PROGRAM)](
+    _rope_and_store_kernel[tokens, cdiv(all_heads, _HEADS_PER_PROGRAM)](
         qkv, cos, sin, cache, slot_mapping, q_norm, k_norm, cos.stride(0), sin.stride(0),
         float(eps), HEADS=num_heads, KV_HEADS=cache.shape[1] // 2, HALF=head_dim // 2,
         PAIRS=cos.shape[1], OFFSET=offset,
-        BLOCK_H=_HEADS_PER_PROGRAM, BLOCK_HALF=triton.next_power_of_2(head_dim // 2),
-        num_warps=2, enable_fp_fusion=True,
+        BLOCK_H=_HEADS_PER_PROGRAM, BLOCK_HALF=next_power_of_2(head_dim // 2),
+        num_warps=2,
     )  # fmt: skip
 
 
-@triton.jit
+@kernel
 def _rms_norm_kernel(
     x_ptr, residual_ptr, weight_ptr, out_ptr, eps,
     SIZE: tl.constexpr, BLOCK: tl.constexpr, OFFSET: tl.constexpr,
@@ -80,7 +83,7 @@ def _rms_norm_kernel(
     tl.store(out_ptr + offsets, x * tl.rsqrt(tl.sum(x * x, 0) / SIZE + eps) * weight, mask=mask)
 
 
-@triton.jit
+@kernel
 def _silu_mul_kernel(gate_up_ptr, out_ptr, SIZE: tl.constexpr, BLOCK: tl.constexpr):
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -118,7 +121,7 @@ def _norm_heads(
     )
 
 
-@triton.jit(do_not_specialize=["slot_mapping_ptr"])
+@kernel(do_not_specialize=["slot_mapping_ptr"])
 def _rope_and_store_kernel(
     qkv_ptr, cos_ptr, sin_ptr, cache_ptr, slot_mapping_ptr, q_norm_ptr, k_norm_ptr,
     cos_stride, sin_stride, eps,

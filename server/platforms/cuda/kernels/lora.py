@@ -7,11 +7,12 @@ adapter. So rows need no sorting. Sizes are runtime arguments, so all layers sha
 from itertools import pairwise
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from server.core.kernels import LoraWeights
+from server.platforms.cuda.kernels import cdiv
+from server.platforms.cuda.launch import kernel
 
 _ROWS, _RANKS, _COLUMNS, _DEPTH = 32, 16, 256, 128  # tile sizes
 _SPLITS = 8  # split K; otherwise a decode step would read each A on one multiprocessor
@@ -20,24 +21,24 @@ _SPLITS = 8  # split K; otherwise a decode step would read each A on one multipr
 def add_lora(adapter_slots: Tensor, x: Tensor, y: Tensor, weights: LoraWeights[Tensor]) -> None:
     a, b, ranks, edges, host_edges = weights
     (num_adapters, parts, max_rank, width), rows = a.shape, len(x)
-    row_tiles, rank_tiles = triton.cdiv(rows, _ROWS), triton.cdiv(max_rank, _RANKS)
+    row_tiles, rank_tiles = cdiv(rows, _ROWS), cdiv(max_rank, _RANKS)
     xa = x.new_empty((rows, parts, _SPLITS, rank_tiles * _RANKS), dtype=torch.float32)
     sizes = rows, parts, ranks.shape[1]
     _shrink_kernel[row_tiles, num_adapters * parts, rank_tiles * _SPLITS](
         x.contiguous(), a, xa, adapter_slots, ranks, *sizes, width,
         MAX_RANK=max_rank, SPLITS=_SPLITS, BLOCK_M=_ROWS, BLOCK_R=_RANKS, BLOCK_K=_DEPTH,
-        num_warps=4, num_stages=3, enable_fp_fusion=True,
+        num_warps=4, num_stages=3,
     )  # fmt: skip
     max_height = max(stop - start for start, stop in pairwise(host_edges))
-    _expand_kernel[row_tiles, num_adapters * parts, triton.cdiv(max_height, _COLUMNS)](
+    _expand_kernel[row_tiles, num_adapters * parts, cdiv(max_height, _COLUMNS)](
         xa, b, y, adapter_slots, ranks, edges, *sizes, b.shape[2], y.stride(0),
         MAX_RANK=max_rank, SPLITS=_SPLITS, BLOCK_M=_ROWS, BLOCK_R=_RANKS, BLOCK_N=_COLUMNS,
         ALIGN=16 if all(edge % 16 == 0 for edge in host_edges) else 1,
-        num_warps=4, num_stages=1, enable_fp_fusion=True,
+        num_warps=4, num_stages=1,
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["adapters_ptr", "ranks_ptr", "tokens", "parts", "ranks_width"])
+@kernel(do_not_specialize=["adapters_ptr", "ranks_ptr", "tokens", "parts", "ranks_width"])
 def _shrink_kernel(
     x_ptr, a_ptr, xa_ptr, adapters_ptr, ranks_ptr, tokens, parts, ranks_width, width,
     MAX_RANK: tl.constexpr, SPLITS: tl.constexpr,
@@ -65,7 +66,7 @@ def _shrink_kernel(
     tl.store(xa_ptrs + ranks[None, :], acc, mask=is_active[:, None])
 
 
-@triton.jit(
+@kernel(
     do_not_specialize=["adapters_ptr", "ranks_ptr", "edges_ptr", "tokens", "parts", "ranks_width"]
 )
 def _expand_kernel(

@@ -10,7 +10,9 @@ import triton.language as tl
 from torch import Tensor
 
 from server.layers.quantization.packed import INPUT_MAJOR, PackedMatrix
+from server.platforms.cuda.kernels import cdiv, next_power_of_2
 from server.platforms.cuda.kernels.experts import expert_tile
+from server.platforms.cuda.launch import kernel
 
 _FEW_ROWS = 16
 
@@ -18,7 +20,7 @@ _FEW_ROWS = 16
 def packed_matmul(x: Tensor, matrix: PackedMatrix[Tensor], out: Tensor) -> None:
     """Write x Wᵀ to `out`, which may be a column slice of a wider tensor."""
     rows = _FEW_ROWS if len(x) <= _FEW_ROWS or x.dtype == torch.float32 else 64
-    _launch(x, matrix, out, triton.cdiv(len(x), rows), rows, len(x))
+    _launch(x, matrix, out, cdiv(len(x), rows), rows, len(x))
 
 
 def packed_expert_matmul(
@@ -50,17 +52,17 @@ def _launch(
     # With few rows, narrow tiles give enough programs to fill the GPU.
     side, depth = 32 if rows == _FEW_ROWS else 64, 64 if group_size % 64 == 0 else 32
     is_uniform = indices is None and (groups == 1 or group_size % depth == skip % depth == 0)
-    _packed_matmul_kernel[tiles * triton.cdiv(packing.height, side), parts](
+    _packed_matmul_kernel[tiles * cdiv(packing.height, side), parts](
         x.contiguous(), values.view(torch.uint8) if layout == "fp8" else values, scales, zeros,
         indices, members, sizes, out, tokens, out.stride(0), packing.height, packing.width, groups,
         group_size, skip, packing.block_height, LAYOUT=layout,
         ZERO_BIAS=packing.zero_bias, UNIFORM=is_uniform, EXPERTS=experts, PARTS=parts,
-        PER_ROW=len(out) // len(x), BLOCK_E=triton.next_power_of_2(experts), BLOCK_M=rows,
-        BLOCK_N=side, BLOCK_K=depth, num_warps=4, num_stages=3, enable_fp_fusion=True,
+        PER_ROW=len(out) // len(x), BLOCK_E=next_power_of_2(experts), BLOCK_M=rows,
+        BLOCK_N=side, BLOCK_K=depth, num_warps=4, num_stages=3,
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["tokens", "groups", "group_size", "skip", "block_height"])
+@kernel(do_not_specialize=["tokens", "groups", "group_size", "skip", "block_height"])
 def _packed_matmul_kernel(
     x_ptr, values_ptr, scales_ptr, zeros_ptr, indices_ptr, members_ptr, sizes_ptr, out_ptr,
     tokens, out_width, height, width, groups, group_size, skip, block_height,

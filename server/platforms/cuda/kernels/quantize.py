@@ -1,9 +1,11 @@
 """Dynamic quantization of activations to FP8, in one kernel."""
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
+
+from server.platforms.cuda.kernels import cdiv, next_power_of_2
+from server.platforms.cuda.launch import kernel
 
 _TILE = 2048
 
@@ -17,15 +19,15 @@ def quantize_fp8(x: Tensor, groups: int, rows: int) -> tuple[Tensor, Tensor]:
     out = x.new_empty((rows, x.shape[1]), dtype=torch.float8_e4m3fn)
     scales = x.new_empty((groups, rows), dtype=torch.float32)
     # Per-row scaling always uses the full tile, so that all widths share one variant.
-    block = _TILE if groups == 1 else min(triton.next_power_of_2(size), _TILE)
-    _quantize_kernel[(triton.cdiv(rows * groups, _TILE // block),)](
+    block = _TILE if groups == 1 else min(next_power_of_2(size), _TILE)
+    _quantize_kernel[(cdiv(rows * groups, _TILE // block),)](
         x.contiguous(), out, scales, size, groups, len(x), rows,
-        BLOCK_G=_TILE // block, BLOCK=block, num_warps=8, enable_fp_fusion=True,
+        BLOCK_G=_TILE // block, BLOCK=block, num_warps=8,
     )  # fmt: skip
     return out, scales.t()
 
 
-@triton.jit(do_not_specialize=["groups", "used_rows", "rows"])
+@kernel(do_not_specialize=["groups", "used_rows", "rows"])
 def _quantize_kernel(
     x_ptr, out_ptr, scales_ptr, size, groups, used_rows, rows,
     BLOCK_G: tl.constexpr, BLOCK: tl.constexpr,

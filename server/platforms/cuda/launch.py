@@ -1,0 +1,158 @@
+"""Launches the kernels in `kernels/`. Triton only compiles them; we cache, load and launch them.
+
+A kernel has a *variant* for each combination of constants, argument types and alignments that it
+is launched with. A start finds a model's variants by running its warm-up inside `collect_variants`,
+and then loads them all at once. `--cuda-arch` does the same on `meta` tensors.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
+from hashlib import sha256
+from inspect import getfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import triton
+
+from server.platforms.cuda import driver, internals
+from server.platforms.cuda.kernel_cache import Binary, KernelCache
+from server.platforms.device import import_optional
+
+_TRITON_TYPES: dict[object, str] = {
+    int: "i32",
+    float: "fp32",
+    None: "constexpr",
+    torch.bfloat16: "*bf16",
+    torch.float16: "*fp16",
+    torch.float32: "*fp32",
+    torch.float64: "*fp64",
+    torch.float8_e4m3fn: "*fp8e4nv",
+    torch.int8: "*i8",
+    torch.uint8: "*u8",
+    torch.int16: "*i16",
+    torch.int32: "*i32",
+    torch.int64: "*i64",
+}
+
+logger = logging.getLogger(__name__)
+
+
+class Variant(NamedTuple):
+    kernel: "Kernel"
+    kinds: tuple[object, ...]  # for each argument: a tensor's dtype, int, float or None
+    aligned: tuple[int, ...]  # the arguments that the compiler may take to be multiples of 16
+    constants: tuple[tuple[str, object], ...]  # with Triton's options, such as `num_warps`
+
+    @property
+    def types(self) -> list[str]:
+        return [_TRITON_TYPES[kind] for kind in self.kinds]
+
+    @property
+    def cache_key(self) -> str:
+        """Hash all that the binary depends on. Triton's version stands for its 400 MB library."""
+        function = self.kernel.function
+        sources = _hash_sources(Path(getfile(function)).parent)
+        facts = triton.__version__, sources, self.types, self.aligned, sorted(self.constants)
+        return f"{function.__name__}-{sha256(repr(facts).encode()).hexdigest()[:32]}"
+
+
+@cache
+def _hash_sources(folder: Path) -> str:
+    """Hash every module beside a kernel's, since it may call functions in any of them."""
+    return sha256(b"".join(map(Path.read_bytes, sorted(folder.glob("*.py"))))).hexdigest()
+
+
+class _ThreadState(threading.local):
+    collected: dict[Variant, None] | None = None
+
+
+_thread = _ThreadState()
+_loaded: dict[tuple[object, ...], driver.Function] = {}  # by variant; a rank has only one GPU
+
+
+class Kernel:
+    """A Triton kernel. Launch it as `kernel[grid](*arguments, **constants_and_options)`."""
+
+    def __init__(self, function: Callable[..., None], do_not_specialize: Iterable[str]) -> None:
+        self.function, code = function, function.__code__
+        self.parameters = code.co_varnames[: code.co_argcount]
+        self._unspecialized = {self.parameters.index(name) for name in do_not_specialize}
+
+    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
+        return partial(self.launch, grid)
+
+    def launch(self, grid: tuple[int, ...], /, *arguments: Any, **constants: object) -> None:
+        kinds: list[object] = []
+        values: list[float] = []
+        aligned: list[int] = []
+        for index, argument in enumerate(arguments):
+            if argument is None:
+                kinds.append(None)
+                continue
+            if (kind := type(argument)) is int or kind is float:
+                value = argument
+            else:
+                kind, value = argument.dtype, argument.data_ptr()
+            kinds.append(kind)
+            values.append(value)
+            if not value % 16 and kind is not float and index not in self._unspecialized:
+                aligned.append(index)
+        # A plain tuple is equal to the `Variant` with the same fields, and much quicker to make.
+        key = self, tuple(kinds), tuple(aligned), tuple(constants.items())
+        if (collected := _thread.collected) is not None:
+            collected[Variant(*key)] = None
+        elif all(grid):
+            if (function := _loaded.get(key)) is None:
+                load_variants([Variant(*key)])
+                function = _loaded[key]
+            function.launch(grid, values, internals.current_stream())
+
+
+def kernel(
+    function: Callable[..., None] | None = None, *, do_not_specialize: Iterable[str] = ()
+) -> Any:
+    """Declare a kernel, as `triton.jit` would."""
+    declare = partial(Kernel, do_not_specialize=do_not_specialize)
+    return declare if function is None else declare(function)
+
+
+@contextmanager
+def collect_variants() -> Iterator[dict[Variant, None]]:
+    """Collect the variants that this thread launches, in order, and do not run them."""
+    before, _thread.collected = _thread.collected, {}
+    try:
+        yield _thread.collected
+    finally:
+        _thread.collected = before
+
+
+def load_variants(variants: Iterable[Variant]) -> None:
+    """Load the variants onto the current GPU, and compile those that the cache does not have."""
+    major, minor = torch.cuda.get_device_capability()
+    wanted = [variant for variant in variants if variant not in _loaded]
+    for variant, binary in zip(wanted, find_binaries(wanted, 10 * major + minor), strict=True):
+        types = [kind for kind in variant.types if kind != "constexpr"]
+        _loaded[variant] = driver.Function(binary, types)
+
+
+def find_binaries(
+    variants: Sequence[Variant], arch: int, *, must_save: bool = False
+) -> list[Binary]:
+    """Read each variant's binary from the cache, or else compile it and save it there."""
+    kernel_cache, began = KernelCache(arch), time.monotonic()
+    found = {v: binary for v in variants if (binary := kernel_cache.get(v.cache_key))}
+    if missing := [variant for variant in variants if variant not in found]:
+        found.update(zip(missing, import_optional("cuda_compiler")(missing, arch), strict=True))
+        logger.info("Compiled %d kernels in %.1f s", len(missing), time.monotonic() - began)
+        try:
+            for variant in missing:
+                kernel_cache.put(variant.cache_key, found[variant])
+        except OSError:  # The front has warned of a cache that is not writable.
+            if must_save:
+                raise
+    return [found[variant] for variant in variants]
