@@ -22,7 +22,7 @@ def test_no_other_module_makes_a_private_call():
 def test_torch_has_the_function(name):
     """A CPU build lacks CUDA's functions, but its type stubs list them."""
     stubs = Path(torch.__file__).with_name("_C") / "__init__.pyi"
-    assert f"\ndef {name}()" in stubs.read_text()
+    assert f"\ndef {name}(" in stubs.read_text()
     assert hasattr(torch._C, name) or not torch.version.cuda
 
 

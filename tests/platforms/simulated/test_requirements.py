@@ -1,7 +1,6 @@
 """A machine that lacks something is refused at once, with the remedy."""
 
 import os
-import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -11,6 +10,7 @@ import torch
 
 from server.errors import LaunchError
 from server.platforms import cuda
+from server.platforms.cuda import requirements
 from server.platforms.device import DeviceOptions, open_device
 from tests.simulator import Simulator
 
@@ -85,16 +85,11 @@ def test_cuda_cannot_start(simulator, error, message):
         open_gpu()
 
 
-def test_no_compiler_and_no_headers(simulator, monkeypatch, tmp_path):
-    monkeypatch.setattr(sysconfig, "get_path", lambda *args: str(tmp_path))
-    monkeypatch.setattr(os, "environ", {"PATH": str(tmp_path)})
-    with pytest.raises(LaunchError, match=r"needs a C compiler .* and Python\.h \(python3-dev"):
+def test_without_triton(simulator, monkeypatch):
+    monkeypatch.setattr(requirements, "find_spec", lambda name: None)
+    with pytest.raises(LaunchError, match="needs the triton package"):
         open_gpu()
     open_gpu("torch_native")
-    (tmp_path / "include").mkdir()
-    (tmp_path / "include/Python.h").touch()
-    os.environ.update(CC="cc", CPATH=str(tmp_path / "include"))
-    open_gpu()
 
 
 def test_auto_wants_a_driver_a_visible_gpu_and_a_cuda_build(monkeypatch):
