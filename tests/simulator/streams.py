@@ -1,6 +1,7 @@
 """Simulated versions of `torch.cuda`'s Stream, Event and CUDAGraph."""
 
 import threading
+import time
 import weakref
 from typing import NamedTuple
 
@@ -47,6 +48,12 @@ class Event:
     def record(self, stream=None):
         with self._gpu.lock:
             self.clock = Clock((stream or self._gpu.current_stream()).clock)
+        self._recorded_at = time.perf_counter()
+
+    def elapsed_time(self, end):
+        if not end.query():
+            raise Fault("both events must have completed before their times are compared")
+        return (end._recorded_at - self._recorded_at) * 1e3
 
     def query(self):
         """Assume the slowest possible device: nothing finishes until the host waits for it."""

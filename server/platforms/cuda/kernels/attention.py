@@ -18,19 +18,39 @@ from server.platforms.cuda.kernels import cdiv, next_power_of_2
 from server.platforms.cuda.launch import kernel
 
 _MIN_DOT = 16  # the smallest side of a tile that tl.dot takes
-_DECODE_PROGRAMS = 512  # about four for each of an H100's 132 multiprocessors
 _MIN_SPLITS = 4  # so that one long context does not delay a large batch
 _MAX_SPLITS = 64
-# Triton divides the stages between the page lookup and the loads that depend on it. With fewer than
-# five, each iteration waits for all of its copies.
-_STAGES = 5
 _LARGE_SHARED_MEMORY = {(8, 0), (9, 0), (10, 0), (10, 3)}  # other GPUs allow 99 KiB per block
 
 
-class _Tiles(NamedTuple):
-    rows: int  # of a prefill tile
+class DecodeTiles(NamedTuple):
     keys: int
-    dims: int
+    warps: int
+    stages: int
+    programs: int  # split the keys until a launch has about this many
+
+
+class PrefillTiles(NamedTuple):
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+
+
+# The keys come from `_head_kind`. Triton divides the stages between the page lookup and the loads
+# that depend on it. With fewer than five, each iteration waits for all of its copies.
+DECODE_TILES = {
+    "narrow": DecodeTiles(keys=64, warps=4, stages=5, programs=512),
+    "wide": DecodeTiles(keys=32, warps=4, stages=5, programs=512),
+    "float32": DecodeTiles(keys=16, warps=4, stages=5, programs=512),
+}
+PREFILL_TILES = {
+    "narrow": PrefillTiles(rows=128, keys=64, warps=8, stages=5),
+    "wide": PrefillTiles(rows=64, keys=32, warps=8, stages=3),
+    "float32": PrefillTiles(rows=16, keys=16, warps=4, stages=3),
+}
+# These replace the tiles above on GPUs with more than 99 KiB of shared memory per block.
+LARGE_PREFILL_TILES = PREFILL_TILES | {"wide": PrefillTiles(rows=64, keys=32, warps=8, stages=5)}
 
 
 def decode_attention(
@@ -39,9 +59,9 @@ def decode_attention(
     """Attend with one query per sequence, [B, H, D]. Flash-Decoding: split the KV, then merge."""
     batch, heads, head_dim = q.shape
     kv_heads = cache.shape[1] // 2
-    tiles = _tiles(q)
+    tiles, dims = DECODE_TILES[_head_kind(q)], max(next_power_of_2(head_dim), _MIN_DOT)
     head_tiles = cdiv(heads // kv_heads, _MIN_DOT)
-    splits = max(_DECODE_PROGRAMS // (batch * kv_heads * head_tiles), _MIN_SPLITS)
+    splits = max(tiles.programs // (batch * kv_heads * head_tiles), _MIN_SPLITS)
     longest = min(page_table.shape[1] * page_size, window or math.inf)
     splits = min(splits, _MAX_SPLITS, math.ceil(longest / tiles.keys))
 
@@ -51,12 +71,12 @@ def decode_attention(
     _decode_kernel[splits, kv_heads * head_tiles, batch](
         q, cache, page_table, seq_lens, partial, lse, q.stride(0), page_table.stride(0),
         SCALE=_scale(head_dim), GROUP=heads // kv_heads, KV_HEADS=kv_heads, HEAD_DIM=head_dim,
-        PAGE_SIZE=page_size, BLOCK_M=_MIN_DOT, BLOCK_N=tiles.keys, BLOCK_D=tiles.dims,
-        WINDOW=window, num_warps=4, num_stages=_STAGES,
+        PAGE_SIZE=page_size, BLOCK_M=_MIN_DOT, BLOCK_N=tiles.keys, BLOCK_D=dims,
+        WINDOW=window, num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     _merge_kernel[heads, batch](
         partial, lse, seq_lens, out, splits,
-        HEAD_DIM=head_dim, BLOCK_S=_MAX_SPLITS, BLOCK_N=tiles.keys, BLOCK_D=tiles.dims,
+        HEAD_DIM=head_dim, BLOCK_S=_MAX_SPLITS, BLOCK_N=tiles.keys, BLOCK_D=dims,
         WINDOW=window, num_warps=4,
     )  # fmt: skip
     return out
@@ -80,25 +100,22 @@ def prefill_attention(
     _, heads, head_dim = q.shape
     kv_heads = cache.shape[1] // 2
     group = heads // kv_heads
-    tiles = _tiles(q)
-    warps = 8 if tiles.rows * tiles.dims >= 128 * 128 else 4
-    stages = _STAGES if tiles.dims <= 128 or capability in _LARGE_SHARED_MEMORY else 3
+    table = LARGE_PREFILL_TILES if capability in _LARGE_SHARED_MEMORY else PREFILL_TILES
+    tiles, dims = table[_head_kind(q)], max(next_power_of_2(head_dim), _MIN_DOT)
     out = q.new_empty(q.shape)
     _prefill_kernel[cdiv(max_query_len * group, tiles.rows), kv_heads, len(seq_lens)](
         q, cache, page_table, seq_lens, query_starts, out, q.stride(0), page_table.stride(0),
         SCALE=_scale(head_dim), GROUP=group, KV_HEADS=kv_heads, HEAD_DIM=head_dim,
-        PAGE_SIZE=page_size, BLOCK_M=tiles.rows, BLOCK_N=tiles.keys, BLOCK_D=tiles.dims,
-        WINDOW=window, num_warps=warps, num_stages=stages,
+        PAGE_SIZE=page_size, BLOCK_M=tiles.rows, BLOCK_N=tiles.keys, BLOCK_D=dims,
+        WINDOW=window, num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     return out
 
 
-def _tiles(q: Tensor) -> _Tiles:
-    """Choose tiles that fit the 99 KiB of shared memory per block of sm_86 and sm_89."""
-    dims = max(next_power_of_2(q.shape[-1]), _MIN_DOT)
+def _head_kind(q: Tensor) -> str:
     if q.dtype == torch.float32:  # no tensor cores: large tiles would only spill registers
-        return _Tiles(16, 32 if dims <= 64 else 16, dims)
-    return _Tiles(128, 64, dims) if dims <= 128 else _Tiles(64, 32, dims)
+        return "float32"
+    return "narrow" if q.shape[-1] <= 128 else "wide"
 
 
 def _scale(head_dim: int) -> float:

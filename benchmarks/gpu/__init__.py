@@ -1,0 +1,1 @@
+"""The checks and benchmarks that need a GPU. `python -m benchmarks.gpu --help` lists the steps."""

@@ -1,0 +1,1 @@
+"""The kernels that the `kernels` and `sweep` steps time. Each module here lists `BENCHMARKS`."""
