@@ -12,6 +12,7 @@ from server.core.protocol import Sampling
 
 MAX_PROCESSED_REQUESTS = 512  # only request indices below this can use the logits processor
 MAX_NAMED_TOKENS = 8192  # the most logit biases and stop tokens that one request can have
+MIN_WEIGHT = 1e-34  # a token that is less likely than this, relative to the best, is never sampled
 _GREEDY_TEMPERATURE = 1e-5
 # A token's state is a sum of these, with `GENERATED` once for each time that it was generated.
 IS_STOP, IN_PROMPT, GENERATED = 1, 2, 4

@@ -18,6 +18,8 @@ _OPTIONAL_PARTS = {
     "triton_quantize_fp8": "server.platforms.cuda.kernels.quantize:quantize_fp8",
     # For a kernel that is not in the cache.
     "cuda_compiler": "server.platforms.cuda.compiler:compile_binaries",
+    # Imports Triton, which `torch_native` does without.
+    "triton_selector": "server.platforms.cuda.selector:TritonSelector",
     # The parts of the CPU platform that import torch.
     "cpu_collectives": "server.platforms.cpu.collectives:StreamGroup",
     "cpu_sdpa": "server.platforms.cpu.sdpa:HostSdpaAttention",

@@ -13,6 +13,7 @@ from server.core.buffer import Shape
 from server.core.config import PAGE_SIZE
 from server.core.device import KVBudget, KVBudgetRequest, ReadBack, WeightUploader
 from server.core.kernels import Kernels, Recorder
+from server.core.sampler import Sampler, SamplerLimits
 from server.platforms.cuda import internals, requirements
 from server.platforms.cuda.graphs import CudaRecorder
 from server.platforms.cuda.uploader import PinnedRing
@@ -20,6 +21,7 @@ from server.platforms.device import DeviceOptions, import_optional
 from server.platforms.torch_ops.buffers import torch_dtype
 from server.platforms.torch_ops.device import TorchBackedDevice, TorchReadBack
 from server.platforms.torch_ops.kernels import TorchKernels
+from server.platforms.torch_ops.sampler import TorchSampler
 
 _DEFAULT_FRACTION = 0.85
 _RUNTIME_BYTES = 1 << 30  # graphs, loaded kernels and cuBLAS's workspaces
@@ -68,6 +70,12 @@ class CudaDevice(TorchBackedDevice):
 
     def kernels(self, dtype: str) -> Kernels[Tensor]:
         return self._kernels
+
+    def sampler(self, limits: SamplerLimits) -> Sampler[Tensor]:
+        if not self._triton:
+            return super().sampler(limits)
+        selector = import_optional("triton_selector")(self, limits.vocab_size)
+        return TorchSampler(self, limits, selector)
 
     def quantized_kernels(self, method: str) -> Any:
         if self._dequantizes:

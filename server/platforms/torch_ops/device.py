@@ -15,6 +15,7 @@ from server.platforms.device import DeviceOptions, SingleRank
 from server.platforms.host_memory import release_host_memory
 from server.platforms.torch_ops.buffers import TorchOps
 from server.platforms.torch_ops.sampler import TorchSampler
+from server.platforms.torch_ops.selector import TorchSelector
 
 
 class TorchReadBack:
@@ -42,7 +43,7 @@ class TorchBackedDevice(Device[Tensor]):
         self.notes, self.warnings = [], []
 
     def sampler(self, limits: SamplerLimits) -> Sampler[Tensor]:
-        return TorchSampler(self, limits)
+        return TorchSampler(self, limits, TorchSelector(self, limits.vocab_size))
 
     def upload(self, arrays: HostArrays) -> dict[str, Tensor]:
         # The float64 arrays go first, so that they are aligned.

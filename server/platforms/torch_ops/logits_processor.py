@@ -27,7 +27,7 @@ from server.core.sampler import (
 if TYPE_CHECKING:
     from server.platforms.torch_ops.device import TorchBackedDevice
 
-_BANNED = -1e20  # above `MASKED`, so that a grammar that allows only a stop token can still end
+_BANNED = -1e20  # above a masked logit, so that a grammar that allows only a stop token can end
 
 # An entry of a list is three words: a token, its state, and the bits of its float32 bias.
 _UNUSED = -1  # the token of every entry past the end of a list
@@ -88,7 +88,7 @@ class LogitsProcessor:
     def apply(
         self, logits: Tensor, plan: ProcessorPlan, tensors: Mapping[str, Tensor]
     ) -> TokenLists:
-        """Change the logits in place."""
+        """Change the logits in place. A logit that was not finite becomes NaN."""
         for index in plan.new_requests:
             new_entries = tensors[f"token_list.{index}"].view(3, -1)
             self._table[index].zero_()[0].fill_(_UNUSED)
@@ -103,14 +103,15 @@ class LogitsProcessor:
         # Unused entries repeat the first entry, so that they write the same value as it does.
         is_unused = tokens == _UNUSED
         tokens = torch.where(is_unused, tokens[:, :1], tokens)
-        values = logits[rows, tokens]
-        penalized = torch.where(values > 0, values / repetition, values * repetition)
-        values = torch.where(states >= IN_PROMPT, penalized, values)
+        original = logits[rows, tokens]
+        penalized = torch.where(original > 0, original / repetition, original * repetition)
+        values = torch.where(states >= IN_PROMPT, penalized, original)
         values -= presence * (states >= GENERATED)
         values -= frequency * (states // GENERATED)
         values += biases.view(torch.float32)
         values.nan_to_num_()  # an extreme penalty may have overflowed
         values.masked_fill_((states & banned_states).bool(), _BANNED)
+        values += original * 0
         logits[rows, tokens] = torch.where(is_unused, values[:, :1], values)
         return TokenLists(rows, indices, entries, is_unused)
 
