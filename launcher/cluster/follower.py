@@ -61,7 +61,7 @@ class Follower(MultiNode):
     async def join(self, facts: Facts, progress: Progress) -> None:
         await self._reach_barrier(messages.JOIN_RUN, "join", facts)
         assert self._linked is not None
-        await self._group.call(0, Join(self._linked.store, peer=self._linked.store), progress)
+        await self._join_ranks(Join(self._linked.store, peer=self._linked.store), progress)
 
     async def follow_start(self) -> LaunchError | None:
         task = self._begin_run(messages.START_RUN, Work(operation=Operation.START, model_index=0))

@@ -115,7 +115,7 @@ class Leader(MultiNode):
         await self._join_run.barrier("join", facts)
         assert self._linked is not None
         task = Join(self._linked.store, peer=self._members[1].hello.address)
-        await self._group.call(0, task, progress)
+        await self._join_ranks(task, progress)
 
     def publish_state(self) -> None:
         self._send_heartbeat()

@@ -15,7 +15,8 @@ from launcher.cluster.interface import Cluster, Facts, Node
 from launcher.cluster.messages import Envelope, ToFollower
 from launcher.cluster.ranks import MultiNodeRankGroup
 from launcher.ipc import relay_messages as relay
-from launcher.ipc.messages import Deframer, NodeConfig
+from launcher.ipc.messages import Deframer, Join, NodeConfig
+from launcher.tasks.progress import Progress
 from launcher.tasks.timeline import Deadline
 from server.errors import LaunchError
 from server.framing import frame
@@ -72,6 +73,14 @@ class MultiNode(Cluster, asyncio.Protocol, ABC):
 
     async def wait_for_all_nodes(self) -> None:
         await self._all_present.wait()
+
+    async def _join_ranks(self, task: Join, progress: Progress) -> None:
+        """Add this node's ranks to the process group, and log which network the first one uses."""
+        reply, *_ = await self._group.call(0, task, progress)
+        for note in reply.notes:
+            logger.info("%s", note)
+        for warning in reply.warnings:
+            logger.warning("%s", warning)
 
     def data_received(self, data: bytes) -> None:
         for event in self._deframer.feed(data):

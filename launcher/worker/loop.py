@@ -134,10 +134,10 @@ class Worker:
 
         node = self._configs[0].node
         assert node is not None
-        join_group(self._device.group, task, node.port)
+        report = join_group(self._device.group, task, node.port)
         if self._relay is not None and self._rank:
             self._inbox = self._relay.follow_rank_zero(self._front)
-        self._front.send(messages.Done(id))
+        self._front.send(messages.Done(id, notes=report.notes, warnings=report.warnings))
 
     def _model(self, index: int) -> ModelWorker:
         if index not in self._models:

@@ -12,17 +12,23 @@ from torch.distributed import ProcessGroupGloo, TCPStore  # type: ignore[attr-de
 
 from launcher.ipc.messages import Join
 from launcher.ipc.network import address_towards, interface_of
+from launcher.worker.nodes.nccl_log import NetworkReport, report_network
 from server.core.device import ProcessGroup
 from server.platforms.collectives import TIMEOUT, DistributedGroup
 
 
-def join_group(group: ProcessGroup, task: Join, port: int) -> None:
+def join_group(group: ProcessGroup, task: Join, port: int) -> NetworkReport:
     assert isinstance(group, DistributedGroup)
-    if group.backend == "gloo" and "GLOO_SOCKET_IFNAME" not in os.environ:
-        group.backend = _gloo_at(address_towards(task.peer))
-    elif group.backend == "nccl":
+    store = TCPStore(task.store, port, timeout=TIMEOUT)
+    if group.backend == "nccl":
         point_nccl_at(address_towards(task.peer))
-    group.join(TCPStore(task.store, port, timeout=TIMEOUT))
+        with report_network() as report:
+            group.join(store)  # This starts NCCL, because the group is bound to a device.
+        return report
+    if "GLOO_SOCKET_IFNAME" not in os.environ:
+        group.backend = _gloo_at(address_towards(task.peer))
+    group.join(store)
+    return NetworkReport()
 
 
 def point_nccl_at(address: str) -> None:
