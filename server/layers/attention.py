@@ -1,4 +1,4 @@
-"""Grouped-query attention with RoPE. Buffer parallelism shards the heads."""
+"""Grouped-query attention with RoPE. Tensor parallelism shards the heads."""
 
 from __future__ import annotations
 

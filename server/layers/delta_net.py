@@ -5,7 +5,7 @@ S, which decays and is corrected towards the token's value:
 
     S = decay S;  S += k (beta (v - kᵀ S))ᵀ;  out = norm(qᵀ S) silu(z)
 
-Buffer parallelism shards the key heads, each together with its value heads.
+Tensor parallelism shards the key heads, each together with its value heads.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 """A mixture of experts: gated MLPs, of which a router selects a few for each token.
 
-Buffer parallelism shards every expert's width, so the ranks' loads are even for any routing.
+Tensor parallelism shards every expert's width, so the ranks' loads are even for any routing.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""The gated MLP (SwiGLU). Buffer parallelism shards its width."""
+"""The gated MLP (SwiGLU). Tensor parallelism shards its width."""
 
 from __future__ import annotations
 
