@@ -9,7 +9,7 @@ from benchmarks.checkpoints import model_folder
 from benchmarks.harness import machine, print_table
 from server.platforms.cuda.device import CudaDevice
 from server.platforms.cuda.fp8 import quantize_in_torch
-from server.platforms.cuda.graphs import CudaRecorder
+from server.platforms.torch_ops.device import TorchBackedDevice
 
 RANKS, PROMPTS = 4, 32
 
@@ -59,7 +59,7 @@ def main():
         rows.append([name, *(f"{figure:.2f}" for figure in figures)])
     print(machine())
     print_table(["", "median token", "worst token", "best token, worst prompt", "unrelated"], rows)
-    print(f"The canary's tolerance is {CudaRecorder.tolerance}.")
+    print(f"The canary's tolerance is {TorchBackedDevice.tolerance}.")
 
 
 if __name__ == "__main__":

@@ -47,7 +47,7 @@ def run(settings: Settings, origin: float | None = None) -> None:
     callers_error = sys.exception()
     try:
         with signals_raise():
-            if settings.dry_run or settings.download_only:
+            if settings.dry_run or settings.download_only or settings.cuda_arch:
                 with signals_deferred():
                     from launcher import wiring
 
@@ -97,13 +97,15 @@ def _spawn(settings: Settings, origin: float, listens: bool, stack: ExitStack) -
         url = f"http://{address}:{listener.getsockname()[1]}"
     memory = host.available_memory()
     variables, warnings = cache_variables(
-        settings.cache_dir, stack, compilers=platform.cache_variables, warming=settings.warm_cache
+        settings.cache_dir, compilers=platform.cache_variables, warming=settings.warm_cache
     )
     numbers, link, node = local_ranks(settings), None, None
     if settings.nnodes > 1:
         link, node = open_sockets(*leader_address(settings), settings.node_rank, stack)
     environment = rank_environment(platform, len(numbers), is_alone=node is None) | variables
-    ranks, port = stack.enter_context(spawn_ranks(platform.name, numbers, environment, node))
+    indices = enumerate(numbers, settings.base_gpu_id)
+    devices = {rank: f"{platform.name}:{index}" for index, rank in indices}
+    ranks, port = stack.enter_context(spawn_ranks(devices, environment, node))
     warnings += device_warnings(settings, platform)
     if settings.dist_init_addr and settings.nnodes == 1:  # A template may give it anyway.
         warnings.append("--dist-init-addr has no effect without --nnodes: serving alone")

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from server.errors import LaunchError
@@ -17,7 +16,7 @@ def cache_dir(requested: str | None) -> Path:
 
 
 def cache_variables(
-    requested: str | None, cleanup: ExitStack, *, compilers: Mapping[str, str], warming: bool
+    requested: str | None, *, compilers: Mapping[str, str], warming: bool
 ) -> tuple[dict[str, str], list[str]]:
     """Return the variables that point the ranks' compilers at the cache, and any warnings."""
     folder, warnings = cache_dir(requested), []
@@ -29,7 +28,6 @@ def cache_variables(
             f"Cannot write to the cache directory {folder}, so what it lacks is compiled or "
             "converted at every start. Set --cache-dir to a writable one."
         )
-        folder = _writable_copy(folder, cleanup)
     variables = {name: str(folder / part) for name, part in compilers.items()}
     return {name: value for name, value in variables.items() if name not in os.environ}, warnings
 
@@ -40,17 +38,3 @@ def _is_writable(folder: Path) -> bool:
     except OSError:
         return False
     return os.access(folder, os.W_OK | os.X_OK)
-
-
-def _writable_copy(folder: Path, cleanup: ExitStack) -> Path:
-    """Copy a read-only cache, such as an image's, since Triton needs a writable one."""
-    import shutil
-    import tempfile
-
-    with suppress(OSError):
-        copy = Path(tempfile.mkdtemp(prefix="launch-server-"))
-        cleanup.callback(shutil.rmtree, copy, ignore_errors=True)
-        with suppress(OSError):
-            shutil.copytree(folder / "triton", copy / "triton", copy_function=shutil.copyfile)
-        return copy
-    return folder

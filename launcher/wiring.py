@@ -75,7 +75,7 @@ def _make_models(settings: Settings, resources: ServerResources) -> ModelSet:
 
 
 def run_without_ranks(requested: Settings) -> None:
-    """Do --download-only or --dry-run, for each model in turn."""
+    """Do --download-only, --dry-run or --cuda-arch, for each model in turn."""
     from launcher.loading.resolve_only import download_only, dry_run
 
     with logging_for(requested):
@@ -83,10 +83,16 @@ def run_without_ranks(requested: Settings) -> None:
         try:
             check_torch_is_installed(settings, choose_platform(settings.device))
         except LaunchError as error:  # The model may be meant for another machine.
+            if settings.cuda_arch:
+                raise
             logger.warning("On this machine: %s", error)
         for options in model_set_options(settings, host.available_memory(), 0).models:
             try:
-                if settings.download_only:
+                if settings.cuda_arch:
+                    from launcher.loading.compile_only import compile_kernels
+
+                    compile_kernels(options, fields.cuda_archs(settings))
+                elif settings.download_only:
                     download_only(options, settings.log_format)
                 else:
                     dry_run(options)
@@ -155,7 +161,7 @@ def checkpoint_options(settings: Settings) -> CheckpointOptions:
         object_cache_bytes=int(settings.object_cache_gb * 2**30),
         verify_checksums=settings.verify_checksums,
         download_only=settings.download_only,
-        must_cache=settings.download_only or settings.warm_cache,
+        must_cache=settings.download_only or (settings.warm_cache and not settings.cuda_arch),
         cache_dir=cache_dir(settings.cache_dir),
         tokenizer_path=settings.tokenizer_path,
         chat_template=settings.chat_template,

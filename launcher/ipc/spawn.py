@@ -40,19 +40,21 @@ class ServerResources(NamedTuple):
 
 @contextmanager
 def spawn_ranks(
-    platform: str, numbers: range, environment: dict[str, str], node: NodeSockets | None = None
+    devices: dict[int, str], environment: dict[str, str], node: NodeSockets | None = None
 ) -> Iterator[tuple[list[RankProcess], int]]:
-    """Yield the ranks and their rendezvous port. On exit they are killed and reaped."""
+    """Yield the ranks and their rendezvous port. On exit they are killed and reaped.
+
+    `devices` has the device of each rank, such as cuda:0.
+    """
     ranks: list[RankProcess] = []
     try:
-        yield ranks, _spawn(platform, numbers, environment, node, ranks)
+        yield ranks, _spawn(devices, environment, node, ranks)
     finally:
         _kill(ranks)
 
 
 def _spawn(
-    platform: str,
-    numbers: range,
+    devices: dict[int, str],
     environment: dict[str, str],
     node: NodeSockets | None,
     ranks: list[RankProcess],
@@ -68,14 +70,14 @@ def _spawn(
         rendezvous, link, port = -1, -1, 0
         if node is not None:
             rendezvous, link = (child_ends.enter_context(s).fileno() if s else -1 for s in node)
-        elif len(numbers) > 1:
+        elif len(devices) > 1:
             listener = child_ends.enter_context(socket.create_server(("127.0.0.1", 0)))
             rendezvous, port = listener.fileno(), listener.getsockname()[1]
         pairs = [
             [child_ends.enter_context(end).fileno() for end in socket.socketpair()]
-            for _ in numbers[1:]
+            for _ in range(len(devices) - 1)
         ]
-        for index, rank in enumerate(numbers):
+        for index, (rank, device) in enumerate(devices.items()):
             ours, front = socket.socketpair()
             peers = [pairs[index - 1][1]] if index else [pair[0] for pair in pairs]
             descriptors = [
@@ -85,7 +87,7 @@ def _spawn(
             ]
             arguments = map(str, (rank, os.getpid(), *descriptors))
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "launcher.worker", platform, *arguments],
+                [sys.executable, "-P", "-m", "launcher.worker", device, *arguments],
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 pass_fds=[descriptor for descriptor in descriptors if descriptor >= 0],

@@ -272,7 +272,9 @@ class Phases:
         await self.run.barrier("capture", {}, partial(self._capture_all_ranks, progress))
 
     async def _capture_all_ranks(self, progress: Progress) -> None:
-        await self.ranks.call(messages.Capture(defer=self.version.mode == "stream"), progress)
+        task = messages.Capture(defer=self.version.mode == "stream")
+        for note in (await self.ranks.call(task, progress))[0].notes:
+            logger.info("%s", note)
 
     async def _commit(self, progress: Progress) -> None:
         self._consumer = progress

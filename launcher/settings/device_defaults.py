@@ -11,7 +11,8 @@ from server.platforms.platform import Platform, require_torch
 
 def apply_device_defaults(settings: Settings) -> Settings:
     """Choose the device, fill in its defaults, and refuse settings that it cannot run."""
-    platform, backend = choose_platform(settings.device), settings.attention_backend
+    platform = choose_platform("cuda" if settings.cuda_arch else settings.device)
+    backend = settings.attention_backend
     if backend == "auto":
         backend = platform.attention_backend
     if backend not in ("torch_native", platform.attention_backend):

@@ -212,6 +212,21 @@ def speculative_algorithm(settings: Settings) -> str | None:
     return settings.speculative_algorithm or implied
 
 
+def cuda_archs(settings: Settings) -> tuple[int, ...]:
+    archs = settings.cuda_arch or ()
+    return (archs,) if isinstance(archs, int) else tuple(dict.fromkeys(archs))
+
+
+def _check_cuda_arch(settings: Settings) -> None:
+    if not settings.warm_cache:
+        raise UsageError("--cuda-arch needs --warm-cache. A server finds its own GPU's capability.")
+    if settings.device == "cpu" or settings.attention_backend not in ("auto", "triton"):
+        raise UsageError(
+            "--cuda-arch compiles the triton backend's kernels, so it cannot be used with "
+            "--device cpu or another --attention-backend."
+        )
+
+
 def _check_speculation(settings: Settings) -> None:
     algorithm = speculative_algorithm(settings)
     needs = {"speculative_draft_model_path": "STANDALONE", "draft_model_idx": "NEXTN"}
@@ -233,6 +248,8 @@ def _check_speculation(settings: Settings) -> None:
 def _check_combinations(settings: Settings) -> None:
     if settings.dry_run + settings.download_only + settings.warm_cache > 1:
         raise UsageError("Give only one of --dry-run, --download-only and --warm-cache.")
+    if settings.cuda_arch:
+        _check_cuda_arch(settings)
     if settings.dequantize and settings.quantization:
         raise UsageError("Give only one of --dequantize and --quantization.")
     if settings.mem_fraction_static and settings.gpu_memory_utilization:

@@ -165,6 +165,11 @@ class ExitSettings:
         False, bool, "Download the model, or refresh its cached copy.")
     warm_cache: bool = setting(
         False, bool, "Start once without opening a port, to fill --cache-dir.")
+    cuda_arch: int | tuple[int, ...] | None = setting(
+        None, int,
+        "With --warm-cache: only compile the kernels, for these compute capabilities, such as "
+        "80 89 90. This needs no GPU and no weights.",
+        low=80, high=129, many=True)
 
 
 @_group

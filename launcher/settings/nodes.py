@@ -59,14 +59,14 @@ def check(settings: "Settings") -> None:
         )
     if settings.dist_init_addr:  # One node does not need it, but a template may give it.
         leader_address(settings)
-    if settings.nnodes == 1:
+    if settings.nnodes == 1 or settings.cuda_arch:
         return
     if not (settings.dist_init_addr or settings.dry_run or settings.download_only):
         raise UsageError("--nnodes needs --dist-init-addr HOST:PORT, the address of node 0.")
     if settings.warm_cache:
         raise UsageError(
-            "--warm-cache does not work with several nodes. A group's first start fills each "
-            "node's --cache-dir."
+            "--warm-cache cannot start several nodes. Add --cuda-arch, which compiles the kernels "
+            "of every rank on one machine."
         )
 
 

@@ -1,6 +1,7 @@
-"""The rank process: python -m launcher.worker PLATFORM RANK FRONT_PID LISTENER LINK FRONT PEER...
+"""The rank process: python -m launcher.worker DEVICE RANK FRONT_PID LISTENER LINK FRONT PEER...
 
-The arguments from LISTENER on are the descriptors of sockets, or -1 for none.
+DEVICE is a platform and an index, such as cuda:0. The arguments from LISTENER on are the
+descriptors of sockets, or -1 for none.
 """
 
 import ctypes
@@ -30,9 +31,10 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     gc.disable()  # Imports make many objects and no garbage. `Worker` enables it again.
     from launcher.worker.loop import Worker
-    from server.platforms.device import import_platform
+    from server.platforms.device import prepare_device
 
-    import_platform(sys.argv[1])  # On CUDA this imports torch, without waiting for the front.
+    platform, index = sys.argv[1].split(":")
+    prepare_device(platform, int(index))  # without waiting for the front
     sockets = (descriptor if descriptor >= 0 else None for descriptor in (listener, link))
     worker = Worker(rank, front, peers, *sockets)  # It must keep its sockets open during the pause.
     worker.run()

@@ -88,10 +88,16 @@ def size_pool(
     wanted, requests = config.max_total_tokens, config.max_running_requests
     context = config.context_length or plan.config.max_positions
     state = request_state_bytes(requests, min(context, wanted or context), plan.config.vocab_size)
-    sizes, working = PoolSizes(plan, config), working_bytes(plan, config, context)
-    one_context = sizes.nbytes(context)
-    free, room, remedy = budget(config, device, weight_bytes + state, working, one_context)
-    fits = sizes.tokens_within(int(room))
+    sizes = PoolSizes(plan, config)
+
+    def budget_for(tokens: int) -> KVBudget:
+        """A pool that is smaller than the context also shortens the longest unchunked prompt."""
+        working = working_bytes(plan, config, min(context, tokens))
+        return budget(config, device, weight_bytes + state, working, sizes.nbytes(context))
+
+    free, most, remedy = budget_for(0)
+    candidates = range(1, sizes.tokens_within(int(most)) + 1)
+    fits = bisect_right(candidates, 0.0, key=lambda n: sizes.nbytes(n) - budget_for(n).for_pool)
     if across_ranks:
         fits = device.group.all_reduce_min(fits)
     tokens = (wanted or fits) // PAGE_SIZE * PAGE_SIZE

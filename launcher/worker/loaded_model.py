@@ -145,18 +145,26 @@ class LoadedModel:
         is_missing = any(canary.graphs and canary.graphs.missing for canary in self._canaries)
         return "capture_rest" if is_missing else None
 
-    def capture(self, *, defer: bool = False) -> None:
-        """Warm up and capture the graphs. With `defer`, capture only those that serving needs."""
+    def warm_up(self) -> None:
+        """Launch every kernel that serving can need."""
         for canary in self._canaries:
             canary.warm_up()
         if self.runner.sampler is not None:
             self.runner.sampler.warm_up()
+
+    def capture(self, *, defer: bool = False) -> list[str]:
+        """Warm up and capture the graphs, and return lines for the log.
+
+        With `defer`, capture only the graphs that serving needs.
+        """
+        notes = self._device.load_kernels(self.warm_up)
         for graphs in (canary.graphs for canary in self._canaries if canary.graphs):
             # Any batch can be padded up to the largest graph.
             needed = (graphs.sizes[0], graphs.sizes[-1]) if defer else graphs.sizes
             for size in dict.fromkeys(needed):
                 graphs.capture(size)
         self._manifest = Manifest(self.runner)
+        return notes
 
     def commit(self, plan: LoadPlan, report: OnProgress, *, plain_reads: bool = False) -> None:
         """Write the weights. The first commit maps what it can, and an update copies in place."""
@@ -167,7 +175,7 @@ class LoadedModel:
         reader, self._reader = self._open_readers(plan, plain_reads)
         files = reader.files
         mapped = self.mapped.blocks if is_first and not plan.stream and self._attach(files) else {}
-        everything = list(transfers(self._layout))
+        everything = list(transfers(self._layout, self.mapped.blocks))
         self._written = [transfer for transfer in everything if transfer.parameter in mapped]
         work = [transfer for transfer in everything if transfer.parameter not in mapped]
         copy, threads = partial(self._copy, reader), self._config.commit_threads
@@ -240,7 +248,7 @@ class LoadedModel:
         return open_reader(plan, files, ops, plain=plain, seed=seed), checker
 
     def _copy(self, reader: Reader, transfer: Transfer) -> None:
-        self._uploader.upload(partial(reader.fill, transfer.piece), self.storage.target(transfer))
+        self._uploader.upload(partial(reader.read, transfer), self.storage.target(transfer))
 
     def _attach(self, files: OpenFiles) -> bool:
         if not self.mapped.blocks:

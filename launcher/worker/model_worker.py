@@ -64,7 +64,8 @@ class ModelWorker:
                 return messages.Done(id, allocation=self._settle_pools())
             case messages.Capture(defer):
                 # A capture stalls the other models' steps, which can run between deferred ones.
-                self._current().capture(defer=defer or self._config.has_several_models)
+                notes = self._current().capture(defer=defer or self._config.has_several_models)
+                return messages.Done(id, notes=notes)
             case messages.Commit(plan, plain_reads):
                 plain_reads |= self._config.has_several_models  # A SIGBUS would end them all.
                 self._current().commit(plan, self.tasks.reporter(id), plain_reads=plain_reads)

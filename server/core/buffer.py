@@ -122,6 +122,10 @@ class BufferOps(Protocol[B]):
     def to_bytes(self, buffer: B) -> bytes:
         """Return the elements in row-major order."""
 
+    def join_bytes(self, buffers: Sequence[B]) -> bytes:
+        """Concatenate the bytes of buffers that differ only in their heights."""
+        return b"".join(map(self.to_bytes, buffers))
+
     def inference_mode(self) -> AbstractContextManager[object]:
         """Return the context that a thread must be in while it uses buffers."""
 

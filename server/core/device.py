@@ -57,7 +57,7 @@ class KVBudgetRequest(NamedTuple):
     weights: int
     context: int  # the keys and values of one full context
     mem_fraction_static: float | None
-    gpu_memory_utilization: float | None  # this share must also cover `working`
+    gpu_memory_utilization: float | None
     working: int  # the temporary memory of the largest step
     has_explicit_size: bool  # the user set the pool's size, so it only has to fit
     host_free: int
@@ -83,6 +83,8 @@ class WeightUploader(Generic[B]):
 
 class Device(Protocol[B]):
     canary_tokens: ClassVar[int]  # enough to run every kernel, and at most one page
+    # Steps with more tokens than each of these run other kernels, which the canary must run too.
+    row_ranges: tuple[int, ...] = ()
     shares_cores: ClassVar[bool]  # background threads take time away from the model
     is_asynchronous: bool  # a launch returns before its work is done, so the host can run ahead
 
@@ -102,6 +104,14 @@ class Device(Protocol[B]):
 
     def recorder(self) -> Recorder[B] | None:
         """Return a recorder for one model's graphs, or None if the kernels cannot be captured."""
+
+    def load_kernels(self, warm_up: Callable[[], None]) -> list[str]:
+        """Load the kernels that `warm_up` launches, and return lines for the log."""
+        warm_up()
+        return []
+
+    def agrees(self, logits: B, expected: B) -> bool:
+        """Compare the same rows' logits from two steps, and allow for the device's noise."""
 
     def zeros(self, shape: Shape, dtype: str) -> B:
         """Allocate long-lived storage."""

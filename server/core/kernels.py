@@ -156,6 +156,3 @@ class Recorder(Protocol[B]):
     is_exact: bool  # a graph gives the same bits as an eager step
 
     def record(self, step: Callable[[], B]) -> Graph[B]: ...
-
-    def agrees(self, logits: B, expected: B) -> bool:
-        """Compare a graph's logits with an eager step's, and allow for noise unless `is_exact`."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -37,6 +38,12 @@ class BaseRunner(ABC):
     def run_eagerly(self, batch: ForwardBatch) -> Buffer:
         """Run what the graphs capture, without a graph. Return a row for each token."""
 
+    def warm_up(self, batch: ForwardBatch) -> None:
+        """Launch every kernel that a step of this size may launch."""
+        if self.model.lora is not None:
+            batch = replace(batch, adapter_slots=self.device.int_zeros(len(batch.input_ids)))
+        self.run_eagerly(batch)
+
 
 def graph_sizes(largest: int) -> list[int]:
     """List batch sizes from the largest down, so that later graphs reuse the first's memory."""
@@ -50,7 +57,7 @@ class DecodeGraphs:
     ) -> None:
         self.sizes = graph_sizes(max_batch_size) if recorder.pads else [max_batch_size]
         self.captured: dict[int, Graph] = {}
-        self.pads, self.is_exact, self.agrees = recorder.pads, recorder.is_exact, recorder.agrees
+        self.pads, self.is_exact = recorder.pads, recorder.is_exact
         self._forward, self._record = runner.run_eagerly, recorder.record
         buffer = partial(runner.device.int_zeros, max_batch_size)
         self.buffers = ForwardBatch(

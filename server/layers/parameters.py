@@ -10,8 +10,9 @@ from math import prod
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from server.core.buffer import ITEMSIZE
+from server.core.buffer import ITEMSIZE, Shape, extent
 
 # "experts" is a stack of matrices, of which a step reads only a few.
 Kind = Literal["linear", "experts", "embedding", "vector"]
@@ -80,10 +81,14 @@ class Source(Struct, frozen=True, array_like=True):
 
     def byte_span(self, rows: Span) -> Span:
         """Return the range of file bytes that holds these rows."""
-        inner = sum((n - 1) * step for n, step in zip(self.shape[1:], self.stride[1:], strict=True))
-        first, last = rows[0] * self.stride[0], (rows[1] - 1) * self.stride[0] + inner
-        itemsize = ITEMSIZE[self.dtype]
-        return self.offset + first * itemsize, self.offset + (last + 1) * itemsize
+        step, itemsize = self.stride[0], ITEMSIZE[self.dtype]
+        stop = (rows[1] - 1) * step + _row_extent(self.shape, self.stride)
+        return self.offset + rows[0] * step * itemsize, self.offset + stop * itemsize
+
+
+@lru_cache(256)  # A mixture of experts has thousands of tensors, but only a few shapes.
+def _row_extent(shape: Shape, stride: Shape) -> int:
+    return extent(shape[1:], stride[1:])
 
 
 class Scale(Struct, frozen=True, array_like=True):
@@ -156,8 +161,18 @@ class Piece(Struct, frozen=True, array_like=True):
         return self.spans[0]
 
     @property
+    def height(self) -> int:
+        start, stop = self.spans[0]
+        return stop - start
+
+    @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(stop - start for start, stop in self.spans)
+        return tuple([stop - start for start, stop in self.spans])
+
+    def part(self, rows: Span) -> "Piece":
+        """Return some of the rows, counted from the piece's first."""
+        first = self.spans[0][0]
+        return replace(self, spans=((first + rows[0], first + rows[1]), *self.spans[1:]))
 
     @property
     def nbytes(self) -> int:
@@ -182,7 +197,7 @@ class Parameter(Struct, frozen=True, array_like=True):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        height = sum(piece.rows[1] - piece.rows[0] for piece in self.pieces)
+        height = sum(piece.height for piece in self.pieces)
         return (height, *self.pieces[0].shape[1:])
 
     @property

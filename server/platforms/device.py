@@ -1,5 +1,6 @@
 """Opens a rank's device, and imports the parts of a platform that only some models need."""
 
+import threading
 from collections.abc import Mapping
 from importlib import import_module
 from pkgutil import resolve_name
@@ -10,6 +11,8 @@ from server.core.buffer import B
 from server.core.device import Device
 
 _OPTIONAL_PARTS = {
+    "cuda_context": "server.platforms.cuda.driver:create_context",
+    "triton_kernels": "server.platforms.cuda.triton_kernels:TritonKernels",
     # For a quantized checkpoint.
     "torch_packed": "server.platforms.torch_ops.packed:TorchPackedKernels",
     "native_packed": "server.platforms.cpu.packed:NativePackedKernels",
@@ -66,6 +69,13 @@ class SingleRank:
 
     def all_gather_columns(self, x: B, total: int) -> B:
         return x
+
+
+def prepare_device(platform: str, index: int) -> None:
+    """Do what needs no settings. On CUDA that is to import torch, and to create the context."""
+    if platform == "cuda":
+        threading.Thread(target=import_optional("cuda_context"), args=(index,), daemon=True).start()
+    import_platform(platform)
 
 
 def import_platform(platform: str) -> ModuleType:

@@ -51,7 +51,7 @@ class Simulator(Gpu):
         stack.enter_context(patch.multiple(torch.cuda, **cuda))
         for name in ("_cuda_clearCublasWorkspaces", "_host_emptyCache"):  # only in CUDA builds
             stack.enter_context(patch.object(torch._C, name, cuda["empty_cache"], create=True))
-        stack.enter_context(patch.object(launch, "load_variants", self.variants.update))
+        stack.enter_context(patch.object(launch, "load_variants", self._load_variants))
         for owner, name, wrap in (
             (threading.Thread, "start", self._with_modes),
             (LoadedModel, "capture", self._as_warm_up),
@@ -102,6 +102,10 @@ class Simulator(Gpu):
                 self.thread.role = None
 
         return capture_as_warm_up
+
+    def _load_variants(self, variants):
+        self.variants.update(variants)
+        return 0
 
     def _launcher(self, real_launch):
         def launch_stand_in(kernel, grid, *args, **constants):

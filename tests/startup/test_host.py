@@ -1,5 +1,4 @@
 import os
-from contextlib import ExitStack
 
 import pytest
 
@@ -44,9 +43,7 @@ def test_limits_follow_the_cgroup_with_clean_cache_as_free(version, tmp_path, mo
 def test_one_directory_holds_every_cache_but_those_that_the_user_placed(tmp_path, monkeypatch):
     monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
     monkeypatch.setenv("CUDA_CACHE_PATH", "/theirs")
-    variables, warnings = cache_variables(
-        str(tmp_path), ExitStack(), compilers=COMPILERS, warming=False
-    )
+    variables, warnings = cache_variables(str(tmp_path), compilers=COMPILERS, warming=False)
     assert not warnings
     assert variables == {
         "TRITON_CACHE_DIR": str(tmp_path / "triton"),
@@ -54,15 +51,8 @@ def test_one_directory_holds_every_cache_but_those_that_the_user_placed(tmp_path
 
 
 def test_kernels_in_a_read_only_cache_are_still_found(tmp_path, monkeypatch):
-    (tmp_path / "baked/triton/key").mkdir(parents=True)
-    (tmp_path / "baked/triton/key/kernel.cubin").write_text("compiled")
     monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
     monkeypatch.setattr(os, "access", lambda *_: False)  # root may write anywhere
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    baked, cleanup = str(tmp_path / "baked"), ExitStack()
-    variables, (warning,) = cache_variables(baked, cleanup, compilers=COMPILERS, warming=False)
+    variables, (warning,) = cache_variables(str(tmp_path), compilers=COMPILERS, warming=False)
     assert "Cannot write" in warning
-    assert "baked" not in variables["TRITON_CACHE_DIR"]
-    assert os.path.exists(variables["TRITON_CACHE_DIR"] + "/key/kernel.cubin")
-    cleanup.close()
-    assert not os.path.exists(variables["TRITON_CACHE_DIR"])
+    assert variables["TRITON_CACHE_DIR"] == str(tmp_path / "triton")

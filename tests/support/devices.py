@@ -11,7 +11,7 @@ from tests.support.fake_graph import FakeRecorder
 class TorchDevice(FallbackDevice):
     """The CPU, with some of CUDA's parts in place of its own."""
 
-    canary_tokens = 3
+    canary_tokens, tolerance = 3, 0.02
 
     def __init__(self, kernels=TorchKernels, *, graphs=False):
         super().__init__(DeviceOptions("torch_native"))

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from server.core.kernels import Graph
-from server.platforms.cuda.graphs import AddressTracer, CudaRecorder
+from server.platforms.cuda.graphs import AddressTracer
 
 HOST_READS = {"item", "tolist", "numpy", "cpu", "nonzero", "__bool__", "__int__", "__float__"}
 
@@ -47,8 +47,7 @@ def address(tensor):
 
 
 class FakeRecorder:
-    pads, is_exact, tolerance = True, False, 0.02
-    agrees = CudaRecorder.agrees
+    pads, is_exact = True, False
 
     def record(self, step):
         with AddressTracer() as tracer:

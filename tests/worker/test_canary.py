@@ -7,7 +7,6 @@ from server.core.kernels import Graph
 from server.errors import LaunchError
 from server.platforms.cuda.device import CudaDevice
 from server.platforms.cuda.fp8 import quantize_in_torch
-from server.platforms.cuda.graphs import CudaRecorder
 from server.platforms.torch_ops.kernels import TorchKernels
 from tests.simulator import CUDA
 from tests.support import engine
@@ -21,8 +20,7 @@ pytestmark = pytest.mark.usefixtures("inference_mode")
 class Ring(TorchKernels):
     """Sums as four ranks do, in bfloat16. It is its own recorder, whose graphs go the other way."""
 
-    pads, is_exact, tolerance = True, False, CudaRecorder.tolerance
-    agrees = CudaRecorder.agrees
+    pads, is_exact = True, False
 
     def __init__(self, hidden_size, through_fp8):
         self._hidden_size, self._through_fp8, self._direction = hidden_size, through_fp8, 1
@@ -54,6 +52,7 @@ def test_sums_in_another_order_pass(smollm2_folder, through_fp8):
     plan = engine.plan_for(smollm2_folder)
     ring = Ring(plan.config.hidden_size, through_fp8)
     device = TorchDevice(lambda: ring)
+    device.tolerance = CudaDevice.tolerance
     device.canary_tokens, device.recorder = CudaDevice.canary_tokens, lambda: ring
     loaded = engine.allocate(plan, on=device, cuda_graph_max_bs=1, max_total_tokens=64)
     loaded.capture()

@@ -76,10 +76,10 @@ def test_a_moved_buffer_or_kv_pool(plan, name, find):
 
 @pytest.mark.parametrize(("copies", "how"), [(0, "never written"), (2, "written twice")])
 def test_a_slice_of_a_fused_tensor_not_written_once(plan, monkeypatch, copies, how):
-    def transfers(layout):
+    def transfers(layout, mapped):
         chosen = "model.layers.1.self_attn.k_proj.weight"
-        work = commit.transfers(layout)
-        return [t for t in work for _ in range(copies if t.piece.source.name == chosen else 1)]
+        work = [single for merged in commit.transfers(layout) for single in merged.split()]
+        return [t for t in work for _ in range(copies if t.pieces[0].source.name == chosen else 1)]
 
     monkeypatch.setattr(loaded_model, "transfers", transfers)
     with pytest.raises(LaunchError, match=rf"layers\.1\.qkv\.weight: rows 64 to 96 were {how}"):

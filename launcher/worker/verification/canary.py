@@ -34,19 +34,37 @@ class Canary:
         return self._runner.graphs
 
     def warm_up(self) -> None:
-        """Run the first layers to load their kernels. Later experts or windows may need more."""
-        for batch in self._eager_steps():
-            self._runner.model(batch, self._runner.caches[: self._depth])
+        """Load the kernels. Unless they have variants to compile, the first layers are enough."""
+        wide_steps = self._wide_steps()
+        for batch in (*wide_steps, *self._eager_steps()):
+            if wide_steps:
+                self._runner.warm_up(batch)
+            else:
+                self._runner.model(batch, self._runner.caches[: self._depth])
 
     def run(self) -> bool:
         """Run the prompt eagerly, and return True if the logits are finite."""
+        # The wide steps go first, so that the graphs read the keys and values of the plain one.
+        wide_outputs = [self._runner.run_eagerly(batch) for batch in self._wide_steps()]
         outputs = [self._runner.run_eagerly(batch) for batch in self._eager_steps()]
         decoded, tokens = outputs[-1], len(self._prompt)
         logits = self._runner.device.zeros((tokens, decoded.shape[1]), dtype_name(decoded))
         logits[: len(outputs[0])].copy_(outputs[0])
         logits[-len(decoded) :].copy_(decoded)
         self._logits = logits
-        return all(map(self._ops.is_finite, outputs))
+        if not all(map(self._ops.is_finite, outputs)):
+            return False
+        for output in wide_outputs:
+            last_copy = output[-len(outputs[0]) :]
+            if not (
+                self._ops.is_finite(output) and self._runner.device.agrees(last_copy, outputs[0])
+            ):
+                raise LaunchError(
+                    f"The canary failed: a step of {len(output)} tokens gives other logits than a "
+                    "smaller one. This is a bug in launch-server; please report it. "
+                    "--attention-backend torch_native avoids it."
+                )
+        return True
 
     def check_graph(self, size: int) -> None:
         """Decode the prompt's tokens through a graph, last first, and compare with `run`.
@@ -60,7 +78,7 @@ class Canary:
             start = max(stop - size, 0)
             logits = graphs.run(self._decode(range(start, stop)), size)
             is_finite = self._ops.is_finite(logits)
-            agrees = graphs.agrees(logits, expected[start:stop])
+            agrees = self._runner.device.agrees(logits, expected[start:stop])
             logits.fill_(nan)  # otherwise a graph that writes nothing could pass on these
             if not is_finite:
                 raise _failed(size, "logits that are not finite, as stale weights would")
@@ -80,6 +98,13 @@ class Canary:
         state = StateSlots(writes=((last - 1, CANARY_STATE),))
         prefill = Row(self._prompt[:last], 0, [CANARY_PAGE], state=state)
         return [build_forward_batch([prefill], self._runner.device), decode] if last else [decode]
+
+    def _wide_steps(self) -> list[ForwardBatch]:
+        """Build a step in each of the device's further row ranges, from copies of the prefill."""
+        device, tokens = self._runner.device, self._prompt[:-1]
+        row = Row(tokens, 0, [CANARY_PAGE])
+        copies = (rows // len(tokens) + 1 for rows in device.row_ranges)
+        return [build_forward_batch([row] * count, device) for count in copies]
 
     def _decode(self, positions: Iterable[int]) -> ForwardBatch:
         state = StateSlots(CANARY_STATE) if len(self._prompt) > 1 else StateSlots()

@@ -23,6 +23,6 @@ def scan(
 
 
 def _check(reader: Reader, dtypes: Mapping[str, str], transfer: Transfer) -> None:
-    values = reader.ops.empty(transfer.piece.shape, dtypes[transfer.parameter])
-    reader.fill(transfer.piece, values)
+    shape = (transfer.height, *transfer.pieces[0].shape[1:])
+    reader.read(transfer, values := reader.ops.empty(shape, dtypes[transfer.parameter]))
     check_finite(transfer, values, reader)

@@ -25,7 +25,7 @@ class ArrivingReader(Reader):
     """Makes a single pass, since the front may drop a range once every rank has read it.
 
     So the samples for the content check are read along the way, each after its transfer. They are
-    all that `fill` can return afterwards.
+    all that can be read afterwards.
     """
 
     def __init__(
@@ -39,9 +39,8 @@ class ArrivingReader(Reader):
         self._plain = Reader(self.files, ops)
         self._dtypes = {parameter.name: parameter.dtype for parameter in layout}
         self._index, self._count = RangeIndex(stream.ranges), len(stream.ranges)
-        self._samples: dict[Piece, Buffer] = {}
+        self._samples: dict[Piece, bytes] = {}
         self._ended = threading.Event()  # set when the pass has finished or failed
-        self._is_complete = False
         self._reader: int | None = None  # its index in the tracker; None if no range is dropped
         try:
             descriptor = os.open(stream.tracker_path, os.O_RDWR)
@@ -55,15 +54,15 @@ class ArrivingReader(Reader):
             os.close(descriptor)
 
     def fill(self, piece: Piece, out: Buffer) -> None:
-        if self._is_complete:
-            out.copy_(self._samples[piece])
-        else:
-            self._plain.fill(piece, out)
+        self._plain.fill(piece, out)
+
+    def read_ends(self, piece: Piece, dtype: str) -> bytes:
+        return self._samples[piece]
 
     def for_each(
         self, work: Work, items: list[Transfer], threads: int, on_wait: Callable[[], None]
     ) -> Generator[Transfer, None, None]:
-        needs = {transfer: self._ranges_of(transfer.piece) for transfer in items}
+        needs = {transfer: self._ranges_of(transfer) for transfer in items}
         futures = deque[Future[None]]()
         users = Counter(index for ranges in needs.values() for index in ranges)
         self._release([index for index in range(self._count) if not users[index]])
@@ -82,27 +81,27 @@ class ArrivingReader(Reader):
                 pool.shutdown(cancel_futures=True)
                 futures.clear()  # a failed future's traceback would keep the storage alive
         self._want(self._count)
-        self._is_complete = True
 
     def _run(self, work: Work, transfer: Transfer, ranges: set[int]) -> None:
         self._wait_for(ranges, self._raise_if_ended)
         with self.ops.inference_mode():
             work(transfer)
-            for _, _, piece in transfer.ends():
-                sample = self.ops.empty(piece.shape, self._dtypes[transfer.parameter])
-                self._plain.fill(piece, sample)
-                self._samples[piece] = sample
+            for piece in transfer.pieces:
+                self._samples[piece] = self._plain.read_ends(
+                    piece, self._dtypes[transfer.parameter]
+                )
 
     def _raise_if_ended(self) -> None:
         if self._ended.is_set():
             raise CancelledWorkError
 
-    def _ranges_of(self, piece: Piece) -> set[int]:
-        """Find the ranges that a piece reads. A quantized piece needs all of its tensors' rows."""
+    def _ranges_of(self, transfer: Transfer) -> set[int]:
+        """Find the ranges that a transfer reads. A quantized piece needs all its tensors' rows."""
         ranges: set[int] = set()
-        for source in (sources := piece.sources):
-            rows = piece.rows if len(sources) == 1 else (0, source.shape[0])
-            ranges.update(self._index.overlapping(source.file, source.byte_span(rows)))
+        for piece in transfer.pieces:
+            for source in (sources := piece.sources):
+                rows = piece.rows if len(sources) == 1 else (0, source.shape[0])
+                ranges.update(self._index.overlapping(source.file, source.byte_span(rows)))
         return ranges
 
     def _wait_for(self, ranges: set[int], poll: Callable[[], None]) -> None:

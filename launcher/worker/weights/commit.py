@@ -1,58 +1,83 @@
 """Splits a rank's parameters into transfers, which commit and scan run on threads."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from math import prod
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from server.core.buffer import ITEMSIZE, BufferOps
 from server.core.device import TRANSFER_BYTES
-from server.layers.parameters import Parameter, Piece
+from server.layers.parameters import Parameter, Piece, Span
 
 OnProgress = Callable[[int, int], None]  # takes the bytes done and the total
 _SAMPLE_ELEMENTS = 2048
 
 
 class Transfer(NamedTuple):
-    """A piece small enough for one buffer, and the rows of a parameter that it fills."""
+    """Pieces that together fit one buffer, and fill consecutive rows of a parameter."""
 
     parameter: str
     row: int
-    piece: Piece
+    pieces: tuple[Piece, ...]
 
     @property
     def height(self) -> int:
-        return self.piece.rows[1] - self.piece.rows[0]
+        return sum(piece.height for piece in self.pieces)
 
-    def part(self, start: int, count: int) -> "Transfer":
-        first = self.piece.rows[0] + start
-        spans = ((first, min(first + count, self.piece.rows[1])), *self.piece.spans[1:])
-        return Transfer(self.parameter, self.row + start, replace(self.piece, spans=spans))
+    @property
+    def nbytes(self) -> int:
+        """The size in the files."""
+        return sum(piece.nbytes for piece in self.pieces)
 
-    def ends(self) -> list["Transfer"]:
-        """Return the first and the last few rows, which the content check compares."""
-        rows = self.piece.interleaved or max(1, _SAMPLE_ELEMENTS // prod(self.piece.shape[1:]))
-        return [self.part(start, rows) for start in {0, max(0, self.height - rows)}]
+    def split(self) -> Iterator["Transfer"]:
+        """Yield a transfer for each piece."""
+        row = self.row
+        for piece in self.pieces:
+            yield Transfer(self.parameter, row, (piece,))
+            row += piece.height
 
 
 Work = Callable[[Transfer], None]
 
 
-def transfers(layout: Iterable[Parameter]) -> Iterator[Transfer]:
+def ends_of(piece: Piece) -> tuple[Span, ...]:
+    """Return a piece's first and last few rows, which the content check compares."""
+    height = piece.height
+    rows = piece.interleaved or max(1, _SAMPLE_ELEMENTS // prod(piece.shape[1:]))
+    return ((0, height),) if height <= 2 * rows else ((0, rows), (height - rows, height))
+
+
+def transfers(layout: Iterable[Parameter], mapped: Container[str] = ()) -> Iterator[Transfer]:
+    """Cut large pieces, and merge small neighbours, such as a layer's experts.
+
+    The pieces of a parameter in `mapped` are separate blocks in memory, so they are not merged.
+    """
     for parameter in layout:
-        row = 0
-        for piece in parameter.pieces:
-            whole, source = Transfer(parameter.name, row, piece), piece.source
-            # Scaling goes through float32.
-            itemsize = 4 if piece.scale else max(ITEMSIZE[source.dtype], ITEMSIZE[parameter.dtype])
-            unit = piece.interleaved or 1  # a head is reordered as a whole
-            width = prod((piece if piece.int4 else source).shape[1:])
-            step = max(1, TRANSFER_BYTES // (width * itemsize * unit)) * unit
-            for start in range(0, whole.height, step):
-                yield whole.part(start, step)
-            row += whole.height
+        name, row, room = parameter.name, 0, 0
+        pieces: list[Piece] = []
+        for piece, nbytes in _cut_pieces(parameter):
+            if pieces and (
+                nbytes > room or name in mapped or piece.source.file != pieces[0].source.file
+            ):
+                yield (transfer := Transfer(name, row, tuple(pieces)))
+                row, pieces = row + transfer.height, []
+            room = (room if pieces else TRANSFER_BYTES) - nbytes
+            pieces.append(piece)
+        yield Transfer(name, row, tuple(pieces))
+
+
+def _cut_pieces(parameter: Parameter) -> Iterator[tuple[Piece, int]]:
+    """Yield pieces that each fit one buffer, with the bytes that it takes to convert them."""
+    for piece in parameter.pieces:
+        source, height = piece.source, piece.height
+        # Scaling goes through float32.
+        itemsize = 4 if piece.scale else max(ITEMSIZE[source.dtype], ITEMSIZE[parameter.dtype])
+        unit = piece.interleaved or 1  # a head is reordered as a whole
+        row_bytes = prod((piece if piece.int4 else source).shape[1:]) * itemsize
+        step = max(1, TRANSFER_BYTES // (row_bytes * unit)) * unit
+        for start in range(0, height, step):
+            stop = min(start + step, height)
+            yield piece if step >= height else piece.part((start, stop)), (stop - start) * row_bytes
 
 
 def commit_pool(threads: int, ops: BufferOps) -> ThreadPoolExecutor:

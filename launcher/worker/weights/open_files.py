@@ -30,6 +30,11 @@ class OpenFiles:
         for descriptor in self.descriptors:
             os.close(descriptor)
 
+    def read(self, file: int, span: tuple[int, int]) -> bytearray:
+        content = bytearray(span[1] - span[0])
+        self.read_into(file, span[0], memoryview(content))
+        return content
+
     def read_into(self, file: int, offset: int, buffer: memoryview) -> None:
         while buffer:
             if not (count := os.preadv(self.descriptors[file], [buffer], offset)):

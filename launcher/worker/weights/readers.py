@@ -3,13 +3,13 @@
 import mmap
 import threading
 from collections.abc import Callable, Generator, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from launcher.checkpoint.plan import LoadPlan
-from launcher.worker.weights.commit import OnProgress, Transfer, Work, commit_pool
+from launcher.worker.weights.commit import OnProgress, Transfer, Work, commit_pool, ends_of
 from launcher.worker.weights.open_files import OpenFiles
-from server.core.buffer import ITEMSIZE, Buffer, BufferOps, dtype_name, memory_of, row_major
+from server.core.buffer import ITEMSIZE, Buffer, BufferOps, Shape, dtype_name, memory_of, row_major
 from server.errors import LaunchError
 from server.layers.parameters import OrderedIndices, Parameter, Piece, Source, Span
 
@@ -17,15 +17,20 @@ from server.layers.parameters import OrderedIndices, Parameter, Piece, Source, S
 def is_verbatim(piece: Piece, dtype: str) -> bool:
     """Return True if the piece is one range of the file's bytes that needs no conversion."""
     source = piece.source
-    steps = zip(source.shape, source.stride, row_major(source.shape), strict=True)
     return (
         source.file >= 0
         and source.dtype == dtype
-        and piece.shape[1:] == source.shape[1:]
-        and all(size == 1 or step == packed for size, step, packed in steps)
         and piece.scale is None
         and not piece.interleaved
+        and _has_whole_rows(source.shape, source.stride, piece.spans[1:])
     )
+
+
+@lru_cache(256)
+def _has_whole_rows(shape: Shape, stride: Shape, inner_spans: tuple[Span, ...]) -> bool:
+    steps = zip(shape, stride, row_major(shape), strict=True)
+    is_contiguous = all(size == 1 or step == packed for size, step, packed in steps)
+    return is_contiguous and inner_spans == tuple((0, size) for size in shape[1:])
 
 
 class Reader:
@@ -38,14 +43,15 @@ class Reader:
         self, work: Work, items: list[Transfer], threads: int, report: OnProgress
     ) -> list[Transfer]:
         """Run `work` on each transfer while reporting progress, and return those that finished."""
-        finished, done, total = [], 0, sum(transfer.piece.nbytes for transfer in items)
+        finished, done = [], 0
+        total = sum(transfer.nbytes for transfer in items)
 
         def report_now() -> None:
             report(done, total)
 
         for transfer in self.for_each(work, items, threads, report_now):
             finished.append(transfer)
-            done += transfer.piece.nbytes
+            done += transfer.nbytes
             report_now()
         return finished
 
@@ -70,6 +76,12 @@ class Reader:
             work(transfer)
         return transfer
 
+    def read(self, transfer: Transfer, out: Buffer) -> None:
+        """Write a transfer's pieces into a contiguous host buffer."""
+        row = 0
+        for piece in transfer.pieces:
+            self.fill(piece, out[row : (row := row + piece.height)])
+
     def fill(self, piece: Piece, out: Buffer) -> None:
         """Write the piece, cast, scaled and reordered as planned, into a contiguous host buffer."""
         try:
@@ -77,15 +89,31 @@ class Reader:
                 self._check_order(piece.ordered)
             self._fill(piece, out)
         except (OSError, ValueError) as error:
-            self.files.check_unchanged()  # the likeliest cause, and the better message
-            path = self.files.files[piece.source.file].path
-            raise LaunchError(f"Cannot read {piece.source.name} from {path}: {error}") from error
+            raise self._unreadable(piece.source, error) from error
+
+    def read_ends(self, piece: Piece, dtype: str) -> bytes:
+        """Return the bytes that the rows in `ends_of(piece)` should have in memory."""
+        if piece.ordered or not is_verbatim(piece, dtype):
+            parts = [piece.part(rows) for rows in ends_of(piece)]
+            buffers = [self.ops.empty(part.shape, dtype) for part in parts]
+            for part, buffer in zip(parts, buffers, strict=True):
+                self.fill(part, buffer)
+            return self.ops.join_bytes(buffers)
+        source, first = piece.source, piece.rows[0]
+        spans = [source.byte_span((first + start, first + stop)) for start, stop in ends_of(piece)]
+        try:
+            return b"".join([self.files.read(source.file, span) for span in spans])
+        except OSError as error:
+            raise self._unreadable(source, error) from error
+
+    def _unreadable(self, source: Source, error: Exception) -> LaunchError:
+        self.files.check_unchanged()  # the likeliest cause, and the better message
+        path = self.files.files[source.file].path
+        return LaunchError(f"Cannot read {source.name} from {path}: {error}")
 
     def _check_order(self, indices: OrderedIndices) -> None:
-        source, (start, stop) = indices.source, indices.byte_span
-        content = bytearray(stop - start)
-        self.files.read_into(source.file, start, memoryview(content))
-        if not indices.accepts(bytes(content)):
+        source = indices.source
+        if not indices.accepts(bytes(self.files.read(source.file, indices.byte_span))):
             self.files.check_unchanged()
             raise LaunchError(
                 f"{source.name} in {self.files.files[source.file].path} is not in order, but the "
@@ -157,7 +185,7 @@ class FastSafetensorsReader(Reader):
     def _batches(self, work: list[Transfer]) -> list[list[Transfer]]:
         by_file: list[list[Transfer]] = [[] for _ in self.files.files]
         for transfer in work:
-            by_file[transfer.piece.source.file].append(transfer)
+            by_file[transfer.pieces[0].source.file].append(transfer)
         return by_file
 
     def _bytes(self, source: Source, rows: Span) -> memoryview:

@@ -34,6 +34,9 @@ class DraftRunner(BaseRunner):
         """Return hidden states. Few rows need the head, which is most of an MTP layer's work."""
         return self.model(batch, self.caches)
 
+    def warm_up(self, batch: ForwardBatch) -> None:
+        self._sampler.argmax(self.model.logits(self.run_eagerly(batch)))
+
     def launch(self, batch: SchedulerOutput) -> StepOutputs:
         """Run a step whose outputs have only the rows that sample."""
         rows, device, arrays = batch.rows, self.device, HostArrays()

@@ -73,6 +73,9 @@ class CpuDevice(Device):
     def zeros(self, shape: Shape, dtype: str) -> Buffer:
         return memory.zeros(self.ops, shape, dtype)
 
+    def agrees(self, logits: Buffer, expected: Buffer) -> bool:
+        return self.ops.to_bytes(logits) == self.ops.to_bytes(expected)
+
     def kv_budget(self, request: KVBudgetRequest) -> KVBudget:
         return memory.kv_budget(request)
 

@@ -10,7 +10,7 @@ from math import prod
 from server.core.buffer import ITEMSIZE, Buffer
 from server.core.kernels import Graph
 from server.errors import LaunchError
-from server.platforms.cpu.buffer import HostBuffer, address_of, to_bytes
+from server.platforms.cpu.buffer import HostBuffer, address_of
 from server.platforms.cpu.library import Library
 from server.platforms.cpu.scratch import ScratchPool
 
@@ -96,9 +96,6 @@ class Stream:
         finally:
             self._recording = None
         return Graph(partial(self._replay, recording, output), frozenset(recording.addresses))
-
-    def agrees(self, logits: Buffer, expected: Buffer) -> bool:
-        return to_bytes(logits) == to_bytes(expected)
 
     def _replay(self, recording: "_Recording", output: Buffer, rows: int) -> Buffer:
         for segment in recording.segments:

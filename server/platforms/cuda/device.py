@@ -1,7 +1,8 @@
 """CUDA's implementation of `Device`."""
 
+import time
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 from weakref import WeakSet
@@ -14,8 +15,9 @@ from server.core.config import PAGE_SIZE
 from server.core.device import KVBudget, KVBudgetRequest, ReadBack, WeightUploader
 from server.core.kernels import Kernels, Recorder
 from server.core.sampler import Sampler, SamplerLimits
-from server.platforms.cuda import internals, requirements
+from server.platforms.cuda import internals, launch, requirements
 from server.platforms.cuda.graphs import CudaRecorder
+from server.platforms.cuda.kernels import ROW_RANGES
 from server.platforms.cuda.uploader import PinnedRing
 from server.platforms.device import DeviceOptions, import_optional
 from server.platforms.torch_ops.buffers import torch_dtype
@@ -30,15 +32,12 @@ _RUNTIME_BYTES = 1 << 30  # graphs, loaded kernels and cuBLAS's workspaces
 def open_device(options: DeviceOptions) -> TorchBackedDevice:
     gpu = torch.device("cuda", options.base_gpu_id + options.local_rank)
     requirements.check_gpus(options, gpu)
-    if options.attention_backend != "triton":
+    if options.attention_backend == "triton":
+        requirements.check_triton()
+    else:
         # From Hopper on SDPA prefers cuDNN, which builds a plan for each new length of history.
         torch.backends.cuda.enable_cudnn_sdp(False)
-        return CudaDevice(options, gpu, TorchKernels())
-    requirements.check_triton()
-    from server.platforms.cuda import triton_kernels
-
-    capability = torch.cuda.get_device_capability(gpu)
-    return CudaDevice(options, gpu, triton_kernels.TritonKernels(capability))
+    return CudaDevice(options, gpu, torch.cuda.get_device_capability(gpu))
 
 
 class _PinnedReadBack(TorchReadBack):
@@ -59,10 +58,16 @@ class CudaDevice(TorchBackedDevice):
     shares_cores = False
     is_asynchronous = True
 
-    def __init__(self, options: DeviceOptions, gpu: torch.device, kernels: Kernels[Tensor]) -> None:
+    def __init__(
+        self, options: DeviceOptions, gpu: torch.device, capability: tuple[int, int]
+    ) -> None:
         super().__init__(options, gpu)
-        self._kernels = kernels
+        self.capability = capability
         self._triton = options.attention_backend == "triton"
+        self._kernels: Kernels[Tensor] = TorchKernels()
+        if self._triton:
+            self._kernels = import_optional("triton_kernels")(capability)
+            self.row_ranges = ROW_RANGES
         self._dequantizes = options.dequantize
         # Reused, because torch cycles through 32 streams and would in time give out one twice.
         self._capture_streams: list[torch.cuda.Stream] = []
@@ -88,7 +93,7 @@ class CudaDevice(TorchBackedDevice):
     def _fp8_kernels(self) -> Any:
         """Shared by all of the rank's models, since it caches the shapes that it has probed."""
         fp8 = import_optional("cuda_fp8")
-        if torch.cuda.get_device_capability(self.torch_device) < fp8.MIN_CAPABILITY:
+        if self.capability < fp8.MIN_CAPABILITY:
             return None
         if not self._triton:
             return fp8.Fp8Kernels(self.torch_device, fp8.quantize_in_torch)
@@ -104,6 +109,19 @@ class CudaDevice(TorchBackedDevice):
         recorder = CudaRecorder(next(free))
         self._recorders.add(recorder)
         return recorder
+
+    def load_kernels(self, warm_up: Callable[[], None]) -> list[str]:
+        if not self._triton:
+            return super().load_kernels(warm_up)
+        with launch.collect_variants() as variants:
+            warm_up()
+        began = time.monotonic()
+        if not (compiled := launch.load_variants(variants)):
+            return []
+        seconds = time.monotonic() - began
+        return [
+            f"Compiled {compiled} kernels in {seconds:.1f} s. --warm-cache does that in advance."
+        ]
 
     def zeros(self, shape: Shape, dtype: str) -> Tensor:
         return torch.zeros(shape, dtype=torch_dtype(dtype), device=self.torch_device)
@@ -124,11 +142,12 @@ class CudaDevice(TorchBackedDevice):
     def kv_budget(self, request: KVBudgetRequest) -> KVBudget:
         free, total = self._memory
         fraction = request.mem_fraction_static or _DEFAULT_FRACTION
-        budget, flag = free - (1 - fraction) * total - request.weights, "--mem-fraction-static"
+        dynamic = request.working + _RUNTIME_BYTES
+        allowed, flag = free - max((1 - fraction) * total, dynamic), "--mem-fraction-static"
         if utilization := request.gpu_memory_utilization:
             # This is a share of the total, so other programs' memory does not count against it.
-            allowed, flag = min(free, utilization * total), "--gpu-memory-utilization"
-            budget = allowed - request.weights - request.working - _RUNTIME_BYTES
+            allowed, flag = min(free, utilization * total) - dynamic, "--gpu-memory-utilization"
+        budget = allowed - request.weights
         return KVBudget(free, budget, f"Raise {flag} or --tp-size, or use --cpu-offload-gb.")
 
     @cached_property

@@ -1,7 +1,7 @@
 """CUDA's `Recorder`, which captures decode steps as CUDA graphs."""
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from server.core.kernels import Graph
+
+_METADATA = (int, torch.dtype, torch.Size)
 
 
 class CudaRecorder:
@@ -21,7 +23,6 @@ class CudaRecorder:
 
     pads = True
     is_exact = False  # NCCL and cuBLAS may sum in another order; see docs/internals/gpu.md
-    tolerance = 0.5  # the noise allowed in a graph's logits, relative to their spread
 
     def __init__(self, stream: torch.cuda.Stream) -> None:
         """No other live recorder may use `stream`."""
@@ -34,8 +35,7 @@ class CudaRecorder:
         graph = torch.cuda.CUDAGraph()
         self.stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self.stream):
-            with AddressTracer() as tracer:
-                result = step()  # compiles kernels, and creates this stream's cuBLAS workspace
+            result = step()  # cuBLAS and NCCL set themselves up for this stream and this size
             if (kind := (result.shape[1], result.dtype)) not in self._outputs:
                 self._outputs[kind] = result.new_empty(result.shape)
             output = self._outputs[kind][: len(result)]
@@ -44,16 +44,15 @@ class CudaRecorder:
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             gc.disable()  # freeing an old graph now would invalidate this one
             try:
-                output.copy_(step())
+                with AddressTracer() as tracer:
+                    result = step()
+                output.copy_(result)
+                del result
             finally:
                 gc.enable()
                 graph.capture_end()
 
         return Graph(partial(_replay, graph, output), frozenset(tracer.addresses))
-
-    def agrees(self, logits: Tensor, expected: Tensor) -> bool:
-        """Accept any one close row: noise moves a few rows far, but a fault moves them all."""
-        return bool(((logits - expected).std(1) <= self.tolerance * expected.std(1)).any())
 
 
 def _replay(graph: "torch.cuda.CUDAGraph", output: Tensor, rows: int) -> Tensor:
@@ -64,8 +63,8 @@ def _replay(graph: "torch.cuda.CUDAGraph", output: Tensor, rows: int) -> Tensor:
 class AddressTracer(TorchFunctionMode):
     """Collects the address of each tensor that a step uses and did not create.
 
-    CUDA cannot report what a graph refers to. Triton's launches are traced too, because they call
-    `data_ptr` on each argument.
+    CUDA cannot report what a graph refers to, so this watches the capture itself. Our own kernels
+    are traced too, because a launch calls `data_ptr` on each argument.
     """
 
     def __init__(self) -> None:
@@ -74,19 +73,23 @@ class AddressTracer(TorchFunctionMode):
         self._is_temporary: dict[int, bool] = {}  # by the address of a storage
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for tensor in _tensors((args, kwargs)):
+        result = func(*args, **kwargs) if kwargs else func(*args)
+        # Most calls ask for a shape or a dtype, and give a graph no address.
+        if isinstance(result, _METADATA) and func is not Tensor.data_ptr:
+            return result
+        for tensor in _tensors((*args, *kwargs.values()) if kwargs else args):
             if not self._is_temporary.setdefault(tensor.untyped_storage().data_ptr(), False):
                 self.addresses.add(tensor.data_ptr())
-        result = func(*args, **kwargs or {})
-        for tensor in _tensors(result):
+        for tensor in _tensors((result,)):
             self._is_temporary.setdefault(tensor.untyped_storage().data_ptr(), True)
         return result
 
 
-def _tensors(value: object) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        if value.numel():
-            yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _tensors(item)
+def _tensors(values: Iterable[object]) -> list[Tensor]:
+    tensors = []
+    for value in values:
+        if isinstance(value, list | tuple):
+            tensors += _tensors(value)
+        elif isinstance(value, Tensor) and value.numel():
+            tensors.append(value)
+    return tensors

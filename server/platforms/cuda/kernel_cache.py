@@ -13,8 +13,6 @@ from pathlib import Path
 
 from msgspec import Struct, msgpack
 
-from server.platforms.cuda import CACHE_VARIABLE
-
 _FORMAT = "kernels-v1"
 _DIGEST_BYTES = sha256().digest_size
 
@@ -27,12 +25,12 @@ class Binary(Struct, frozen=True):
 
 
 class KernelCache:
-    """Writes to the rank's cache folder. Reads from there, and then from the installation's."""
+    """Writes to `folder`. Reads from there, and then from the installation's."""
 
-    def __init__(self, arch: int) -> None:
-        own = [Path(folder)] if (folder := os.environ.get(CACHE_VARIABLE)) else []
+    def __init__(self, folder: str | None, arch: int) -> None:
+        self.arch, own = arch, [Path(folder)] if folder else []
         installed = Path(sys.prefix, "share/launch-server/triton")  # an image has presets' there
-        self._readable = [folder / _FORMAT / f"sm{arch}" for folder in (*own, installed)]
+        self._readable = [root / _FORMAT / f"sm{arch}" for root in (*own, installed)]
         self._writable = self._readable[0] if own else None
 
     def get(self, key: str) -> Binary | None:

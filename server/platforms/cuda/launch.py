@@ -5,11 +5,10 @@ is launched with. A start finds a model's variants by running its warm-up inside
 and then loads them all at once. `--cuda-arch` does the same on `meta` tensors.
 """
 
-import logging
+import os
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from hashlib import sha256
 from inspect import getfile
@@ -19,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from server.platforms.cuda import driver, internals
+from server.platforms.cuda import CACHE_VARIABLE, driver, internals
 from server.platforms.cuda.kernel_cache import Binary, KernelCache
 from server.platforms.device import import_optional
 
@@ -38,8 +37,6 @@ _TRITON_TYPES: dict[object, str] = {
     torch.int32: "*i32",
     torch.int64: "*i64",
 }
-
-logger = logging.getLogger(__name__)
 
 
 class Variant(NamedTuple):
@@ -131,28 +128,24 @@ def collect_variants() -> Iterator[dict[Variant, None]]:
         _thread.collected = before
 
 
-def load_variants(variants: Iterable[Variant]) -> None:
-    """Load the variants onto the current GPU, and compile those that the cache does not have."""
+def load_variants(variants: Iterable[Variant]) -> int:
+    """Load the variants onto the current GPU. Return how many of them had to be compiled."""
     major, minor = torch.cuda.get_device_capability()
-    wanted = [variant for variant in variants if variant not in _loaded]
-    for variant, binary in zip(wanted, find_binaries(wanted, 10 * major + minor), strict=True):
+    kernel_cache = KernelCache(os.environ.get(CACHE_VARIABLE), 10 * major + minor)
+    binaries = {v: kernel_cache.get(v.cache_key) for v in variants if v not in _loaded}
+    compiled = compile_missing(
+        [v for v, binary in binaries.items() if not binary], kernel_cache.arch
+    )
+    for variant, binary in binaries.items():
         types = [kind for kind in variant.types if kind != "constexpr"]
-        _loaded[variant] = driver.Function(binary, types)
+        _loaded[variant] = driver.Function(binary or compiled[variant], types)
+    with suppress(OSError):  # The front has warned of a cache that is not writable.
+        for variant, binary in compiled.items():
+            kernel_cache.put(variant.cache_key, binary)
+    return len(compiled)
 
 
-def find_binaries(
-    variants: Sequence[Variant], arch: int, *, must_save: bool = False
-) -> list[Binary]:
-    """Read each variant's binary from the cache, or else compile it and save it there."""
-    kernel_cache, began = KernelCache(arch), time.monotonic()
-    found = {v: binary for v in variants if (binary := kernel_cache.get(v.cache_key))}
-    if missing := [variant for variant in variants if variant not in found]:
-        found.update(zip(missing, import_optional("cuda_compiler")(missing, arch), strict=True))
-        logger.info("Compiled %d kernels in %.1f s", len(missing), time.monotonic() - began)
-        try:
-            for variant in missing:
-                kernel_cache.put(variant.cache_key, found[variant])
-        except OSError:  # The front has warned of a cache that is not writable.
-            if must_save:
-                raise
-    return [found[variant] for variant in variants]
+def compile_missing(variants: Sequence[Variant], arch: int) -> dict[Variant, Binary]:
+    """Compile the variants. If there are none, the compiler is not even imported."""
+    binaries = import_optional("cuda_compiler")(variants, arch) if variants else []
+    return dict(zip(variants, binaries, strict=True))

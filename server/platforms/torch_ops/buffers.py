@@ -1,6 +1,7 @@
 """`BufferOps` for `torch.Tensor`, and a tensor view of any other buffer in host memory."""
 
 import ctypes
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
 import torch
@@ -51,6 +52,9 @@ class TorchOps(BufferOps[Tensor]):
     def to_bytes(self, buffer: Tensor) -> bytes:
         host = buffer.cpu().contiguous()
         return ctypes.string_at(host.data_ptr(), host.nbytes)
+
+    def join_bytes(self, buffers: Sequence[Tensor]) -> bytes:
+        return self.to_bytes(torch.cat(tuple(buffers)))  # one read back
 
     def inference_mode(self) -> AbstractContextManager[object]:
         return torch.inference_mode()

@@ -66,9 +66,10 @@ def test_two_ranks_read_through_a_window_smaller_than_a_range(run, bucket, folde
         reader = ArrivingReader(plan.files, run.downloader.plan, layout, OPS)
 
         def compare(transfer):
-            ours, theirs = (OPS.empty(transfer.piece.shape, "float32") for _ in range(2))
-            reader.fill(transfer.piece, ours)
-            local.fill(transfer.piece, theirs)
+            shape = (transfer.height, *transfer.pieces[0].shape[1:])
+            ours, theirs = (OPS.empty(shape, "float32") for _ in range(2))
+            reader.read(transfer, ours)
+            local.read(transfer, theirs)
             assert OPS.to_bytes(ours) == OPS.to_bytes(theirs)
             held.append(run.held())
 
