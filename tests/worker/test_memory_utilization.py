@@ -5,7 +5,7 @@ import torch
 
 from launcher.ipc.messages import NodeConfig
 from launcher.worker.footprint import measure
-from launcher.worker.kv_pool import size_pool
+from launcher.worker.kv_pool import size_pool, working_bytes
 from server.errors import LaunchError
 from server.platforms.device import DeviceOptions, open_device
 from tests.support import engine
@@ -68,3 +68,15 @@ def test_only_the_ranks_on_a_node_share_its_memory(tiny_folder):
         return measure(plan, config, engine.cpu(), 1, None)[1].capacity
 
     assert capacity(**two_nodes()) == capacity() > capacity(tp_size=2)
+
+
+def test_the_default_budget_leaves_room_for_the_longest_step(tiny_folder, simulator, monkeypatch):
+    plan = engine.plan_for(tiny_folder, json_model_override_args={"max_position_embeddings": 2**26})
+    config = engine.replace(engine.CONFIG, disable_chunked_prefill=True)
+    with monkeypatch.context() as monkeypatch:
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (24 * GIB, 24 * GIB))
+        tokens = size_pool(
+            plan, config, 2 * GIB, open_device("cuda", DeviceOptions("torch_native"))
+        )
+    pool = tokens * plan.spec().kv_bytes_per_token(plan.dtype)
+    assert 20 * GIB < pool + working_bytes(plan, config, tokens) < 21 * GIB

@@ -142,7 +142,7 @@ class CudaDevice(TorchBackedDevice):
     def kv_budget(self, request: KVBudgetRequest) -> KVBudget:
         free, total = self._memory
         fraction = request.mem_fraction_static or _DEFAULT_FRACTION
-        dynamic = request.working + _RUNTIME_BYTES
+        dynamic = request.working + min(_RUNTIME_BYTES, total // 16)
         allowed, flag = free - max((1 - fraction) * total, dynamic), "--mem-fraction-static"
         if utilization := request.gpu_memory_utilization:
             # This is a share of the total, so other programs' memory does not count against it.
