@@ -9,14 +9,13 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from hashlib import sha256
 from inspect import getfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import triton
 
 from server.platforms.cuda import CACHE_VARIABLE, driver, internals
 from server.platforms.cuda.kernel_cache import Binary, KernelCache
@@ -51,17 +50,16 @@ class Variant(NamedTuple):
 
     @property
     def cache_key(self) -> str:
-        """Hash all that the binary depends on. Triton's version stands for its 400 MB library."""
-        function = self.kernel.function
-        sources = _hash_sources(Path(getfile(function)).parent)
-        facts = triton.__version__, sources, self.types, self.aligned, sorted(self.constants)
-        return f"{function.__name__}-{sha256(repr(facts).encode()).hexdigest()[:32]}"
+        """Hash all that the binary depends on."""
+        facts = self.kernel.source_hash, self.types, self.aligned, sorted(self.constants)
+        return f"{self.kernel.function.__name__}-{sha256(repr(facts).encode()).hexdigest()[:32]}"
 
 
 @cache
 def _hash_sources(folder: Path) -> str:
     """Hash every module beside a kernel's, since it may call functions in any of them."""
-    return sha256(b"".join(map(Path.read_bytes, sorted(folder.glob("*.py"))))).hexdigest()
+    paths = [*sorted(folder.glob("*.py")), Path(__file__).with_name("compiler.py")]
+    return sha256(b"".join(map(Path.read_bytes, paths))).hexdigest()
 
 
 class _ThreadState(threading.local):
@@ -79,6 +77,18 @@ class Kernel:
         self.function, code = function, function.__code__
         self.parameters = code.co_varnames[: code.co_argcount]
         self._unspecialized = {self.parameters.index(name) for name in do_not_specialize}
+
+    @cached_property
+    def source_hash(self) -> str:
+        """Hash the code and its compiler. Triton's version stands for its 400 MB library."""
+        import triton  # The torch_native backend imports this module, but needs no Triton.
+
+        names = self.function.__globals__.items()  # these may take their values from other folders
+        constants = [
+            (name, value) for name, value in names if type(value) is triton.language.constexpr
+        ]
+        sources = _hash_sources(Path(getfile(self.function)).parent)
+        return f"{triton.__version__} {sources} {constants}"
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
         return partial(self.launch, grid)

@@ -57,10 +57,14 @@ class TritonAttention:
         heads: int,
         capability: tuple[int, int],
     ) -> None:
-        self._batch, self._heads, self._capability = batch, heads, capability
+        self._heads, self._capability = heads, capability
         self._cos, self._sin = rope_cos_sin(rope, batch.positions)
-        if batch.chunks:
-            self._max_query_len = max(chunk.num_tokens for chunk in batch.chunks)
+        self._slot_mapping, self._chunk_starts = batch.slot_mapping, batch.chunk_starts
+        # Every layer needs these views, and an eager step is bound by the host's time.
+        self._num_decodes = decodes = batch.num_decodes
+        self._decodes = batch.page_table[:decodes], batch.seq_lens[:decodes]
+        self._chunks = batch.page_table[decodes:], batch.seq_lens[decodes:]
+        self._max_query_len = max((chunk.num_tokens for chunk in batch.chunks), default=0)
 
     def __call__(
         self,
@@ -70,15 +74,14 @@ class TritonAttention:
         k_norm: Norm[Tensor] | None,
         window: int = 0,
     ) -> Tensor:
-        batch, heads = self._batch, self._heads
-        qkv = qkv.view(len(qkv), -1, cache.shape[2])
+        heads, tokens, head_dim = self._heads, qkv.shape[0], cache.shape[2]
+        qkv, out = qkv.view(tokens, -1, head_dim), qkv.new_empty((tokens, heads * head_dim))
         norms = (q_norm.weight, *k_norm) if q_norm and k_norm else (None, None, 0, 0)
-        fused.rope_and_store(qkv, self._cos, self._sin, cache, batch.slot_mapping, heads, *norms)
-        q, table, seq_lens = qkv[:, :heads], batch.page_table, batch.seq_lens
-        parts = []
-        if n := batch.num_decodes:
-            parts.append(decode_attention(q[:n], cache, table[:n], seq_lens[:n], PAGE_SIZE, window))
-        if (starts := batch.chunk_starts) is not None:
-            chunks = q[n:], cache, table[n:], seq_lens[n:], starts, self._max_query_len
-            parts.append(prefill_attention(*chunks, PAGE_SIZE, self._capability, window))
-        return (parts[0] if len(parts) == 1 else torch.cat(parts)).flatten(1)
+        fused.rope_and_store(qkv, self._cos, self._sin, cache, self._slot_mapping, heads, *norms)
+        q = qkv[:, :heads]
+        if decodes := self._num_decodes:
+            decode_attention(q, cache, *self._decodes, PAGE_SIZE, window, out)
+        if self._chunk_starts is not None:
+            chunks = q[decodes:], cache, *self._chunks, self._chunk_starts, self._max_query_len
+            prefill_attention(*chunks, PAGE_SIZE, self._capability, window, out[decodes:])
+        return out

@@ -19,17 +19,17 @@ def _attend(a, q, sequence):
 
 @stands_in("partial_ptr", "lse_ptr")
 def _decode_kernel(a):
-    for sequence, q in enumerate(a.q_ptr):
+    for sequence, q in enumerate(a.q_ptr[: len(a.seq_lens_ptr)]):
         a.partial_ptr[sequence, :, 0] = _attend(a, q[None], sequence)[0]  # all in the first split
 
 
 @stands_in("out_ptr")
 def _merge_kernel(a):
-    a.out_ptr.copy_(a.partial_ptr[:, :, 0])
+    a.out_ptr.flatten(1)[: len(a.partial_ptr)] = a.partial_ptr[:, :, 0].flatten(1)
 
 
 @stands_in("out_ptr")
 def _prefill_kernel(a):
     for sequence in range(len(a.seq_lens_ptr)):
         rows = slice(*a.starts_ptr[sequence : sequence + 2].tolist())
-        a.out_ptr[rows] = _attend(a, a.q_ptr[rows], sequence)
+        a.out_ptr.flatten(1)[rows] = _attend(a, a.q_ptr[rows], sequence).flatten(1)

@@ -54,20 +54,29 @@ LARGE_PREFILL_TILES = PREFILL_TILES | {"wide": PrefillTiles(rows=64, keys=32, wa
 
 
 def decode_attention(
-    q: Tensor, cache: Tensor, page_table: Tensor, seq_lens: Tensor, page_size: int, window: int = 0
+    q: Tensor,
+    cache: Tensor,
+    page_table: Tensor,
+    seq_lens: Tensor,
+    page_size: int,
+    window: int = 0,
+    out: Tensor | None = None,
 ) -> Tensor:
-    """Attend with one query per sequence, [B, H, D]. Flash-Decoding: split the KV, then merge."""
-    batch, heads, head_dim = q.shape
+    """Attend with one query per sequence. Flash-Decoding: split the KV, then merge.
+
+    `q` is [T, H, D], and so is the result. The sequences have the first rows of both.
+    """
+    (_, heads, head_dim), (batch, pages) = q.shape, page_table.shape
     kv_heads = cache.shape[1] // 2
     tiles, dims = DECODE_TILES[_head_kind(q)], max(next_power_of_2(head_dim), _MIN_DOT)
     head_tiles = cdiv(heads // kv_heads, _MIN_DOT)
     splits = max(tiles.programs // (batch * kv_heads * head_tiles), _MIN_SPLITS)
-    longest = min(page_table.shape[1] * page_size, window or math.inf)
+    longest = min(pages * page_size, window or math.inf)
     splits = min(splits, _MAX_SPLITS, math.ceil(longest / tiles.keys))
 
     partial = q.new_empty((batch, heads, splits, head_dim), dtype=torch.float32)
     lse = q.new_empty((batch, heads, splits), dtype=torch.float32)
-    out = q.new_empty(q.shape)
+    out = q.new_empty(q.shape) if out is None else out
     _decode_kernel[splits, kv_heads * head_tiles, batch](
         q, cache, page_table, seq_lens, partial, lse, q.stride(0), page_table.stride(0),
         SCALE=_scale(head_dim), GROUP=heads // kv_heads, KV_HEADS=kv_heads, HEAD_DIM=head_dim,
@@ -92,6 +101,7 @@ def prefill_attention(
     page_size: int,
     capability: tuple[int, int],
     window: int = 0,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Attend with the last tokens of each sequence, whose keys and values are already cached.
 
@@ -102,8 +112,8 @@ def prefill_attention(
     group = heads // kv_heads
     table = LARGE_PREFILL_TILES if capability in _LARGE_SHARED_MEMORY else PREFILL_TILES
     tiles, dims = table[_head_kind(q)], max(next_power_of_2(head_dim), _MIN_DOT)
-    out = q.new_empty(q.shape)
-    _prefill_kernel[cdiv(max_query_len * group, tiles.rows), kv_heads, len(seq_lens)](
+    out = q.new_empty(q.shape) if out is None else out
+    _prefill_kernel[cdiv(max_query_len * group, tiles.rows), kv_heads, seq_lens.shape[0]](
         q, cache, page_table, seq_lens, query_starts, out, q.stride(0), page_table.stride(0),
         SCALE=_scale(head_dim), GROUP=group, KV_HEADS=kv_heads, HEAD_DIM=head_dim,
         PAGE_SIZE=page_size, BLOCK_M=tiles.rows, BLOCK_N=tiles.keys, BLOCK_D=dims,
