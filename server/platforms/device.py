@@ -17,7 +17,7 @@ _OPTIONAL_PARTS = {
     "torch_packed": "server.platforms.torch_ops.packed:TorchPackedKernels",
     "native_packed": "server.platforms.cpu.packed:NativePackedKernels",
     "triton_packed": "server.platforms.cuda.packed:TritonPackedKernels",
-    "cuda_fp8": "server.platforms.cuda.fp8",
+    "cuda_fp8": "server.platforms.cuda.fp8:Fp8Kernels",
     "triton_quantize_fp8": "server.platforms.cuda.kernels.quantize:quantize_fp8",
     # For a kernel that is not in the cache.
     "cuda_compiler": "server.platforms.cuda.compiler:compile_binaries",

@@ -11,7 +11,6 @@ from server.errors import LaunchError, UsageError
 from server.platforms.cuda.fp8 import FP8
 from tests import simulator as gpu
 from tests.simulator import Simulator
-from tests.simulator.stand_ins.fp8 import scaled_mm
 from tests.support import engine
 from tests.support.editing import edit_config, edit_tensors, to_fp8
 from tests.support.models import copy_checkpoint, save_model, tiny_model, tiny_moe
@@ -19,6 +18,9 @@ from tests.support.process import ServerProcess
 
 pytestmark = pytest.mark.usefixtures("inference_mode")
 CUDA = gpu.CUDA | {"cuda_graph_max_bs": 1}
+CUBLAS = ["_quantize_kernel", "aten._scaled_mm.default"]
+PACKED = ["packed_matmul_kernel", "sum_splits_kernel"]
+DEQUANTIZED = ["dequantize_kernel", "aten.mm.out"]
 
 
 def quantize(folder, scaling):
@@ -41,7 +43,7 @@ def plans(tmp_path_factory):
     return functools.cache(plan)
 
 
-def assert_close_to_dequantized(loaded, plan, tokens=range(9)):
+def assert_close_to_dequantized(loaded, plan, tokens=range(70)):
     expected = engine.forward(engine.load(plan, cuda_graph_max_bs=0, dequantize=True), tokens)
     error = engine.forward(loaded, tokens) - expected
     assert error.norm() < 0.1 * (expected - expected.mean()).norm()
@@ -49,15 +51,6 @@ def assert_close_to_dequantized(loaded, plan, tokens=range(9)):
 
 def kept(loaded):
     return {name for name, (block,) in loaded.storage.blocks.items() if block.dtype == FP8}
-
-
-def refusing(is_refused):
-    def multiply(a, b, *args, **kwargs):
-        if is_refused(*a.shape):
-            raise RuntimeError("CUDA error: CUBLAS_STATUS_NOT_SUPPORTED")
-        return scaled_mm(a, b, *args, **kwargs)
-
-    return multiply
 
 
 @pytest.mark.parametrize(
@@ -70,57 +63,76 @@ def test_weights_that_stay_8_bit_agree_with_dequantized_ones(plans, scaling, bac
     assert_close_to_dequantized(loaded, plans(scaling))
 
 
-@pytest.mark.parametrize("scaling", ["channel", "block"])
-def test_a_linear_layer_is_two_launches(plans, scaling, simulator):
-    linear = engine.allocate(plans(scaling), **CUDA).runner.model.layers[0].mlp.down
-    x = torch.ones(3, 1024, device="cuda")
-    with simulator.counting() as counts:
-        linear(x)
-    assert counts.launches == ["_quantize_kernel", "aten._scaled_mm.default"]
+def launches(plan, tokens, **gpu):
+    """Return what the down projection launches, after checking that every matrix stays 8-bit."""
+    with Simulator(**gpu) as simulator:
+        loaded = engine.allocate(plan, **CUDA)
+        assert loaded.allocation.notes[0].startswith("FP8: 4 matrices stay 8-bit, 0 are")
+        down = loaded.runner.model.layers[0].mlp.down
+        x = torch.ones(tokens, plan.config.intermediate_size, device="cuda")
+        with simulator.counting() as counts:
+            down(x)
+    return counts.launches
 
 
-@pytest.mark.parametrize("scaling", ["channel", "block"])
-def test_a_matmul_is_trusted_only_if_it_gives_the_right_answer(plans, scaling):
-    def misreads_scales(a, b, scale_a, scale_b, *args, **kwargs):
-        return scaled_mm(a, b, scale_a, scale_b.t().flip(0).t(), *args, **kwargs)
+@pytest.mark.parametrize(
+    ("scaling", "capability", "tokens", "expected"),
+    [
+        ("block", (9, 0), 16, PACKED),
+        ("block", (9, 0), 100, CUBLAS),
+        ("block", (8, 9), 100, PACKED),
+        ("block", (8, 9), 257, DEQUANTIZED),
+        ("block", (10, 0), 100, PACKED),
+        ("channel", (8, 9), 100, CUBLAS),
+        ("channel", (8, 0), 100, PACKED),
+    ],
+)
+def test_the_capability_and_the_tokens_choose_the_matmul(
+    plans, scaling, capability, tokens, expected
+):
+    assert launches(plans(scaling), tokens, capability=capability) == expected
 
-    with Simulator(scaled_mm=misreads_scales):
-        assert not kept(engine.allocate(plans(scaling), **CUDA))
+
+@pytest.mark.parametrize(("cuda", "expected"), [("12.8", PACKED), ("13.0", CUBLAS)])
+def test_cublas_takes_blocks_only_from_cuda_12_9(plans, monkeypatch, cuda, expected):
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    assert launches(plans("block"), 100) == expected
 
 
-def test_only_a_shape_that_torch_refuses_is_dequantized(plans):
-    with Simulator(scaled_mm=refusing(lambda rows, width: rows <= 256 and width > 512)):
-        loaded = engine.load(plans("channel"), **CUDA)
-        assert len(kept(loaded)) == 3 and not any("down" in name for name in kept(loaded))
-        assert_close_to_dequantized(loaded, plans("channel"))
+def test_a_width_that_cublas_cannot_take_stays_8_bit(tmp_path):
+    folder = save_model(tiny_model(intermediate_size=72, num_hidden_layers=1), tmp_path)
+    assert launches(engine.plan_for(quantize(folder, "channel")), 100) == PACKED
 
 
-def test_a_refusal_that_no_probe_met_costs_a_warning_and_no_step(plans, caplog):
-    with Simulator(scaled_mm=refusing(lambda rows, width: rows == 20)):
+@pytest.mark.parametrize(("scaling", "capability"), [("tensor", (8, 0)), ("block", (8, 9))])
+def test_older_gpus_multiply_by_the_packed_8_bits(plans, scaling, capability):
+    expected = engine.forward(engine.load(plans(scaling), dequantize=True), range(20))
+    with Simulator(capability=capability):
+        loaded = engine.load(plans(scaling), **CUDA, require_quantization=True)
+        torch.testing.assert_close(engine.forward(loaded, range(20)), expected, atol=1e-3, rtol=0)
+
+
+def test_a_refusal_by_torch_costs_a_warning_and_no_step(plans, caplog):
+    def refuses(*args, **kwargs):
+        raise RuntimeError("CUDA error: CUBLAS_STATUS_NOT_SUPPORTED")
+
+    with Simulator(scaled_mm=refuses):
         loaded = engine.load(plans("block"), **CUDA)
         assert len(kept(loaded)) == 4
-        assert_close_to_dequantized(loaded, plans("block"), range(20))
-    assert caplog.text.count("--dequantize") == 1
+        assert_close_to_dequantized(loaded, plans("block"))
+    assert caplog.text.count("torch refused an FP8 matmul") == 1
 
 
 def test_running_out_of_memory_is_not_taken_for_a_refusal(plans):
     def has_no_room(*args, **kwargs):
         raise torch.OutOfMemoryError
 
-    with Simulator(scaled_mm=has_no_room), pytest.raises(torch.OutOfMemoryError):
-        engine.allocate(plans("channel"), **CUDA)
+    with pytest.raises(torch.OutOfMemoryError):
+        launches(plans("channel"), 100, scaled_mm=has_no_room)
 
 
-def test_a_width_that_cublas_cannot_take_is_dequantized(tmp_path, simulator):
-    folder = save_model(tiny_model(intermediate_size=72, num_hidden_layers=1), tmp_path)
-    loaded = engine.allocate(engine.plan_for(quantize(folder, "channel")), **CUDA)
-    assert loaded.allocation.notes[0].startswith("FP8: 3 matrices stay 8-bit, 1 are")
-
-
-@pytest.mark.parametrize(("capability", "flag"), [((8, 6), False), ((9, 0), True)])
-def test_an_older_gpu_or_the_flag_dequantizes_all(plans, capability, flag):
-    with Simulator(capability=capability):
-        assert not kept(engine.allocate(plans("channel"), **CUDA, dequantize=flag))
+def test_the_flag_dequantizes_all(plans, simulator):
+    assert not kept(engine.allocate(plans("channel"), **CUDA, dequantize=True))
 
 
 @pytest.mark.slow
@@ -137,9 +149,10 @@ def test_the_flag_excludes_its_opposite():
 
 
 def test_a_method_named_by_flag_must_really_run(plans):
-    message = r"--quantization .* needs a GPU of capability 8\.9"
+    options = CUDA | {"attention_backend": "torch_native", "require_quantization": True}
+    message = "--quantization .* finds no matrix that can stay 8-bit"
     with pytest.raises(LaunchError, match=message), Simulator(capability=(8, 6)):
-        engine.allocate(plans("tensor"), **CUDA, require_quantization=True)
+        engine.allocate(plans("tensor"), **options)
 
 
 def assert_equals_dequantized(loaded, plan):
@@ -166,7 +179,7 @@ def test_experts_stay_8_bit_on_a_gpu_that_has_no_fp8_matmul(tmp_path):
     expected = engine.forward(engine.load(plan, dequantize=True), range(9))
     with Simulator(capability=(8, 0)):
         loaded = engine.load(plan, **CUDA)
-        assert {name.split(".")[2] for name in kept(loaded)} == {"experts"}
+        assert "experts" in {name.split(".")[2] for name in kept(loaded)}
         torch.testing.assert_close(engine.forward(loaded, range(9)), expected, atol=1e-3, rtol=0)
 
 

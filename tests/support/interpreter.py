@@ -5,12 +5,16 @@ those integers, and its casts round wrongly. The builder here computes in float3
 rounds through torch.
 """
 
+from types import SimpleNamespace
+
 import numpy as np
 import torch
 import triton.language as tl
 from triton._C.libtriton import ir
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+from tests.support import ptx
 
 # Triton's name for each type that NumPy lacks, with torch's type and the integer that holds it.
 _NARROW = {"bf16": (torch.bfloat16, torch.uint16), "fp8e4nv": (torch.float8_e4m3fn, torch.uint8)}
@@ -67,3 +71,12 @@ class _Builder(InterpreterBuilder):
 
     def create_dot(self, a, b, *others):
         return super().create_dot(_widen(a), _widen(b), *others)
+
+    def create_inline_asm(self, code, constraints, values, types, is_pure, pack):
+        assert pack == 1 and all(kind.scalar.primitive_bitwidth == 16 for kind in types)
+        outputs = ptx.evaluate(code, len(types), [value.data for value in values])
+        results = [
+            TensorHandle(bits.astype(np.uint16).view(interpreter._get_np_dtype(kind)), kind.scalar)
+            for bits, kind in zip(outputs, types, strict=True)
+        ]
+        return SimpleNamespace(get_result=results.__getitem__)

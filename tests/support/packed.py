@@ -10,6 +10,7 @@ SCHEMES = {
     "awq": Scheme("awq"),
     "awq-128": Scheme("awq", 128),
     "gptq": Scheme("gptq", 64),
+    "gptq-128": Scheme("gptq", 128),
     "gptq-v2-by-row": Scheme("gptq", -1, v2=True),
     "gptq-act-order": Scheme("gptq", act_order=True),
     "w4a16": Scheme("w4a16", 128, symmetric=True),

@@ -8,4 +8,5 @@ def routed_experts(x, logits, shared, gate_up, down, top_k, normalizes):
     """Take the same arguments as `tests.support.experts.mixture`."""
     count, _, width = down.shape
     config = ExpertsConfig(count=count, top_k=top_k, width=width, normalizes=normalizes)
-    return TritonExperts(config, ExpertWeight(gate_up), ExpertWeight(down))(x, logits, shared)
+    weights = ExpertWeight(gate_up, is_gated=True), ExpertWeight(down, is_gated=False)
+    return TritonExperts(config, *weights)(x, logits, shared)

@@ -6,14 +6,13 @@ the matrix stays in its file's layout (see `packed.py`), or is dequantized while
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from server.core.buffer import Buffer
 from server.errors import LaunchError
 from server.files import parse
 from server.layers.linear import LinearWeight
@@ -68,17 +67,6 @@ def read_config(method: str, content: dict[str, Any], path: Path) -> QuantConfig
     return QuantConfig(method, (config.weight_block_size,) if config.weight_block_size else ())
 
 
-class Fp8Weight:
-    """An FP8 matrix with float32 scales: one per row, or one per 128 by 128 block."""
-
-    def __init__(self, weight: Buffer, scale: Buffer, multiply: Callable[..., Buffer]) -> None:
-        self.weight, self.scale = weight, scale
-        self._multiply = multiply
-
-    def matmul(self, x: Buffer, bias: Buffer | None) -> Buffer:
-        return self._multiply(x, self.weight, self.scale, bias)
-
-
 class Fp8Method(PackedMethod):
     def why_unused(self, name: str) -> str | None:
         unused = name.endswith(_UNUSED_SUFFIXES)
@@ -120,8 +108,7 @@ class Fp8Method(PackedMethod):
         dequantized, dtype = self.count_dequantized(layout), layout[0].dtype
         if required and not kept:
             raise LaunchError(
-                f"--quantization {self.config.method} needs a GPU of capability 8.9 or more, and "
-                "an FP8 matmul in torch for this checkpoint's scales, or else the CPU's kernels. "
+                f"--quantization {self.config.method} finds no matrix that can stay 8-bit. "
                 f"Leave the flag out to dequantize to {dtype}."
             )
         return [f"FP8: {kept} matrices stay 8-bit, {dequantized} are dequantized to {dtype}"]
@@ -130,7 +117,8 @@ class Fp8Method(PackedMethod):
         if (scale := weights.find(f"{name}.scale")) is None:
             return super().linear_weight(weights, name)
         (weight,) = weights.blocks(name)
-        return Fp8Weight(weight, scale, weights.device.quantized_kernels("fp8").matmul)
+        linear: LinearWeight = weights.device.quantized_kernels("fp8").weight(weight, scale)
+        return linear
 
     def _find_scale(self, part: Part, weight: Source, stored: StoredTensors) -> Scale:
         name = part.name

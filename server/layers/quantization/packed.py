@@ -30,6 +30,7 @@ PER_ELEMENT: dict[Layout, tuple[int, int]] = {
     "w4a16": (1, WORD),
     "fp8": (1, 1),
 }
+SCRATCH_BYTES = 128 << 20  # the most that a GPU dequantizes at a time, for a step with many tokens
 _CPU_LANES = 16  # outputs that share a scale must fill whole vectors in the CPU's kernels
 _MAX_ACT_ORDER_GROUPS = 1024  # the CPU's kernels keep a table of the groups on the stack
 

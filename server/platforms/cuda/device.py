@@ -85,19 +85,18 @@ class CudaDevice(TorchBackedDevice):
     def quantized_kernels(self, method: str) -> Any:
         if self._dequantizes:
             return None
-        if method == "fp8":
-            return self._fp8_kernels
-        return import_optional("triton_packed" if self._triton else "torch_packed")()
+        return self._fp8_kernels if method == "fp8" else self._packed_kernels
+
+    @cached_property
+    def _packed_kernels(self) -> Any:
+        if not self._triton:
+            return import_optional("torch_packed")()
+        return import_optional("triton_packed")(self.capability)
 
     @cached_property
     def _fp8_kernels(self) -> Any:
-        """Shared by all of the rank's models, since it caches the shapes that it has probed."""
-        fp8 = import_optional("cuda_fp8")
-        if self.capability < fp8.MIN_CAPABILITY:
-            return None
-        if not self._triton:
-            return fp8.Fp8Kernels(self.torch_device, fp8.quantize_in_torch)
-        return fp8.Fp8Kernels(self.torch_device, import_optional("triton_quantize_fp8"))
+        quantize = import_optional("triton_quantize_fp8") if self._triton else None
+        return import_optional("cuda_fp8")(self.capability, self._packed_kernels, quantize)
 
     def recorder(self) -> Recorder[Tensor] | None:
         if not self._triton:

@@ -6,15 +6,19 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from server.layers.parameters import Parameter
+from server.layers.linear import LinearWeight
+from server.layers.parameters import Packing, Parameter
 from server.layers.quantization.fp8 import BLOCK, Scaling
+from server.layers.quantization.packed import PackedKernels, PackedMatrix
 from server.platforms.cuda.internals import scaled_mm
+from server.platforms.cuda.kernels import FP8_CAPABILITY, ROW_RANGES
 
 FP8 = torch.float8_e4m3fn
-MIN_CAPABILITY = (8, 9)
 Quantize = Callable[[Tensor, int, int], tuple[Tensor, Tensor]]
 
-_PROBED_ROWS = (3, 32, 127, 512)  # cuBLAS has failed for wide matrices only with few rows
+_BLOCK_CAPABILITY = (9, 0)  # the only one on which cuBLAS takes 128 by 128 blocks
+_BLOCK_CUDA_VERSION = (12, 9)  # the first that does
+_PACKED_TOKENS = ROW_RANGES[0]  # up to here, Triton's packed kernel is faster than cuBLAS
 
 log = logging.getLogger(__name__)
 
@@ -27,72 +31,65 @@ def quantize_in_torch(x: Tensor, groups: int, rows: int) -> tuple[Tensor, Tensor
 
 
 class Fp8Kernels:
-    def __init__(self, device: torch.device, quantize: Quantize) -> None:
-        self._device, self._quantize = device, quantize
-        self._supported: dict[tuple[Scaling, tuple[int, ...], str], bool] = {}
+    def __init__(
+        self, capability: tuple[int, int], packed: PackedKernels[Tensor], quantize: Quantize | None
+    ) -> None:
+        """`quantize` is Triton's kernel, or None for the torch_native backend."""
+        self._capability, self._packed = capability, packed
+        self._quantize = quantize or quantize_in_torch
+        self.packed_tokens = _PACKED_TOKENS if quantize else 0
         self._has_warned = False
 
     def can_multiply(self, scaling: Scaling, parameter: Parameter) -> bool:
-        """Probe each shape once, since support depends on it, on torch, on CUDA and on the GPU."""
+        """Decide without running anything, so that `--cuda-arch` makes the same choice."""
         height, width = parameter.shape
-        # cuBLAS reads block scales four at a time.
-        if height % 16 or width % (4 * BLOCK if scaling == "block" else 16):
+        if scaling == "row":
+            return self._capability >= FP8_CAPABILITY and height % 16 == width % 16 == 0
+        if (cuda := torch.version.cuda) and tuple(map(int, cuda.split("."))) < _BLOCK_CUDA_VERSION:
             return False
-        if (key := (scaling, parameter.shape, parameter.dtype)) not in self._supported:
-            dtype = getattr(torch, parameter.dtype)
-            self._supported[key] = self._probe(scaling, height, width, dtype)
-        return self._supported[key]
+        # cuBLAS reads block scales four at a time.
+        return self._capability == _BLOCK_CAPABILITY and width % (4 * BLOCK) == 0
 
-    def matmul(
-        self, x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None = None
-    ) -> Tensor:
-        if (y := self._scaled_matmul(x, weight, scale)) is None:
-            y = self._dequantized_matmul(x, weight, scale)
-        return y if bias is None else y.add_(bias)
+    def weight(self, values: Tensor, scales: Tensor) -> LinearWeight[Tensor]:
+        """`scales` are float32: one per row, or one per 128 by 128 block."""
+        (height, width), (blocks, groups) = values.shape, scales.shape
+        packing = Packing("fp8", height, width, height // blocks, width // groups)
+        packed = self._packed.weight([PackedMatrix(packing, values, scales)])
+        return _Fp8Weight(self, values, scales, packed)
 
-    def _dequantized_matmul(self, x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
-        # The probe cannot try every row count, and a slow step is better than a crash.
-        if not self._has_warned:
-            self._has_warned = True
-            log.warning(
-                "torch has no FP8 matmul for %d rows by a %d x %d matrix, so such steps are slow. "
-                "Use --dequantize to avoid this.",
-                *(len(x), *weight.shape),
-            )
-        return x @ _dequantize(weight, scale, x.dtype).t()
-
-    def _scaled_matmul(self, x: Tensor, weight: Tensor, scale: Tensor) -> Tensor | None:
-        """Return None if torch does not support these operands."""
-        # cuBLAS takes block scales only for a multiple of four rows.
-        quantized, x_scale = self._quantize(x, scale.shape[1], len(x) + -len(x) % 4)
+    def scaled_matmul(self, x: Tensor, values: Tensor, scales: Tensor) -> Tensor | None:
+        """Multiply by `values`, which is [inputs, outputs]. Return None if torch refuses."""
+        tokens = x.shape[0]
+        padding = -tokens % 4  # cuBLAS takes block scales only for a multiple of four rows
+        quantized, x_scales = self._quantize(x, scales.shape[0], tokens + padding)
         try:
-            return scaled_mm(quantized, weight.t(), x_scale, scale.t(), x.dtype)[: len(x)]
+            y = scaled_mm(quantized, values, x_scales, scales, x.dtype)
+        except torch.OutOfMemoryError:
+            raise
         except (RuntimeError, ValueError) as error:
-            if isinstance(error, torch.OutOfMemoryError):
-                raise
+            if not self._has_warned:
+                self._has_warned = True
+                log.warning(
+                    "torch refused an FP8 matmul of %d rows by a %d x %d matrix, so such steps "
+                    "multiply in 16 bits, which is slower: %s",
+                    *(tokens, *values.shape, error),
+                )
             return None
-
-    def _probe(self, scaling: Scaling, height: int, width: int, dtype: torch.dtype) -> bool:
-        def ramp(*shape: int) -> Tensor:
-            count = shape[0] * shape[1]
-            return torch.arange(count, device=self._device, dtype=torch.float32).view(shape)
-
-        # The weight repeats 16 rows and only a sample is compared, so a large matrix is cheap too.
-        pattern = ramp(16, width).sin().to(FP8)
-        weight = pattern.view(torch.uint8).repeat(height // 16, 1).view(FP8)
-        shape = (height, 1) if scaling == "row" else (height // BLOCK, width // BLOCK)
-        scale = (ramp(*shape).square().sin() + 1.25) / 16
-        sample = torch.linspace(0, height - 1, 32, device=self._device).long()
-        sample_scales = scale[sample // (height // len(scale))]
-        sample_rows = _dequantize(pattern.float()[sample % 16], sample_scales, torch.float32)
-        for rows in _PROBED_ROWS:
-            x = ramp(rows, width).sin() * (1 + ramp(rows, width) // BLOCK % 5)
-            expected, actual = x @ sample_rows.t(), self._scaled_matmul(x.to(dtype), weight, scale)
-            if actual is None or not (actual[:, sample] - expected).norm() < 0.1 * expected.norm():
-                return False
-        return True
+        return y[:tokens] if padding else y
 
 
-def _dequantize(weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    blocks = weight.to(dtype).view(len(scale), len(weight) // len(scale), scale.shape[1], -1)
-    return blocks.mul_(scale[:, None, :, None]).view(weight.shape)
+class _Fp8Weight:
+    """Uses cuBLAS, or the packed kernel on the same memory if that is faster or torch refuses."""
+
+    def __init__(
+        self, kernels: Fp8Kernels, values: Tensor, scales: Tensor, packed: LinearWeight[Tensor]
+    ) -> None:
+        self._kernels, self.packed = kernels, packed
+        self.values, self.scales = values.t(), scales.t()
+
+    def matmul(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        if x.shape[0] > self._kernels.packed_tokens:
+            y = self._kernels.scaled_matmul(x, self.values, self.scales)
+            if y is not None:
+                return y if bias is None else y.add_(bias)
+        return self.packed.matmul(x, bias)

@@ -45,8 +45,10 @@ class TritonKernels(TorchKernels):
     ) -> RoutedExperts[Tensor]:
         from server.platforms.cuda.kernels.experts import ExpertWeight, TritonExperts
 
-        stacks = (stack.unflatten(0, (config.count, -1)) for (stack,) in (gate_up, down))
-        return TritonExperts(config, *map(ExpertWeight, stacks))
+        first, second = (stack.unflatten(0, (config.count, -1)) for (stack,) in (gate_up, down))
+        return TritonExperts(
+            config, ExpertWeight(first, is_gated=True), ExpertWeight(second, is_gated=False)
+        )
 
 
 class TritonAttention:

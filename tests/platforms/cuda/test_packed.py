@@ -1,12 +1,17 @@
+import math
+
 import pytest
 import torch
 
 from server.core.config import ExpertsConfig
 from server.layers.parameters import Packing
 from server.layers.quantization.packed import PackedMatrix
+from server.platforms.cuda import packed
 from server.platforms.cuda.packed import TritonPackedKernels
 from tests.support.experts import mixture
 from tests.support.packed import KINDS, random_matrix, random_stack
+
+AMPERE = (8, 0)  # any GPU can run its way of reading FP8
 
 
 @pytest.fixture
@@ -15,42 +20,107 @@ def place(target):
     return lambda tensor: tensor.to(target.device)
 
 
-def multiply(x, parts, bias):
-    return TritonPackedKernels().weight(parts).matmul(x, bias)
+def multiply(capability, x, parts, bias=None):
+    return TritonPackedKernels(capability).weight(parts).matmul(x, bias)
 
 
-def through_experts(x, logits, config, gate_up, down):
-    return TritonPackedKernels().experts(config, gate_up, down)(x, logits, None)
+def multiply_in_little_scratch(*args):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(packed, "SCRATCH_BYTES", 2 * 128 * 128 * 2)
+        return multiply(*args)
+
+
+def through_experts(capability, x, logits, config, gate_up, down):
+    return TritonPackedKernels(capability).experts(config, gate_up, down)(x, logits, None)
+
+
+def assert_multiplies(target, place, kind, tokens, heights, width, function=multiply):
+    parts, weights = zip(*(random_matrix(kind, h, width, place) for h in heights), strict=True)
+    x, bias = target.randn(tokens, width), target.randn(sum(heights))
+    expected = x.cpu().double() @ torch.cat(weights).t() + bias.cpu()
+    target.assert_close(target.run(function, target.capability, x, parts, bias), expected)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_matmul_of_odd_sizes(target, place, kind):
-    parts, weights = zip(*(random_matrix(kind, h, 136, place) for h in (40, 8)), strict=True)
-    x, bias = target.randn(3, 136), target.randn(48)
-    expected = x.cpu().double() @ torch.cat(weights).t() + bias.cpu()
-    target.assert_close(target.run(multiply, x, parts, bias), expected)
+    assert_multiplies(target, place, kind, 3, (40, 8), 136)
 
 
-def test_many_rows_and_a_slice_that_begins_inside_a_group(target, place):
-    (_, values, scales, zeros, _), weight = random_matrix("awq-128", 16, 256, place)
-    packing = Packing("awq", 16, 160, 1, 128, skip=96)
-    x = target.randn(70, 160)
-    y = target.run(multiply, x, [PackedMatrix(packing, values[96:], scales, zeros)], None)
+@pytest.mark.parametrize("kind", KINDS)
+def test_fused_matrices_of_regular_sizes(target, place, kind):
+    assert_multiplies(target, place, kind, 3, (32, 64, 32), 128)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", ["awq-128", "gptq-128", "w4a16", "fp8-blocks"])
+@pytest.mark.parametrize("tokens", [16, 50, 130])
+def test_several_tiles_in_each_of_several_splits(target, place, kind, tokens):
+    assert_multiplies(target, place, kind, tokens, (160, 32), 19 * 128)
+
+
+def test_more_matrices_than_one_launch_takes(target, place):
+    assert_multiplies(target, place, "w4a16", 2, (32,) * 4, 256)
+
+
+def test_only_matrices_of_one_format_share_a_launch():
+    def launches(*kinds):
+        parts = [random_matrix(kind, 64, 256)[0] for kind in kinds]
+        return len(TritonPackedKernels(AMPERE).weight(parts).launches)
+
+    assert launches("awq", "awq", "awq") == 1
+    assert launches("awq", "awq-128") == launches("fp8-by-row", "fp8-blocks") == 2
+
+
+@pytest.mark.parametrize("kind", ["awq-128", "gptq-act-order", "w4a16-zeros", "fp8-blocks"])
+def test_many_tokens_dequantize_a_few_outputs_at_a_time(target, place, kind):
+    assert_multiplies(target, place, kind, 257, (160, 32, 64), 128, multiply_in_little_scratch)
+
+
+@pytest.mark.parametrize("tokens", [70, 300])
+def test_a_slice_that_begins_inside_a_group(target, place, tokens):
+    (_, values, scales, zeros, _), weight = random_matrix("awq-128", 32, 256, place)
+    part = PackedMatrix(Packing("awq", 32, 160, 1, 128, skip=96), values[96:], scales, zeros)
+    x = target.randn(tokens, 160)
+    y = target.run(multiply, target.capability, x, [part])
     target.assert_close(y, x.cpu().double() @ weight[:, 96:].t())
+
+
+@pytest.mark.parametrize("is_native", [False, True])
+@pytest.mark.parametrize("tokens", [1, 257])
+def test_every_fp8_value_is_read_exactly(target, place, is_native, tokens):
+    values = torch.zeros(256, 32, dtype=torch.uint8)
+    values[range(256), torch.arange(256) % 31] = torch.arange(256, dtype=torch.uint8)
+    values, ramp = values.view(torch.float8_e4m3fn), 2.0 ** (torch.arange(32) % 5)
+    part = PackedMatrix(Packing("fp8", 256, 32, 256, 32), place(values), place(torch.ones(1, 1)))
+    x = place(ramp.to(target.dtype).expand(tokens, 32))
+    y = target.run(multiply, target.capability if is_native else AMPERE, x, [part])
+    expected = (values.float() @ ramp).to(target.dtype)
+    torch.testing.assert_close(y[-1].cpu(), expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_scale_that_is_nan_reaches_only_its_output(target, place):
+    part, _ = random_matrix("awq-128", 32, 256, place)
+    part.scales[1, 13] = math.nan
+    y = target.run(multiply, target.capability, target.randn(1, 256), [part])
+    assert y[0].isnan().nonzero().tolist() == [[13]]
 
 
 def test_indices_that_are_out_of_range_read_only_the_groups(target, place):
     part, _ = random_matrix("gptq-act-order", 16, 64, place)
     part.indices[:4] = torch.tensor([-1, 4, 2**31 - 1, -(2**31)])
-    assert target.run(multiply, target.randn(2, 64), [part], None).abs().max() < 10
+    assert target.run(multiply, target.capability, target.randn(2, 64), [part]).abs().max() < 10
 
 
 @pytest.mark.parametrize("kind", ["awq", "gptq-act-order", "w4a16-zeros", "fp8-blocks"])
-def test_experts(target, place, kind):
-    config = ExpertsConfig(count=3, top_k=2, width=40, normalizes=True)
+@pytest.mark.parametrize(
+    ("tokens", "width"), [(2, 40), (2, 32), pytest.param(260, 32, marks=pytest.mark.exhaustive)]
+)
+def test_experts(target, place, kind, tokens, width):
+    config = ExpertsConfig(count=3, top_k=2, width=width, normalizes=True)
     (gate_up, first), (down, second) = (
-        random_stack(kind, *shape, place) for shape in [(6, 40, 64), (3, 64, 40)]
+        random_stack(kind, *shape, place) for shape in [(6, width, 64), (3, 64, width)]
     )
-    x, logits = target.randn(2, 64), target.randn(2, 3)
+    x, logits = target.randn(tokens, 64), target.randn(tokens, 3)
     expected = mixture(x, logits, None, first.view(3, -1, 64), second, 2, True)
-    target.assert_close(target.run(through_experts, x, logits, config, gate_up, down), expected)
+    y = target.run(through_experts, target.capability, x, logits, config, gate_up, down)
+    target.assert_close(y, expected)

@@ -11,6 +11,7 @@ whatever changes between steps, including the alignment of index tensors, is in 
 # A kernel may change its variant only where a step's tokens pass one of these counts. The canary
 # runs a step in each range, so every variant is loaded and verified before the server is ready.
 ROW_RANGES = (16, 64, 256)
+FP8_CAPABILITY = (8, 9)  # the first with instructions for FP8
 
 
 def cdiv(count: int, unit: int) -> int:

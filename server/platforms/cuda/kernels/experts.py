@@ -2,6 +2,10 @@
 
 Each of T tokens makes K choices among E experts, and choice `t * K + k` is one row of the results.
 A token's choices are distinct even if its logits are NaN, so no expert has more than T rows.
+
+To save allocations, one int32 table holds the whole routing. In order, it has each expert's number
+of choices [E], each expert's choices [E, T], each choice's expert [T, K], and the bits of each
+choice's float32 weight [T, K].
 """
 
 from typing import NamedTuple, Protocol
@@ -12,75 +16,109 @@ import triton.language as tl
 from torch import Tensor
 
 from server.core.config import ExpertsConfig
-from server.platforms.cuda.kernels import cdiv, next_power_of_2
-from server.platforms.cuda.kernels.fused import silu_mul
+from server.platforms.cuda.kernels import ROW_RANGES, cdiv, next_power_of_2
 from server.platforms.cuda.launch import kernel
 
+
+class Tile(NamedTuple):
+    rows: int
+    outputs: int
+    inputs: int
+    warps: int
+    stages: int
+
+
+# A tile of gate_up has as many outputs of the gate again.
+TILES = {
+    ("gate_up", "decode"): Tile(16, 32, 128, 4, 4),
+    ("down", "decode"): Tile(16, 64, 128, 4, 4),
+    ("gate_up", "prefill"): Tile(128, 64, 64, 8, 3),
+    ("down", "prefill"): Tile(128, 128, 64, 8, 3),
+}
+_FLOAT32_TILE = Tile(16, 32, 32, 4, 2)
 _GROUP_BLOCK = 1024
 _COMBINE_BLOCK = 1024
 
 
 class Routing(NamedTuple):
-    members: Tensor  # [E, T]: each expert's choices
-    sizes: Tensor  # [E]: how many choices each expert has
+    table: Tensor
+    tokens: int
     choices: int  # T * K
+
+    @property
+    def phase(self) -> str:
+        """Name the tiles to use. With "decode", an expert has few rows."""
+        return "decode" if self.tokens <= ROW_RANGES[-1] else "prefill"
+
+    def tiles(self, experts: int, rows: int) -> int:
+        """Return the most row tiles that any routing needs. Each expert's last may be partial."""
+        return min(self.choices, self.choices // rows + experts)
 
 
 class GroupedMatmul(Protocol):
     def matmul(self, x: Tensor, routing: Routing) -> Tensor:
-        """Multiply each choice by its expert's matrix. `x` has a row per token or per choice."""
+        """Multiply each choice by its expert's matrix, and return silu(gate) * up for gate_up.
+
+        `x` is contiguous, and has a row per token or per choice.
+        """
 
 
 class TritonExperts:
     def __init__(self, config: ExpertsConfig, gate_up: GroupedMatmul, down: GroupedMatmul) -> None:
         self._config, self.gate_up, self.down = config, gate_up, down
+        self._blocks = next_power_of_2(config.count), next_power_of_2(config.top_k)
 
     def __call__(self, x: Tensor, logits: Tensor, shared: Tensor | None) -> Tensor:
-        count, top_k = self._config.count, self._config.top_k
+        count, top_k, (block_e, block_k) = self._config.count, self._config.top_k, self._blocks
         (tokens, hidden), logits = x.shape, logits.contiguous()
-        topk_ids = x.new_empty((tokens, top_k), dtype=torch.int32)
-        topk_weights = x.new_empty((tokens, top_k), dtype=torch.float32)
+        table = x.new_empty(count + (count + 2 * top_k) * tokens, dtype=torch.int32)
         _route_kernel[(tokens,)](
-            logits, topk_ids, topk_weights, EXPERTS=count, WIDTH=logits.shape[1], TOP_K=top_k,
-            RENORMALIZE=self._config.normalizes, BLOCK_E=next_power_of_2(count),
-            BLOCK_K=next_power_of_2(top_k), num_warps=1,
+            logits, table, tokens, EXPERTS=count, WIDTH=logits.shape[1], TOP_K=top_k,
+            RENORMALIZE=self._config.normalizes, BLOCK_E=block_e, BLOCK_K=block_k, num_warps=1,
         )  # fmt: skip
-        members, sizes = topk_ids.new_empty((count, tokens)), topk_ids.new_empty(count)
-        routing = Routing(members, sizes, tokens * top_k)
         _group_kernel[(count,)](
-            topk_ids, members, sizes, tokens, TOP_K=top_k, BLOCK=_GROUP_BLOCK,
-            num_warps=4,
-        )  # fmt: skip
-        inner = silu_mul(self.gate_up.matmul(x, routing))
-        results, out = self.down.matmul(inner, routing), x.new_empty(x.shape)
+            table, tokens, EXPERTS=count, TOP_K=top_k, BLOCK=_GROUP_BLOCK, num_warps=4
+        )
+        routing = Routing(table, tokens, tokens * top_k)
+        results = self.down.matmul(self.gate_up.matmul(x.contiguous(), routing), routing)
+        out = x.new_empty((tokens, hidden))
         _combine_kernel[tokens, cdiv(hidden, _COMBINE_BLOCK)](
-            results, topk_weights, shared, logits, out, EXPERTS=count, TOP_K=top_k, SIZE=hidden,
+            results, table, shared, logits, out, tokens, EXPERTS=count, TOP_K=top_k, SIZE=hidden,
             BLOCK=_COMBINE_BLOCK, num_warps=4,
         )  # fmt: skip
         return out
 
 
-class ExpertWeight(NamedTuple):
-    stack: Tensor  # [E, height, width]
+class ExpertWeight:
+    def __init__(self, stack: Tensor, *, is_gated: bool) -> None:
+        """`stack` is [E, height, width]. If it is gated, each expert's gate comes before its up."""
+        self.stack, self._name = stack, "gate_up" if is_gated else "down"
+        count, height, width = stack.shape
+        self._shape = count, height // 2 if is_gated else height, width
 
     def matmul(self, x: Tensor, routing: Routing) -> Tensor:
-        (count, height, width), (members, sizes, choices) = self.stack.shape, routing
-        # One tile size serves every batch: with 64 rows, decode is still memory-bound.
-        rows, side = (16, 32) if x.dtype == torch.float32 else (64, 64)
-        tiles = min(choices, choices // rows + count)  # each expert's last tile may be partial
+        (count, height, width), (table, tokens, choices) = self._shape, routing
+        tile = _FLOAT32_TILE if x.dtype == torch.float32 else TILES[self._name, routing.phase]
         out = x.new_empty((choices, height))
-        _expert_matmul_kernel[(tiles * cdiv(height, side),)](
-            x.contiguous(), self.stack, members, sizes, out, members.shape[1],
-            EXPERTS=count, HEIGHT=height, WIDTH=width, PER_ROW=choices // len(x),
-            BLOCK_E=next_power_of_2(count), BLOCK_M=rows, BLOCK_N=side, BLOCK_K=side,
-            num_warps=4, num_stages=4,
+        _expert_matmul_kernel[(routing.tiles(count, tile.rows) * cdiv(height, tile.outputs),)](
+            x, self.stack, table, out, tokens, EXPERTS=count, HEIGHT=height, WIDTH=width,
+            PER_ROW=choices // x.shape[0], GATED=self._name == "gate_up",
+            BLOCK_E=next_power_of_2(count), BLOCK_M=tile.rows, BLOCK_N=tile.outputs,
+            BLOCK_K=tile.inputs, num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
         return out
 
 
-@kernel
+@triton.jit
+def _topk_pointers(table_ptr, tokens, EXPERTS: tl.constexpr, TOP_K: tl.constexpr):
+    """Return where the table has the choices' experts and their weights."""
+    ids_ptr = table_ptr + EXPERTS * (1 + tokens)
+    return ids_ptr, (ids_ptr + tokens * TOP_K).to(tl.pointer_type(tl.float32))
+
+
+@kernel(do_not_specialize=["tokens"])
 def _route_kernel(
-    logits_ptr, topk_ids_ptr, topk_weights_ptr,
+    logits_ptr, table_ptr, tokens,
     EXPERTS: tl.constexpr, WIDTH: tl.constexpr, TOP_K: tl.constexpr, RENORMALIZE: tl.constexpr,
     BLOCK_E: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
@@ -102,74 +140,84 @@ def _route_kernel(
         probs = tl.where(experts == expert, -1.0, probs)
     if RENORMALIZE:
         total = tl.sum(topk_weights, 0) + total * 0.0
-    tl.store(topk_ids_ptr + token * TOP_K + ranks, topk_ids, mask=ranks < TOP_K)
-    tl.store(topk_weights_ptr + token * TOP_K + ranks, topk_weights / total, mask=ranks < TOP_K)
+    ids_ptr, weights_ptr = _topk_pointers(table_ptr, tokens, EXPERTS, TOP_K)
+    tl.store(ids_ptr + token * TOP_K + ranks, topk_ids, mask=ranks < TOP_K)
+    tl.store(weights_ptr + token * TOP_K + ranks, topk_weights / total, mask=ranks < TOP_K)
 
 
 @kernel(do_not_specialize=["tokens"])
 def _group_kernel(
-    topk_ids_ptr, members_ptr, sizes_ptr, tokens, TOP_K: tl.constexpr, BLOCK: tl.constexpr
+    table_ptr, tokens, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr
 ):
     """List the choices that selected one expert."""
     expert = tl.program_id(0)
+    ids_ptr, _ = _topk_pointers(table_ptr, tokens, EXPERTS, TOP_K)
     size = 0
     for first in range(0, tokens * TOP_K, BLOCK):
         choices = first + tl.arange(0, BLOCK)
-        matches = tl.load(topk_ids_ptr + choices, mask=choices < tokens * TOP_K, other=-1) == expert
+        matches = tl.load(ids_ptr + choices, mask=choices < tokens * TOP_K, other=-1) == expert
         positions = size + tl.cumsum(matches.to(tl.int32), 0) - 1
-        tl.store(members_ptr + expert.to(tl.int64) * tokens + positions, choices, mask=matches)
+        tl.store(table_ptr + EXPERTS + expert * tokens + positions, choices, mask=matches)
         size += tl.sum(matches.to(tl.int32), 0)
-    tl.store(sizes_ptr + expert, size)
+    tl.store(table_ptr + expert, size)
 
 
 @triton.jit
-def expert_tile(
-    sizes_ptr, tile, EXPERTS: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr
+def expert_rows(
+    table_ptr, tile, tokens, EXPERTS: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr
 ):
-    """Return a row tile's expert, and the indices of its rows among that expert's choices.
+    """Return a row tile's expert, its rows' choices, and which of its rows are in use.
 
     Row tiles are numbered consecutively across the experts, so an expert with no rows has no tile.
+    The expert of a tile that is left over is EXPERTS or more.
     """
     experts = tl.arange(0, BLOCK_E)
-    sizes = tl.load(sizes_ptr + experts, mask=experts < EXPERTS, other=0)
+    sizes = tl.load(table_ptr + experts, mask=experts < EXPERTS, other=0)
     tiles = (sizes + BLOCK_M - 1) // BLOCK_M
     is_before = tl.cumsum(tiles, 0) <= tile
+    expert = tl.sum(is_before.to(tl.int32), 0)
     indices = (tile - tl.sum(tl.where(is_before, tiles, 0), 0)) * BLOCK_M + tl.arange(0, BLOCK_M)
-    return tl.sum(is_before.to(tl.int32), 0).to(tl.int64), indices
+    has_row = indices < tl.load(table_ptr + expert, mask=expert < EXPERTS, other=0)
+    choices = tl.load(table_ptr + EXPERTS + expert * tokens + indices, mask=has_row, other=0)
+    return expert.to(tl.int64), choices, has_row
 
 
 @kernel(do_not_specialize=["tokens"])
 def _expert_matmul_kernel(
-    x_ptr, weights_ptr, members_ptr, sizes_ptr, out_ptr, tokens,
+    x_ptr, weights_ptr, table_ptr, out_ptr, tokens,
     EXPERTS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, PER_ROW: tl.constexpr,
-    BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    GATED: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     # An expert's programs are adjacent, so that they share its weights in L2.
     tiles_n = (HEIGHT + BLOCK_N - 1) // BLOCK_N
-    tile, column_tile = tl.program_id(0) // tiles_n, tl.program_id(0) % tiles_n
-    expert, indices = expert_tile(sizes_ptr, tile, EXPERTS, BLOCK_E, BLOCK_M)
+    tile, first_n = tl.program_id(0) // tiles_n, tl.program_id(0) % tiles_n * BLOCK_N
+    expert, choices, has_row = expert_rows(table_ptr, tile, tokens, EXPERTS, BLOCK_E, BLOCK_M)
     if expert >= EXPERTS:
         return
-    has_row = indices < tl.load(sizes_ptr + expert)
-    choices = tl.load(members_ptr + expert * tokens + indices, mask=has_row, other=0).to(tl.int64)
-    columns, inner = column_tile * BLOCK_N + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)
-    has_column = columns < HEIGHT
-
-    x_ptrs = x_ptr + (choices // PER_ROW)[:, None] * WIDTH + inner[None, :]
-    w_ptrs = weights_ptr + (expert * HEIGHT + columns)[:, None] * WIDTH + inner[None, :]
-    acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+    # Rows of gate and up alternate, so that one product has both and a thread holds each pair.
+    PARTS: tl.constexpr = 2 if GATED else 1
+    n, inner = tl.arange(0, PARTS * BLOCK_N), tl.arange(0, BLOCK_K)
+    weight_rows = n % PARTS * HEIGHT + tl.minimum(first_n + n // PARTS, HEIGHT - 1)
+    x_ptrs = x_ptr + (choices // PER_ROW).to(tl.int64)[:, None] * WIDTH + inner[None, :]
+    w_ptrs = weights_ptr + (expert * PARTS * HEIGHT + weight_rows)[:, None] * WIDTH + inner[None, :]
+    acc = tl.zeros([BLOCK_M, PARTS * BLOCK_N], tl.float32)
     for first in range(0, WIDTH, BLOCK_K):
         inside = (first + inner < WIDTH)[None, :]
         x = tl.load(x_ptrs + first, mask=has_row[:, None] & inside, other=0.0)
-        w = tl.load(w_ptrs + first, mask=has_column[:, None] & inside, other=0.0)
+        w = tl.load(w_ptrs + first, mask=inside, other=0.0)
         acc = tl.dot(x, tl.trans(w), acc, input_precision="ieee")
-    out_ptrs = out_ptr + choices[:, None] * HEIGHT + columns[None, :]
-    tl.store(out_ptrs, acc, mask=has_row[:, None] & has_column[None, :])
+    if GATED:
+        gate, up = tl.split(tl.reshape(acc, [BLOCK_M, BLOCK_N, 2]))
+        acc = gate * tl.sigmoid(gate) * up
+    columns = (first_n + tl.arange(0, BLOCK_N))[None, :]
+    out_ptrs = out_ptr + choices.to(tl.int64)[:, None] * HEIGHT + columns
+    tl.store(out_ptrs, acc, mask=has_row[:, None] & (columns < HEIGHT))
 
 
-@kernel
+@kernel(do_not_specialize=["tokens"])
 def _combine_kernel(
-    results_ptr, topk_weights_ptr, shared_ptr, logits_ptr, out_ptr,
+    results_ptr, table_ptr, shared_ptr, logits_ptr, out_ptr, tokens,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
@@ -180,8 +228,9 @@ def _combine_kernel(
         logit = tl.load(logits_ptr + token * (EXPERTS + 1) + EXPERTS).to(tl.float32)
         shared = tl.load(shared_ptr + token * SIZE + columns, mask=mask, other=0.0)
         total += shared.to(tl.float32) / (1.0 + tl.exp(logit * 0.0 - logit))
-    for rank in range(TOP_K):
+    _, weights_ptr = _topk_pointers(table_ptr, tokens, EXPERTS, TOP_K)
+    for rank in tl.static_range(TOP_K):
         choice = token * TOP_K + rank
         result = tl.load(results_ptr + choice * SIZE + columns, mask=mask, other=0.0)
-        total += tl.load(topk_weights_ptr + choice) * result.to(tl.float32)
+        total += tl.load(weights_ptr + choice) * result.to(tl.float32)
     tl.store(out_ptr + token * SIZE + columns, total, mask=mask)

@@ -1,154 +1,136 @@
-"""Matmuls by 4-bit and FP8 weights in their files' layouts, dequantized one tile at a time.
+"""Kernels for 4-bit and FP8 weights in their files' layouts. `cuda/packed.py` launches them.
 
-`server/layers/quantization/packed.py` describes the layouts. Sizes are runtime arguments, so that a
-model's matrices share their compiled kernels.
+Sizes are runtime arguments, so that a model's matrices share their variants. The dense kernels take
+up to three matrices, such as q, k and v, which differ only in height, and number their tiles of
+outputs consecutively. A matrix of height 0 fills an unused place.
 """
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from server.layers.quantization.packed import INPUT_MAJOR, PackedMatrix
-from server.platforms.cuda.kernels import cdiv, next_power_of_2
-from server.platforms.cuda.kernels.experts import expert_tile
+from server.platforms.cuda.kernels.experts import expert_rows
+from server.platforms.cuda.kernels.unpack import dequantize_tile, multiply
 from server.platforms.cuda.launch import kernel
 
-_FEW_ROWS = 16
+_SIZES = ["groups", "group_size", "group_shift", "skip", "block_height"]
 
 
-def packed_matmul(x: Tensor, matrix: PackedMatrix[Tensor], out: Tensor) -> None:
-    """Write x Wᵀ to `out`, which may be a column slice of a wider tensor."""
-    rows = _FEW_ROWS if len(x) <= _FEW_ROWS or x.dtype == torch.float32 else 64
-    _launch(x, matrix, out, cdiv(len(x), rows), rows, len(x))
+@kernel(do_not_specialize=["tokens", "split_tiles", *_SIZES])
+def packed_matmul_kernel(
+    x_ptr, out_ptr, partial_ptr, tokens, out_width, split_tiles,
+    values_0, scales_0, zeros_0, indices_0, height_0,
+    values_1, scales_1, zeros_1, indices_1, height_1,
+    values_2, scales_2, zeros_2, indices_2, height_2,
+    width, groups, group_size, group_shift, skip, block_height,
+    LAYOUT: tl.constexpr, ZERO_BIAS: tl.constexpr, REGULAR: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    """Multiply on a grid of (output tiles, row tiles, splits of the inputs).
 
-
-def packed_expert_matmul(
-    x: Tensor, members: Tensor, sizes: Tensor, choices: int, stack: PackedMatrix[Tensor], parts: int
-) -> Tensor:
-    """Run a `GroupedMatmul`. `stack` holds `parts` matrices for each expert in turn."""
-    (count, tokens), out = members.shape, x.new_empty((choices, parts * stack.packing.height))
-    rows = _FEW_ROWS if tokens <= _FEW_ROWS or x.dtype == torch.float32 else 64
-    tiles = min(choices, choices // rows + count)  # each expert's last tile may be partial
-    _launch(x, stack, out, tiles, rows, tokens, members, sizes, parts)
-    return out
-
-
-def _launch(
-    x: Tensor,
-    matrix: PackedMatrix[Tensor],
-    out: Tensor,
-    tiles: int,
-    rows: int,
-    tokens: int,
-    members: Tensor | None = None,
-    sizes: Tensor | None = None,
-    parts: int = 1,
-) -> None:
-    packing, values, scales, zeros, indices = matrix
-    experts = 1 if members is None else len(members)
-    layout, group_size, skip = packing.layout, packing.group_size, packing.skip
-    groups = len(scales) // (experts * parts) if layout in INPUT_MAJOR else scales.shape[1]
-    # With few rows, narrow tiles give enough programs to fill the GPU.
-    side, depth = 32 if rows == _FEW_ROWS else 64, 64 if group_size % 64 == 0 else 32
-    is_uniform = indices is None and (groups == 1 or group_size % depth == skip % depth == 0)
-    _packed_matmul_kernel[tiles * cdiv(packing.height, side), parts](
-        x.contiguous(), values.view(torch.uint8) if layout == "fp8" else values, scales, zeros,
-        indices, members, sizes, out, tokens, out.stride(0), packing.height, packing.width, groups,
-        group_size, skip, packing.block_height, LAYOUT=layout,
-        ZERO_BIAS=packing.zero_bias, UNIFORM=is_uniform, EXPERTS=experts, PARTS=parts,
-        PER_ROW=len(out) // len(x), BLOCK_E=next_power_of_2(experts), BLOCK_M=rows,
-        BLOCK_N=side, BLOCK_K=depth, num_warps=4, num_stages=3,
+    With several splits, each writes its share to `partial` instead of `out`.
+    """
+    part, first_n, first_column = _locate(tl.program_id(0), height_0, height_1, BLOCK_N)
+    height, split = _select(part, height_0, height_1, height_2), tl.program_id(2)
+    rows = (tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)
+    start = split * split_tiles * BLOCK_K
+    acc = multiply(
+        x_ptr + rows * width, rows < tokens,
+        _select(part, values_0, values_1, values_2), _select(part, scales_0, scales_1, scales_2),
+        _select(part, zeros_0, zeros_1, zeros_2), _select(part, indices_0, indices_1, indices_2),
+        (height, width, groups, group_size, group_shift, skip, block_height),
+        first_n, start, tl.minimum(start + split_tiles * BLOCK_K, width),
+        LAYOUT, ZERO_BIAS, REGULAR, BLOCK_M, BLOCK_N, BLOCK_K,
     )  # fmt: skip
+    columns = tl.arange(0, BLOCK_N)[None, :]
+    mask = (rows < tokens)[:, None] & (first_n + columns < height)
+    if tl.num_programs(2) == 1:
+        tl.store(out_ptr + rows[:, None] * out_width + first_column + columns, acc, mask=mask)
+    else:
+        offsets = (split * tokens + rows[:, None]) * (height_0 + height_1 + height_2)
+        tl.store(partial_ptr + offsets + first_column + columns, acc, mask=mask)
 
 
-@kernel(do_not_specialize=["tokens", "groups", "group_size", "skip", "block_height"])
-def _packed_matmul_kernel(
-    x_ptr, values_ptr, scales_ptr, zeros_ptr, indices_ptr, members_ptr, sizes_ptr, out_ptr,
-    tokens, out_width, height, width, groups, group_size, skip, block_height,
-    LAYOUT: tl.constexpr, ZERO_BIAS: tl.constexpr, UNIFORM: tl.constexpr, EXPERTS: tl.constexpr,
-    PARTS: tl.constexpr, PER_ROW: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr,
+@kernel(do_not_specialize=["splits"])
+def sum_splits_kernel(
+    partial_ptr, out_ptr, splits, height, out_width, BLOCK_S: tl.constexpr, BLOCK_N: tl.constexpr
+):
+    """Add up `partial`, which is [splits, tokens, height], in a fixed order."""
+    token, split = tl.program_id(1).to(tl.int64), tl.arange(0, BLOCK_S)[:, None]
+    columns = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    offsets = (split * tl.num_programs(1) + token) * height + columns[None, :]
+    mask = (split < splits) & (columns < height)[None, :]
+    total = tl.sum(tl.load(partial_ptr + offsets, mask=mask, other=0.0), 0)
+    tl.store(out_ptr + token * out_width + columns, total, mask=columns < height)
+
+
+@kernel(do_not_specialize=["first_tile", *_SIZES])
+def dequantize_kernel(
+    out_ptr, first_tile, out_height,
+    values_0, scales_0, zeros_0, indices_0, height_0,
+    values_1, scales_1, zeros_1, indices_1, height_1,
+    values_2, scales_2, zeros_2, indices_2, height_2,
+    width, groups, group_size, group_shift, skip, block_height,
+    LAYOUT: tl.constexpr, ZERO_BIAS: tl.constexpr, REGULAR: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    tiles_n, part = tl.cdiv(height, BLOCK_N), tl.program_id(1)
-    tile, first_n = tl.program_id(0) // tiles_n, tl.program_id(0) % tiles_n * BLOCK_N
-    if members_ptr is None:
-        matrix, rows = 0, (tile * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)
-        has_row = rows < tokens
-    else:
-        expert, member = expert_tile(sizes_ptr, tile, EXPERTS, BLOCK_E, BLOCK_M)
-        if expert >= EXPERTS:
-            return
-        has_row, matrix = member < tl.load(sizes_ptr + expert), expert * PARTS + part
-        rows = tl.load(members_ptr + expert * tokens + member, mask=has_row, other=0).to(tl.int64)
+    """Write `out_height` outputs from `first_tile` on. `out` is input-major if the layout is."""
+    _, _, origin = _locate(first_tile, height_0, height_1, BLOCK_N)
+    tile, first = first_tile + tl.program_id(0), tl.program_id(1) * BLOCK_K
+    part, first_n, first_column = _locate(tile, height_0, height_1, BLOCK_N)
+    height = _select(part, height_0, height_1, height_2)
+    weights = dequantize_tile(
+        _select(part, values_0, values_1, values_2), _select(part, scales_0, scales_1, scales_2),
+        _select(part, zeros_0, zeros_1, zeros_2), _select(part, indices_0, indices_1, indices_2),
+        (height, width, groups, group_size, group_shift, skip, block_height), first_n, first,
+        LAYOUT, ZERO_BIAS, REGULAR, BLOCK_N, BLOCK_K,
+    )  # fmt: skip
+    k, n = (first + tl.arange(0, BLOCK_K))[:, None], tl.arange(0, BLOCK_N)[None, :]
+    column = first_column - origin + n
+    offsets = k * out_height + column if LAYOUT == "awq" or LAYOUT == "gptq" else column * width + k
+    tl.store(out_ptr + offsets, weights, mask=(k < width) & (first_n + n < height))
+
+
+@kernel(do_not_specialize=["tokens", "choices_per_row", *_SIZES])
+def packed_experts_kernel(
+    x_ptr, out_ptr, table_ptr, tokens, choices_per_row,
+    values_ptr, scales_ptr, zeros_ptr, indices_ptr, height,
+    width, groups, group_size, group_shift, skip, block_height,
+    LAYOUT: tl.constexpr, ZERO_BIAS: tl.constexpr, REGULAR: tl.constexpr, EXPERTS: tl.constexpr,
+    BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    """Multiply on a grid of (output tiles, matrices of an expert, row tiles)."""
+    part, parts, first_n = tl.program_id(1), tl.num_programs(1), tl.program_id(0) * BLOCK_N
+    expert, choices, has_row = expert_rows(
+        table_ptr, tl.program_id(2), tokens, EXPERTS, BLOCK_E, BLOCK_M
+    )
+    if expert >= EXPERTS:
+        return
+    matrix = expert * parts + part
     values_ptr += matrix * height * width // (1 if LAYOUT == "fp8" else 8)
     scales_ptr += matrix * tl.cdiv(height, block_height) * groups
-    outputs = first_n + tl.arange(0, BLOCK_N)
-    n = tl.minimum(outputs, height - 1)[None, :]
-
-    acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
-    for first in range(0, width, BLOCK_K):
-        inputs = first + tl.arange(0, BLOCK_K)
-        k = tl.minimum(inputs, width - 1)[:, None]
-        if UNIFORM:
-            group = (first + skip) // group_size
-        elif indices_ptr is None:
-            group = (k + skip) // group_size
-        else:  # the indices may not be loaded yet, so clamp them
-            group = tl.minimum(tl.maximum(tl.load(indices_ptr + matrix * width + k), 0), groups - 1)
-        w = _load_values(values_ptr, first, first_n, height, width, LAYOUT, BLOCK_K, BLOCK_N)
-        if zeros_ptr is not None:
-            zeros = zeros_ptr + matrix * (height // 8) * groups
-            w -= (_load_zeros(zeros, group, n, height, groups, LAYOUT) + ZERO_BIAS) & 15
-        elif LAYOUT != "fp8":
-            w -= 8
-        if LAYOUT == "awq" or LAYOUT == "gptq":
-            scale = tl.load(scales_ptr + group * height + n)
-        else:
-            scale = tl.load(scales_ptr + n // block_height * groups + group)
-        x_ptrs = x_ptr + (rows // PER_ROW)[:, None] * width + inputs[None, :]
-        x = tl.load(x_ptrs, mask=has_row[:, None] & (inputs < width)[None, :], other=0.0)
-        weights = (w.to(tl.float32) * scale.to(tl.float32)).to(x.dtype)
-        acc = tl.dot(x, weights, acc, input_precision="ieee")
-    out_ptrs = out_ptr + rows[:, None] * out_width + part * height + outputs[None, :]
-    tl.store(out_ptrs, acc, mask=has_row[:, None] & (outputs < height)[None, :])
+    acc = multiply(
+        x_ptr + (choices // choices_per_row).to(tl.int64) * width, has_row, values_ptr, scales_ptr,
+        None if zeros_ptr is None else zeros_ptr + matrix * (height // 8) * groups,
+        None if indices_ptr is None else indices_ptr + matrix * width,
+        (height, width, groups, group_size, group_shift, skip, block_height), first_n, 0, width,
+        LAYOUT, ZERO_BIAS, REGULAR, BLOCK_M, BLOCK_N, BLOCK_K,
+    )  # fmt: skip
+    columns = (first_n + tl.arange(0, BLOCK_N))[None, :]
+    out_ptrs = out_ptr + (choices.to(tl.int64)[:, None] * parts + part) * height + columns
+    tl.store(out_ptrs, acc, mask=has_row[:, None] & (columns < height))
 
 
 @triton.jit
-def _load_values(
-    ptr, first, first_n, height, width,
-    LAYOUT: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr,
-):  # fmt: skip
-    """Load a tile of [inputs, outputs] from (`first`, `first_n`). Each word is loaded once."""
-    k, n = (first + tl.arange(0, BLOCK_K))[:, None], (first_n + tl.arange(0, BLOCK_N))[None, :]
-    if LAYOUT == "fp8":
-        bits = tl.load(ptr + n * width + k, mask=(k < width) & (n < height), other=0).to(tl.int32)
-        # Ampere cannot cast from FP8, so go through float16, whose exponent bias is 8 larger.
-        half = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.int16).to(tl.float16, bitcast=True)
-        values = tl.where((bits & 0x7F) == 0x7F, float("nan"), half.to(tl.float32) * 256.0)
-    elif LAYOUT == "awq":
-        word = (first_n // 8 + tl.arange(0, BLOCK_N // 8))[None, :]
-        words = tl.load(
-            ptr + k * (height // 8) + word, mask=(k < width) & (word < height // 8), other=0
-        )
-        shifts = 4 * _awq_nibble(tl.arange(0, 8))
-        values = tl.reshape(words[:, :, None] >> shifts[None, None, :], [BLOCK_K, BLOCK_N]) & 15
-    else:
-        word = (first // 8 + tl.arange(0, BLOCK_K // 8))[:, None]
-        offsets = word * height + n if LAYOUT == "gptq" else n * (width // 8) + word
-        words = tl.load(ptr + offsets, mask=(word < width // 8) & (n < height), other=0)
-        shifts = 4 * tl.arange(0, 8)
-        values = tl.reshape(words[:, None, :] >> shifts[None, :, None], [BLOCK_K, BLOCK_N]) & 15
-    return values
+def _locate(tile, height_0, height_1, BLOCK_N: tl.constexpr):
+    """Return a tile's matrix, and its first output within that matrix and among all three."""
+    second = tl.cdiv(height_0, BLOCK_N)
+    third = second + tl.cdiv(height_1, BLOCK_N)
+    part = (tile >= second).to(tl.int32) + (tile >= third).to(tl.int32)
+    first_n = (tile - _select(part, 0, second, third)) * BLOCK_N
+    return part, first_n, _select(part, 0, height_0, height_0 + height_1) + first_n
 
 
-@triton.jit
-def _load_zeros(ptr, group, n, height, groups, LAYOUT: tl.constexpr):
-    """Load the zero points, each shifted into the low four bits."""
-    word = n // 8 * groups + group if LAYOUT == "w4a16" else group * (height // 8) + n // 8
-    return tl.load(ptr + word) >> 4 * (_awq_nibble(n % 8) if LAYOUT == "awq" else n % 8)
-
-
-@triton.jit
-def _awq_nibble(output):
-    return output // 2 + output % 2 * 4
+@triton.jit  # noqa: RET503 (Triton cannot compile `return None`)
+def _select(part, first, second, third):
+    if first is not None:
+        return tl.where(part == 0, first, tl.where(part == 1, second, third))

@@ -1,0 +1,228 @@
+"""Device functions that read 4-bit and FP8 weights in their files' layouts, for `packed.py`.
+
+`server/layers/quantization/packed.py` describes the layouts. A matrix is *regular* if it has no
+act-order, 32 divides its height, and each tile of BLOCK_K inputs is whole and lies in one group.
+`sizes` is a matrix's (height, width, groups, group_size, group_shift, skip, block_height), and
+`group_shift` stands for a division by the size of a regular matrix's groups.
+"""
+
+import triton
+import triton.language as tl
+
+# Each turns bits 0 to 3 and 16 to 19 of a word into two floats, and adds a pair of floats to them.
+# A nibble in the mantissa of 128 (1024 in float16) is added to it, so nothing needs converting.
+_UNPACK = """{{
+    .reg .b32 pair, ones;
+    mov.b32 ones, {ones};
+    lop3.b32 pair, $2, 0x000F000F, {bases}, 0xEA;
+    fma.rn.{type}x2 pair, pair, ones, $3;
+    mov.b32 {{$0, $1}}, pair;
+}}"""
+_UNPACK_BFLOAT16 = tl.constexpr(_UNPACK.format(type="bf16", ones=0x3F803F80, bases=0x43004300))
+_UNPACK_FLOAT16 = tl.constexpr(_UNPACK.format(type="f16", ones=0x3C003C00, bases=0x64006400))
+
+
+@triton.jit
+def multiply(
+    x_ptrs, has_row, values_ptr, scales_ptr, zeros_ptr, indices_ptr, sizes, first_n, start, stop,
+    LAYOUT: tl.constexpr, ZERO_BIAS: tl.constexpr, REGULAR: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    """Multiply the rows at `x_ptrs` by a tile of outputs, over the inputs `start` to `stop`."""
+    if REGULAR:
+        acc = _multiply_regular(
+            x_ptrs, has_row, values_ptr, scales_ptr, zeros_ptr, sizes, first_n, start, stop,
+            LAYOUT, ZERO_BIAS, BLOCK_M, BLOCK_N, BLOCK_K,
+        )  # fmt: skip
+    else:
+        acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+        for first in range(start, stop, BLOCK_K):
+            k = (first + tl.arange(0, BLOCK_K))[None, :]
+            x = tl.load(x_ptrs[:, None] + k, mask=has_row[:, None] & (k < sizes[1]), other=0.0)
+            weights = dequantize_tile(
+                values_ptr, scales_ptr, zeros_ptr, indices_ptr, sizes, first_n, first,
+                LAYOUT, ZERO_BIAS, False, BLOCK_N, BLOCK_K,
+            )  # fmt: skip
+            acc = tl.dot(x, weights.to(x.dtype), acc, input_precision="ieee")
+    return acc
+
+
+@triton.jit
+def _multiply_regular(
+    x_ptrs, has_row, values_ptr, scales_ptr, zeros_ptr, sizes, first_n, start, stop,
+    LAYOUT: tl.constexpr, ZERO_BIAS: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    """Compute W xᵀ, because Hopper's tensor cores take only their left operand from registers.
+
+    The weights go in unscaled, which is exact, and each tile's product is scaled instead. Nibbles
+    are unpacked in the order that is cheapest, and the inputs or outputs are permuted to match.
+    """
+    height, width, groups, _, group_shift, skip, _ = sizes
+    dtype: tl.constexpr = x_ptrs.dtype.element_ty
+    n, k = first_n + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)
+    # The strides are written so that the compiler sees their alignment.
+    if LAYOUT == "awq":
+        halves = first_n // 4 + tl.arange(0, BLOCK_N // 4)  # each 16-bit half holds four outputs
+        n = (halves // 2 * 8 + halves % 2)[None, :] + 2 * tl.arange(0, 4)[:, None]
+        stride, values_ptr = height // 32 * 8, values_ptr.to(tl.pointer_type(tl.uint16))
+        w_ptrs = values_ptr + halves[:, None] + k[None, :] * stride
+        has_output = (halves < stride)[:, None]
+    else:
+        has_output, words = (n < height)[:, None], tl.arange(0, BLOCK_K // 8)[None, :]
+        if LAYOUT == "gptq":
+            stride, w_ptrs = height, values_ptr + n[:, None] + words * height
+        elif LAYOUT == "w4a16":
+            stride, w_ptrs = 1, values_ptr + n[:, None] * (width // 32 * 4) + words
+        else:
+            w_ptrs = values_ptr + n[:, None] * width + k[None, :]
+    zero_n = tl.minimum(n, height - 1)
+    scale_n = tl.reshape(zero_n, [BLOCK_N])
+
+    # Scales and zero points are loaded one tile ahead, since Triton does not pipeline small loads.
+    group = (start + skip) >> group_shift
+    scale = _load_scales(scales_ptr, group, scale_n, sizes, LAYOUT)
+    zero_word = _load_zero_words(zeros_ptr, group, zero_n, sizes, LAYOUT)
+    acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
+    for tile in range(start // BLOCK_K, stop // BLOCK_K):
+        first = tile * BLOCK_K
+        group = tl.minimum((first + BLOCK_K + skip) >> group_shift, groups - 1)
+        next_scale = _load_scales(scales_ptr, group, scale_n, sizes, LAYOUT)
+        next_zero_word = _load_zero_words(zeros_ptr, group, zero_n, sizes, LAYOUT)
+        x = tl.load(x_ptrs[:, None] + k[None, :] + first, mask=has_row[:, None], other=0.0)
+        if LAYOUT == "fp8":
+            w = _widen_fp8(tl.load(w_ptrs + first, mask=has_output)).to(dtype)
+        else:
+            zero, shifts = _zero_points(zero_word, zero_n, LAYOUT, ZERO_BIAS), 4 * tl.arange(0, 4)
+            if LAYOUT == "awq":
+                bits = tl.load(w_ptrs + first * stride, mask=has_output)
+                even, odd = tl.split(tl.reshape(bits, [BLOCK_N // 4, BLOCK_K // 2, 2]))
+                bits = even.to(tl.int32) | odd.to(tl.int32) << 16
+                w = _unpack_pairs(
+                    bits[None, :, :] >> shifts[:, None, None], zero[:, :, None], dtype
+                )
+            else:
+                bits = tl.load(w_ptrs + tile * (BLOCK_K // 8) * stride, mask=has_output)
+                w = _unpack_pairs(
+                    bits[:, None, :] >> shifts[None, :, None], zero[:, None, None], dtype
+                )
+                x = tl.permute(tl.reshape(x, [BLOCK_M, BLOCK_K // 4, 4]), 0, 2, 1)
+                x = tl.reshape(x, [BLOCK_M, BLOCK_K])
+            w = tl.reshape(w, [BLOCK_N, BLOCK_K])
+        acc += tl.dot(w, tl.trans(x)) * scale.to(tl.float32)[:, None]
+        scale, zero_word = next_scale, next_zero_word
+    if LAYOUT == "awq":
+        acc = tl.permute(tl.reshape(acc, [4, BLOCK_N // 8, 2, BLOCK_M]), 1, 0, 2, 3)
+    return tl.trans(tl.reshape(acc, [BLOCK_N, BLOCK_M]))
+
+
+@triton.jit
+def _unpack_pairs(words, zero, dtype: tl.constexpr):
+    """Return the lowest nibble of each half of `words`, less `zero`, along a new last axis."""
+    if dtype == tl.bfloat16:
+        operands = [words, (zero + 0xC300) * 0x10001]  # -(128 + zero), twice
+        low, high = tl.inline_asm_elementwise(
+            _UNPACK_BFLOAT16, "=h,=h,r,r", operands, (tl.bfloat16, tl.bfloat16), True, 1
+        )
+    else:
+        operands = [words, (zero + 0xE400) * 0x10001]  # -(1024 + zero), twice
+        low, high = tl.inline_asm_elementwise(
+            _UNPACK_FLOAT16, "=h,=h,r,r", operands, (tl.float16, tl.float16), True, 1
+        )
+    return tl.join(low, high)
+
+
+@triton.jit
+def dequantize_tile(
+    values_ptr, scales_ptr, zeros_ptr, indices_ptr, sizes, first_n, first,
+    LAYOUT: tl.constexpr, ZERO_BIAS: tl.constexpr, REGULAR: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    """Return the float32 tile of [inputs, outputs] from (`first`, `first_n`) of any matrix."""
+    height, width, groups, group_size, group_shift, skip, _ = sizes
+    n = tl.minimum(first_n + tl.arange(0, BLOCK_N), height - 1)[None, :]
+    k = tl.minimum(first + tl.arange(0, BLOCK_K), width - 1)[:, None]
+    if REGULAR:
+        group = (first + skip) >> group_shift
+    elif indices_ptr is None:
+        group = (k + skip) // group_size
+    else:  # the indices may not be loaded yet, so clamp them
+        group = tl.minimum(tl.maximum(tl.load(indices_ptr + k), 0), groups - 1)
+    values = _load_values(values_ptr, first, first_n, height, width, LAYOUT, BLOCK_K, BLOCK_N)
+    if LAYOUT != "fp8":
+        zero_words = _load_zero_words(zeros_ptr, group, n, sizes, LAYOUT)
+        values -= _zero_points(zero_words, n, LAYOUT, ZERO_BIAS)
+    return values.to(tl.float32) * _load_scales(scales_ptr, group, n, sizes, LAYOUT).to(tl.float32)
+
+
+@triton.jit
+def _load_values(
+    ptr, first, first_n, height, width,
+    LAYOUT: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr,
+):  # fmt: skip
+    """Load a tile of [inputs, outputs] from (`first`, `first_n`). Each word is loaded once."""
+    k, n = (first + tl.arange(0, BLOCK_K))[:, None], (first_n + tl.arange(0, BLOCK_N))[None, :]
+    if LAYOUT == "fp8":
+        values = _widen_fp8(
+            tl.load(ptr + n * width + k, mask=(k < width) & (n < height), other=0.0)
+        )
+    elif LAYOUT == "awq":
+        word = (first_n // 8 + tl.arange(0, BLOCK_N // 8))[None, :]
+        words = tl.load(
+            ptr + k * (height // 8) + word, mask=(k < width) & (word < height // 8), other=0
+        )
+        shifts = 4 * _awq_nibble(tl.arange(0, 8))
+        values = tl.reshape(words[:, :, None] >> shifts[None, None, :], [BLOCK_K, BLOCK_N]) & 15
+    else:
+        word = (first // 8 + tl.arange(0, BLOCK_K // 8))[:, None]
+        offsets = word * height + n if LAYOUT == "gptq" else n * (width // 8) + word
+        words = tl.load(ptr + offsets, mask=(word < width // 8) & (n < height), other=0)
+        shifts = 4 * tl.arange(0, 8)
+        values = tl.reshape(words[:, None, :] >> shifts[None, :, None], [BLOCK_K, BLOCK_N]) & 15
+    return values
+
+
+@triton.jit
+def _widen_fp8(values):
+    """Convert FP8 to float32. Ampere has no such instruction, so there `values` are bytes."""
+    if values.dtype == tl.uint8:
+        bits = values.to(tl.uint16)
+        magnitude = (bits & 0x7F) << 7  # float16's exponent bias is 8 larger
+        nan = (magnitude + 0x80) & 0x4000  # only FP8's NaN carries into the exponent's top bit
+        half = ((bits & 0x80) << 8 | magnitude | nan).to(tl.float16, bitcast=True)
+        widened = half.to(tl.float32) * 256.0
+    else:
+        widened = values.to(tl.float16).to(tl.float32)
+    return widened
+
+
+@triton.jit
+def _load_scales(ptr, group, n, sizes, LAYOUT: tl.constexpr):
+    height, groups, block_height = sizes[0], sizes[2], sizes[-1]
+    if LAYOUT == "fp8":
+        offsets = n // block_height * groups + group
+    else:
+        offsets = n * groups + group if LAYOUT == "w4a16" else group * height + n
+    return tl.load(ptr + offsets)
+
+
+@triton.jit
+def _load_zero_words(ptr, group, n, sizes, LAYOUT: tl.constexpr):
+    height, groups = sizes[0], sizes[2]
+    if ptr is None:
+        words = tl.full(n.shape, -0x77777778, tl.int32)  # every nibble is 8
+    elif LAYOUT == "w4a16":
+        words = tl.load(ptr + n // 8 * groups + group)
+    else:
+        words = tl.load(ptr + group * (height // 8) + n // 8)
+    return words
+
+
+@triton.jit
+def _zero_points(words, n, LAYOUT: tl.constexpr, ZERO_BIAS: tl.constexpr):
+    return ((words >> 4 * (_awq_nibble(n % 8) if LAYOUT == "awq" else n % 8)) + ZERO_BIAS) & 15
+
+
+@triton.jit
+def _awq_nibble(output):
+    return output // 2 + output % 2 * 4
