@@ -161,8 +161,7 @@ def test_a_rebound_weight_fails_identity_and_the_canary(gpu, folder):
 def test_fp8(gpu, is_real, assert_agrees, tmp_path, scaling):
     folder = checkpoint(tmp_path / "fp8", is_real)
     to_fp8(folder, "compressed-tensors", scaling)
-    required = scaling != "block" and torch.cuda.get_device_capability() >= (8, 9)
-    loaded = engine.load(engine.plan_for(folder), require_quantization=required, **CUDA)
+    loaded = engine.load(engine.plan_for(folder), require_quantization=True, **CUDA)
     assert_agrees(loaded, folder, 0.15)
 
 
