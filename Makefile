@@ -15,7 +15,7 @@ cuda_tests = tests/platforms/cuda $(shell grep -rlE '$(1)' tests --include='test
 
 .PHONY: serve test test-ci test-slow sim-check bytecode test-clients test-quantizers test-nodes
 .PHONY: test-python3.13 slim-size
-.PHONY: lint format bench gpu-wheels gpu-check gpu-bench
+.PHONY: lint format bench gpu-wheels gpu-check
 .PHONY: manifests test-cluster bench-cluster cluster-parts
 
 serve: .venv/.built
@@ -153,28 +153,18 @@ cluster-parts: .venv/.dev .venv/.built .tools/helm .tools/cluster/programs
 	$(BIN)/python -c "import triton" 2>/dev/null || $(PIP) --no-compile triton==3.7.1
 	touch $@
 
-# The GPU targets run offline, with the machine's own Python, torch and Triton. Run gpu-wheels
-# first: it downloads into wheels/gpu the packages that machine learning images tend to lack.
+# gpu-check runs offline, with the machine's own Python, torch, Triton and transformers. Run
+# gpu-wheels first: it downloads into wheels/gpu the packages that machine learning images lack.
 GPU_PYTHON_VERSION ?= 3.12
-GPU_PACKAGES := fastapi uvicorn pydantic httptools msgspec prometheus-client \
-	httpx psutil pytest pytest-timeout
-GPU_RUN := PYTHONPATH=$(CURDIR):$(CURDIR)/.tools/gpu$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON)
+GPU_PACKAGES := fastapi uvicorn pydantic httptools llguidance msgspec prometheus-client \
+	httpx psutil pytest pytest-timeout pytest-xdist
 
 gpu-wheels:
+	rm -rf wheels/gpu
 	$(PYTHON) -m pip download --quiet --dest wheels/gpu --only-binary :all: \
 		--python-version $(GPU_PYTHON_VERSION) \
 		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
 		--constraint requirements.txt $(GPU_PACKAGES)
 
-.tools/gpu: $(wildcard wheels/gpu/*.whl)
-	$(if $^,$(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target $@ $^)
-	mkdir -p $@ && touch $@
-
-gpu-check: .tools/gpu
-	$(GPU_RUN) -c "import torch; print(torch.__version__, torch.cuda.get_device_name())"
-	$(GPU_RUN) -m pytest -m gpu $(call cuda_tests,NEEDS_GPU|mark.gpu)
-	$(GPU_RUN) -m benchmarks.gpu qwen3-8b
-
-gpu-bench: .tools/gpu
-	$(GPU_RUN) -m benchmarks.gpu $(or $(ARGS),qwen3-8b qwen3-14b) --rounds 3 \
-		--run serial serial+prefetch overlap stream cold-kernels
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu --as-image $(ARGS)

@@ -5,12 +5,14 @@ import json
 import math
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from launcher.settings.groups import DEFAULT_MODEL
 
 HOME = Path(os.environ.get("BENCHMARK_DIR", Path(__file__).parents[1] / ".tools/models"))
 SHARD_BYTES = 4 << 30
+BFLOAT16_ONE = b"\x80\x3f"
 HUB_MODELS = {"smollm2": DEFAULT_MODEL, "smollm2-360m": "HuggingFaceTB/SmolLM2-360M-Instruct"}
 # hidden, layers, heads, KV heads, MLP, vocabulary, tied, and perhaps (experts, those for a token)
 SHAPES = {
@@ -171,33 +173,64 @@ def generate_hybrid(folder, hidden, layers, heads, kv_heads, mlp, vocab, linear_
 
 
 def save_weights(folder, shapes):
-    """Sharded, and in each shard by name, as transformers leaves them."""
+    """Write random bfloat16 weights, with a thread for each shard. Every vector is all ones."""
     import torch
-    from safetensors.torch import save_file
 
     generator = torch.Generator().manual_seed(0)
     noise = (torch.randn(16_777_213, generator=generator) * 0.02).bfloat16()
+    data = memoryview(noise.view(torch.int16).numpy())
 
-    def tensor(shape):
+    def pieces(shape):
+        """Return a tensor's bytes. A matrix starts anywhere in the noise, and wraps around."""
         if len(shape) == 1:
-            return torch.ones(shape, dtype=torch.bfloat16)
+            return [BFLOAT16_ONE * shape[0]]
         count, start = math.prod(shape), int(torch.randint(len(noise), (), generator=generator))
-        if count <= start:  # the same values, without rolling them all for each small tensor
-            return noise[-start:][:count].clone().view(shape)
-        return noise.roll(start).repeat(count // len(noise) + 1)[:count].view(shape)
+        first = data[len(data) - start :][:count]
+        whole, rest = divmod(count - len(first), len(data))
+        return [first, *[data] * whole, data[:rest]]
 
-    ends = itertools.accumulate(2 * math.prod(shape) for shape in shapes.values())
+    contents = {name: pieces(shape) for name, shape in shapes.items()}
+    with ThreadPoolExecutor() as pool:
+        writes = [
+            pool.submit(append_tensors, path, [contents[name] for name in names])
+            for path, names in save_headers(folder, shapes).items()
+        ]
+    for write in writes:
+        write.result()
+
+
+def append_tensors(path, tensors):
+    with path.open("ab") as file:
+        file.writelines(itertools.chain.from_iterable(tensors))
+
+
+def save_headers(folder, shapes):
+    """Write the index and each shard's header, and return the tensors that must follow each header.
+
+    A shard's tensors are in the order of their names, as transformers leaves them.
+    """
+    sizes = {name: 2 * math.prod(shape) for name, shape in shapes.items()}
+    ends = itertools.accumulate(sizes.values())
     numbers = {name: end // SHARD_BYTES + 1 for name, end in zip(shapes, ends, strict=True)}
     count = max(numbers.values())
     files = {name: f"model-{n:05}-of-{count:05}.safetensors" for name, n in numbers.items()}
     if count == 1:
         files = dict.fromkeys(files, "model.safetensors")
-    for file in dict.fromkeys(files.values()):
-        tensors = {name: tensor(shapes[name]) for name in shapes if files[name] == file}
-        save_file(tensors, folder / file, {"format": "pt"})
-    if count > 1:
+    else:
         index = {"metadata": {}, "weight_map": files}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    shards = {}
+    for name in sorted(shapes):
+        shards.setdefault(folder / files[name], []).append(name)
+    for path, names in shards.items():
+        header = {"__metadata__": {"format": "pt"}}
+        offsets = itertools.pairwise(itertools.accumulate(map(sizes.get, names), initial=0))
+        for name, span in zip(names, offsets, strict=True):
+            header[name] = {"dtype": "BF16", "shape": shapes[name], "data_offsets": span}
+        text = json.dumps(header, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        path.write_bytes(len(text).to_bytes(8, "little") + text)
+    return shards
 
 
 def save_tokenizer(folder, size):

@@ -176,3 +176,12 @@ class Process:
     def _check_alive(self):
         if self.child.poll() is not None:
             raise RuntimeError(f"{self.child.args} ended:\n{self.output()}")
+
+
+def first_line(arguments, before_exec=None):
+    """Run Python, and return the first line that it prints and the seconds until it did."""
+    command = [sys.executable, *arguments]
+    with Process(command, server=False, before_exec=before_exec) as process:
+        if not (line := process.child.stdout.readline()):
+            raise RuntimeError(f"{command} failed:\n{process.output()}")
+        return line, process.elapsed()

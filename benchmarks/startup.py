@@ -17,7 +17,15 @@ from pathlib import Path
 
 from benchmarks import bare_read
 from benchmarks.checkpoints import HOME
-from benchmarks.harness import Process, latin_square, machine, print_table, ratio, stolen_seconds
+from benchmarks.harness import (
+    Process,
+    first_line,
+    latin_square,
+    machine,
+    print_table,
+    ratio,
+    stolen_seconds,
+)
 from benchmarks.page_cache import evict, throttled
 from benchmarks.programs import PrivateCopy, copy_launch_server
 from benchmarks.quantized import base_of, gguf_for, model_folder
@@ -35,14 +43,13 @@ OURS = {
     "default": [],
     "bf16": [],  # the model that a 4-bit one is a variant of
     "tp2": ["--tp-size", "2"],
-    "cold-kernels": [],
 }
 LLAMA_CPP = {
     "llama.cpp": [],
     "llama.cpp-tuned": ["--no-warmup", "--fit", "off"],  # skips work that one token does not need
 }
 DEFAULTS = ["read", "serial", "serial+prefetch", "overlap", "default", "transformers", *LLAMA_CPP]
-BASELINES = ["read", "cuda-floor", *LLAMA_CPP]
+BASELINES = ["read", *LLAMA_CPP]
 
 
 @dataclass
@@ -50,7 +57,6 @@ class ColdStart:
     """Starts one contender at a time, always under the same conditions."""
 
     model: str
-    device: str = "cpu"
     prompt_tokens: int = 1
     enter_cgroup: object = None  # a function that throttles the reads of its caller
     copies: dict = field(default_factory=dict)  # the private copy that each contender runs from
@@ -66,23 +72,10 @@ class ColdStart:
 
     def _time(self, name, folder, files):
         if name == "read":
-            seconds, _ = self._run_script(bare_read.__file__, *files)
+            seconds, _ = first_line([bare_read.__file__, *files], self.enter_cgroup)
             return {"seconds": float(seconds)}
-        if name == "cuda-floor":
-            _, seconds = self._run_script("-m", "benchmarks.cuda_floor", *files)
-            return {"seconds": seconds}
-        with tempfile.TemporaryDirectory() as empty:
-            command = self._command(name, folder, files)
-            command += ["--host", "127.0.0.1"] + ["--cache-dir", empty] * (name == "cold-kernels")
-            return self._first_token(name, command, folder)
-
-    def _run_script(self, *arguments):
-        """Return the first line that a Python script prints, and the seconds until it did."""
-        command = [sys.executable, *arguments]
-        with Process(command, server=False, before_exec=self.enter_cgroup) as process:
-            if not (line := process.child.stdout.readline()):
-                raise RuntimeError(f"{command} failed:\n{process.output()}")
-            return line, process.elapsed()
+        command = [*self._command(name, folder, files), "--host", "127.0.0.1"]
+        return self._first_token(name, command, folder)
 
     def _command(self, name, folder, files):
         if name == "transformers":
@@ -92,7 +85,7 @@ class ColdStart:
             program = copy.executable if copy else "llama-server"
             return [program, "--model", files[0], "--ctx-size", 4096, *LLAMA_CPP[name]]
         python = copy.executable if copy else sys.executable
-        return [python, "-m", "launcher", folder.resolve(), "--device", self.device, *OURS[name]]
+        return [python, "-m", "launcher", folder.resolve(), "--device", "cpu", *OURS[name]]
 
     def _first_token(self, name, command, folder):
         copy = self.copies.get(name)
@@ -221,7 +214,7 @@ def main():
         for model in args.models:
             replacements = {"transformers": "bf16"} if base_of(model) else {}
             names = list(dict.fromkeys(replacements.get(name, name) for name in args.run))
-            start = ColdStart(model, "cpu", args.prompt_tokens, enter_cgroup, copies)
+            start = ColdStart(model, args.prompt_tokens, enter_cgroup, copies)
             print()
             results[model] = measure(start, names, args.rounds or len(names))
             report(model, results[model])

@@ -19,7 +19,7 @@ def is_test_or_conftest(module):
 
 
 def test_nothing_imports_from_a_test_module_or_a_conftest():
-    paths = [*ROOT.glob("tests/**/*.py"), *ROOT.glob("benchmarks/*.py")]
+    paths = [*ROOT.glob("tests/**/*.py"), *ROOT.glob("benchmarks/**/*.py")]
     imports = [(path, module) for path in paths for module in imported_modules(path)]
     assert imports
     assert [(path, module) for path, module in imports if is_test_or_conftest(module)] == []

@@ -11,14 +11,19 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
-from benchmarks.gpu.environment import ROOT, step_environment
+from benchmarks.gpu.environment import ROOT, python_without_unused_files, step_environment
 from benchmarks.gpu.run import Run
 
 # Each step's module and function. A step imports only its own.
 STEPS = {
+    "first": ("served", "check_first"),
+    "tests": ("suite", "run_tests"),
+    "models": ("served", "check_models"),
+    "start": ("start", "time_starts"),
+    "decode": ("decode", "time_decode"),
     "kernels": ("kernels", "time_kernels"),
     "sweep": ("kernels", "sweep_tiles"),
 }
@@ -41,6 +46,9 @@ def parse_arguments():
     parser.add_argument(
         "--rehearse", action="store_true", help="run tiny sizes on the simulated GPU"
     )
+    parser.add_argument(
+        "--as-image", action="store_true", help="hide the files that the CUDA image leaves out"
+    )
     parser.add_argument("--child", help=argparse.SUPPRESS)  # the step that this process runs
     args = parser.parse_args()
     if unknown := [step for step in args.steps if step not in STEPS]:
@@ -55,9 +63,10 @@ def run_here(run):
         getattr(importlib.import_module(f"benchmarks.gpu.{module}"), function)(run)
 
 
-def run_in_child(run, environment, limit):
-    command = [sys.executable, "-m", "benchmarks.gpu", "--child", run.step, "--results", run.folder]
+def run_in_child(run, python, environment, limit):
+    command = [python, "-m", "benchmarks.gpu", "--child", run.step, "--results", run.folder]
     command += ["--only", *run.only] * bool(run.only) + ["--rehearse"] * run.rehearse
+    command += ["--as-image"] * run.as_image
     began = time.perf_counter()
     child = subprocess.Popen(command, env=environment, cwd=ROOT, start_new_session=True)
     try:
@@ -85,14 +94,15 @@ def end_session(session):
 def main():
     args = parse_arguments()
     args.results.mkdir(parents=True, exist_ok=True)
+    options = args.results, args.only, args.rehearse, args.as_image
     if args.child:
-        run_here(run := Run(args.child, args.results, args.only, args.rehearse))
+        run_here(run := Run(args.child, *options))
         return run.failed
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the step is ended too
-    environment = step_environment()
-    runs = [Run(step, args.results, args.only, args.rehearse) for step in args.steps or STEPS]
-    for run in runs:
-        run_in_child(run, environment, args.limit)
+    runs, environment = [Run(step, *options) for step in args.steps or STEPS], step_environment()
+    with python_without_unused_files() if args.as_image else nullcontext(sys.executable) as python:
+        for run in runs:
+            run_in_child(run, python, environment, args.limit)
     if failed := [run.step for run in runs if run.failed]:
         return f"These steps failed: {', '.join(failed)}. See {args.results}/results.jsonl."
     return 0

@@ -18,6 +18,7 @@ class Run:
     folder: Path
     only: list[str]  # if any are given, a case runs only if its name contains one of them
     rehearse: bool  # use tiny sizes, on the simulated GPU
+    as_image: bool  # the files that the CUDA image leaves out are hidden
     failed: bool = False
 
     def selects(self, name):
@@ -27,7 +28,7 @@ class Run:
         """Print `text` for a reader, and append `figures` to the results file for a program."""
         print(f"[{self.step}] {name}: {text}", flush=True)
         line = {"format_version": RESULTS_VERSION, "time": round(time.time(), 3), "step": self.step}
-        line |= {"name": name, "simulated": self.rehearse} | figures
+        line |= {"name": name, "simulated": self.rehearse, "as_image": self.as_image} | figures
         with (self.folder / "results.jsonl").open("a") as file:
             file.write(json.dumps(line) + "\n")
 
@@ -50,11 +51,3 @@ class Run:
         from tests.simulator import Simulator
 
         return Simulator()
-
-    def server_environment(self):
-        """Return the variables that a server needs in order to use `--device cuda`."""
-        if not self.rehearse:
-            return {}
-        from tests.simulator import environment
-
-        return environment()
