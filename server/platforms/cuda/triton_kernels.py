@@ -33,7 +33,7 @@ class TritonKernels(TorchKernels):
     def hybrid(self) -> HybridKernels[Tensor]:
         from server.platforms.cuda.kernels.delta_net import TritonHybrid
 
-        return TritonHybrid()
+        return TritonHybrid(self._capability)
 
     def lora(self, adapter_slots: Tensor) -> AddLora[Tensor]:
         from server.platforms.cuda.kernels.lora import add_lora

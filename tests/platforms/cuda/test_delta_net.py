@@ -11,6 +11,7 @@ from server.core.kernels import DeltaWeights
 from server.layers.delta_net import state_sizes
 from server.platforms.cuda.kernels.delta_net import delta_rule
 from server.platforms.torch_ops.hybrid import _unpack
+from tests.support.cuda_targets import TOLERANCE
 
 SIZES = {"key_heads": 2, "value_heads": 4, "key_dim": 6, "value_dim": 5, "taps": 3}
 
@@ -29,7 +30,7 @@ class Net:
     def run(self, tokens, reads, writes, starts=None):
         indices = [values and self.target.int32(values) for values in (reads, writes, starts)]
         inputs = self.qkvz[tokens], self.ba[tokens], self.states
-        return self.target.run(delta_rule, self.weights, *inputs, *indices)
+        return self.target.run(delta_rule, self.target.capability, self.weights, *inputs, *indices)
 
     def expected(self, tokens):
         """Return transformers' outputs for one sequence made of these tokens."""
@@ -48,12 +49,18 @@ class Net:
         return torch.rms_norm(out[0], [net.value_dim], norm, 1e-6).flatten(1) * silu(z)
 
 
+def assert_rows_close(actual, expected):
+    """Compare whole rows, since the matmuls' rounding is relative to a row, not to one value."""
+    errors = (actual.cpu().double() - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors.max() < TOLERANCE[actual.dtype]
+
+
 @pytest.mark.parametrize(
     "changes",
     [
         {"key_heads": 1, "value_heads": 2},
         pytest.param({"grouped": True}, marks=pytest.mark.slow),
-        pytest.param({"key_dim": 128, "value_dim": 40, "taps": 4}, marks=pytest.mark.slow),
+        pytest.param({"key_dim": 128, "value_dim": 40, "taps": 4}, marks=pytest.mark.exhaustive),
     ],
     ids=str,
 )
@@ -83,3 +90,37 @@ def test_an_infinite_gate_gives_nan_in_its_own_row(target):
     out = net.run([0, 1, 2], [0, 0, 0], [0, 0, 0])
     assert out[:2].isnan().all()
     target.assert_close(out[2:], net.expected([2]))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"key_heads": 1, "value_heads": 1, "key_dim": 32, "value_dim": 32, "taps": 4},
+        pytest.param({"key_dim": 128, "value_dim": 128, "taps": 4}, marks=pytest.mark.exhaustive),
+    ],
+    ids=["small", "qwen"],
+)
+def test_chunks_of_several_tiles_store_a_state_after_any_token(target, changes):
+    net, saved = Net(target, 207, **changes), {63: 1, 69: 2, 70: 3, 134: 4}
+    net.weights.a_log.sub_(2)  # so that a state lasts for several tiles
+    writes = [saved.get(token, 0) for token in range(203)]
+    out = net.run(list(range(203)), [0, 0], writes, [0, 135, 203])
+    assert_rows_close(out, torch.cat((net.expected(range(135)), net.expected(range(135, 203)))))
+    out = net.run([203, 204, 205, 206], [1, 2, 3, 4], [0, 0, 0, 0])
+    histories = [[*range(last + 1), token] for token, last in enumerate(saved, 203)]
+    assert_rows_close(out, torch.stack([net.expected(history)[-1] for history in histories]))
+
+
+def test_a_repeated_token_that_never_decays_does_not_overflow(target):
+    net = Net(target, 64, key_heads=1, value_heads=1, key_dim=32, value_dim=32)
+    net.qkvz[:], net.ba[:] = net.qkvz[0].clone(), 9
+    net.weights.a_log.fill_(-20)
+    target.assert_close(net.run(list(range(64)), [0], [0] * 64, [0, 64]), net.expected(range(64)))
+
+
+def test_an_infinite_gate_gives_nan_in_its_own_chunk(target):
+    net = Net(target, 6, key_heads=1, value_heads=1)
+    net.ba[1, 0], net.ba[5, 1] = math.inf, -math.inf
+    out = net.run(list(range(6)), [0, 0, 0], [0] * 6, [0, 2, 4, 6])
+    assert out[[1, 5]].isnan().all()
+    target.assert_close(out[2:4], net.expected([2, 3]))

@@ -80,6 +80,7 @@ def select_tokens(logits: Tensor, settings: Tensor | None, masks: Tensor | None)
     _select_kernel[(rows,)](
         logits, scratch, settings, tokens, vocab_size, has_settings, GROUP=GROUP_SIZE,
         GROUPS=padded, TILE=min(select.groups, padded), num_warps=select.warps,
+        maxnreg=128,  # without a limit, ptxas may aim for 64 registers and spill
     )  # fmt: skip
     return tokens
 
@@ -106,7 +107,12 @@ def _summarize_kernel(
     nan_or_zero = logits * 0.0
     logits = tl.where(is_token, logits, -float("inf"))
     if mask_offset != 0:
-        words = tl.load(masks_ptr + mask_offset + tokens // 32, mask=is_token, other=0)
+        # Loading a word for each token would change the layout of the whole tile.
+        words = tl.zeros([TILE, GROUP], tl.int32)
+        for part in tl.static_range(GROUP // 32):
+            indices = groups * (GROUP // 32) + part
+            word = tl.load(masks_ptr + mask_offset + indices, mask=indices * 32 < vocab_size)
+            words = tl.where(tokens // 32 == indices[:, None], word[:, None], words)
         logits = tl.where((words >> tokens % 32) & 1 != 0, logits, -float("inf"))
         tl.store(pointers, logits, mask=is_token)
     peaks = tl.max(logits, 1)
