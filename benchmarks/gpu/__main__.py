@@ -49,6 +49,13 @@ def parse_arguments():
     parser.add_argument(
         "--as-image", action="store_true", help="hide the files that the CUDA image leaves out"
     )
+    parser.add_argument(
+        "--wheels",
+        type=Path,
+        default=ROOT / "wheels/gpu",
+        metavar="FOLDER",
+        help="packages to use beside the installed ones",
+    )
     parser.add_argument("--child", help=argparse.SUPPRESS)  # the step that this process runs
     args = parser.parse_args()
     if unknown := [step for step in args.steps if step not in STEPS]:
@@ -99,7 +106,8 @@ def main():
         run_here(run := Run(args.child, *options))
         return run.failed
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the step is ended too
-    runs, environment = [Run(step, *options) for step in args.steps or STEPS], step_environment()
+    runs = [Run(step, *options) for step in args.steps or STEPS]
+    environment = step_environment(args.wheels)
     with python_without_unused_files() if args.as_image else nullcontext(sys.executable) as python:
         for run in runs:
             run_in_child(run, python, environment, args.limit)

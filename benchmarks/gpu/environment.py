@@ -13,8 +13,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 
 
-def step_environment():
-    path = [ROOT, unpack_wheels(ROOT / "wheels/gpu"), os.environ.get("PYTHONPATH")]
+def step_environment(wheels):
+    path = [ROOT, unpack_wheels(wheels), os.environ.get("PYTHONPATH")]
     variables = {"PYTHONPATH": os.pathsep.join(map(str, filter(None, path)))}
     variables["PYTHONDONTWRITEBYTECODE"] = ""  # or every process would compile its imports
     defaults = {"TRITON_CACHE_DIR": str(ROOT / ".tools/gpu-kernels"), "HF_HUB_OFFLINE": "1"}
