@@ -21,7 +21,9 @@ class StateIndices(NamedTuple, Generic[B]):
     # For each sequence, the state before its first token. A sequence of one token may read -1,
     # which continues from the previous sequence in the batch. Draft tokens are chained that way.
     reads: B
-    writes: B  # for each token, where to store the state after it; 0 stores nothing
+    # For each token, where to store the state after it; 0 stores nothing. Of a prefill chunk's
+    # tokens, only the last may write the state slot that the chunk reads.
+    writes: B
 
 
 @dataclass(frozen=True)

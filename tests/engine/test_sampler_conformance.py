@@ -34,11 +34,14 @@ SETTINGS = [
 LOGPROBS = {1: LogprobsRequest(), 3: LogprobsRequest(4), 6: LogprobsRequest(2, (7, 0, 300))}
 
 
-@pytest.fixture(params=["cpu", "simulator", pytest.param("gpu", marks=NEEDS_GPU)])
+@pytest.fixture(params=["cpu", "torch_native", "simulator", pytest.param("gpu", marks=NEEDS_GPU)])
 def device(request):
-    request.getfixturevalue("simulator" if request.param == "simulator" else "inference_mode")
-    platform, backend = ("cpu", "native") if request.param == "cpu" else ("cuda", "triton")
-    return open_device(platform, DeviceOptions(backend))
+    is_simulated = request.param in ("torch_native", "simulator")
+    request.getfixturevalue("simulator" if is_simulated else "inference_mode")
+    if request.param == "cpu":
+        return open_device("cpu", DeviceOptions("native"))
+    backend = "torch_native" if request.param == "torch_native" else "triton"
+    return open_device("cuda", DeviceOptions(backend))
 
 
 def to_device(device, tensor):

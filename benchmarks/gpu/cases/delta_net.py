@@ -69,16 +69,14 @@ PREFILLS = [
 ]
 SMALL = {"batch": 2, "value_heads": 2, "key_heads": 1, "dim": 16}
 DECODE_GRID = {"columns": [4, 8, 16, 32], "warps": [1, 2, 4]}
-RULE_GRIDS = [
+PREFILL_GRIDS = [
     {"columns": [16, 32, 64], "warps": [4, 8], "stages": [2, 3]},
     {"tokens": [32], "solve_warps": [2, 4], "stages": [3]},
     {"solve_warps": [8]},
+    {"conv_tokens": [16, 32], "conv_warps": [2, 4, 8]},
 ]
 DECODE_SWEEPS = [Sweep(delta_decode.TILES, "recurrent", [DECODE_GRID], DECODES)]
-PREFILL_SWEEPS = [
-    Sweep(delta_prefill.RULE_TILES, "hopper", RULE_GRIDS, PREFILLS),
-    Sweep(delta_prefill.CONV_TILES, "conv", [{"tokens": [16, 32], "warps": [2, 4, 8]}], PREFILLS),
-]
+PREFILL_SWEEPS = [Sweep(delta_prefill.TILES, "hopper", PREFILL_GRIDS, PREFILLS)]
 BENCHMARKS = [
     Benchmark("delta net decode", decode, DECODES, SMALL, DECODE_SWEEPS),
     Benchmark("delta net prefill", prefill, PREFILLS, SMALL | {"length": 8}, PREFILL_SWEEPS),

@@ -16,9 +16,10 @@ EXHAUSTIVE = pytest.mark.exhaustive
 ARCHS = [*(pytest.param(arch, marks=EXHAUSTIVE) for arch in (80, 89)), 90]
 
 
-def launch_delta_net(arch, decodes, chunks, value_heads=32, dtype=torch.bfloat16):
+def launch_delta_net(arch, decodes, chunks, value_heads=32, dtype=torch.bfloat16, key_dim=128):
     """Launch Qwen3.5's delta net. Index tensors are slices of one buffer, at any alignment."""
-    net = DeltaNetConfig(key_heads=16, value_heads=value_heads, key_dim=128, value_dim=128, taps=4)
+    sizes = {"value_heads": value_heads, "key_dim": key_dim}
+    net = DeltaNetConfig(key_heads=16, value_dim=128, taps=4, **sizes)
     tokens, sequences = decodes + 5 * chunks, decodes + chunks
     qkvz = torch.empty(tokens, net.channels + 128 * value_heads, dtype=dtype)
     weights = DeltaWeights(net, qkvz.new_empty(net.channels, 1, 4), *torch.empty(3, 128), 1e-6)
@@ -47,6 +48,11 @@ def test_prefill_uses_tensor_cores_and_nothing_spills(arch, value_heads):
 def test_a_float32_prefill_is_not_rounded_to_tf32():
     binaries = compile_for(89, variants_of(launch_delta_net, 89, 0, 1, 32, torch.float32))
     assert [binary.name for binary in binaries if "mma" in binary.asm["ptx"]] == []
+
+
+@EXHAUSTIVE
+def test_the_longest_keys_that_a_config_may_have_fit_any_gpu():
+    compile_for(89, variants_of(launch_delta_net, 89, 0, 1, key_dim=512))
 
 
 @pytest.mark.parametrize("arch", ARCHS)

@@ -29,12 +29,9 @@ from server.platforms.cuda.kernels.delta_inputs import (
 from server.platforms.cuda.launch import kernel
 
 
-class ConvTile(NamedTuple):
-    tokens: int
-    warps: int
-
-
-class RuleTile(NamedTuple):
+class Tiles(NamedTuple):
+    conv_tokens: int
+    conv_warps: int
     tokens: int
     solve_warps: int
     columns: int  # of one head's state, for each program that takes the tiles in order
@@ -42,11 +39,10 @@ class RuleTile(NamedTuple):
     stages: int
 
 
-CONV_TILES = {"conv": ConvTile(32, 4)}
-RULE_TILES = {
-    "hopper": RuleTile(64, 4, 32, 4, 3),
-    "other": RuleTile(32, 4, 32, 8, 3),  # holds the matmuls' operands in registers
-    "float32": RuleTile(16, 4, 16, 8, 1),  # uses no tensor cores
+TILES = {
+    "hopper": Tiles(32, 4, 64, 4, 32, 4, 3),
+    "other": Tiles(32, 4, 32, 4, 32, 8, 3),  # holds the matmuls' operands in registers
+    "large keys": Tiles(16, 8, 16, 8, 16, 8, 1),  # in float32, or longer than Qwen's
 }
 _MIN_LOG_DECAY = tl.constexpr(-30.0)  # forgets everything, and keeps a tile's sums precise
 _WRITES_AT_ONCE = tl.constexpr(1024)
@@ -59,25 +55,27 @@ def run_chunks(
     weights, qkvz, ba, states, reads, writes, decodes = inputs
     config, fixed = weights.config, constants(weights.config)
     tokens, chunks, heads = qkvz.shape[0], starts.shape[0] - 1, config.value_heads
-    kind = "float32" if qkvz.itemsize == 4 else "hopper" if capability == (9, 0) else "other"
-    conv, rule = CONV_TILES["conv"], RULE_TILES[kind]
-    block_k = max(next_power_of_2(config.key_dim), 16)
+    kind = "hopper" if capability == (9, 0) else "other"
+    if qkvz.itemsize == 4 or config.key_dim > 128:
+        kind = "large keys"
+    tile, block_k = TILES[kind], max(next_power_of_2(config.key_dim), 16)
     mixed = qkvz.new_empty((tokens, config.channels))
-    _prefill_conv_kernel[(tokens - decodes) // conv.tokens + chunks, 2 * config.key_heads + heads](
+    conv_tiles = (tokens - decodes) // tile.conv_tokens + chunks
+    _prefill_conv_kernel[conv_tiles, 2 * config.key_heads + heads](
         qkvz, weights.conv, states, reads, writes, starts, mixed, decodes, chunks, **fixed.sizes,
-        **fixed.conv, TILE=conv.tokens, num_warps=conv.warps,
+        **fixed.conv, TILE=tile.conv_tokens, num_warps=tile.conv_warps,
     )  # fmt: skip
-    triangles = qkvz.new_empty((tokens, heads, 2, rule.tokens))  # each token's rows of T and P
+    triangles = qkvz.new_empty((tokens, heads, 2, tile.tokens))  # each token's rows of T and P
     log_decays = qkvz.new_empty((heads, tokens), dtype=torch.float32)
-    _solve_kernel[heads, (tokens - decodes) // rule.tokens + chunks](
+    _solve_kernel[heads, (tokens - decodes) // tile.tokens + chunks](
         mixed, ba, weights.a_log, weights.dt_bias, starts, triangles, log_decays, tokens, decodes,
-        chunks, **fixed.sizes, **fixed.gates, BLOCK_K=block_k, TILE=rule.tokens,
-        num_warps=rule.solve_warps,
+        chunks, **fixed.sizes, **fixed.gates, BLOCK_K=block_k, TILE=tile.tokens,
+        num_warps=tile.solve_warps,
     )  # fmt: skip
-    _chunked_rule_kernel[cdiv(config.value_dim, rule.columns), heads, chunks](
+    _chunked_rule_kernel[cdiv(config.value_dim, tile.columns), heads, chunks](
         mixed, triangles, log_decays, states, reads, writes, starts, out, tokens, decodes,
-        **fixed.sizes, **fixed.rule, BLOCK_K=block_k, BLOCK_V=rule.columns, TILE=rule.tokens,
-        num_warps=rule.warps, num_stages=rule.stages,
+        **fixed.sizes, **fixed.rule, BLOCK_K=block_k, BLOCK_V=tile.columns, TILE=tile.tokens,
+        num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
 
 
