@@ -76,24 +76,23 @@ def _multiply_regular(
             stride, w_ptrs = 1, values_ptr + n[:, None] * (width // 32 * 4) + words
         else:
             w_ptrs = values_ptr + n[:, None] * width + k[None, :]
-    zero_n = tl.minimum(n, height - 1)
-    scale_n = tl.reshape(zero_n, [BLOCK_N])
+    scale_n = tl.reshape(n, [BLOCK_N])
 
     # Scales and zero points are loaded one tile ahead, since Triton does not pipeline small loads.
     group = (start + skip) >> group_shift
     scale = _load_scales(scales_ptr, group, scale_n, sizes, LAYOUT)
-    zero_word = _load_zero_words(zeros_ptr, group, zero_n, sizes, LAYOUT)
+    zero_word = _load_zero_words(zeros_ptr, group, n, sizes, LAYOUT)
     acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
     for tile in range(start // BLOCK_K, stop // BLOCK_K):
         first = tile * BLOCK_K
         group = tl.minimum((first + BLOCK_K + skip) >> group_shift, groups - 1)
         next_scale = _load_scales(scales_ptr, group, scale_n, sizes, LAYOUT)
-        next_zero_word = _load_zero_words(zeros_ptr, group, zero_n, sizes, LAYOUT)
+        next_zero_word = _load_zero_words(zeros_ptr, group, n, sizes, LAYOUT)
         x = tl.load(x_ptrs[:, None] + k[None, :] + first, mask=has_row[:, None], other=0.0)
         if LAYOUT == "fp8":
             w = _widen_fp8(tl.load(w_ptrs + first, mask=has_output)).to(dtype)
         else:
-            zero, shifts = _zero_points(zero_word, zero_n, LAYOUT, ZERO_BIAS), 4 * tl.arange(0, 4)
+            zero, shifts = _zero_points(zero_word, n, LAYOUT, ZERO_BIAS), 4 * tl.arange(0, 4)
             if LAYOUT == "awq":
                 bits = tl.load(w_ptrs + first * stride, mask=has_output)
                 even, odd = tl.split(tl.reshape(bits, [BLOCK_N // 4, BLOCK_K // 2, 2]))
@@ -140,7 +139,7 @@ def dequantize_tile(
 ):  # fmt: skip
     """Return the float32 tile of [inputs, outputs] from (`first`, `first_n`) of any matrix."""
     height, width, groups, group_size, group_shift, skip, _ = sizes
-    n = tl.minimum(first_n + tl.arange(0, BLOCK_N), height - 1)[None, :]
+    n = (first_n + tl.arange(0, BLOCK_N))[None, :]
     k = tl.minimum(first + tl.arange(0, BLOCK_K), width - 1)[:, None]
     if REGULAR:
         group = (first + skip) >> group_shift
@@ -150,8 +149,10 @@ def dequantize_tile(
         group = tl.minimum(tl.maximum(tl.load(indices_ptr + k), 0), groups - 1)
     values = _load_values(values_ptr, first, first_n, height, width, LAYOUT, BLOCK_K, BLOCK_N)
     if LAYOUT != "fp8":
-        zero_words = _load_zero_words(zeros_ptr, group, n, sizes, LAYOUT)
-        values -= _zero_points(zero_words, n, LAYOUT, ZERO_BIAS)
+        word_n = (first_n + 8 * tl.arange(0, BLOCK_N // 8))[None, :]
+        words = _load_zero_words(zeros_ptr, group, word_n, sizes, LAYOUT)[:, :, None]
+        zeros = _zero_points(words, tl.arange(0, 8)[None, None, :], LAYOUT, ZERO_BIAS)
+        values -= tl.reshape(zeros, [zeros.shape[0], BLOCK_N])
     return values.to(tl.float32) * _load_scales(scales_ptr, group, n, sizes, LAYOUT).to(tl.float32)
 
 
@@ -203,7 +204,7 @@ def _load_scales(ptr, group, n, sizes, LAYOUT: tl.constexpr):
         offsets = n // block_height * groups + group
     else:
         offsets = n * groups + group if LAYOUT == "w4a16" else group * height + n
-    return tl.load(ptr + offsets)
+    return tl.load(ptr + offsets, mask=n < height, other=0.0)
 
 
 @triton.jit
@@ -212,9 +213,9 @@ def _load_zero_words(ptr, group, n, sizes, LAYOUT: tl.constexpr):
     if ptr is None:
         words = tl.full(n.shape, -0x77777778, tl.int32)  # every nibble is 8
     elif LAYOUT == "w4a16":
-        words = tl.load(ptr + n // 8 * groups + group)
+        words = tl.load(ptr + n // 8 * groups + group, mask=n < height, other=0)
     else:
-        words = tl.load(ptr + group * (height // 8) + n // 8)
+        words = tl.load(ptr + group * (height // 8) + n // 8, mask=n < height, other=0)
     return words
 
 
