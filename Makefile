@@ -163,7 +163,7 @@ gpu-wheels:
 	rm -rf wheels/gpu
 	$(PYTHON) -m pip download --quiet --dest wheels/gpu --only-binary :all: \
 		--python-version $(GPU_PYTHON_VERSION) \
-		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
+		$(patsubst %,--platform manylinux%_x86_64,_2_31 _2_28 2014) \
 		--constraint requirements.txt $(GPU_PACKAGES)
 
 gpu-check:
