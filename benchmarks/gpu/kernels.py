@@ -14,6 +14,7 @@ import torch
 from benchmarks.gpu import cases
 from benchmarks.gpu.timing import Captured, build_copies, copy_bandwidth, seconds_per_call
 from server.platforms.cuda import internals, launch
+from server.platforms.cuda.kernel_cache import KernelCache
 
 _MAX_ERROR = 0.02  # how far a candidate's result may be from the current entry's, by their norms
 _variants = []  # a variant cannot be pickled, so the compiling processes inherit this list
@@ -109,7 +110,9 @@ def _compile_variants(run):
 
 
 def _compile_variant(index, arch):
-    launch.find_binaries([_variants[index]], arch, must_save=True)
+    variant, cache = _variants[index], KernelCache(os.environ[launch.CACHE_VARIABLE], arch)
+    if not cache.get(variant.cache_key):
+        cache.put(variant.cache_key, launch.compile_missing([variant], arch)[variant])
 
 
 def _compare(run, name, copies, bandwidth):
