@@ -45,13 +45,15 @@ def _sweep(kind, rows, kinds, *grids):
 _SWEPT = ("qkv", "gate_up", "down")
 _NARROW, _WIDE = {"outputs": [64], "warps": [4]}, {"outputs": [128], "warps": [4, 8]}
 _DECODE = {"stages": [3, 5], "programs": [270, 400, 800]}
-_BATCH = {"stages": [3, 4], "programs": [140, 270]}
+_BATCH = {"inputs": [64, 128], "stages": [3, 4], "programs": [140, 270]}
+_TALL = {"rows": [128, 256], "inputs": [64, 128], "stages": [3], "programs": [140, 270]}
 _HUGE = {"outputs": [256], "warps": [8]}
+_IRREGULAR = {"outputs": [64, 128], "inputs": [32, 64], "stages": [1, 3]}
 INT4_SWEEPS = [
     _sweep("4-bit", 16, ["awq", "gptq"], _NARROW | _DECODE, _WIDE | _DECODE, _HUGE | _DECODE),
     _sweep("4-bit", 64, ["awq", "gptq"], _NARROW | _BATCH, _WIDE | _BATCH),
-    _sweep("4-bit", 256, ["awq", "gptq"], _WIDE | _BATCH, {"rows": [128], "stages": [2, 3]}),
-    _sweep("irregular", 16, ["gptq act-order"], {"outputs": [64, 128], "inputs": [32, 64]}),
+    _sweep("4-bit", 256, ["awq", "gptq"], {"rows": [64]} | _BATCH, _TALL),
+    _sweep("irregular", 16, ["gptq act-order"], _IRREGULAR),
 ]
 FP8_SWEEPS = [
     _sweep("fp8", 16, ["fp8 blocks"], _NARROW | _DECODE, _WIDE | _DECODE),

@@ -9,18 +9,6 @@ act-order, 32 divides its height, and each tile of BLOCK_K inputs is whole and l
 import triton
 import triton.language as tl
 
-# Each turns bits 0 to 3 and 16 to 19 of a word into two floats, and adds a pair of floats to them.
-# A nibble in the mantissa of 128 (1024 in float16) is added to it, so nothing needs converting.
-_UNPACK = """{{
-    .reg .b32 pair, ones;
-    mov.b32 ones, {ones};
-    lop3.b32 pair, $2, 0x000F000F, {bases}, 0xEA;
-    fma.rn.{type}x2 pair, pair, ones, $3;
-    mov.b32 {{$0, $1}}, pair;
-}}"""
-_UNPACK_BFLOAT16 = tl.constexpr(_UNPACK.format(type="bf16", ones=0x3F803F80, bases=0x43004300))
-_UNPACK_FLOAT16 = tl.constexpr(_UNPACK.format(type="f16", ones=0x3C003C00, bases=0x64006400))
-
 
 @triton.jit
 def multiply(
@@ -55,8 +43,7 @@ def _multiply_regular(
 ):  # fmt: skip
     """Compute W xᵀ, because Hopper's tensor cores take only their left operand from registers.
 
-    The weights go in unscaled, which is exact, and each tile's product is scaled instead. Nibbles
-    are unpacked in the order that is cheapest, and the inputs or outputs are permuted to match.
+    Nibbles are unpacked in the cheapest order, and the inputs or outputs are permuted to match.
     """
     height, width, groups, _, group_shift, skip, _ = sizes
     dtype: tl.constexpr = x_ptrs.dtype.element_ty
@@ -76,7 +63,9 @@ def _multiply_regular(
             stride, w_ptrs = 1, values_ptr + n[:, None] * (width // 32 * 4) + words
         else:
             w_ptrs = values_ptr + n[:, None] * width + k[None, :]
-    scale_n = tl.reshape(n, [BLOCK_N])
+    # With few rows, scaling a tile's product takes fewer instructions than scaling its weights.
+    SCALES_PRODUCT: tl.constexpr = BLOCK_M <= 32 or LAYOUT == "fp8"
+    scale_n = tl.reshape(n, [BLOCK_N]) if SCALES_PRODUCT else n
 
     # Scales and zero points are loaded one tile ahead, since Triton does not pipeline small loads.
     group = (start + skip) >> group_shift
@@ -92,23 +81,23 @@ def _multiply_regular(
         if LAYOUT == "fp8":
             w = _widen_fp8(tl.load(w_ptrs + first, mask=has_output)).to(dtype)
         else:
-            zero, shifts = _zero_points(zero_word, n, LAYOUT, ZERO_BIAS), 4 * tl.arange(0, 4)
+            shifts = 4 * tl.arange(0, 4)
             if LAYOUT == "awq":
                 bits = tl.load(w_ptrs + first * stride, mask=has_output)
                 even, odd = tl.split(tl.reshape(bits, [BLOCK_N // 4, BLOCK_K // 2, 2]))
-                bits = even.to(tl.int32) | odd.to(tl.int32) << 16
-                w = _unpack_pairs(
-                    bits[None, :, :] >> shifts[:, None, None], zero[:, :, None], dtype
-                )
+                bits = (even.to(tl.int32) | odd.to(tl.int32) << 16)[None] >> shifts[:, None, None]
             else:
                 bits = tl.load(w_ptrs + tile * (BLOCK_K // 8) * stride, mask=has_output)
-                w = _unpack_pairs(
-                    bits[:, None, :] >> shifts[None, :, None], zero[:, None, None], dtype
-                )
+                bits = bits[:, None, :] >> shifts[None, :, None]
                 x = tl.permute(tl.reshape(x, [BLOCK_M, BLOCK_K // 4, 4]), 0, 2, 1)
                 x = tl.reshape(x, [BLOCK_M, BLOCK_K])
+            zero = _spread(_zero_points(zero_word, n, LAYOUT, ZERO_BIAS))
+            w = _unpack_pairs(bits, zero, None if SCALES_PRODUCT else _spread(scale), dtype)
             w = tl.reshape(w, [BLOCK_N, BLOCK_K])
-        acc += tl.dot(w, tl.trans(x)) * scale.to(tl.float32)[:, None]
+        if SCALES_PRODUCT:
+            acc += tl.dot(w, tl.trans(x)) * scale.to(tl.float32)[:, None]
+        else:
+            acc = tl.dot(w, tl.trans(x), acc)
         scale, zero_word = next_scale, next_zero_word
     if LAYOUT == "awq":
         acc = tl.permute(tl.reshape(acc, [4, BLOCK_N // 8, 2, BLOCK_M]), 1, 0, 2, 3)
@@ -116,19 +105,48 @@ def _multiply_regular(
 
 
 @triton.jit
-def _unpack_pairs(words, zero, dtype: tl.constexpr):
-    """Return the lowest nibble of each half of `words`, less `zero`, along a new last axis."""
-    if dtype == tl.bfloat16:
-        operands = [words, (zero + 0xC300) * 0x10001]  # -(128 + zero), twice
-        low, high = tl.inline_asm_elementwise(
-            _UNPACK_BFLOAT16, "=h,=h,r,r", operands, (tl.bfloat16, tl.bfloat16), True, 1
-        )
+def _spread(x):
+    """Add the axes along which the inputs of each output lie."""
+    return x[:, :, None] if len(x.shape) == 2 else x[:, None, None]
+
+
+@triton.jit
+def _unpack_pairs(words, zero, scale, dtype: tl.constexpr):
+    """Return the lowest nibble of each half of `words`, less `zero`, along a new last axis.
+
+    The scale, if there is one, is applied here because Triton would put a later product in shared
+    memory. `tests/support/ptx.py` evaluates the assembly for the interpreter.
+    """
+    offsets = (zero + (0xC300 if dtype == tl.bfloat16 else 0xE400)) * 0x10001  # -(base + zero)
+    if scale is None:
+        operands = [words, offsets]
     else:
-        operands = [words, (zero + 0xE400) * 0x10001]  # -(1024 + zero), twice
-        low, high = tl.inline_asm_elementwise(
-            _UNPACK_FLOAT16, "=h,=h,r,r", operands, (tl.float16, tl.float16), True, 1
-        )
+        scale_bits = scale.to(dtype).to(tl.uint16, bitcast=True).to(tl.int32)
+        operands = [words, offsets, scale_bits * 0x10001]
+    low, high = tl.inline_asm_elementwise(
+        _unpack_code(dtype, scale is not None),
+        "=h,=h,r,r" if scale is None else "=h,=h,r,r,r",
+        operands,
+        (tl.bfloat16, tl.bfloat16) if dtype == tl.bfloat16 else (tl.float16, tl.float16),
+        is_pure=True,
+        pack=1,
+    )
     return tl.join(low, high)
+
+
+@triton.constexpr_function
+def _unpack_code(dtype, has_scale):
+    """Put two nibbles in the mantissas of a base of 128 or 1024, so that none needs converting."""
+    ones, bases = (0x3F803F80, 0x43004300) if dtype == tl.bfloat16 else (0x3C003C00, 0x64006400)
+    fma = "fma.rn.bf16x2" if dtype == tl.bfloat16 else "fma.rn.f16x2"
+    scale = f"mov.b32 c, 0x80008000; {fma} pair, pair, $4, c;" if has_scale else ""
+    return f"""{{
+        .reg .b32 pair, c;
+        lop3.b32 pair, $2, 0x000F000F, {bases}, 0xEA;
+        mov.b32 c, {ones}; {fma} pair, pair, c, $3;
+        {scale}
+        mov.b32 {{$0, $1}}, pair;
+    }}"""
 
 
 @triton.jit
