@@ -61,6 +61,9 @@ def _multiply_regular(
             stride, w_ptrs = height, values_ptr + n[:, None] + words * height
         elif LAYOUT == "w4a16":
             stride, w_ptrs = 1, values_ptr + n[:, None] * (width // 32 * 4) + words
+        elif values_ptr.dtype.element_ty == tl.uint8:
+            w_ptrs = values_ptr.to(tl.pointer_type(tl.int32)) + n[:, None] * (width // 32 * 8)
+            w_ptrs += tl.arange(0, BLOCK_K // 4)[None, :]
         else:
             w_ptrs = values_ptr + n[:, None] * width + k[None, :]
     # With few rows, scaling a tile's product takes fewer instructions than scaling its weights.
@@ -78,7 +81,14 @@ def _multiply_regular(
         next_scale = _load_scales(scales_ptr, group, scale_n, sizes, LAYOUT)
         next_zero_word = _load_zero_words(zeros_ptr, group, n, sizes, LAYOUT)
         x = tl.load(x_ptrs[:, None] + k[None, :] + first, mask=has_row[:, None], other=0.0)
-        if LAYOUT == "fp8":
+        if values_ptr.dtype.element_ty == tl.uint8:
+            bits = tl.load(w_ptrs + tile * (BLOCK_K // 4), mask=has_output)
+            low, high = _decode_fp8_pairs(
+                bits[:, None, :] << 8 - 8 * tl.arange(0, 2)[None, :, None]
+            )
+            w = tl.reshape(tl.join(low.to(dtype), high.to(dtype)), [BLOCK_N, BLOCK_K])
+            x = _deinterleave(x, 2)
+        elif LAYOUT == "fp8":
             w = _widen_fp8(tl.load(w_ptrs + first, mask=has_output)).to(dtype)
         else:
             shifts = 4 * tl.arange(0, 4)
@@ -89,8 +99,7 @@ def _multiply_regular(
             else:
                 bits = tl.load(w_ptrs + tile * (BLOCK_K // 8) * stride, mask=has_output)
                 bits = bits[:, None, :] >> shifts[None, :, None]
-                x = tl.permute(tl.reshape(x, [BLOCK_M, BLOCK_K // 4, 4]), 0, 2, 1)
-                x = tl.reshape(x, [BLOCK_M, BLOCK_K])
+                x = _deinterleave(x, 4)
             zero = _spread(_zero_points(zero_word, n, LAYOUT, ZERO_BIAS))
             w = _unpack_pairs(bits, zero, None if SCALES_PRODUCT else _spread(scale), dtype)
             w = tl.reshape(w, [BLOCK_N, BLOCK_K])
@@ -102,6 +111,13 @@ def _multiply_regular(
     if LAYOUT == "awq":
         acc = tl.permute(tl.reshape(acc, [4, BLOCK_N // 8, 2, BLOCK_M]), 1, 0, 2, 3)
     return tl.trans(tl.reshape(acc, [BLOCK_N, BLOCK_M]))
+
+
+@triton.jit
+def _deinterleave(x, STEP: tl.constexpr):
+    """Reorder the columns as 0, STEP, 2 STEP, ..., 1, STEP + 1, ..."""
+    columns = tl.reshape(x, [x.shape[0], x.shape[1] // STEP, STEP])
+    return tl.reshape(tl.permute(columns, 0, 2, 1), x.shape)
 
 
 @triton.jit
@@ -205,14 +221,22 @@ def _load_values(
 def _widen_fp8(values):
     """Convert FP8 to float32. Ampere has no such instruction, so there `values` are bytes."""
     if values.dtype == tl.uint8:
-        bits = values.to(tl.uint16)
-        magnitude = (bits & 0x7F) << 7  # float16's exponent bias is 8 larger
-        nan = (magnitude + 0x80) & 0x4000  # only FP8's NaN carries into the exponent's top bit
-        half = ((bits & 0x80) << 8 | magnitude | nan).to(tl.float16, bitcast=True)
-        widened = half.to(tl.float32) * 256.0
+        widened, _ = _decode_fp8_pairs(values.to(tl.int32) << 8)
     else:
         widened = values.to(tl.float16).to(tl.float32)
     return widened
+
+
+@triton.jit
+def _decode_fp8_pairs(words):
+    """Convert bytes 1 and 3 of each word to float32, through float16, whose bias is 8 larger."""
+    words = words.to(tl.uint32, bitcast=True)
+    magnitudes = words >> 1 & 0x3F803F80
+    nans = magnitudes + 0x00800080 & 0x40004000  # only NaN carries into the exponent's top bit
+    pairs = words & 0x80008000 | magnitudes | nans
+    low = pairs.to(tl.uint16).to(tl.float16, bitcast=True)
+    high = (pairs >> 16).to(tl.uint16).to(tl.float16, bitcast=True)
+    return (low * 256).to(tl.float32), (high * 256).to(tl.float32)
 
 
 @triton.jit
