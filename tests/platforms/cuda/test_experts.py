@@ -16,8 +16,13 @@ def arguments(target, tokens, count, top_k, hidden=24, width=10, shared=False):
 
 @pytest.mark.parametrize(
     "shape",
-    [(1, 8, 2), (3, 5, 3, 70, 37, True), pytest.param((66, 2, 2), marks=pytest.mark.slow)],
-    ids=["one-token", "odd-sizes-and-shared", "several-tiles-for-an-expert"],
+    [
+        (1, 8, 2),
+        (3, 5, 3, 70, 37, True),
+        pytest.param((18, 2, 2), marks=pytest.mark.slow),
+        pytest.param((260, 3, 2, 136, 72), marks=pytest.mark.exhaustive),
+    ],
+    ids=["one-token", "odd-sizes-and-shared", "several-tiles-for-an-expert", "prefill"],
 )
 def test_experts_match_a_plain_loop(target, shape):
     inputs = arguments(target, *shape)

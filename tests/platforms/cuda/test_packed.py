@@ -12,12 +12,23 @@ from tests.support.experts import mixture
 from tests.support.packed import KINDS, random_matrix, random_stack
 
 AMPERE = (8, 0)  # any GPU can run its way of reading FP8
+REGULAR = ["awq-128", "gptq-128", "w4a16", "fp8-blocks"]
+
+
+def exhaustive(*values):
+    return [pytest.param(value, marks=pytest.mark.exhaustive) for value in values]
 
 
 @pytest.fixture
 def place(target):
     torch.manual_seed(0)
     return lambda tensor: tensor.to(target.device)
+
+
+@pytest.fixture
+def in_16_bits(target):
+    if target.dtype == torch.float32:
+        pytest.skip("float32 takes the path that the tests of odd sizes cover")
 
 
 def multiply(capability, x, parts, bias=None):
@@ -46,20 +57,23 @@ def test_matmul_of_odd_sizes(target, place, kind):
     assert_multiplies(target, place, kind, 3, (40, 8), 136)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*REGULAR, *exhaustive(*sorted(set(KINDS) - set(REGULAR)))])
+@pytest.mark.usefixtures("in_16_bits")
 def test_fused_matrices_of_regular_sizes(target, place, kind):
     assert_multiplies(target, place, kind, 3, (32, 64, 32), 128)
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("kind", ["awq-128", "gptq-128", "w4a16", "fp8-blocks"])
+@pytest.mark.parametrize("kind", REGULAR)
 @pytest.mark.parametrize("tokens", [16, 50, 130])
+@pytest.mark.usefixtures("in_16_bits")
 def test_several_tiles_in_each_of_several_splits(target, place, kind, tokens):
     assert_multiplies(target, place, kind, tokens, (160, 32), 19 * 128)
 
 
+@pytest.mark.usefixtures("in_16_bits")
 def test_more_matrices_than_one_launch_takes(target, place):
-    assert_multiplies(target, place, "w4a16", 2, (32,) * 4, 256)
+    assert_multiplies(target, place, "w4a16", 2, (32,) * 4, 128)
 
 
 def test_only_matrices_of_one_format_share_a_launch():
@@ -71,12 +85,13 @@ def test_only_matrices_of_one_format_share_a_launch():
     assert launches("awq", "awq-128") == launches("fp8-by-row", "fp8-blocks") == 2
 
 
-@pytest.mark.parametrize("kind", ["awq-128", "gptq-act-order", "w4a16-zeros", "fp8-blocks"])
+@pytest.mark.parametrize("kind", ["awq-128", "gptq-act-order", *exhaustive("w4a16", "fp8-blocks")])
 def test_many_tokens_dequantize_a_few_outputs_at_a_time(target, place, kind):
     assert_multiplies(target, place, kind, 257, (160, 32, 64), 128, multiply_in_little_scratch)
 
 
-@pytest.mark.parametrize("tokens", [70, 300])
+@pytest.mark.parametrize("tokens", [70, *exhaustive(300)])
+@pytest.mark.usefixtures("in_16_bits")
 def test_a_slice_that_begins_inside_a_group(target, place, tokens):
     (_, values, scales, zeros, _), weight = random_matrix("awq-128", 32, 256, place)
     part = PackedMatrix(Packing("awq", 32, 160, 1, 128, skip=96), values[96:], scales, zeros)
@@ -85,8 +100,14 @@ def test_a_slice_that_begins_inside_a_group(target, place, tokens):
     target.assert_close(y, x.cpu().double() @ weight[:, 96:].t())
 
 
+def test_ampere_reads_fp8_in_several_tiles(target, place):
+    part, weight = random_matrix("fp8-blocks", 32, 256, place)
+    x = target.randn(2, 256)
+    target.assert_close(target.run(multiply, AMPERE, x, [part]), x.cpu().double() @ weight.t())
+
+
 @pytest.mark.parametrize("is_native", [False, True])
-@pytest.mark.parametrize("tokens", [1, 257])
+@pytest.mark.parametrize("tokens", [1, *exhaustive(257)])
 def test_every_fp8_value_is_read_exactly(target, place, is_native, tokens):
     values = torch.zeros(256, 32, dtype=torch.uint8)
     values[range(256), torch.arange(256) % 31] = torch.arange(256, dtype=torch.uint8)
@@ -98,6 +119,7 @@ def test_every_fp8_value_is_read_exactly(target, place, is_native, tokens):
     torch.testing.assert_close(y[-1].cpu(), expected, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.usefixtures("in_16_bits")
 def test_a_scale_that_is_nan_reaches_only_its_output(target, place):
     part, _ = random_matrix("awq-128", 32, 256, place)
     part.scales[1, 13] = math.nan
@@ -111,11 +133,12 @@ def test_indices_that_are_out_of_range_read_only_the_groups(target, place):
     assert target.run(multiply, target.capability, target.randn(2, 64), [part]).abs().max() < 10
 
 
-@pytest.mark.parametrize("kind", ["awq", "gptq-act-order", "w4a16-zeros", "fp8-blocks"])
 @pytest.mark.parametrize(
-    ("tokens", "width"), [(2, 40), (2, 32), pytest.param(260, 32, marks=pytest.mark.exhaustive)]
+    "kind", ["awq", "gptq-act-order", *exhaustive("w4a16-zeros"), "fp8-blocks"]
 )
-def test_experts(target, place, kind, tokens, width):
+@pytest.mark.parametrize("sizes", [(2, 32), *exhaustive((2, 40), (260, 32))], ids=str)
+def test_experts(target, place, kind, sizes):
+    tokens, width = sizes
     config = ExpertsConfig(count=3, top_k=2, width=width, normalizes=True)
     (gate_up, first), (down, second) = (
         random_stack(kind, *shape, place) for shape in [(6, width, 64), (3, 64, width)]

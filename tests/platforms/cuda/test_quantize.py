@@ -3,8 +3,10 @@ import math
 import pytest
 import torch
 
-from server.platforms.cuda.fp8 import quantize_in_torch
+from server.platforms.cuda.fp8 import Fp8Kernels, quantize_in_torch
 from server.platforms.cuda.kernels.quantize import quantize_fp8
+from server.platforms.cuda.packed import TritonPackedKernels
+from tests.support.cuda_targets import NEEDS_GPU
 
 
 @pytest.fixture(autouse=True)
@@ -32,3 +34,20 @@ def test_a_non_finite_input_reaches_its_own_scale_and_no_other(target):
     x[:3, 5] = torch.tensor([math.nan, math.inf, -math.inf])
     _, scales = target.run(quantize_fp8, x, 2, 4)
     assert scales.isfinite().tolist() == [[False, True]] * 3 + [[True, True]]
+
+
+@pytest.mark.parametrize(
+    "block", [pytest.param(block, marks=NEEDS_GPU) for block in [(1, 12288), (128, 128)]]
+)
+def test_cublas_reads_the_scales_as_we_lay_them_out(block):
+    capability, (height, width) = torch.cuda.get_device_capability(), (1024, 12288)
+    kernels = Fp8Kernels(capability, TritonPackedKernels(capability), quantize_fp8)
+    values = torch.randn(height, width, device="cuda").to(torch.float8_e4m3fn)
+    if not kernels.can_multiply("row" if block[0] == 1 else "block", values):
+        pytest.skip("cuBLAS does not take these scales here")
+    scales = torch.rand(height // block[0], width // block[1], device="cuda") + 0.1
+    weight = values.float() * torch.kron(scales, scales.new_ones(block))
+    for tokens in (3, 17, 127, 512):
+        x = torch.randn(tokens, width, device="cuda") * (1 + weight[0].abs())
+        expected, y = x @ weight.t(), kernels.scaled_matmul(x.bfloat16(), values.t(), scales.t())
+        assert y is not None and (y - expected).norm() < 0.05 * expected.norm()
