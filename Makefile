@@ -77,13 +77,13 @@ test-quantizers: .venv/.dev .venv/.built .tools/quantizers
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror $(C_SOURCES) benchmarks/*.c
+	$(BIN)/clang-format --dry-run --Werror $(C_SOURCES) benchmarks/*.c benchmarks/*/*.c
 	$(BIN)/mypy
 
 format: .venv/.dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
-	$(BIN)/clang-format -i $(C_SOURCES) benchmarks/*.c
+	$(BIN)/clang-format -i $(C_SOURCES) benchmarks/*.c benchmarks/*/*.c
 
 bench: .venv/.dev .venv/.built .tools/openvino/.installed
 	$(BIN)/python -m benchmarks.startup --json .tools/startup.json

@@ -51,7 +51,9 @@ def model_folder(name):
     return folder
 
 
-def generate(folder, hidden, layers, heads, kv_heads, mlp, vocab, tied, experts=None):
+def generate(
+    folder, hidden, layers, heads, kv_heads, mlp, vocab, tied, experts=None, is_sparse=False
+):
     folder.mkdir(parents=True)
     config = {
         "architectures": ["Qwen3ForCausalLM"],
@@ -101,7 +103,7 @@ def generate(folder, hidden, layers, heads, kv_heads, mlp, vocab, tied, experts=
     shapes |= {"model.norm.weight": (hidden,)} | (
         {} if tied else {"lm_head.weight": (vocab, hidden)}
     )
-    save_weights(folder, shapes)
+    (save_holes if is_sparse else save_weights)(folder, shapes)
     save_tokenizer(folder, vocab)
 
 
@@ -197,6 +199,12 @@ def save_weights(folder, shapes):
         ]
     for write in writes:
         write.result()
+
+
+def save_holes(folder, shapes):
+    """Write weights that are all zeros, as sparse files."""
+    for path, names in save_headers(folder, shapes).items():
+        os.truncate(path, path.stat().st_size + sum(2 * math.prod(shapes[name]) for name in names))
 
 
 def append_tensors(path, tensors):

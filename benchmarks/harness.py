@@ -121,6 +121,11 @@ class Process:
                     return self.elapsed()
             time.sleep(0.005 if self.elapsed() < 1 else 0.02)
 
+    def wait_log(self, text):
+        while text.encode() not in os.pread(self.log.fileno(), 1 << 20, 0):
+            self._check_alive()
+            time.sleep(0.01)
+
     def until_ok(self, path, body=None, headers=None):
         try:
             while (answer := request(self.port, path, body, headers))[0] == 503:

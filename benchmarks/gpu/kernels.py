@@ -107,6 +107,8 @@ def _compile_variants(run):
     done, seconds = sum(not f.exception() for f in futures), time.perf_counter() - began
     text = f"{done} of {len(indices)} variants in {seconds:.1f} s"
     run.record("compile", text, compiled=done, variants=len(indices), seconds=seconds)
+    if futures and not done:  # One candidate may fail to compile, but not all of them.
+        run.fail("compile", repr(futures[0].exception()))
 
 
 def _compile_variant(index, arch):
