@@ -26,14 +26,14 @@ from benchmarks.harness import LAUNCH_SERVER, Process, latin_square, machine, pr
 ROOT = Path(__file__).parents[1]
 STUB = ROOT / "benchmarks/stub_gpu"
 QWEN3_30B_A3B = (2048, 48, 32, 4, 768, 151936, False, (128, 8))
-DECODES, STEP_TOKENS, STEPS = 16, 128, 200  # the rest of each step's tokens are one long prompt's
+DECODES, CHUNK, STEPS = 16, 128, 200  # a step runs the decodes and a chunk of one long prompt
 FLAGS = [
     "--device",
     "cuda",
     "--max-total-tokens",
     "32768",
     "--chunked-prefill-size",
-    str(STEP_TOKENS),
+    str(CHUNK),
 ]
 
 
@@ -77,7 +77,7 @@ def measure(checkout, model, cache, driver):
 
 
 def run_mixed_steps(server, steps):
-    prompts = [[1]] * DECODES + [random.choices(range(1000), k=steps * (STEP_TOKENS - DECODES))]
+    prompts = [[1]] * DECODES + [random.choices(range(1000), k=steps * CHUNK - DECODES)]
     limits = [steps] * DECODES + [1]
     sampling = [{"temperature": 0, "max_new_tokens": n, "ignore_eos": True} for n in limits]
     replies = server.until_ok("/generate", {"input_ids": prompts, "sampling_params": sampling})
