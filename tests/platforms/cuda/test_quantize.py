@@ -9,13 +9,14 @@ from server.platforms.cuda.packed import TritonPackedKernels
 from tests.support.cuda_targets import NEEDS_GPU
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def needs_fp8(target):
     if target.capability < (8, 9):
         pytest.skip("this GPU has no FP8")
 
 
 @pytest.mark.parametrize(("width", "groups"), [(48, 1), (2064, 1), (512, 4), (1536, 12)])
+@pytest.mark.usefixtures("needs_fp8")
 def test_values_and_scales_are_torchs(target, width, groups):
     x = target.randn(5, width)
     x[1] *= 1000
@@ -29,6 +30,7 @@ def test_values_and_scales_are_torchs(target, width, groups):
     assert (values != expected).float().mean() < 0.01  # ties
 
 
+@pytest.mark.usefixtures("needs_fp8")
 def test_a_non_finite_input_reaches_its_own_scale_and_no_other(target):
     x = target.randn(4, 256)
     x[:3, 5] = torch.tensor([math.nan, math.inf, -math.inf])
