@@ -14,7 +14,7 @@ CUDA_HITS := $(CURDIR)/.tools/cuda-coverage.txt
 cuda_tests = tests/platforms/cuda $(shell grep -rlE '$(1)' tests --include='test_*.py' --exclude-dir=cuda)
 
 .PHONY: serve test test-ci test-slow sim-check bytecode test-clients test-quantizers test-nodes
-.PHONY: test-python3.13 slim-size
+.PHONY: test-python3.13 slim-size cuda-size
 .PHONY: lint format bench gpu-wheels gpu-check
 .PHONY: manifests test-cluster bench-cluster cluster-parts
 
@@ -114,10 +114,13 @@ test-cluster: cluster-parts
 bench-cluster: cluster-parts
 	$(IN_CLUSTER) $(BIN)/python -m benchmarks.pod_start $(ARGS)
 
-# Builds the cpu-slim image and prints its size. This needs root, buildah, catatonit and debootstrap.
-slim-size:
-	tests/deploy/cluster/images.sh .tools/slim cpu-slim
-	@echo "cpu-slim: $$(($$(gzip --stdout .tools/slim/server.tar | wc --bytes) / 1000000)) MB with gzip"
+# Each target builds an image, and prints the size of all its layers after gzip at the default level.
+# They need root, buildah, catatonit and debootstrap. cuda-size also needs 15 GB of disk.
+slim-size: IMAGE = cpu-slim
+cuda-size: IMAGE = cuda
+slim-size cuda-size: %-size:
+	tests/deploy/cluster/images.sh .tools/$* $(IMAGE)
+	@echo "$(IMAGE): $$(($$(gzip --stdout .tools/$*/server.tar | wc --bytes) / 1000000)) MB with gzip"
 
 # The cluster has no network access, so download everything that it needs first.
 cluster-parts: .venv/.dev .venv/.built .tools/helm .tools/cluster/programs

@@ -28,10 +28,10 @@ FROM common AS cuda
 ARG DEBIAN_FRONTEND=noninteractive
 # Selects a torch build for another CUDA version, such as +cu126. PyPI's build has no such suffix.
 ARG CUDA_TORCH_BUILD=""
-# Triton compiles a C extension to launch its kernels.
+# NCCL needs libibverbs, and the provider for the network card, to use InfiniBand or RoCE.
 # hadolint ignore=DL3008
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends gcc libc6-dev python3-dev \
+    && apt-get install -y --no-install-recommends ibverbs-providers libibverbs1 \
     && apt-get clean && rm -rf /var/lib/apt/lists/*
 # Some clusters mount the driver at this path without updating the linker's cache.
 ENV TORCH_BUILD=${CUDA_TORCH_BUILD} \
@@ -61,8 +61,8 @@ ARG DEVICE
 ARG TORCH_VERSION=2.13.0
 # pip looks for torch in this index as well as in the wheels/ folder.
 ARG PIP_EXTRA_INDEX_URL=""
-# Copy this file as well, because buildah's layer cache does not notice a change in a mount.
-COPY requirements.txt /source/
+# Copy requirements.txt as well, because buildah's layer cache does not notice a change in a mount.
+COPY requirements.txt docker/trim.sh docker/unused-files.txt /source/
 # The dependencies get their own layer, so that nodes do not pull torch again for a new server.
 # Compile the bytecode here: the root filesystem is read-only at run time, so every start would
 # otherwise compile it again. Unchecked hashes keep it valid if the builder rewrites timestamps.
@@ -72,8 +72,7 @@ RUN --mount=type=bind,from=dependencies,target=/wheels \
     else echo "torch===${TORCH_VERSION}${TORCH_BUILD}" >>/source/requirements.txt; fi \
     && pip install --no-cache-dir --no-compile --find-links /wheels \
         --requirement /source/requirements.txt \
-    && if [ "${DEVICE}" = cuda ]; then \
-        python -B -c "import torch, triton; assert torch.version.cuda, 'this torch has no CUDA'"; fi \
+    && if [ "${DEVICE}" = cuda ]; then sh /source/trim.sh; fi \
     && python -m compileall -q -f -j 0 --invalidation-mode unchecked-hash \
         -x /torch/testing/_internal/py312 /opt/launch-server/lib
 
@@ -88,6 +87,18 @@ RUN pip install --no-cache-dir --no-compile --no-deps /source/wheel/*.whl \
         /opt/launch-server/lib/*/site-packages/server \
     && install -d -m 1777 /models /cache
 COPY configs/*.yaml /etc/launch-server/
+
+# Compile the presets' kernels into the cache that every rank reads after its own. Each folder in
+# docker/shapes has a preset's name and its model's sizes, so the build needs no hub and no GPU.
+ARG CUDA_ARCHS="80 86 89 90"
+COPY docker/shapes /shapes
+# hadolint ignore=SC2086
+RUN if [ "${DEVICE}" = cuda ]; then for shape in /shapes/*; do \
+        launch-server --config "/etc/launch-server/${shape##*/}.yaml" --model-path "${shape}" \
+            --load-format dummy --warm-cache --cuda-arch ${CUDA_ARCHS} \
+            --cache-dir /opt/launch-server/share/launch-server || exit; \
+    done; fi \
+    && rm -r /shapes
 
 # Any other user works too: the server needs no particular UID, home folder or passwd entry.
 USER 10001:10001

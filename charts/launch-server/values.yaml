@@ -30,6 +30,11 @@ gpus: 1 # in each pod; 0 serves on the CPU
 nodes: 1 # pods that share one copy of the model. More than 1 needs LeaderWorkerSet.
 replicas: null # copies of the model. If null, an install makes one and upgrades keep the count.
 
+# InfiniBand or RoCE between the nodes. See examples/rdma.yaml.
+rdma:
+  devices: {} # each pod's share of a device plugin's resources, such as {rdma/rdma_shared_device_a: 1}
+  ipcLock: false # lets NCCL lock memory beyond the memlock limit. The pod must then run as root.
+
 # The page cache counts against the limit, so leave room to prefetch the checkpoint.
 resources:
   requests: {cpu: "4", memory: 24Gi}
@@ -51,12 +56,16 @@ volume:
   accessMode: ReadWriteMany
   size: 100Gi
 
-# Where compiled kernels are kept.
+# Where the kernels that the image lacks are kept. The image has those of the presets.
 cache:
   # emptyDir: each pod compiles its own.
-  # volume: the first pod compiles them, and later pods reuse them.
+  # volume: a Job or the first pod compiles them, and later pods reuse them.
   # image: the image's /cache, which --warm-cache may have filled. The root filesystem is then writable.
   type: emptyDir
+  compileFor: [] # compute capabilities, such as [80, 89, 90], for which a Job with no GPU fills the volume
+  compileResources:
+    requests: {cpu: "2", memory: 4Gi}
+    limits: {memory: 8Gi}
   existingClaim: ""
   storageClass: ""
   accessMode: ReadWriteMany

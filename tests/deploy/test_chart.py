@@ -1,5 +1,6 @@
 import json
 import subprocess
+from dataclasses import asdict
 
 import kubernetes_validate
 import pytest
@@ -51,7 +52,7 @@ def test_helm_lint_finds_nothing():
 @pytest.mark.parametrize("name", [name for name in EXAMPLES if name != "several-nodes"])
 def test_the_server_takes_an_examples_flags(name):
     settings = settings_of(rendered(example(name))["Deployment"])
-    assert settings.device == ("cpu" if name == "cpu" else "cuda")
+    assert settings.device == {"cpu": "cpu", "kernels": "auto"}.get(name, "cuda")
 
 
 def test_kubernetes_own_settings_reach_the_pod():
@@ -154,6 +155,52 @@ def test_a_group_has_a_rank_for_each_gpu_and_only_its_leader_gets_requests():
     }
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        {"model": {"source": "hub"}},
+        {"model": {"source": "bucket", "path": "s3://a/b"}},
+        {"model": {"source": "volume"}},
+        {"model": {"source": "volume", "path": "/models/a"}, "volume": {"download": False}},
+    ],
+    ids=["hub", "bucket", "downloading-volume", "filled-volume"],
+)
+def test_the_kernels_job_has_the_pods_settings_and_no_gpu(source):
+    values = {"cache": example("kernels")["cache"], "gpus": 2, "args": ["--quantization", "fp8"]}
+    resources = rendered(values | source)
+    job, deployment = resources["Job"], resources["Deployment"]
+    kubernetes_validate.validate(job, NEWEST, strict=True)
+    compiled, served = asdict(settings_of(job)), asdict(settings_of(deployment))
+    assert (compiled["warm_cache"], list(compiled["cuda_arch"])) == (True, [80, 89, 90])
+    different = {name for name in compiled if compiled[name] != served[name]}
+    assert different - {"download_dir"} == {
+        "warm_cache",
+        "cuda_arch",
+        "host",
+        "log_format",
+        "shutdown_delay",
+    }
+    assert "nvidia.com/gpu" not in container_of(job)["resources"]["limits"]
+    claims = [volume for volume in pod_of(deployment)["volumes"] if "emptyDir" not in volume]
+    assert [volume for volume in pod_of(job)["volumes"] if "emptyDir" not in volume] == claims
+    is_offline = "HF_HUB_OFFLINE" in variables(container_of(job))
+    assert is_offline == (compiled["download_dir"] == "/models") == ("volume" in source)
+
+
+def test_an_upgrade_compiles_for_a_whole_group_before_its_rollout():
+    job = rendered(example("kernels") | {"nodes": 2, "gpus": 8}, "--is-upgrade")["Job"]
+    assert job["metadata"]["annotations"]["helm.sh/hook"] == "pre-upgrade"
+    assert (settings_of(job).tp_size, settings_of(job).nnodes) == (16, 1)
+
+
+def test_a_group_gets_rdma_devices_and_may_lock_memory():
+    group = rendered(example("several-nodes") | example("rdma"))["LeaderWorkerSet"]
+    container = container_of(group)
+    assert example("rdma")["rdma"]["devices"].items() < container["resources"]["limits"].items()
+    assert container["securityContext"]["capabilities"] == {"drop": ["ALL"], "add": ["IPC_LOCK"]}
+    assert pod_of(group)["securityContext"]["runAsUser"] == 0
+
+
 def test_the_monitor_finds_the_service():
     resources = rendered(example("gateway"))
     monitor, service = resources["ServiceMonitor"]["spec"], resources["Service"]
@@ -183,6 +230,11 @@ def test_text_stays_text():
         ({"model": {"preset": "qwen3-9b"}}, "preset"),
         ({"model": {"preset": "qwen3-32b-tp2"}}, "needs two GPUs"),
         ({"resources": {"limits": {"nvidia.com/gpu": 4}}}, "set gpus"),
+        ({"cache": {"compileFor": [90]}}, "set cache.type to volume"),
+        ({"cache": {"type": "volume", "compileFor": [90]}, "gpus": 0}, "gpus above 0"),
+        ({"cache": {"type": "volume", "compileFor": [75]}}, "compileFor"),
+        ({"rdma": {"ipcLock": True}}, "gives an added capability only to root"),
+        ({"rdma": {"ipcLock": True}, "podSecurityContext": {"runAsUser": 0}}, "only to root"),
         ({"shutdownTimeout": None}, "shutdownTimeout"),
         ({"autoscaling": {"mode": "queue-length", "maxReplicas": 1}}, "is below"),
         ({"podLabels": {"app.kubernetes.io/name": "a"}}, "selects the release's pods"),

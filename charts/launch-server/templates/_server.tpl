@@ -1,10 +1,7 @@
 {{/* Renders the server's flags as a JSON list. The user's flags come last, so they take precedence. */}}
 {{- define "launch-server.serverArgs" -}}
-{{- $args := include "launch-server.modelArgs" . | fromJsonArray -}}
+{{- $args := include "launch-server.loadArgs" . | fromJsonArray -}}
 {{- $nodes := int .Values.nodes -}}
-{{- $ranks := mul $nodes (max .Values.gpus 1) -}}
-{{- if eq .Values.model.source "bucket" }}{{ $args = concat $args (list "--object-cache-gb" 0) }}{{ end -}}
-{{- if gt $ranks 1 }}{{ $args = concat $args (list "--tp-size" $ranks) }}{{ end -}}
 {{- if gt $nodes 1 -}}
 {{- $args = concat $args (list "--nnodes" $nodes "--node-rank" "$(NODE_RANK)") -}}
 {{- $args = concat $args (list "--dist-init-addr" "$(LWS_LEADER_ADDRESS):29500") -}}
@@ -31,7 +28,7 @@
 - {name: cache, mount: {mountPath: /cache}, emptyDir: {}}
 {{- end }}
 {{- if ne .Values.cache.type "image" }}
-- {name: tmp, mount: {mountPath: /tmp}, emptyDir: {}} # scratch space for Triton and its C compiler
+- {name: tmp, mount: {mountPath: /tmp}, emptyDir: {}} # scratch space for Triton
 {{- end }}
 {{- if gt (mul .Values.nodes .Values.gpus) 1 }}
 - {name: shm, mount: {mountPath: /dev/shm}, emptyDir: {medium: Memory}} # for NCCL
@@ -45,6 +42,9 @@
 {{- $affinity := .Values.affinity -}}
 {{- if $gpus -}}
 {{- $resources = merge $resources (dict "limits" (dict "nvidia.com/gpu" $gpus)) -}}
+{{- end -}}
+{{- with (.Values.rdma).devices -}}
+{{- $resources = merge $resources (dict "limits" .) -}}
 {{- end -}}
 metadata:
   labels:
@@ -132,7 +132,7 @@ spec:
       securityContext:
         allowPrivilegeEscalation: false
         readOnlyRootFilesystem: {{ ne .Values.cache.type "image" }}
-        capabilities: {drop: [ALL]}
+        capabilities: {drop: [ALL]{{ if (.Values.rdma).ipcLock }}, add: [IPC_LOCK]{{ end }}}
   {{- if $volumes }}
       volumeMounts:
         {{- range $volumes }}

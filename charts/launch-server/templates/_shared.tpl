@@ -1,4 +1,4 @@
-{{/* The server and the download Job share these templates. */}}
+{{/* The server and the Jobs share these templates. */}}
 
 {{- define "launch-server.podSettings" -}}
 automountServiceAccountToken: false
@@ -39,6 +39,15 @@ command: [launch-server]
 {{ toJson $args }}
 {{- end -}}
 
+{{/* Renders the flags that say how the model is loaded, as a JSON list. The kernels depend on them. */}}
+{{- define "launch-server.loadArgs" -}}
+{{- $args := include "launch-server.modelArgs" . | fromJsonArray -}}
+{{- $ranks := mul .Values.nodes (max .Values.gpus 1) -}}
+{{- if eq .Values.model.source "bucket" }}{{ $args = concat $args (list "--object-cache-gb" 0) }}{{ end -}}
+{{- if gt $ranks 1 }}{{ $args = concat $args (list "--tp-size" $ranks) }}{{ end -}}
+{{ $args | toStrings | toJson }}
+{{- end -}}
+
 {{/* Renders the end of a container's `env`. `root` is the chart's context, and `hub` is true if the container calls the hub. */}}
 {{- define "launch-server.moreEnv" -}}
 {{- $values := .root.Values }}
@@ -54,4 +63,33 @@ command: [launch-server]
 envFrom:
   {{- toYaml . | nindent 2 }}
 {{- end }}
+{{- end -}}
+
+{{/* Renders a Job from its metadata up to its containers. `root` is the chart's context, and `name` ends the Job's name. */}}
+{{- define "launch-server.job" -}}
+{{- $name := .name -}}
+{{- with .root -}}
+metadata:
+  name: {{ include "launch-server.name" . }}-{{ $name }}
+  labels:
+    {{- include "launch-server.labels" . | nindent 4 }}
+  {{- /* The Job is a hook only in an upgrade. In an install, a hook would run before its volume exists. */}}
+  {{- if .Release.IsUpgrade }}
+  annotations:
+    helm.sh/hook: pre-upgrade # the rollout waits until this Job is done
+    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+  {{- end }}
+spec:
+  backoffLimit: 4
+  ttlSecondsAfterFinished: 3600
+  template:
+    {{- with .Values.podLabels }}
+    metadata:
+      labels:
+        {{- toYaml . | nindent 8 }}
+    {{- end }}
+    spec:
+      restartPolicy: Never
+      {{- include "launch-server.podSettings" . | nindent 6 }}
+{{- end -}}
 {{- end -}}

@@ -28,6 +28,13 @@
 {{- if or (hasKey (.Values.resources.limits | default dict) "nvidia.com/gpu") (hasKey (.Values.resources.requests | default dict) "nvidia.com/gpu") -}}
 {{ fail "Leave nvidia.com/gpu out of resources: set gpus, which also starts a rank for each GPU." }}
 {{- end -}}
+{{- if and .Values.cache.compileFor (or (ne .Values.cache.type "volume") (eq (int .Values.gpus) 0)) -}}
+{{ fail "cache.compileFor fills a volume with GPU kernels, so set cache.type to volume and gpus above 0." }}
+{{- end -}}
+{{- $user := .Values.podSecurityContext | default dict -}}
+{{- if and (.Values.rdma).ipcLock (or $user.runAsNonRoot (ne (toString $user.runAsUser) "0")) -}}
+{{ fail "Kubernetes gives an added capability only to root, so rdma.ipcLock needs podSecurityContext.runAsUser: 0 and runAsNonRoot: false. To keep another user, turn it off and lift the container runtime's memlock limit." }}
+{{- end -}}
 {{- $scaling := .Values.autoscaling -}}
 {{- if and (eq $scaling.mode "queue-length") (lt (int $scaling.maxReplicas) (int $scaling.queueLength.minReplicas)) -}}
 {{ fail "autoscaling.maxReplicas is below autoscaling.queueLength.minReplicas." }}

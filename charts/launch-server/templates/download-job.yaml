@@ -2,28 +2,7 @@
 # Fills the model volume, so that no pod waits for the hub while it holds a GPU.
 apiVersion: batch/v1
 kind: Job
-metadata:
-  name: {{ include "launch-server.name" . }}-download
-  labels:
-    {{- include "launch-server.labels" . | nindent 4 }}
-  {{- /* The Job is a hook only in an upgrade. In an install, a hook would run before its volume exists. */}}
-  {{- if .Release.IsUpgrade }}
-  annotations:
-    helm.sh/hook: pre-upgrade # the rollout waits until the new weights are downloaded
-    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
-  {{- end }}
-spec:
-  backoffLimit: 4
-  ttlSecondsAfterFinished: 3600
-  template:
-    {{- with .Values.podLabels }}
-    metadata:
-      labels:
-        {{- toYaml . | nindent 8 }}
-    {{- end }}
-    spec:
-      restartPolicy: Never
-      {{- include "launch-server.podSettings" . | nindent 6 }}
+{{ include "launch-server.job" (dict "root" . "name" "download") }}
       containers:
         - name: download
           {{- include "launch-server.command" . | nindent 10 }}

@@ -1,6 +1,6 @@
 #!/bin/bash
-# Usage, as root in the repository's root: images.sh FOLDER [cpu-slim]
-# Writes FOLDER/server.tar, the cpu or cpu-slim image, and FOLDER/pause.tar, with no image registry.
+# Usage, as root in the repository's root: images.sh FOLDER [cpu-slim|cuda]
+# Writes FOLDER/server.tar, the cpu image or the named one, and FOLDER/pause.tar, with no registry.
 # FOLDER also keeps buildah's layers, so a second run rebuilds only what has changed.
 set -euo pipefail
 if [ $$ != 1 ]; then # so that no mount or process outlives the build
