@@ -5,7 +5,9 @@ import subprocess
 import sys
 import sysconfig
 import zipfile
+from fnmatch import fnmatch
 
+from server.platforms.cuda.kernel_cache import Binary, KernelCache
 from tests.support.manifests import PRESETS_IN_IMAGE, ROOT, container_of, find, pod_of
 
 DOCKERFILE = ROOT / "docker" / "Dockerfile"
@@ -31,6 +33,30 @@ def test_the_image_has_what_the_deployment_expects():
 
 def test_the_image_installs_the_pinned_torch():
     assert f"torch=={TORCH}" in (ROOT / "requirements.txt").read_text().splitlines()
+
+
+def test_a_rank_finds_the_kernels_that_the_build_compiles(tmp_path, monkeypatch):
+    (prefix,) = re.findall(r"python3 -m venv (\S+)", DOCKERFILE.read_text())
+    (cache_dir,) = re.findall(r"--cache-dir (/\S+)", DOCKERFILE.read_text())
+    binary = Binary("norm", b"cubin", 128, 0)
+    KernelCache(f"{tmp_path}{cache_dir}/triton", 90).put("key", binary)
+    monkeypatch.setattr(sys, "prefix", f"{tmp_path}{prefix}")
+    assert KernelCache(None, 90).get("key") == binary
+
+
+def test_the_image_keeps_what_torch_and_the_compiler_load():
+    """Nothing links to most of these, so the import in the image's build would not miss them."""
+    lines = (ROOT / "docker" / "unused-files.txt").read_text().splitlines()
+    patterns = [line for line in lines if line and not line.startswith("#")]
+    assert all(re.fullmatch(r"(nvidia|torch|triton)(/[\w*][\w.*-]*)+", p) for p in patterns)
+    for path in (
+        "nvidia/cu13/lib/libnvJitLink.so.13",  # cuSPARSE links to it
+        "nvidia/cu13/lib/libnvrtc-builtins.so.13.0",  # NVRTC opens it
+        "nvidia/cudnn/lib/libcudnn_graph.so.9",  # cudnnGetVersion opens it
+        "triton/backends/nvidia/bin/ptxas",
+        "triton/backends/nvidia/lib/libdevice.10.bc",
+    ):
+        assert not [p for p in patterns if fnmatch(path, p) or fnmatch(path, f"{p}/*")], path
 
 
 def test_the_cuda_image_passes_over_the_cpus_wheel(tmp_path):
