@@ -34,8 +34,8 @@ class Tile(NamedTuple):
 # By the kind of matrix (see `kernels/unpack.py` for "regular") and the most tokens in the step.
 TILES = {
     ("4-bit", 16): Tile(16, 128, 128, 8, 4, 400),
-    ("4-bit", 64): Tile(64, 128, 128, 8, 3, 200),
-    ("4-bit", 256): Tile(128, 128, 64, 8, 3, 270),
+    ("4-bit", 64): Tile(64, 128, 128, 8, 3, 140),
+    ("4-bit", 256): Tile(128, 128, 64, 8, 3, 140),
     ("fp8", 16): Tile(16, 64, 128, 4, 4, 400),
     ("fp8", 64): Tile(64, 64, 128, 4, 3, 260),
     ("fp8", 256): Tile(64, 64, 128, 4, 3, 260),
@@ -70,9 +70,7 @@ class TritonPackedKernels:
         self, config: ExpertsConfig, gate_up: PackedStack[Tensor], down: PackedStack[Tensor]
     ) -> RoutedExperts[Tensor]:
         first, second = (self._readable(stack.matrices(1)[0]) for stack in (gate_up, down))
-        return TritonExperts(
-            config, _PackedExperts(first, config.count, 2), _PackedExperts(second, config.count, 1)
-        )
+        return TritonExperts(config, _PackedMlps(config.count, first, second))
 
     def _readable(self, matrix: PackedMatrix[Tensor]) -> PackedMatrix[Tensor]:
         """View FP8 as bytes if the GPU cannot convert it."""
@@ -170,8 +168,23 @@ class _FusedMatrices:
             del weights  # so that the next outputs reuse its memory
 
 
-class _PackedExperts:
-    """A `GroupedMatmul`. `stack` holds `parts` matrices for each expert: gate and up, or down."""
+class _PackedMlps:
+    """The `ExpertMlps` of quantized experts."""
+
+    def __init__(
+        self, count: int, gate_up: PackedMatrix[Tensor], down: PackedMatrix[Tensor]
+    ) -> None:
+        self.gate_up, self.down = _ExpertStack(gate_up, count, 2), _ExpertStack(down, count, 1)
+
+    def scratch_words(self, choices: int) -> int:
+        return 0  # `silu_mul` takes and returns whole tensors
+
+    def run(self, x: Tensor, routing: Routing) -> tuple[Tensor, int]:
+        return self.down.matmul(silu_mul(self.gate_up.matmul(x, routing)), routing), 0
+
+
+class _ExpertStack:
+    """`parts` matrices for each expert in turn: gate and up, or down."""
 
     def __init__(self, stack: PackedMatrix[Tensor], experts: int, parts: int) -> None:
         self._format = _Format([stack], experts * parts)
@@ -179,7 +192,7 @@ class _PackedExperts:
         self.arguments = [*stack[1:], self._height, *self._format.sizes]
 
     def matmul(self, x: Tensor, routing: Routing) -> Tensor:
-        form, experts, (table, tokens, choices) = self._format, self._experts, routing
+        form, experts, (table, tokens, choices, _) = self._format, self._experts, routing
         tile = EXPERT_TILES["regular" if form.is_regular(x.dtype) else "irregular", routing.phase]
         out = x.new_empty((choices, self._parts * self._height))
         grid = cdiv(self._height, tile.outputs), self._parts, routing.tiles(experts, tile.rows)
@@ -187,7 +200,7 @@ class _PackedExperts:
             x, out, table, tokens, choices // x.shape[0], *self.arguments, EXPERTS=experts,
             BLOCK_E=next_power_of_2(experts), BLOCK_M=tile.rows, **form.constants(tile, x.dtype),
         )  # fmt: skip
-        return silu_mul(out) if self._parts == 2 else out
+        return out
 
 
 class _Format:

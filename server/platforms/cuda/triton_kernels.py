@@ -43,12 +43,9 @@ class TritonKernels(TorchKernels):
     def experts(
         self, config: ExpertsConfig, gate_up: Blocks[Tensor], down: Blocks[Tensor]
     ) -> RoutedExperts[Tensor]:
-        from server.platforms.cuda.kernels.experts import ExpertWeight, TritonExperts
+        from server.platforms.cuda.kernels.experts import TritonExperts, UnquantizedMlps
 
-        first, second = (stack.unflatten(0, (config.count, -1)) for (stack,) in (gate_up, down))
-        return TritonExperts(
-            config, ExpertWeight(first, is_gated=True), ExpertWeight(second, is_gated=False)
-        )
+        return TritonExperts(config, UnquantizedMlps(config.count, *gate_up, *down))
 
 
 class TritonAttention:

@@ -43,5 +43,6 @@ def dequantize_kernel(a):
 def packed_experts_kernel(a):
     roles = a.values_ptr, a.scales_ptr, a.zeros_ptr, a.indices_ptr
     weights = _dequantize(a, *roles, a.height, a.EXPERTS * a.out_ptr.shape[1] // a.height)
-    for choices, product in multiply_by_experts(a, weights.chunk(a.EXPERTS), a.choices_per_row):
+    products = multiply_by_experts(a, a.x_ptr, weights.chunk(a.EXPERTS), a.choices_per_row)
+    for choices, product in products:
         a.out_ptr[choices] = product.to(a.out_ptr.dtype)

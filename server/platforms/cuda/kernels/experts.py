@@ -3,9 +3,9 @@
 Each of T tokens makes K choices among E experts, and choice `t * K + k` is one row of the results.
 A token's choices are distinct even if its logits are NaN, so no expert has more than T rows.
 
-To save allocations, one int32 table holds the whole routing. In order, it has each expert's number
-of choices [E], each expert's choices [E, T], each choice's expert [T, K], and the bits of each
-choice's float32 weight [T, K].
+Allocations are most of a step's time on the host, so a layer has one int32 table of scratch memory.
+In order, it has each expert's number of choices [E], each expert's choices [E, T], each choice's
+expert [T, K], the bits of each choice's float32 weight [T, K], and then room for the matmuls.
 """
 
 from typing import NamedTuple, Protocol
@@ -44,6 +44,7 @@ class Routing(NamedTuple):
     table: Tensor
     tokens: int
     choices: int  # T * K
+    free: int  # the offset of the room for the matmuls
 
     @property
     def phase(self) -> str:
@@ -55,23 +56,24 @@ class Routing(NamedTuple):
         return min(self.choices, self.choices // rows + experts)
 
 
-class GroupedMatmul(Protocol):
-    def matmul(self, x: Tensor, routing: Routing) -> Tensor:
-        """Multiply each choice by its expert's matrix, and return silu(gate) * up for gate_up.
+class ExpertMlps(Protocol):
+    def scratch_words(self, choices: int) -> int:
+        """Return how much room `run` needs in the table."""
 
-        `x` is contiguous, and has a row per token or per choice.
-        """
+    def run(self, x: Tensor, routing: Routing) -> tuple[Tensor, int]:
+        """Run each choice's expert on its row of `x`. Return the results' tensor and offset."""
 
 
 class TritonExperts:
-    def __init__(self, config: ExpertsConfig, gate_up: GroupedMatmul, down: GroupedMatmul) -> None:
-        self._config, self.gate_up, self.down = config, gate_up, down
+    def __init__(self, config: ExpertsConfig, mlps: ExpertMlps) -> None:
+        self._config, self.mlps = config, mlps
         self._blocks = next_power_of_2(config.count), next_power_of_2(config.top_k)
 
     def __call__(self, x: Tensor, logits: Tensor, shared: Tensor | None) -> Tensor:
         count, top_k, (block_e, block_k) = self._config.count, self._config.top_k, self._blocks
         (tokens, hidden), logits = x.shape, logits.contiguous()
-        table = x.new_empty(count + (count + 2 * top_k) * tokens, dtype=torch.int32)
+        free = _align(count + (count + 2 * top_k) * tokens)
+        table = x.new_empty(free + self.mlps.scratch_words(tokens * top_k), dtype=torch.int32)
         _route_kernel[(tokens,)](
             logits, table, tokens, EXPERTS=count, WIDTH=logits.shape[1], TOP_K=top_k,
             RENORMALIZE=self._config.normalizes, BLOCK_E=block_e, BLOCK_K=block_k, num_warps=1,
@@ -79,34 +81,49 @@ class TritonExperts:
         _group_kernel[(count,)](
             table, tokens, EXPERTS=count, TOP_K=top_k, BLOCK=_GROUP_BLOCK, num_warps=4
         )
-        routing = Routing(table, tokens, tokens * top_k)
-        results = self.down.matmul(self.gate_up.matmul(x.contiguous(), routing), routing)
-        out = x.new_empty((tokens, hidden))
+        results = self.mlps.run(x.contiguous(), Routing(table, tokens, tokens * top_k, free))
+        out = x.new_empty(tokens, hidden)
         _combine_kernel[tokens, cdiv(hidden, _COMBINE_BLOCK)](
-            results, table, shared, logits, out, tokens, EXPERTS=count, TOP_K=top_k, SIZE=hidden,
+            *results, table, shared, logits, out, tokens, EXPERTS=count, TOP_K=top_k, SIZE=hidden,
             BLOCK=_COMBINE_BLOCK, num_warps=4,
         )  # fmt: skip
         return out
 
 
-class ExpertWeight:
-    def __init__(self, stack: Tensor, *, is_gated: bool) -> None:
-        """`stack` is [E, height, width]. If it is gated, each expert's gate comes before its up."""
-        self.stack, self._name = stack, "gate_up" if is_gated else "down"
-        count, height, width = stack.shape
-        self._shape = count, height // 2 if is_gated else height, width
+class UnquantizedMlps:
+    def __init__(self, count: int, gate_up: Tensor, down: Tensor) -> None:
+        """`gate_up` is [E * 2 * width, hidden], and `down` is [E * hidden, width]."""
+        self.gate_up, self.down = gate_up, down
+        self._count, self._hidden, self._width = count, gate_up.shape[1], down.shape[1]
+        self._itemsize, self._block_e = down.itemsize, next_power_of_2(count)
 
-    def matmul(self, x: Tensor, routing: Routing) -> Tensor:
-        (count, height, width), (table, tokens, choices) = self._shape, routing
-        tile = _FLOAT32_TILE if x.dtype == torch.float32 else TILES[self._name, routing.phase]
-        out = x.new_empty((choices, height))
-        _expert_matmul_kernel[(routing.tiles(count, tile.rows) * cdiv(height, tile.outputs),)](
-            x, self.stack, table, out, tokens, EXPERTS=count, HEIGHT=height, WIDTH=width,
-            PER_ROW=choices // x.shape[0], GATED=self._name == "gate_up",
-            BLOCK_E=next_power_of_2(count), BLOCK_M=tile.rows, BLOCK_N=tile.outputs,
-            BLOCK_K=tile.inputs, num_warps=tile.warps, num_stages=tile.stages,
-        )  # fmt: skip
-        return out
+    def scratch_words(self, choices: int) -> int:
+        return self._words(choices * self._width) + self._words(choices * self._hidden)
+
+    def run(self, x: Tensor, routing: Routing) -> tuple[Tensor, int]:
+        table, tokens, choices, inner = routing
+        results = inner + self._words(choices * self._width)
+        count, hidden, width = self._count, self._hidden, self._width
+        for name, operands, outputs, inputs, per_row in (
+            ("gate_up", (x, 0, self.gate_up, table, inner), width, hidden, choices // tokens),
+            ("down", (table, inner, self.down, table, results), hidden, width, 1),
+        ):
+            tile = _FLOAT32_TILE if self._itemsize == 4 else TILES[name, routing.phase]
+            _expert_matmul_kernel[(routing.tiles(count, tile.rows) * cdiv(outputs, tile.outputs),)](
+                *operands, tokens, EXPERTS=count, HEIGHT=outputs, WIDTH=inputs, PER_ROW=per_row,
+                GATED=name == "gate_up", BLOCK_E=self._block_e, BLOCK_M=tile.rows,
+                BLOCK_N=tile.outputs, BLOCK_K=tile.inputs, num_warps=tile.warps,
+                num_stages=tile.stages,
+            )  # fmt: skip
+        return table, results
+
+    def _words(self, elements: int) -> int:
+        return _align(cdiv(elements * self._itemsize, 4))
+
+
+def _align(offset: int) -> int:
+    """Round up to a multiple of 16, so that every offset gives the same variant."""
+    return offset + -offset % 16
 
 
 @triton.jit
@@ -184,11 +201,13 @@ def expert_rows(
 
 @kernel(do_not_specialize=["tokens"])
 def _expert_matmul_kernel(
-    x_ptr, weights_ptr, table_ptr, out_ptr, tokens,
+    x_ptr, x_offset, weights_ptr, table_ptr, out_offset, tokens,
     EXPERTS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, PER_ROW: tl.constexpr,
     GATED: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ):  # fmt: skip
+    x_ptr = (x_ptr + x_offset).to(weights_ptr.dtype)
+    out_ptr = (table_ptr + out_offset).to(weights_ptr.dtype)
     # An expert's programs are adjacent, so that they share its weights in L2.
     tiles_n = (HEIGHT + BLOCK_N - 1) // BLOCK_N
     tile, first_n = tl.program_id(0) // tiles_n, tl.program_id(0) % tiles_n * BLOCK_N
@@ -217,7 +236,7 @@ def _expert_matmul_kernel(
 
 @kernel(do_not_specialize=["tokens"])
 def _combine_kernel(
-    results_ptr, table_ptr, shared_ptr, logits_ptr, out_ptr, tokens,
+    results_ptr, offset, table_ptr, shared_ptr, logits_ptr, out_ptr, tokens,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
@@ -228,6 +247,7 @@ def _combine_kernel(
         logit = tl.load(logits_ptr + token * (EXPERTS + 1) + EXPERTS).to(tl.float32)
         shared = tl.load(shared_ptr + token * SIZE + columns, mask=mask, other=0.0)
         total += shared.to(tl.float32) / (1.0 + tl.exp(logit * 0.0 - logit))
+    results_ptr = (results_ptr + offset).to(out_ptr.dtype)
     _, weights_ptr = _topk_pointers(table_ptr, tokens, EXPERTS, TOP_K)
     for rank in tl.static_range(TOP_K):
         choice = token * TOP_K + rank
