@@ -134,34 +134,39 @@ def _compare(run, name, copies, bandwidth):
 def _sweep(run, name, benchmark, sweep):
     shapes = _shapes(run, benchmark, sweep)
     run.record(name, "; ".join(map(_describe, shapes)), shapes=shapes)
-    baselines = [_capture_ours(run, benchmark, shape) for shape in shapes]
+    baselines = [_capture_ours(run, benchmark, shape, "baselines") for shape in shapes]
     scores = {}
     for candidate in _candidates(run, sweep):
         label = f"{name} {_describe(candidate._asdict())}"
-        try:
-            with _using(sweep, candidate):
-                graphs = [_capture_ours(run, benchmark, shape) for shape in shapes]
-        except Exception as error:  # most often, the tiles do not fit the shared memory
-            run.record(label, f"skipped: {error!r:.200}", skipped=repr(error))
-            continue
-        pairs = list(zip(graphs, baselines, strict=True))
-        if not all(_agree(a.first_result, b.first_result) for a, b in pairs):
-            run.fail(label, "the result differs from the current entry's")
-            continue
-        seconds = [seconds_per_call(pair) for pair in pairs]
-        scores[candidate] = score = statistics.geometric_mean(new / old for new, old in seconds)
-        text = f"{score:.2f} of the current time; us: "
-        text += " ".join(f"{new * 1e6:.1f}" for new, _ in seconds)
-        run.record(label, text, tiles=candidate._asdict(), seconds=seconds, ratio=score)
-        del graphs, pairs
+        with _using(sweep, candidate):
+            seconds = _time_candidate(run, label, benchmark, shapes, baselines)
         torch.cuda.empty_cache()
+        if seconds:
+            scores[candidate] = score = statistics.geometric_mean(new / old for new, old in seconds)
+            text = f"{score:.2f} of the current time; us: "
+            text += " ".join(f"{new * 1e6:.1f}" for new, _ in seconds)
+            run.record(label, text, tiles=candidate._asdict(), seconds=seconds, ratio=score)
     best = min(scores, key=scores.get)
     text = f"{best} takes {scores[best]:.2f} of the time of {sweep.table[sweep.key]}"
     run.record(f"{name} BEST", text, tiles=best._asdict(), ratio=scores[best])
 
 
-def _capture_ours(run, benchmark, shape):
-    return Captured([_our_call(copy) for copy in _copies(run, benchmark, shape)])
+def _time_candidate(run, label, benchmark, shapes, baselines):
+    """Return the candidate's time and the baseline's for each shape, or None if it is unusable."""
+    try:
+        graphs = [_capture_ours(run, benchmark, shape, "candidate") for shape in shapes]
+    except Exception as error:  # most often, the tiles do not fit the shared memory
+        run.record(label, f"skipped: {error!r:.200}", skipped=repr(error))
+        return None
+    pairs = list(zip(graphs, baselines, strict=True))
+    if not all(_agree(a.first_result, b.first_result) for a, b in pairs):
+        run.fail(label, "the result differs from the current entry's")
+        return None
+    return [seconds_per_call(pair) for pair in pairs]
+
+
+def _capture_ours(run, benchmark, shape, group):
+    return Captured([_our_call(copy) for copy in _copies(run, benchmark, shape)], group)
 
 
 def _agree(result, expected):

@@ -20,17 +20,21 @@ def build_copies(build, shape, max_copies=_MAX_COPIES):
 
 
 @functools.cache
-def _capture_stream():
+def _capture_stream(group):
     return torch.cuda.Stream()
 
 
 class Captured:
-    """A graph that makes each of `calls` once. It keeps their inputs alive."""
+    """A graph that makes each of `calls` once. It keeps their inputs alive.
 
-    def __init__(self, calls):
+    The graphs of one `group` must be freed together. They share a stream, and torch frees the
+    stream's cuBLAS workspace with any one of them.
+    """
+
+    def __init__(self, calls, group=None):
         self.calls, self.graph = calls, torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
-        with torch.cuda.stream(_capture_stream()):
+        with torch.cuda.stream(_capture_stream(group)):
             result = calls[0]()  # compiles the kernels, and creates cuBLAS's workspace
             self.first_result = result.clone() if isinstance(result, torch.Tensor) else None
             self.graph.capture_begin()
