@@ -6,4 +6,4 @@ int cuDevicePrimaryCtxRetain(void) { return 0; }
 int cuModuleLoadData(void) { return 0; }
 int cuModuleGetFunction(void) { return 0; }
 int cuFuncSetAttribute(void) { return 0; }
-int cuLaunchKernel(void) { return 0; }
+int cuLaunchKernelEx(void) { return 0; }

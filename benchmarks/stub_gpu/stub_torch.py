@@ -7,6 +7,7 @@ mode, such as the simulator's, would cost several times what is being measured.
 
 import math
 import mmap
+import os
 
 import torch
 from torch import Tensor
@@ -108,6 +109,12 @@ def _cat(real, tensors, dim=0):
     return first.new_empty(shape) if first.numel() > SMALL * 4 else first.new_zeros(shape)
 
 
+def _read(descriptor, buffers, offset, real=os.preadv):
+    size = len(buffers[0])
+    return real(descriptor, buffers, offset) if size <= 4 * SMALL else size
+
+
+os.preadv = _read
 _replace(Tensor, "copy_", _copy)
 _replace(Tensor, "float", _to_float32)
 _replace(Tensor, "index_select", _select_rows)

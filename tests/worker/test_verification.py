@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from launcher.worker import loaded_model
 from launcher.worker.weights import commit
-from launcher.worker.weights.readers import MappedReader
+from launcher.worker.weights.readers import MappedReader, Reader
 from server.errors import LaunchError
 from tests.support import engine
 from tests.support.buffers import to_tensors
@@ -88,13 +88,14 @@ def test_a_slice_of_a_fused_tensor_not_written_once(plan, monkeypatch, copies, h
 
 @pytest.mark.parametrize("place", [0, -1])
 def test_a_piece_corrupted_on_its_way(plan, monkeypatch, place):
-    def fill(reader, piece, out):
-        reader._fill(piece, out)
+    def read(reader, transfer, out):
+        Reader.read(reader, transfer, out)
+        piece = transfer.pieces[0]
         if piece.source.name == "model.layers.0.mlp.up_proj.weight" and piece.rows[0] == 40:
             to_tensors(out).view(-1)[place] += 1e-3
 
     monkeypatch.setattr(commit, "TRANSFER_BYTES", 40 * 64 * 4)
-    monkeypatch.setattr(MappedReader, "fill", fill)
+    monkeypatch.setattr(MappedReader, "read", read)
     with pytest.raises(LaunchError, match=r"content .* layers\.0\.gate_up.*0\.mlp\.up_proj"):
         engine.load(plan)
 

@@ -8,6 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from benchmarks.gpu.workload import Benchmark, Sweep, Workload, int32, randn
 from server.core.config import PAGE_SIZE
 from server.platforms.cuda.kernels import attention
+from tests.support.triton_attention import decode_attention, prefill_attention
 
 
 def _paged_cache(batch, length, kv_heads, head_dim):
@@ -28,7 +29,7 @@ def _sdpa(q, cache, batch, is_causal):
 def decode(batch, length, heads=32, kv_heads=8, head_dim=128):
     q = randn(batch, heads, head_dim)
     cache, table, seq_lens = _paged_cache(batch, length, kv_heads, head_dim)
-    ours = partial(attention.decode_attention, q, cache, table, seq_lens, PAGE_SIZE)
+    ours = partial(decode_attention, q, cache, table, seq_lens, 0)
     return Workload({"ours": ours, "SDPA": _sdpa(q, cache, batch, False)}, cache.nbytes)
 
 
@@ -36,8 +37,8 @@ def prefill(batch, length, heads=32, kv_heads=8, head_dim=128):
     q = randn(batch * length, heads, head_dim)
     cache, table, seq_lens = _paged_cache(batch, length, kv_heads, head_dim)
     starts, capability = int32(range(0, len(q) + 1, length)), torch.cuda.get_device_capability()
-    arguments = q, cache, table, seq_lens, starts, length, PAGE_SIZE, capability
-    calls = {"ours": partial(attention.prefill_attention, *arguments)}
+    arguments = q, cache, table, seq_lens, 0, starts, length, capability
+    calls = {"ours": partial(prefill_attention, *arguments)}
     calls["SDPA"] = _sdpa(q, cache, batch, True)
     return Workload(calls, 2 * q.nbytes + cache.nbytes, flops=2 * q.numel() * length)
 

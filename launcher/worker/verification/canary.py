@@ -17,6 +17,7 @@ from server.engine.inputs import build_forward_batch
 from server.errors import LaunchError
 
 _COMPARED_LAYERS = 2  # the second one's keys and values depend on every kernel of the first
+_NOT_FINITE = "logits that are not finite, as stale weights would"
 
 
 class Canary:
@@ -55,15 +56,10 @@ class Canary:
         if not all(map(self._ops.is_finite, outputs)):
             return False
         for output in wide_outputs:
-            last_copy = output[-len(outputs[0]) :]
-            if not (
-                self._ops.is_finite(output) and self._runner.device.agrees(last_copy, outputs[0])
-            ):
-                raise LaunchError(
-                    f"The canary failed: a step of {len(output)} tokens gives other logits than a "
-                    "smaller one. This is a bug in launch-server; please report it. "
-                    "--attention-backend torch_native avoids it."
-                )
+            if not self._ops.is_finite(output):
+                raise _wide_step_failed(len(output), _NOT_FINITE)
+            if not self._runner.device.agrees(output[-len(outputs[0]) :], outputs[0]):
+                raise _wide_step_failed(len(output), "other logits than a smaller one")
         return True
 
     def check_graph(self, size: int) -> None:
@@ -81,7 +77,7 @@ class Canary:
             agrees = self._runner.device.agrees(logits, expected[start:stop])
             logits.fill_(nan)  # otherwise a graph that writes nothing could pass on these
             if not is_finite:
-                raise _failed(size, "logits that are not finite, as stale weights would")
+                raise _failed(size, _NOT_FINITE)
             if agrees:
                 return
         raise _failed(size, "other logits than the model does")
@@ -157,6 +153,13 @@ def choose_canary(runner: BaseRunner, tokens: int) -> Canary:
     is_exact = graphs is not None and graphs.is_exact and len(graphs.sizes) == 1
     saves_time = tokens == 1 and len(runner.caches) > _COMPARED_LAYERS
     return (OnePassCanary if is_exact and saves_time else Canary)(runner, tokens)
+
+
+def _wide_step_failed(tokens: int, what: str) -> LaunchError:
+    return LaunchError(
+        f"The canary failed: a step of {tokens} tokens gives {what}. This is a bug in "
+        "launch-server; please report it. --attention-backend torch_native avoids it."
+    )
 
 
 def _failed(size: int, what: str) -> LaunchError:

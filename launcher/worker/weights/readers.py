@@ -36,6 +36,8 @@ def _has_whole_rows(shape: Shape, stride: Shape, inner_spans: tuple[Span, ...]) 
 class Reader:
     """Reads with `pread`. Subclasses get the bytes in other ways."""
 
+    _reads_verbatim = True  # A piece that needs no conversion is read straight into its target.
+
     def __init__(self, files: OpenFiles, ops: BufferOps) -> None:
         self.files, self.ops = files, ops
 
@@ -78,9 +80,16 @@ class Reader:
 
     def read(self, transfer: Transfer, out: Buffer) -> None:
         """Write a transfer's pieces into a contiguous host buffer."""
-        row = 0
+        row, dtype, memory = 0, dtype_name(out), memory_of(out)
+        row_bytes = len(memory) // out.shape[0]
         for piece in transfer.pieces:
-            self.fill(piece, out[row : (row := row + piece.height)])
+            start, row = row, row + piece.height
+            if self._reads_verbatim and not piece.ordered and is_verbatim(piece, dtype):
+                self._read_into(
+                    piece.source, piece.rows, memory[start * row_bytes : row * row_bytes]
+                )
+            else:
+                self.fill(piece, out[start:row])
 
     def fill(self, piece: Piece, out: Buffer) -> None:
         """Write the piece, cast, scaled and reordered as planned, into a contiguous host buffer."""
@@ -122,8 +131,8 @@ class Reader:
             )
 
     def _fill(self, piece: Piece, out: Buffer) -> None:
-        if type(self) is Reader and is_verbatim(piece, dtype_name(out)):
-            self._read_into(piece.source, piece.rows, out)
+        if self._reads_verbatim and is_verbatim(piece, dtype_name(out)):
+            self._read_into(piece.source, piece.rows, memory_of(out))
             return
         if piece.scale is None:
             values = self._block(piece)
@@ -150,15 +159,18 @@ class Reader:
     def _bytes(self, source: Source, rows: Span) -> memoryview:
         start, stop = source.byte_span(rows)
         raw = self.ops.empty((stop - start,), "uint8")
-        self._read_into(source, rows, raw)
-        return memory_of(raw)
+        self._read_into(source, rows, memory := memory_of(raw))
+        return memory
 
-    def _read_into(self, source: Source, rows: Span, out: Buffer) -> None:
-        self.files.read_into(source.file, source.byte_span(rows)[0], memory_of(out))
+    def _read_into(self, source: Source, rows: Span, out: memoryview) -> None:
+        try:
+            self.files.read_into(source.file, source.byte_span(rows)[0], out)
+        except OSError as error:
+            raise self._unreadable(source, error) from error
 
 
 class MappedReader(Reader):
-    """Maps each piece only while it is copied, so that few pages count as resident."""
+    """Maps a piece that needs converting, and only meanwhile, so few pages count as resident."""
 
     def _bytes(self, source: Source, rows: Span) -> memoryview:
         start, stop = source.byte_span(rows)
@@ -176,6 +188,8 @@ class MappedReader(Reader):
 
 class FastSafetensorsReader(Reader):
     """The library loads whole files, so this holds one file at a time."""
+
+    _reads_verbatim = False
 
     def __init__(self, files: OpenFiles, ops: BufferOps) -> None:
         super().__init__(files, ops)

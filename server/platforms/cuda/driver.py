@@ -14,6 +14,8 @@ from functools import cache
 from server.platforms.cuda.kernel_cache import Binary
 
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # a CUfunction_attribute
+# CUlaunchConfig: the grid, the block, the shared bytes, the stream, and no attributes.
+_CONFIG = "=7I4xQ16x"
 _SLOT = 8  # the bytes that are reserved for each of a kernel's parameters
 _FORMATS = {"i32": "i4x", "fp32": "f4x"}  # any other parameter is a pointer
 # Triton appends pointers to scratch memory, which our kernels do not use. How many depends on its
@@ -56,23 +58,20 @@ class Function:
         limit = _MAX_DYNAMIC_SHARED_SIZE_BYTES, binary.shared_bytes
         _check(library.cuFuncSetAttribute(self._handle, *limit), action)
 
-        self._launch = library.cuLaunchKernel
-        self._pack = struct.Struct(
-            "=" + "".join(_FORMATS.get(kind, "Q") for kind in parameter_types)
-        ).pack_into
-        count = len(parameter_types) + _NULL_POINTERS
-        self._values = ctypes.create_string_buffer(_SLOT * count)
-        first = ctypes.addressof(self._values)
-        self._parameters = (c_void_p * count)(*range(first, first + _SLOT * count, _SLOT))
-        self._lock = threading.Lock()  # ctypes releases the GIL while the driver reads `_values`
+        # One buffer holds the CUlaunchConfig, and then the value of each parameter.
+        layout = _CONFIG + "".join(_FORMATS.get(kind, "Q") for kind in parameter_types)
+        self._launch, self._pack = library.cuLaunchKernelEx, struct.Struct(layout).pack_into
+        size = struct.calcsize(layout) + _SLOT * _NULL_POINTERS
+        self._buffer = (ctypes.c_uint64 * (size // _SLOT))()
+        start = ctypes.addressof(self._buffer)
+        slots = range(start + struct.calcsize(_CONFIG), start + size, _SLOT)
+        self._parameters = (c_void_p * len(slots))(*slots)
+        self._lock = threading.Lock()  # ctypes releases the GIL while the driver reads the buffer
 
     def launch(self, grid: tuple[int, ...], values: Sequence[float], stream: int) -> None:
         x, y, z = (*grid, 1, 1)[:3]
         with self._lock:
-            self._pack(self._values, 0, *values)
-            status = self._launch(
-                self._handle, x, y, z, self._threads, 1, 1, self._shared, c_void_p(stream),
-                self._parameters, None,
-            )  # fmt: skip
+            self._pack(self._buffer, 0, x, y, z, self._threads, 1, 1, self._shared, stream, *values)
+            status = self._launch(self._buffer, self._handle, self._parameters, None)
         if status:
             _check(status, f"launching {self._name}")

@@ -67,7 +67,7 @@ class _ThreadState(threading.local):
 
 
 _thread = _ThreadState()
-_loaded: dict[tuple[object, ...], driver.Function] = {}  # by variant; a rank has only one GPU
+_loaded: dict[Variant, driver.Function] = {}  # a rank has only one GPU
 
 
 class Kernel:
@@ -77,6 +77,7 @@ class Kernel:
         self.function, code = function, function.__code__
         self.parameters = code.co_varnames[: code.co_argcount]
         self._unspecialized = {self.parameters.index(name) for name in do_not_specialize}
+        self._functions: dict[tuple[object, ...], driver.Function] = {}
 
     @cached_property
     def source_hash(self) -> str:
@@ -109,14 +110,17 @@ class Kernel:
             values.append(value)
             if not value % 16 and kind is not float and index not in self._unspecialized:
                 aligned.append(index)
-        # A plain tuple is equal to the `Variant` with the same fields, and much quicker to make.
-        key = self, tuple(kinds), tuple(aligned), tuple(constants.items())
-        if (collected := _thread.collected) is not None:
-            collected[Variant(*key)] = None
-        elif all(grid):
-            if (function := _loaded.get(key)) is None:
-                load_variants([Variant(*key)])
-                function = _loaded[key]
+        # This says the same as a `Variant`, but is quicker to make and to hash.
+        key = (*kinds, *aligned, *constants, *constants.values())
+        function, collected = self._functions.get(key), _thread.collected
+        if function is None or collected is not None:
+            variant = Variant(self, tuple(kinds), tuple(aligned), tuple(constants.items()))
+            if collected is not None:
+                collected[variant] = None
+                return
+            load_variants([variant])
+            function = self._functions[key] = _loaded[variant]
+        if all(grid):
             function.launch(grid, values, internals.current_stream())
 
 

@@ -5,11 +5,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from server.core.config import PAGE_SIZE, ExpertsConfig
+from server.core.config import ExpertsConfig
 from server.core.forward_batch import ForwardBatch
 from server.core.kernels import AddLora, Blocks, HybridKernels, Norm, Rope, RoutedExperts
 from server.platforms.cuda.kernels import fused
-from server.platforms.cuda.kernels.attention import decode_attention, prefill_attention
+from server.platforms.cuda.kernels.attention import DecodeAttention, Heads, PrefillAttention
 from server.platforms.torch_ops.attention import rope_cos_sin
 from server.platforms.torch_ops.kernels import TorchKernels
 
@@ -56,14 +56,10 @@ class TritonAttention:
         heads: int,
         capability: tuple[int, int],
     ) -> None:
-        self._heads, self._capability = heads, capability
+        self._batch, self._heads, self._capability = batch, heads, capability
         self._cos, self._sin = rope_cos_sin(rope, batch.positions)
-        self._slot_mapping, self._chunk_starts = batch.slot_mapping, batch.chunk_starts
-        # Every layer needs these views, and an eager step is bound by the host's time.
-        self._num_decodes = decodes = batch.num_decodes
-        self._decodes = batch.page_table[:decodes], batch.seq_lens[:decodes]
-        self._chunks = batch.page_table[decodes:], batch.seq_lens[decodes:]
-        self._max_query_len = max((chunk.num_tokens for chunk in batch.chunks), default=0)
+        # An eager step is bound by the host's time, so layers with the same window share the setup.
+        self._by_window: dict[int, list[DecodeAttention | PrefillAttention]] = {}
 
     def __call__(
         self,
@@ -73,14 +69,27 @@ class TritonAttention:
         k_norm: Norm[Tensor] | None,
         window: int = 0,
     ) -> Tensor:
-        heads, tokens, head_dim = self._heads, qkv.shape[0], cache.shape[2]
-        qkv, out = qkv.view(tokens, -1, head_dim), qkv.new_empty((tokens, heads * head_dim))
+        slots, heads = self._batch.slot_mapping, self._heads
         norms = (q_norm.weight, *k_norm) if q_norm and k_norm else (None, None, 0, 0)
-        fused.rope_and_store(qkv, self._cos, self._sin, cache, self._slot_mapping, heads, *norms)
-        q = qkv[:, :heads]
-        if decodes := self._num_decodes:
-            decode_attention(q, cache, *self._decodes, PAGE_SIZE, window, out)
-        if self._chunk_starts is not None:
-            chunks = q[decodes:], cache, *self._chunks, self._chunk_starts, self._max_query_len
-            prefill_attention(*chunks, PAGE_SIZE, self._capability, window, out[decodes:])
+        fused.rope_and_store(qkv, self._cos, self._sin, cache, slots, heads, *norms)
+        if window not in self._by_window:
+            self._by_window[window] = self._set_up(cache, window)
+        out = qkv.new_empty((qkv.shape[0], heads * cache.shape[2]))
+        for attend in self._by_window[window]:
+            attend(qkv, cache, out)
         return out
+
+    def _set_up(self, cache: Tensor, window: int) -> list[DecodeAttention | PrefillAttention]:
+        batch, heads = (
+            self._batch,
+            Heads(self._heads, cache.shape[1] // 2, cache.shape[2], cache.dtype),
+        )
+        table, seq_lens = batch.page_table, batch.seq_lens
+        parts: list[DecodeAttention | PrefillAttention] = []
+        if decodes := batch.num_decodes:
+            parts.append(DecodeAttention(heads, table[:decodes], seq_lens[:decodes], window))
+        if (starts := batch.chunk_starts) is not None:
+            longest = max(chunk.num_tokens for chunk in batch.chunks)
+            chunks = table[decodes:], seq_lens[decodes:], window, starts + decodes, longest
+            parts.append(PrefillAttention(heads, *chunks, self._capability))
+        return parts

@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from server.platforms.cuda.kernels.attention import decode_attention, prefill_attention
+from tests.support.triton_attention import decode_attention, prefill_attention
 
 PAGE_SIZE = 16
 # Query heads, KV heads and head size: a plain one, no powers of two, and more than a tile of heads.
@@ -35,13 +35,21 @@ class Batch:
 
     def decode(self):
         lengths = self.target.int32(self.lengths)
-        arguments = self.q, self.cache, self.table, lengths, PAGE_SIZE, self.window
+        arguments = self.q, self.cache, self.table, lengths, self.window
         return self.target.run(decode_attention, *arguments)
 
     def prefill(self):
         lengths, starts = self.target.int32(self.lengths), self.target.int32(self.starts)
-        arguments = self.q, self.cache, self.table, lengths, starts, max(self.query_lens), PAGE_SIZE
-        return self.target.run(prefill_attention, *arguments, self.target.capability, self.window)
+        arguments = (
+            self.q,
+            self.cache,
+            self.table,
+            lengths,
+            self.window,
+            starts,
+            max(self.query_lens),
+        )
+        return self.target.run(prefill_attention, *arguments, self.target.capability)
 
     def sdpa(self):
         outputs = []

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from server.core.kernels import LoraWeights
-from server.platforms.cuda.kernels.attention import decode_attention, prefill_attention
 from server.platforms.cuda.kernels.fused import add_rms_norm, rope_and_store, silu_mul
 from server.platforms.cuda.kernels.lora import add_lora
 from tests.support.cuda_compile import compile_for, variants_of
+from tests.support.triton_attention import decode_attention, prefill_attention
 
 
 def launch_layer(arch=90, dtype=torch.bfloat16, head_dim=128, batch=1, tokens=1, width=1, window=0):
@@ -22,10 +22,8 @@ def launch_layer(arch=90, dtype=torch.bfloat16, head_dim=128, batch=1, tokens=1,
     cos, head_weight = torch.empty(tokens, head_dim // 2), x.new_empty(head_dim)
 
     rope_and_store(qkv, cos, cos, cache, slots, 32, head_weight, head_weight, 1e-6)
-    decode_attention(qkv[:batch, :32], cache, table, lengths, 16, window)
-    prefill_attention(
-        qkv[:, :32], cache, table, lengths, starts, tokens, 16, divmod(arch, 10), window
-    )
+    decode_attention(qkv[:batch, :32], cache, table, lengths, window)
+    prefill_attention(qkv[:, :32], cache, table, lengths, window, starts, tokens, divmod(arch, 10))
     add_rms_norm(x, x, weight, 1e-6)
     silu_mul(x.new_empty(tokens, 2 * 12288))
 

@@ -36,6 +36,7 @@ def gpu(monkeypatch, tmp_path):
     monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path))
     monkeypatch.setattr(driver, "_library", lambda library=Driver(): library)  # noqa: B008
     monkeypatch.setattr(launch, "_loaded", {})
+    monkeypatch.setattr(_example_kernel, "_functions", {})
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 1 << 40, raising=False)
     return driver._library()
@@ -56,8 +57,9 @@ def test_the_driver_gets_each_argument_in_its_type(gpu, tmp_path):
     cache_example(tmp_path, *arguments)
     _example_kernel[5, 6](*arguments, SIZE=8)
     _example_kernel[5, 0](*arguments, SIZE=8)  # the driver would refuse an empty grid
-    ((_, *shape, stream, parameters, _),) = gpu.calls["cuLaunchKernel"]
-    assert (shape, stream.value) == ([5, 6, 1, 128, 1, 1, 0], internals.current_stream())
+    ((config, _, parameters, _),) = gpu.calls["cuLaunchKernelEx"]
+    stream = internals.current_stream()
+    assert struct.unpack_from("@7IPPI", config) == (5, 6, 1, 128, 1, 1, 0, stream, 0, 0)
     values = [
         struct.unpack_from(kind, ctypes.string_at(address, 8))[0]
         for kind, address in zip("QiifQQ", parameters, strict=False)
@@ -83,7 +85,7 @@ def test_what_makes_a_variant():
     assert len({first, *others}) == 6
 
 
-@pytest.mark.parametrize("call", ["cuModuleLoadData", "cuLaunchKernel"])
+@pytest.mark.parametrize("call", ["cuModuleLoadData", "cuLaunchKernelEx"])
 def test_a_failure_names_the_kernel_and_the_cause(gpu, tmp_path, call):
     arguments, gpu.failing = (torch.empty(8), None, 1, 1, 1.0), call
     cache_example(tmp_path, *arguments)

@@ -6,6 +6,7 @@ from tests.simulator.stand_ins import stands_in
 
 
 def _attend(a, q, sequence):
+    q = q.flatten(1)[:, : a.KV_HEADS * a.GROUP * a.HEAD_DIM].unflatten(1, (-1, a.HEAD_DIM))
     length = int(a.seq_lens_ptr[sequence])
     positions = torch.arange(length)
     slots = a.table_ptr[sequence, positions // a.PAGE_SIZE] * a.PAGE_SIZE + positions % a.PAGE_SIZE

@@ -28,7 +28,8 @@ def _rope_and_store_kernel(a):
         cos, sin = a.cos_ptr[:, None], a.sin_ptr[:, None]
         return torch.cat((low * cos - high * sin, high * cos + low * sin, rest), -1)
 
-    q, k, v = a.qkv_ptr.float().split((a.HEADS, a.KV_HEADS, a.KV_HEADS), 1)
+    qkv = a.qkv_ptr.view(len(a.qkv_ptr), -1, 2 * a.HALF)
+    q, k, v = qkv.float().split((a.HEADS, a.KV_HEADS, a.KV_HEADS), 1)
     kv = torch.cat((rotate(_norm(k, a.k_norm_ptr, a)), v), 1)
-    a.qkv_ptr[:, : a.HEADS] = rotate(_norm(q, a.q_norm_ptr, a))
+    qkv[:, : a.HEADS] = rotate(_norm(q, a.q_norm_ptr, a))
     a.cache_ptr.index_copy_(0, a.slot_mapping_ptr.long(), kv.to(a.cache_ptr.dtype))

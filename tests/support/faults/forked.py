@@ -29,7 +29,7 @@ POINTS = {
     "allocate": f"{_MODEL}.__init__",
     "capture": f"{_MODEL}.capture",
     "commit": f"{_MODEL}.commit",
-    "read": "launcher.worker.weights.readers.Reader._fill",
+    "read": "launcher.worker.weights.readers.Reader.read",
     "storage": f"{_MODEL}.check_storage",
     "values": f"{_MODEL}.check_values",  # before the canary's first collective
     "canary": "launcher.worker.verification.canary.Canary.check_graph",  # between two collectives

@@ -40,11 +40,11 @@ def gated(function):
 
 
 def failing(function):
-    def wrapper(self, piece, out):
+    def wrapper(self, file, offset, buffer):
         flag = FOLDER / "fail-reads"
-        if flag.exists() and flag.read_text() in self.files.files[piece.source.file].path:
+        if flag.exists() and flag.read_text() in self.files[file].path:
             raise OSError(errno.EIO, os.strerror(errno.EIO))
-        return function(self, piece, out)
+        return function(self, file, offset, buffer)
 
     return wrapper
 
@@ -113,7 +113,7 @@ def note_mapped(text):
 
 
 patches = [
-    ("launcher.worker.weights.readers", "Reader._fill", failing),
+    ("launcher.worker.weights.open_files", "OpenFiles.read_into", failing),
     ("launcher.host", "now", warped),
     ("launcher.checkpoint.sources.cache_files", "write_atomically", full),
 ]

@@ -7,6 +7,7 @@ query heads of one KV head are rows of one tile, so they share each read of its 
 """
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from server.core.config import PAGE_SIZE
 from server.platforms.cuda.kernels import cdiv, next_power_of_2
 from server.platforms.cuda.launch import kernel
 
@@ -37,7 +39,7 @@ class PrefillTiles(NamedTuple):
     stages: int
 
 
-# The keys come from `_head_kind`. Triton divides the stages between the page lookup and the loads
+# The keys come from `Heads.kind`. Triton divides the stages between the page lookup and the loads
 # that depend on it. With fewer than five, each iteration waits for all of its copies.
 DECODE_TILES = {
     "narrow": DecodeTiles(keys=64, warps=4, stages=5, programs=512),
@@ -53,79 +55,88 @@ PREFILL_TILES = {
 LARGE_PREFILL_TILES = PREFILL_TILES | {"wide": PrefillTiles(rows=64, keys=32, warps=8, stages=5)}
 
 
-def decode_attention(
-    q: Tensor,
-    cache: Tensor,
-    page_table: Tensor,
-    seq_lens: Tensor,
-    page_size: int,
-    window: int = 0,
-    out: Tensor | None = None,
-) -> Tensor:
-    """Attend with one query per sequence. Flash-Decoding: split the KV, then merge.
+class Heads(NamedTuple):
+    queries: int
+    kv: int
+    size: int
+    dtype: torch.dtype
 
-    `q` is [T, H, D], and so is the result. The sequences have the first rows of both.
+    @property
+    def kind(self) -> str:
+        """Name the tiles to use. float32 has no tensor cores, so large tiles would only spill."""
+        return "float32" if self.dtype == torch.float32 else "wide" if self.size > 128 else "narrow"
+
+    def constants(self, window: int) -> dict[str, int]:
+        block = max(next_power_of_2(self.size), _MIN_DOT)
+        return {"HEAD_DIM": self.size, "BLOCK_D": block, "WINDOW": window}
+
+
+class DecodeAttention:
+    """Attends with one query per sequence, by Flash-Decoding: it splits the KV, and then merges.
+
+    A step builds this once, and each layer calls it. The sequences have the step's first rows.
     """
-    (_, heads, head_dim), (batch, pages) = q.shape, page_table.shape
-    kv_heads = cache.shape[1] // 2
-    tiles, dims = DECODE_TILES[_head_kind(q)], max(next_power_of_2(head_dim), _MIN_DOT)
-    head_tiles = cdiv(heads // kv_heads, _MIN_DOT)
-    splits = max(tiles.programs // (batch * kv_heads * head_tiles), _MIN_SPLITS)
-    longest = min(pages * page_size, window or math.inf)
-    splits = min(splits, _MAX_SPLITS, math.ceil(longest / tiles.keys))
 
-    partial = q.new_empty((batch, heads, splits, head_dim), dtype=torch.float32)
-    lse = q.new_empty((batch, heads, splits), dtype=torch.float32)
-    out = q.new_empty(q.shape) if out is None else out
-    _decode_kernel[splits, kv_heads * head_tiles, batch](
-        q, cache, page_table, seq_lens, partial, lse, q.stride(0), page_table.stride(0),
-        SCALE=_scale(head_dim), GROUP=heads // kv_heads, KV_HEADS=kv_heads, HEAD_DIM=head_dim,
-        PAGE_SIZE=page_size, BLOCK_M=_MIN_DOT, BLOCK_N=tiles.keys, BLOCK_D=dims,
-        WINDOW=window, num_warps=tiles.warps, num_stages=tiles.stages,
-    )  # fmt: skip
-    _merge_kernel[heads, batch](
-        partial, lse, seq_lens, out, splits,
-        HEAD_DIM=head_dim, BLOCK_S=_MAX_SPLITS, BLOCK_N=tiles.keys, BLOCK_D=dims,
-        WINDOW=window, num_warps=4,
-    )  # fmt: skip
-    return out
+    def __init__(self, heads: Heads, page_table: Tensor, seq_lens: Tensor, window: int) -> None:
+        (batch, pages), group, tiles = (
+            page_table.shape,
+            heads.queries // heads.kv,
+            DECODE_TILES[heads.kind],
+        )
+        programs = heads.kv * cdiv(group, _MIN_DOT)
+        splits = max(tiles.programs // (batch * programs), _MIN_SPLITS)
+        longest = min(pages * PAGE_SIZE, window or math.inf)
+        self._splits = splits = min(splits, _MAX_SPLITS, math.ceil(longest / tiles.keys))
+        lse = seq_lens.new_empty((batch, heads.queries, splits), dtype=torch.float32)
+        self._tensors = page_table, seq_lens, lse.new_empty((*lse.shape, heads.size)), lse
+        self._table_stride = page_table.stride(0)
+        shared = heads.constants(window) | {"BLOCK_N": tiles.keys}
+        self._attend = partial(
+            _decode_kernel[splits, programs, batch], SCALE=_scale(heads.size), GROUP=group,
+            KV_HEADS=heads.kv, PAGE_SIZE=PAGE_SIZE, BLOCK_M=_MIN_DOT, **shared,
+            num_warps=tiles.warps, num_stages=tiles.stages,
+        )  # fmt: skip
+        self._merge = partial(
+            _merge_kernel[heads.queries, batch], BLOCK_S=_MAX_SPLITS, **shared, num_warps=4
+        )
+
+    def __call__(self, q: Tensor, cache: Tensor, out: Tensor) -> Tensor:
+        """Each row of `q` begins with a token's query heads. `out` has only those heads."""
+        _, seq_lens, outputs, lse = self._tensors
+        self._attend(q, cache, *self._tensors, q.stride(0), self._table_stride)
+        self._merge(outputs, lse, seq_lens, out, self._splits)
+        return out
 
 
-def prefill_attention(
-    q: Tensor,
-    cache: Tensor,
-    page_table: Tensor,
-    seq_lens: Tensor,
-    query_starts: Tensor,
-    max_query_len: int,
-    page_size: int,
-    capability: tuple[int, int],
-    window: int = 0,
-    out: Tensor | None = None,
-) -> Tensor:
-    """Attend with the last tokens of each sequence, whose keys and values are already cached.
+class PrefillAttention:
+    """Attends with the last tokens of each sequence, whose keys and values are already cached.
 
-    `q` is [T, H, D], and sequence b has its rows `query_starts[b]:query_starts[b + 1]`.
+    It is used as `DecodeAttention` is. Sequence b has the rows `starts[b]:starts[b + 1]`.
     """
-    _, heads, head_dim = q.shape
-    kv_heads = cache.shape[1] // 2
-    group = heads // kv_heads
-    table = LARGE_PREFILL_TILES if capability in _LARGE_SHARED_MEMORY else PREFILL_TILES
-    tiles, dims = table[_head_kind(q)], max(next_power_of_2(head_dim), _MIN_DOT)
-    out = q.new_empty(q.shape) if out is None else out
-    _prefill_kernel[cdiv(max_query_len * group, tiles.rows), kv_heads, seq_lens.shape[0]](
-        q, cache, page_table, seq_lens, query_starts, out, q.stride(0), page_table.stride(0),
-        SCALE=_scale(head_dim), GROUP=group, KV_HEADS=kv_heads, HEAD_DIM=head_dim,
-        PAGE_SIZE=page_size, BLOCK_M=tiles.rows, BLOCK_N=tiles.keys, BLOCK_D=dims,
-        WINDOW=window, num_warps=tiles.warps, num_stages=tiles.stages,
-    )  # fmt: skip
-    return out
 
+    def __init__(
+        self,
+        heads: Heads,
+        page_table: Tensor,
+        seq_lens: Tensor,
+        window: int,
+        starts: Tensor,
+        max_query_len: int,
+        capability: tuple[int, int],
+    ) -> None:
+        table = LARGE_PREFILL_TILES if capability in _LARGE_SHARED_MEMORY else PREFILL_TILES
+        group, tiles = heads.queries // heads.kv, table[heads.kind]
+        self._tensors, self._table_stride = (page_table, seq_lens, starts), page_table.stride(0)
+        self._attend = partial(
+            _prefill_kernel[cdiv(max_query_len * group, tiles.rows), heads.kv, len(seq_lens)],
+            SCALE=_scale(heads.size), GROUP=group, KV_HEADS=heads.kv, PAGE_SIZE=PAGE_SIZE,
+            BLOCK_M=tiles.rows, BLOCK_N=tiles.keys, **heads.constants(window),
+            num_warps=tiles.warps, num_stages=tiles.stages,
+        )  # fmt: skip
 
-def _head_kind(q: Tensor) -> str:
-    if q.dtype == torch.float32:  # no tensor cores: large tiles would only spill registers
-        return "float32"
-    return "narrow" if q.shape[-1] <= 128 else "wide"
+    def __call__(self, q: Tensor, cache: Tensor, out: Tensor) -> Tensor:
+        self._attend(q, cache, *self._tensors, out, q.stride(0), self._table_stride)
+        return out
 
 
 def _scale(head_dim: int) -> float:

@@ -1,5 +1,6 @@
 """The operations between a layer's matmuls. Each is one fused kernel that computes in float32."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -16,10 +17,9 @@ def add_rms_norm(
 ) -> Tensor:
     """Add x to `residual` in place, and return the RMS norm of the sum."""
     assert residual.is_contiguous()
-    size = x.shape[-1]
+    (tokens, size), out = x.shape, torch.empty_like(residual)
     block = next_power_of_2(size)
-    out = x.new_empty(x.shape)
-    _rms_norm_kernel[(x.numel() // size,)](
+    _rms_norm_kernel[(tokens,)](
         x.contiguous(), residual, weight, out, float(eps), SIZE=size, BLOCK=block, OFFSET=offset,
         num_warps=min(max(block // 512, 1), 16),
     )  # fmt: skip
@@ -55,11 +55,11 @@ def rope_and_store(
     The norm weights are [D], and `offset` is added to them.
     """
     assert qkv.is_contiguous()
-    tokens, all_heads, head_dim = qkv.shape
-    _rope_and_store_kernel[tokens, cdiv(all_heads, _HEADS_PER_PROGRAM)](
+    (tokens, pairs), (_, cached_heads, head_dim) = cos.shape, cache.shape
+    _rope_and_store_kernel[tokens, cdiv(num_heads + cached_heads, _HEADS_PER_PROGRAM)](
         qkv, cos, sin, cache, slot_mapping, q_norm, k_norm, cos.stride(0), sin.stride(0),
-        float(eps), HEADS=num_heads, KV_HEADS=cache.shape[1] // 2, HALF=head_dim // 2,
-        PAIRS=cos.shape[1], OFFSET=offset,
+        float(eps), HEADS=num_heads, KV_HEADS=cached_heads // 2, HALF=head_dim // 2,
+        PAIRS=pairs, OFFSET=offset,
         BLOCK_H=_HEADS_PER_PROGRAM, BLOCK_HALF=next_power_of_2(head_dim // 2),
         num_warps=2,
     )  # fmt: skip
