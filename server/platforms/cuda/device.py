@@ -26,7 +26,7 @@ from server.platforms.torch_ops.kernels import TorchKernels
 from server.platforms.torch_ops.sampler import TorchSampler
 
 _DEFAULT_FRACTION = 0.85
-_RUNTIME_BYTES = 1 << 30  # graphs, loaded kernels and cuBLAS's workspaces
+_RUNTIME_BYTES = 1 << 30  # graphs, kernels, cuBLAS's workspaces, and a dequantized matrix
 
 
 def open_device(options: DeviceOptions) -> TorchBackedDevice:
