@@ -51,6 +51,7 @@ EXPERT_TILES = {
 }
 DEQUANTIZE_TILES = {"regular": Tile(0, 128, 64, 4, 1), "irregular": Tile(0, 64, 32, 4, 1)}
 
+_FLOAT32_TILE = Tile(16, 32, 32, 4, 2, 1000)  # a larger one spills registers
 _MAX_PARTS = 3
 _MAX_SPLITS = 16
 _SUM_BLOCK = 128
@@ -135,7 +136,8 @@ class _FusedMatrices:
     def _plan(self, tokens: int, dtype: torch.dtype) -> tuple[int, int, int, dict[str, Any]]:
         """Return the output tiles, the splits, each split's input tiles, and the constants."""
         kind = "fp8" if self._format.layout == "fp8" else "4-bit"
-        tile = TILES[kind if self._format.is_regular(dtype) else "irregular", tokens]
+        kind = kind if self._format.is_regular(dtype) else "irregular"
+        tile = _FLOAT32_TILE if dtype == torch.float32 else TILES[kind, tokens]
         constants = self._format.constants(tile, dtype) | {"BLOCK_M": tile.rows}
         tiles = sum(cdiv(height, tile.outputs) for height in self._heights)
         wanted = min(max(tile.programs // (tiles * cdiv(tokens, tile.rows)), 1), _MAX_SPLITS)
@@ -193,7 +195,8 @@ class _ExpertStack:
 
     def matmul(self, x: Tensor, routing: Routing) -> Tensor:
         form, experts, (table, tokens, choices, _) = self._format, self._experts, routing
-        tile = EXPERT_TILES["regular" if form.is_regular(x.dtype) else "irregular", routing.phase]
+        kind = "regular" if form.is_regular(x.dtype) else "irregular"
+        tile = _FLOAT32_TILE if x.dtype == torch.float32 else EXPERT_TILES[kind, routing.phase]
         out = x.new_empty((choices, self._parts * self._height))
         grid = cdiv(self._height, tile.outputs), self._parts, routing.tiles(experts, tile.rows)
         kernels.packed_experts_kernel[grid](

@@ -70,6 +70,14 @@ def test_each_packed_layout_compiles_for_every_step(arch, kind):
     assert sum("mma" in binary.asm["ptx"] for binary in compile_for(arch, variants)) >= 4
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("kind", ["awq-128", "fp8-blocks"])
+def test_only_16_bit_types_are_multiplied_on_tensor_cores(kind, dtype):
+    matmul, _ = compile_for(90, variants_of(launch_packed, kind, 64, dtype=dtype))
+    assert ("mma" in matmul.asm["ptx"]) == (dtype == torch.float16)
+
+
 @pytest.mark.parametrize(
     "arch", [pytest.param(arch, marks=pytest.mark.exhaustive) for arch in (80, 89)] + [90]
 )
