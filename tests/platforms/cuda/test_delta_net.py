@@ -32,8 +32,12 @@ class Net:
         inputs = self.qkvz[tokens], self.ba[tokens], self.states
         return self.target.run(delta_rule, self.target.capability, self.weights, *inputs, *indices)
 
-    def expected(self, tokens):
-        """Return transformers' outputs for one sequence made of these tokens."""
+    def expected(self, tokens, operands=torch.float32):
+        """Return transformers' outputs for one sequence made of these tokens.
+
+        A prefill rounds q, k and v to the tensor cores' type, `operands`. The norm magnifies that
+        where an output nearly cancels, so a comparison of single values needs it here too.
+        """
         from transformers.models.qwen3_5 import modeling_qwen3_5 as theirs
 
         net = self.config
@@ -42,9 +46,10 @@ class Net:
         mixed = theirs.causal_conv1d_fn(qkv.t()[None], conv[:, 0], activation="silu").mT
         q, k, v = mixed.tensor_split([net.key_heads * net.key_dim * n for n in (1, 2)], 2)
         q, k = (x.unflatten(2, (-1, net.key_dim)) for x in (q, k))
+        q, k, v = (x.to(operands).float() for x in (theirs.l2norm(q), theirs.l2norm(k), v))
         gates = -a_log.exp() * softplus(a + dt_bias)[None], b.sigmoid()[None]
         out, _ = theirs.torch_chunk_gated_delta_rule(
-            q, k, v.unflatten(2, (-1, net.value_dim)), *gates, use_qk_l2norm_in_kernel=True
+            q, k, v.unflatten(2, (-1, net.value_dim)), *gates
         )
         return torch.rms_norm(out[0], [net.value_dim], norm, 1e-6).flatten(1) * silu(z)
 
@@ -69,8 +74,8 @@ def test_chunks_and_decodes_go_on_from_any_slot(target, changes):
     first = net.run([0, 1, 2, 5, 6], [0, 0], [0, 3, 1, 0, 2], [0, 3, 5])  # slot 3 is a snapshot
     target.assert_close(first, torch.cat((net.expected([0, 1, 2]), net.expected([5, 6]))))
     second = net.run([7, 8, 3, 4], [2, 3, 1], [2, 0, 0, 1], [0, 2])
-    histories = [5, 6, 7], [0, 1, 8], [0, 1, 2, 3], [0, 1, 2, 3, 4]
-    target.assert_close(second, torch.stack([net.expected(history)[-1] for history in histories]))
+    decodes = [net.expected(history)[-1:] for history in ([5, 6, 7], [0, 1, 8])]
+    target.assert_close(second, torch.cat([*decodes, net.expected(range(5), target.dtype)[3:]]))
     target.assert_close(net.run([9], [1], [1])[0], net.expected([0, 1, 2, 3, 4, 9])[-1])
     assert not net.states[[0, 4]].any()
 

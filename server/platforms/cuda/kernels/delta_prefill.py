@@ -41,7 +41,7 @@ class Tiles(NamedTuple):
 
 TILES = {
     "hopper": Tiles(32, 4, 64, 4, 32, 4, 3),
-    "other": Tiles(32, 4, 32, 4, 32, 8, 3),  # holds the matmuls' operands in registers
+    "other": Tiles(32, 4, 32, 4, 16, 4, 3),  # holds the matmuls' operands in registers
     "large keys": Tiles(16, 8, 16, 8, 16, 8, 1),  # in float32, or longer than Qwen's
 }
 _MIN_LOG_DECAY = tl.constexpr(-30.0)  # forgets everything, and keeps a tile's sums precise
@@ -61,7 +61,7 @@ def run_chunks(
     tile, block_k = TILES[kind], max(next_power_of_2(config.key_dim), 16)
     mixed = qkvz.new_empty((tokens, config.channels))
     conv_tiles = (tokens - decodes) // tile.conv_tokens + chunks
-    _prefill_conv_kernel[conv_tiles, 2 * config.key_heads + heads](
+    _prefill_conv_kernel[2 * config.key_heads + heads, conv_tiles](
         qkvz, weights.conv, states, reads, writes, starts, mixed, decodes, chunks, **fixed.sizes,
         **fixed.conv, TILE=tile.conv_tokens, num_warps=tile.conv_warps,
     )  # fmt: skip
@@ -120,8 +120,8 @@ def _prefill_conv_kernel(
     WIDTH: tl.constexpr = CHANNELS + VALUE_HEADS * VALUE_DIM
     MATRICES: tl.constexpr = VALUE_HEADS * KEY_DIM * VALUE_DIM
     STATE_SIZE: tl.constexpr = MATRICES + (TAPS - 1) * CHANNELS
-    head = tl.program_id(1)
-    chunk, first, start, stop = _find_tile(tl.program_id(0), starts_ptr, decodes, chunks, TILE)
+    head = tl.program_id(0)
+    chunk, first, start, stop = _find_tile(tl.program_id(1), starts_ptr, decodes, chunks, TILE)
     if start >= stop:
         return
     columns, channels, is_channel = locate_head(

@@ -114,6 +114,7 @@ def _summarize_kernel(
             word = tl.load(masks_ptr + mask_offset + indices, mask=indices * 32 < vocab_size)
             words = tl.where(tokens // 32 == indices[:, None], word[:, None], words)
         logits = tl.where((words >> tokens % 32) & 1 != 0, logits, -float("inf"))
+        tl.debug_barrier()  # in a small tile, several threads load the same logit
         tl.store(pointers, logits, mask=is_token)
     peaks = tl.max(logits, 1)
     masses = tl.sum(_weigh(logits, peaks[:, None], scale.to(tl.float32)) + nan_or_zero, 1)
