@@ -25,10 +25,19 @@ def variants_of(function, *args, **kwargs):
 def compile_for(arch, variants):
     """Return Triton's compiled kernels, and check that each fits the GPU and spills nothing."""
     binaries = [_compile_once(variant, arch) for variant in variants]
-    for binary in binaries:
+    for variant, binary in zip(variants, binaries, strict=True):
+        assert_launchable(variant, binary)
         assert binary.metadata.shared <= SHARED_MEMORY[arch], binary.name
         assert resource_usage(binary)["STACK"] == 0, f"{binary.name} spills registers"
     return binaries
+
+
+def assert_launchable(variant, binary):
+    """Check that the kernel takes our arguments in order, and then at most four null pointers."""
+    entry = re.search(r"\.entry \w+\((.*?)\)", binary.asm["ptx"], re.S)[1]
+    sizes = [int(bits) for bits in re.findall(r"\.param \.[a-z](\d+)", entry)]
+    ours = [64 if kind[0] == "*" else 32 for kind in variant.types if kind != "constexpr"]
+    assert sizes in [ours + [64] * extra for extra in range(5)], binary.name
 
 
 def resource_usage(binary):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Container, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
@@ -18,11 +19,8 @@ class Transfer(NamedTuple):
 
     parameter: str
     row: int
+    height: int
     pieces: tuple[Piece, ...]
-
-    @property
-    def height(self) -> int:
-        return sum(piece.height for piece in self.pieces)
 
     @property
     def nbytes(self) -> int:
@@ -33,7 +31,7 @@ class Transfer(NamedTuple):
         """Yield a transfer for each piece."""
         row = self.row
         for piece in self.pieces:
-            yield Transfer(self.parameter, row, (piece,))
+            yield Transfer(self.parameter, row, piece.height, (piece,))
             row += piece.height
 
 
@@ -42,8 +40,13 @@ Work = Callable[[Transfer], None]
 
 def ends_of(piece: Piece) -> tuple[Span, ...]:
     """Return a piece's first and last few rows, which the content check compares."""
-    height = piece.height
-    rows = piece.interleaved or max(1, _SAMPLE_ELEMENTS // prod(piece.shape[1:]))
+    return _ends(piece.height, piece.spans[1:], piece.interleaved)
+
+
+@lru_cache(256)  # A mixture of experts has thousands of pieces, but only a few shapes.
+def _ends(height: int, inner_spans: tuple[Span, ...], head_size: int) -> tuple[Span, ...]:
+    width = prod(stop - start for start, stop in inner_spans)
+    rows = head_size or max(1, _SAMPLE_ELEMENTS // width)
     return ((0, height),) if height <= 2 * rows else ((0, rows), (height - rows, height))
 
 
@@ -53,17 +56,18 @@ def transfers(layout: Iterable[Parameter], mapped: Container[str] = ()) -> Itera
     The pieces of a parameter in `mapped` are separate blocks in memory, so they are not merged.
     """
     for parameter in layout:
-        name, row, room = parameter.name, 0, 0
+        name, first, row, room = parameter.name, 0, 0, 0
         pieces: list[Piece] = []
         for piece, nbytes in _cut_pieces(parameter):
             if pieces and (
                 nbytes > room or name in mapped or piece.source.file != pieces[0].source.file
             ):
-                yield (transfer := Transfer(name, row, tuple(pieces)))
-                row, pieces = row + transfer.height, []
+                yield Transfer(name, first, row - first, tuple(pieces))
+                first, pieces = row, []
             room = (room if pieces else TRANSFER_BYTES) - nbytes
             pieces.append(piece)
-        yield Transfer(name, row, tuple(pieces))
+            row += piece.height
+        yield Transfer(name, first, row - first, tuple(pieces))
 
 
 def _cut_pieces(parameter: Parameter) -> Iterator[tuple[Piece, int]]:

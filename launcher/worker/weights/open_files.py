@@ -30,9 +30,10 @@ class OpenFiles:
         for descriptor in self.descriptors:
             os.close(descriptor)
 
-    def read(self, file: int, span: tuple[int, int]) -> bytearray:
-        content = bytearray(span[1] - span[0])
-        self.read_into(file, span[0], memoryview(content))
+    def read(self, file: int, span: tuple[int, int]) -> bytes:
+        start, stop = span
+        if len(content := os.pread(self.descriptors[file], stop - start, start)) < stop - start:
+            raise OSError("the file ends too soon")
         return content
 
     def read_into(self, file: int, offset: int, buffer: memoryview) -> None:

@@ -45,15 +45,15 @@ class Reader:
         self, work: Work, items: list[Transfer], threads: int, report: OnProgress
     ) -> list[Transfer]:
         """Run `work` on each transfer while reporting progress, and return those that finished."""
-        finished, done = [], 0
-        total = sum(transfer.nbytes for transfer in items)
+        sizes = {(transfer.parameter, transfer.row): transfer.nbytes for transfer in items}
+        finished, done, total = [], 0, sum(sizes.values())
 
         def report_now() -> None:
             report(done, total)
 
         for transfer in self.for_each(work, items, threads, report_now):
             finished.append(transfer)
-            done += transfer.nbytes
+            done += sizes[transfer.parameter, transfer.row]
             report_now()
         return finished
 
@@ -122,7 +122,7 @@ class Reader:
 
     def _check_order(self, indices: OrderedIndices) -> None:
         source = indices.source
-        if not indices.accepts(bytes(self.files.read(source.file, indices.byte_span))):
+        if not indices.accepts(self.files.read(source.file, indices.byte_span)):
             self.files.check_unchanged()
             raise LaunchError(
                 f"{source.name} in {self.files.files[source.file].path} is not in order, but the "

@@ -2,11 +2,14 @@
 
 import ctypes
 import struct
+import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
+import triton
 
 from server.platforms.cuda import CACHE_VARIABLE, driver, internals, launch
 from server.platforms.cuda.kernel_cache import Binary, KernelCache
@@ -148,3 +151,22 @@ def test_a_missing_driver_is_left_for_torch_to_report(monkeypatch):
     monkeypatch.setattr(driver, "_library", driver._library.__wrapped__)
     driver.create_context(0)
     assert asked == ["libcuda.so.1"]
+
+
+def test_our_launch_config_is_that_of_cudas_own_header(tmp_path):
+    source = """
+        #include <cuda.h>
+        #include <stdio.h>
+        int main(void) {
+            static CUlaunchConfig config = {1, 2, 3, 4, 5, 6, 7};
+            config.hStream = (CUstream)8;
+            fwrite(&config, sizeof config, 1, stdout);
+            return CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        }
+    """
+    include = Path(triton.__file__).with_name("backends") / "nvidia/include"
+    command = ["cc", "-I", include, "-x", "c", "-", "-o", tmp_path / "program"]
+    subprocess.run(command, input=source, text=True, check=True)
+    result = subprocess.run(tmp_path / "program", capture_output=True, check=False)
+    assert result.stdout == struct.pack(driver._CONFIG, *range(1, 9))
+    assert result.returncode == driver._MAX_DYNAMIC_SHARED_SIZE_BYTES
