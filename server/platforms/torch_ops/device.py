@@ -46,6 +46,11 @@ class TorchBackedDevice(Device[Tensor]):
 
     def agrees(self, logits: Tensor, expected: Tensor) -> bool:
         """Accept any one close row: noise moves a few rows far, but a fault moves them all."""
+        if expected.shape[1] == 1:
+            # A single score has no spread, and one row could be close by chance. The median row
+            # is far less noisy than the worst, so its tolerance is tighter.
+            error = (logits - expected).abs().median()
+            return bool(error <= self.tolerance / 2 * expected.abs().mean())
         return bool(((logits - expected).std(1) <= self.tolerance * expected.std(1)).any())
 
     def sampler(self, limits: SamplerLimits) -> Sampler[Tensor]:

@@ -16,6 +16,7 @@ from tests.support import adapters, engine
 from tests.support.editing import to_fp8, to_pickle
 from tests.support.int4 import Scheme, to_int4
 from tests.support.models import copy_checkpoint, save_model, tiny_hybrid, tiny_model, tiny_moe
+from tests.support.pooling import save_classifier
 from tests.support.process import run_command
 from tests.support.speculation import ReferenceMtp, eager_core
 
@@ -87,15 +88,25 @@ def test_nor_for_an_adapter_without_graphs(tiny, tiny_folder, tmp_path):
         assert gpu.variants == at_ready
 
 
+def test_the_canary_passes_a_classifier_with_one_label(simulator, tmp_path):
+    save_classifier(tmp_path)
+    engine.load(engine.plan_for(tmp_path), **CONFIG)
+
+
+@pytest.mark.parametrize("head", ["tokens", "score"])
 def test_the_canary_fails_a_kernel_that_is_wrong_only_with_many_rows(
-    simulator, tiny_folder, monkeypatch
+    simulator, tiny_folder, tmp_path, monkeypatch, head
 ):
+    if head == "score":
+        save_classifier(tmp_path)
+    plan = engine.plan_for(tmp_path if head == "score" else tiny_folder)
+
     def matmul(kernels, x, blocks, bias, correct=TritonKernels.matmul):
         return correct(kernels, x.flip(1) if len(x) > ROW_RANGES[-1] else x, blocks, bias)
 
     monkeypatch.setattr(TritonKernels, "matmul", matmul)
     with pytest.raises(LaunchError, match=r"a step of \d+ tokens gives other logits"):
-        engine.load(engine.plan_for(tiny_folder), **CONFIG)
+        engine.load(plan, **CONFIG)
 
 
 @pytest.mark.parametrize(
