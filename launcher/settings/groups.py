@@ -169,7 +169,8 @@ class ExitSettings:
         None, int,
         "With --warm-cache: only compile the kernels, for these compute capabilities, such as "
         "80 89 90. This needs no GPU and no weights.",
-        low=80, high=129, many=True)
+        # LLVM aborts the process if it is given a capability that does not exist.
+        choices=(80, 86, 87, 89, 90, 100, 103, 110, 120, 121), many=True)
 
 
 @_group

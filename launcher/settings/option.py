@@ -13,7 +13,7 @@ BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
 class Option(NamedTuple):
     kind: type
     help: str = ""
-    choices: tuple[str, ...] = ()
+    choices: tuple[str | int, ...] = ()
     low: float | None = None
     high: float | None = None
     secret: bool = False
@@ -44,7 +44,7 @@ def as_tuple(value: Any) -> tuple[str, ...]:
 def expected(option: Option) -> str:
     """Describe the valid values, for an error message or the manual."""
     if option.choices:
-        return "one of " + ", ".join(option.choices)
+        return "one of " + ", ".join(map(str, option.choices))
     words = {bool: "true or false", int: "a whole number", float: "a number", dict: "a JSON object"}
     text = words.get(option.kind, "text that is not empty")
     if option.high is not None:
@@ -78,7 +78,7 @@ def from_text(text: str, option: Option, where: str) -> object:
         elif option.kind is bool:
             value = BOOLEANS[text.lower()]
         else:
-            choices = {choice.lower(): choice for choice in option.choices}
+            choices = {str(choice).lower(): choice for choice in option.choices}
             value = option.kind(choices.get(text.lower(), text))
     except (ValueError, KeyError):
         raise UsageError(f"{where} must be {expected(option)}, not {text!r}.") from None

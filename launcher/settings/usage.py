@@ -32,7 +32,8 @@ def print_and_exit(asked: str) -> None:
             option = setting.metadata["option"]
             more: dict[str, Any] = {"action": "store_true"}
             if option.kind is not bool:
-                metavar = "|".join(option.choices) or _METAVARS.get(option.kind, "TEXT")
+                choices = option.choices if option.kind is str else ()
+                metavar = "|".join(choices) or _METAVARS.get(option.kind, "TEXT")
                 more = {"metavar": metavar, "nargs": "+" if option.many else None}
             default = f" Default: {setting.default}." if setting.default else ""
             section.add_argument(*flags_of(setting.name), help=option.help + default, **more)

@@ -232,7 +232,7 @@ def test_text_stays_text():
         ({"resources": {"limits": {"nvidia.com/gpu": 4}}}, "set gpus"),
         ({"cache": {"compileFor": [90]}}, "set cache.type to volume"),
         ({"cache": {"type": "volume", "compileFor": [90]}, "gpus": 0}, "gpus above 0"),
-        ({"cache": {"type": "volume", "compileFor": [75]}}, "compileFor"),
+        ({"cache": {"type": "volume", "compileFor": [85]}}, "compileFor"),
         ({"rdma": {"ipcLock": True}}, "gives an added capability only to root"),
         ({"rdma": {"ipcLock": True}, "podSecurityContext": {"runAsUser": 0}}, "only to root"),
         ({"shutdownTimeout": None}, "shutdownTimeout"),
