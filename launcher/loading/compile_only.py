@@ -42,8 +42,8 @@ def compile_kernels(options: ModelOptions, archs: Sequence[int]) -> None:
         except OSError as error:
             raise LaunchError(f"--warm-cache cannot save the kernels: {error}.") from error
         logger.info(
-            "sm_%d: compiled %d of the model's %d kernels into %s, and found the others cached",
-            *(arch, compiled, len(variants), folder),
+            "sm_%d: compiled %d of the %d kernels of %s into %s; %d were already cached",
+            *(arch, compiled, len(variants), options.name, folder, len(variants) - compiled),
         )
 
 

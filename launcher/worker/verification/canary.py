@@ -35,7 +35,7 @@ class Canary:
         return self._runner.graphs
 
     def warm_up(self) -> None:
-        """Load the kernels. Unless they have variants to compile, the first layers are enough."""
+        """Launch the kernels: in all layers if they have variants, or else in the first few."""
         wide_steps = self._wide_steps()
         for batch in (*wide_steps, *self._eager_steps()):
             if wide_steps:
@@ -96,7 +96,7 @@ class Canary:
         return [build_forward_batch([prefill], self._runner.device), decode] if last else [decode]
 
     def _wide_steps(self) -> list[ForwardBatch]:
-        """Build a step in each of the device's further row ranges, from copies of the prefill."""
+        """Build a step just above each of the device's `row_ranges`, from copies of the prefill."""
         device, tokens = self._runner.device, self._prompt[:-1]
         row = Row(tokens, 0, [CANARY_PAGE])
         copies = (rows // len(tokens) + 1 for rows in device.row_ranges)

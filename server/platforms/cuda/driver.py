@@ -36,7 +36,7 @@ def _check(status: int, action: str) -> None:
 
 
 def create_context(gpu: int) -> None:
-    """Create the context that torch will use. torch meets any failure again, and reports it."""
+    """Create the context that torch will use. Ignore errors, since torch reports them later."""
     try:
         library, device = _library(), c_int()
     except OSError:

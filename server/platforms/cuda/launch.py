@@ -84,7 +84,8 @@ class Kernel:
         """Hash the code and its compiler. Triton's version stands for its 400 MB library."""
         import triton  # The torch_native backend imports this module, but needs no Triton.
 
-        names = self.function.__globals__.items()  # these may take their values from other folders
+        # A module's constants may be imported from folders that `_hash_sources` does not cover.
+        names = self.function.__globals__.items()
         constants = [
             (name, value) for name, value in names if type(value) is triton.language.constexpr
         ]

@@ -1,4 +1,4 @@
-"""A GPU that is not there, on which `--cuda-arch` builds a model to find its kernels.
+"""A stand-in for a GPU, on which `--cuda-arch` builds a model to find its kernels.
 
 Its tensors are on torch's `meta` device, so they have shapes but take no memory.
 """

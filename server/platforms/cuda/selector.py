@@ -48,7 +48,7 @@ class TritonSelector:
         return select_tokens(logits, None, None)
 
     def warm_up(self) -> None:
-        """Launch both kernels. Their one variant serves every request, and takes any values."""
+        """Launch both kernels. Each has one variant, and uninitialized logits are safe."""
         self.argmax(torch.empty(1, self._vocab_size, device=self._device.torch_device))
 
 
