@@ -158,6 +158,8 @@ class LoadedModel:
         With `defer`, capture only the graphs that serving needs.
         """
         notes = self._device.load_kernels(self.warm_up)
+        if self._device.row_ranges and self.runner.sampler is not None:
+            self.runner.sampler.warm_up()  # Its kernels were only loaded, and no canary runs them.
         for graphs in (canary.graphs for canary in self._canaries if canary.graphs):
             # Any batch can be padded up to the largest graph.
             needed = (graphs.sizes[0], graphs.sizes[-1]) if defer else graphs.sizes
