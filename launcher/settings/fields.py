@@ -220,7 +220,7 @@ def cuda_archs(settings: Settings) -> tuple[int, ...]:
 def _check_cuda_arch(settings: Settings) -> None:
     if not settings.warm_cache:
         raise UsageError("--cuda-arch needs --warm-cache. A server finds its own GPU's capability.")
-    if settings.device == "cpu" or settings.attention_backend not in ("auto", "triton"):
+    if {settings.device, settings.attention_backend} - {"auto", "cuda", "triton"}:
         raise UsageError(
             "--cuda-arch compiles the triton backend's kernels, so it cannot be used with "
             "--device cpu or another --attention-backend."

@@ -23,6 +23,7 @@ _OPTIONAL_PARTS = {
     "cuda_compiler": "server.platforms.cuda.compiler:compile_binaries",
     # Imports Triton, which `torch_native` does without.
     "triton_selector": "server.platforms.cuda.selector:TritonSelector",
+    "offline_compiler": "server.platforms.cuda.offline:OfflineCompiler",
     # The parts of the CPU platform that import torch.
     "cpu_collectives": "server.platforms.cpu.collectives:StreamGroup",
     "cpu_sdpa": "server.platforms.cpu.sdpa:HostSdpaAttention",

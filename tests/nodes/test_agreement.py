@@ -31,7 +31,7 @@ GROUP = {"nnodes": 2, "tp_size": 2, "dist_init_addr": "10.0.0.1:29500"}
         ({"tp_size": 3}, r"--tp-size \(3\) must be a multiple of --nnodes \(2\)"),
         ({"tp_size": 1}, "counts the ranks of all nodes"),
         ({"dist_init_addr": None}, "--nnodes needs --dist-init-addr"),
-        ({"warm_cache": True}, "--warm-cache does not work with several nodes"),
+        ({"warm_cache": True}, "--warm-cache cannot start several nodes"),
         *(
             ({"dist_init_addr": text}, "takes HOST:PORT")
             for text in ("a", ":1", "a:", "a:0", "a:65536", "::1:5", "[a]:5", "tcp://a:5", "a:²")

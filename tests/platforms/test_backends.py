@@ -19,7 +19,9 @@ from tests.support.devices import TorchDevice
 def device(backend):
     if backend == "triton":
         from server.platforms.cuda.triton_kernels import TritonKernels
+        from tests.support.cuda_targets import use_interpreter
 
+        use_interpreter()
         return TorchDevice(lambda: TritonKernels((9, 0)))
     return None if backend == "native" else TorchDevice()
 

@@ -18,10 +18,10 @@ TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 
 def interpreter_process():
     """Start a separate process, because Triton selects its interpreter at import time."""
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _choose_interpreter)
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), use_interpreter)
 
 
-def _choose_interpreter():
+def use_interpreter():
     os.environ["TRITON_INTERPRET"] = "1"
     import triton
 

@@ -3,14 +3,14 @@
 Its tensors are on torch's `meta` device, so they have shapes but take no memory.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 
 from server.core.buffer import Shape
 from server.core.device import WeightUploader
-from server.platforms.cuda import launch
+from server.platforms.cuda import CACHE_VARIABLE, launch, requirements
 from server.platforms.cuda.device import CudaDevice
 from server.platforms.cuda.kernel_cache import KernelCache
 from server.platforms.device import DeviceOptions, SingleRank
@@ -22,17 +22,22 @@ class _ShapesOnlyGroup(SingleRank):
 
 
 class OfflineDevice(CudaDevice):
-    def __init__(self, options: DeviceOptions, arch: int) -> None:
+    def __init__(
+        self, options: DeviceOptions, arch: int, variants: dict[launch.Variant, None]
+    ) -> None:
+        """`load_kernels` adds to `variants`."""
+        self._variants = variants
         super().__init__(
             options._replace(rank=0, tp_size=1), torch.device("meta"), divmod(arch, 10)
         )
         self.group = _ShapesOnlyGroup()
         self.group.rank, self.group.size = options.rank, options.tp_size
 
-    def variants_of(self, warm_up: Callable[[], None]) -> list[launch.Variant]:
+    def load_kernels(self, warm_up: Callable[[], None]) -> list[str]:
         with self.ops.inference_mode(), launch.collect_variants() as variants:
             warm_up()
-        return list(variants)
+        self._variants |= variants
+        return []
 
     def recorder(self) -> None:
         """Return no recorder, since a graph launches the same kernels as the warm-up."""
@@ -47,10 +52,24 @@ class OfflineDevice(CudaDevice):
         return host.to(self.torch_device)
 
 
-def fill_cache(variants: Iterable[launch.Variant], folder: str, arch: int) -> int:
-    """Compile and save the variants that the cache lacks, and return how many those are."""
-    kernel_cache = KernelCache(folder, arch)
-    missing = [variant for variant in variants if not kernel_cache.get(variant.cache_key)]
-    for variant, binary in launch.compile_missing(missing, arch).items():
-        kernel_cache.put(variant.cache_key, binary)
-    return len(missing)
+class OfflineCompiler:
+    """Gathers the kernels that the devices it has opened would load, and then compiles them."""
+
+    def __init__(self, arch: int) -> None:
+        requirements.check_triton()
+        self._arch = arch
+        self.variants: dict[launch.Variant, None] = {}
+
+    def open_device(self, options: DeviceOptions) -> OfflineDevice:
+        return OfflineDevice(options, self._arch, self.variants)
+
+    def fill_cache(self, environment: Mapping[str, str]) -> str:
+        """Compile and save what a rank with this environment would miss. Return a log line."""
+        kernel_cache = KernelCache(folder := environment[CACHE_VARIABLE], self._arch)
+        missing = [variant for variant in self.variants if not kernel_cache.get(variant.cache_key)]
+        for variant, binary in launch.compile_missing(missing, self._arch).items():
+            kernel_cache.put(variant.cache_key, binary)
+        return (
+            f"sm_{self._arch}: compiled {len(missing)} of {len(self.variants)} kernels into "
+            f"{folder}, and found the others cached"
+        )

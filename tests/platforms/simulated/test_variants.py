@@ -6,9 +6,10 @@ import pytest
 from msgspec.structs import replace
 
 from launcher.checkpoint.plan import LoraCapacity
-from launcher.loading.compile_only import find_variants
+from launcher.loading.compile_only import find_kernels
 from server.errors import LaunchError
-from server.platforms.cuda.kernel_cache import KernelCache
+from server.platforms.cuda import launch
+from server.platforms.cuda.kernel_cache import Binary, KernelCache
 from server.platforms.cuda.kernels import ROW_RANGES
 from server.platforms.cuda.triton_kernels import TritonKernels
 from tests.simulator import CUDA, Simulator
@@ -23,6 +24,10 @@ from tests.support.speculation import ReferenceMtp, eager_core
 pytestmark = pytest.mark.usefixtures("inference_mode")
 SLOW, EXHAUSTIVE = pytest.mark.slow, pytest.mark.exhaustive
 CONFIG = CUDA | {"cuda_graph_max_bs": 2, "chunked_prefill_size": 512}
+
+
+def find_variants(*arguments):
+    return find_kernels(*arguments).variants
 
 
 def checkpoint(folder, kind):
@@ -130,8 +135,27 @@ def test_a_process_with_no_compiler_finds_what_cuda_arch_compiled(tmp_path, kind
             engine.load(plan, **CONFIG)
         cache = KernelCache(str(tmp_path / "kernels"), arch)
         assert gpu.variants and all(cache.get(variant.cache_key) for variant in gpu.variants)
-    second = run_command(*flags, env=environment | {"TRITON_PTXAS_PATH": os.devnull})
-    assert second.stderr.count("compiled 0 of") == len(archs)
+        compiler = find_kernels(plan, replace(engine.CONFIG, **CONFIG), None, arch)
+        assert "compiled 0 of" in compiler.fill_cache(environment)
+
+
+def test_what_was_missing_is_saved_and_a_start_says_if_it_compiled(
+    tiny_folder, tmp_path, monkeypatch, simulator
+):
+    binary = Binary("kernel", b"code", 32, 0)
+    monkeypatch.setattr(
+        launch, "compile_missing", lambda missing, _: dict.fromkeys(missing, binary)
+    )
+    plan, environment = engine.plan_for(tiny_folder), {"TRITON_CACHE_DIR": str(tmp_path)}
+    compiler = find_kernels(plan, replace(engine.CONFIG, **CONFIG), None, 90)
+    count = len(compiler.variants)
+    assert f"compiled {count} of {count} kernels" in compiler.fill_cache(environment)
+    assert f"compiled 0 of {count} kernels" in compiler.fill_cache(environment)
+    assert engine.allocate(plan, **CONFIG).capture() == []
+    with monkeypatch.context() as scoped:
+        scoped.setattr(launch, "load_variants", len)
+        note = engine.allocate(plan, **CONFIG | {"cuda_graph_max_bs": 0}).capture()[0]
+    assert note.startswith(f"Compiled {count} kernels in")
 
 
 def test_each_ranks_share_has_its_kernels(tiny_folder):

@@ -40,11 +40,11 @@ def gated(function):
 
 
 def failing(function):
-    def wrapper(self, file, offset, buffer):
+    def wrapper(self, file, *rest):
         flag = FOLDER / "fail-reads"
         if flag.exists() and flag.read_text() in self.files[file].path:
             raise OSError(errno.EIO, os.strerror(errno.EIO))
-        return function(self, file, offset, buffer)
+        return function(self, file, *rest)
 
     return wrapper
 
@@ -114,6 +114,7 @@ def note_mapped(text):
 
 patches = [
     ("launcher.worker.weights.open_files", "OpenFiles.read_into", failing),
+    ("launcher.worker.weights.open_files", "OpenFiles.read", failing),
     ("launcher.host", "now", warped),
     ("launcher.checkpoint.sources.cache_files", "write_atomically", full),
 ]
