@@ -140,7 +140,7 @@ def test_a_process_with_no_compiler_finds_what_cuda_arch_compiled(tmp_path, kind
 
 
 def test_what_was_missing_is_saved_and_a_start_says_if_it_compiled(
-    tiny_folder, tmp_path, monkeypatch, simulator
+    tiny_folder, tmp_path, monkeypatch
 ):
     binary = Binary("kernel", b"code", 32, 0)
     monkeypatch.setattr(
@@ -151,8 +151,8 @@ def test_what_was_missing_is_saved_and_a_start_says_if_it_compiled(
     count = len(compiler.variants)
     assert f"compiled {count} of {count} kernels" in compiler.fill_cache(environment)
     assert f"compiled 0 of {count} kernels" in compiler.fill_cache(environment)
-    assert engine.allocate(plan, **CONFIG).capture() == []
-    with monkeypatch.context() as scoped:
+    with Simulator(), monkeypatch.context() as scoped:
+        assert engine.allocate(plan, **CONFIG).capture() == []
         scoped.setattr(launch, "load_variants", len)
         note = engine.allocate(plan, **CONFIG | {"cuda_graph_max_bs": 0}).capture()[0]
     assert note.startswith(f"Compiled {count} kernels in")
