@@ -13,13 +13,14 @@ from launcher.boot import open_service
 from launcher.lifecycle.service_thread import ServiceThread
 from launcher.settings.fields import Settings
 from server.errors import RequestError, UsageError
+from server.frontend import limits
 
 Params = Mapping[str, Any]
 
-_GENERATE, _CHAT = "/generate", "/v1/chat/completions"
+_GENERATE, _CHAT, _ENCODE = "/generate", "/v1/chat/completions", "/encode"
 _SERVER_SETTINGS = frozenset(
     {"host", "port", "api_key", "admin_api_key", "allowed_origins", "incremental_streaming_output"}
-    | {"disable_access_log"}
+    | {"disable_access_log", "enable_admin_routes"}
 )
 _CHAT_SPELLINGS = {
     "max_new_tokens": "max_completion_tokens",
@@ -74,35 +75,28 @@ class Engine:
         sampling_params: Params | Sequence[Params] | None = None,
         *,
         progress_bar: bool = True,
+        return_errors: bool = False,
         **parameters: Any,
     ) -> Any:
         """Continue a text or a list of token ids, or any number of them. Replies are in order.
 
         The keywords and the replies are those of `/generate`. A keyword's value may be a list
-        with one entry for each prompt.
+        with one entry for each prompt. With `return_errors`, a refused prompt's `RequestError`
+        takes the place of its reply.
         """
-        # SGLang's engine names the argument `prompt`.
-        spellings = [
-            prompts,
-            *(parameters.pop(key, None) for key in ("prompt", "text", "input_ids")),
-        ]
+        items, is_single = _take_prompts(prompts, parameters)
         self._check_keywords(_GENERATE, parameters)
-        inputs = [value for value in spellings if value is not None]
-        if len(inputs) != 1:
-            raise RequestError("Give one of prompts, text and input_ids.")
-        items = inputs[0] if isinstance(inputs[0], str | bytes) else _as_list(inputs[0])
-        is_single = not isinstance(items, list) or bool(items and isinstance(items[0], Integral))
-        batch = [items] if is_single else items
-        bodies = _per_prompt(
-            parameters | {"sampling_params": sampling_params}, len(batch), is_single
-        )
-        for prompt, body in zip(batch, bodies, strict=True):
-            body["text" if isinstance(prompt, str) else "input_ids"] = prompt
+        bodies = _prompt_bodies(items, parameters | {"sampling_params": sampling_params}, is_single)
+        replies = self._call_each(_GENERATE, bodies, is_single, progress_bar, return_errors)
         if is_single:
-            return self._call(_GENERATE, bodies[0])
-        replies = self._call_batch(_GENERATE, bodies, progress_bar)
-        # With n > 1, a prompt's reply is a list of samples.
-        return [item for reply in replies for item in (reply if type(reply) is list else [reply])]
+            return replies[0]
+        samples = []
+        for body, reply in zip(bodies, replies, strict=True):
+            if isinstance(reply, RequestError):
+                samples += [reply] * _sample_count(body)  # Later replies keep their positions.
+            else:  # With n > 1, a prompt's reply is a list of samples.
+                samples += reply if isinstance(reply, list) else [reply]
+        return samples
 
     def chat(
         self,
@@ -110,12 +104,13 @@ class Engine:
         sampling_params: Params | Sequence[Params] | None = None,
         *,
         progress_bar: bool = True,
+        return_errors: bool = False,
         **parameters: Any,
     ) -> Any:
         """Answer a conversation, or any number of them. Replies are in order.
 
         The keywords and the replies are those of `/v1/chat/completions`. `sampling_params` has the
-        same keys as in `generate`.
+        same keys as in `generate`, and `return_errors` has the same effect.
         """
         items = _as_list(messages)
         is_single = bool(items) and isinstance(items[0], Mapping | str)
@@ -127,9 +122,26 @@ class Engine:
             body.update({_CHAT_SPELLINGS.get(key, key): value for key, value in sampling.items()})
             body.update(parameters, messages=conversation)
             self._check_keywords(_CHAT, body)
-        if is_single:
-            return self._call(_CHAT, bodies[0])
-        return self._call_batch(_CHAT, bodies, progress_bar)
+        replies = self._call_each(_CHAT, bodies, is_single, progress_bar, return_errors)
+        return replies[0] if is_single else replies
+
+    def encode(
+        self,
+        prompts: str | Iterable[Any] | None = None,
+        *,
+        progress_bar: bool = True,
+        return_errors: bool = False,
+        **parameters: Any,
+    ) -> Any:
+        """Embed a text or a list of token ids, or any number of them. Replies are in order.
+
+        The keywords and the replies are those of `/encode`. `return_errors` is as in `generate`.
+        """
+        items, is_single = _take_prompts(prompts, parameters)
+        self._check_keywords(_ENCODE, parameters)
+        bodies = _prompt_bodies(items, parameters, is_single)
+        replies = self._call_each(_ENCODE, bodies, is_single, progress_bar, return_errors)
+        return replies[0] if is_single else replies
 
     def update_weights_from_disk(
         self,
@@ -175,10 +187,19 @@ class Engine:
     def _call(self, path: str, body: Params) -> Any:
         return self._thread.run(partial(self._client.call, path, body))
 
-    def _call_batch(self, path: str, bodies: Sequence[Params], progress_bar: bool) -> list[Any]:
+    def _call_each(
+        self,
+        path: str,
+        bodies: Sequence[Params],
+        is_single: bool,
+        progress_bar: bool,
+        return_errors: bool,
+    ) -> list[Any]:
+        if is_single and not return_errors:
+            return [self._call(path, bodies[0])]
         replies: dict[int, Any] = {}
-        work = partial(self._client.call_batch, path, bodies, replies)
-        with _progress_bar(len(bodies), progress_bar) as bar:
+        work = partial(self._client.call_batch, path, bodies, replies, return_errors)
+        with _progress_bar(len(bodies), progress_bar and not is_single) as bar:
             self._thread.run(work, lambda: bar.update(len(replies) - bar.n))
             bar.update(len(replies) - bar.n)
         return [replies[index] for index in range(len(bodies))]
@@ -186,6 +207,35 @@ class Engine:
 
 def _as_list(items: Any) -> list[Any]:
     return list(items.tolist() if hasattr(items, "tolist") else items)
+
+
+def _take_prompts(prompts: Any, parameters: dict[str, Any]) -> tuple[list[Any], bool]:
+    """Return the prompts and whether one was given alone. Remove their key from `parameters`."""
+    # SGLang's engine names the argument `prompt`.
+    spellings = [prompts, *(parameters.pop(key, None) for key in ("prompt", "text", "input_ids"))]
+    inputs = [value for value in spellings if value is not None]
+    if len(inputs) != 1:
+        raise RequestError("Give one of prompts, text and input_ids.")
+    items = inputs[0] if isinstance(inputs[0], str | bytes) else _as_list(inputs[0])
+    if isinstance(items, list) and not (items and isinstance(items[0], Integral)):
+        return items, False
+    return [items], True
+
+
+def _prompt_bodies(prompts: list[Any], parameters: Params, is_single: bool) -> list[Params]:
+    bodies = _per_prompt(parameters, len(prompts), is_single)
+    return [
+        body | {"text" if isinstance(prompt, str) else "input_ids": prompt}
+        for prompt, body in zip(prompts, bodies, strict=True)
+    ]
+
+
+def _sample_count(body: Params) -> int:
+    """Return the `n` that a body for /generate asks for, or 1 if that is not a valid value."""
+    match body["sampling_params"]:
+        case {"n": Integral() as count} if 1 <= int(count) <= limits.SAMPLES:
+            return int(count)
+    return 1
 
 
 def _per_prompt(parameters: Params, count: int, is_single: bool) -> list[dict[str, Any]]:

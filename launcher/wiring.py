@@ -271,6 +271,7 @@ def http_options(settings: Settings) -> HttpOptions:
         version=__version__,
         api_key=settings.api_key,
         admin_api_key=settings.admin_api_key,
+        enable_admin_routes=settings.enable_admin_routes,
         max_running_requests=settings.max_running_requests or 1,
         max_queued_requests=settings.max_queued_requests,
         incremental_streaming_output=settings.incremental_streaming_output,

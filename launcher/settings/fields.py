@@ -250,6 +250,12 @@ def _check_combinations(settings: Settings) -> None:
         raise UsageError("Give only one of --dry-run, --download-only and --warm-cache.")
     if settings.cuda_arch:
         _check_cuda_arch(settings)
+    for name in ("api_key", "admin_api_key"):
+        if settings.enable_admin_routes and getattr(settings, name):
+            raise UsageError(
+                f"--enable-admin-routes lets any client replace the weights, so it cannot be used "
+                f"with {flag(name)}. To guard the admin routes, give --admin-api-key instead."
+            )
     if settings.dequantize and settings.quantization:
         raise UsageError("Give only one of --dequantize and --quantization.")
     if settings.mem_fraction_static and settings.gpu_memory_utilization:

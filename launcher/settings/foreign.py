@@ -44,7 +44,7 @@ FOREIGN = (
             "Nothing is compiled. Limit the graphs with --cuda-graph-max-bs or --enforce-eager."),
     Foreign("skip_server_warmup", "true", "Leave it out: no warm-up request is ever sent."),
     Foreign("enable_sleep_mode enable_memory_saver", "true",
-            "To forbid releasing memory, leave out --admin-api-key."),
+            "To forbid releasing memory, leave out --admin-api-key and --enable-admin-routes."),
     # The model
     Foreign("tokenizer_mode", "auto hf", "Give --tokenizer-path a folder with a tokenizer.json."),
     Foreign("config_format", "auto hf", "--load-format mistral reads params.json."),

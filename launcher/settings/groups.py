@@ -130,7 +130,7 @@ class StartupSettings:
         "auto", str, "Which phases of the start run at the same time.",
         choices=("auto", "serial", "overlap", "stream"))
     load_format: str = setting(
-        "auto", str, "How the weights are stored and read.",
+        "auto", str, "How the weights are stored and read. runai_streamer means auto.",
         choices=("auto", "safetensors", "fastsafetensors", "pt", "npcache", "mistral", "dummy"))
     weight_loader_prefetch_checkpoints: bool = setting(
         False, bool, "Prefetch the checkpoint in serial mode too. The other modes always do.")
@@ -226,6 +226,10 @@ class ServingSettings:
     admin_api_key: str | None = setting(
         None, str, "The bearer token that enables weight updates, release and adapter loads.",
         secret=True)
+    enable_admin_routes: bool = setting(
+        False, bool,
+        "Open the admin routes with no key, for trainers that send none. Use only a private "
+        "network.")
     allowed_origins: str | tuple[str, ...] | None = setting(
         None, str, "The origins that browsers may call from (CORS), or *. It may be a JSON list.",
         many=True)

@@ -13,9 +13,14 @@ def authorize(scope: Scope, options: HttpOptions) -> None:
     # The router's patterns end in `$`, so they also match a path with a trailing newline.
     route = ROUTES.get(scope["path"].removesuffix("\n"))
     access = route.access if route else Access.API
-    if access is Access.ADMIN:
+    if access is Access.ADMIN and options.enable_admin_routes:
+        # Any web page can make a browser POST to localhost. Only browsers send this header.
+        if header(scope, b"origin"):
+            raise ApiError(403, "A browser can call this route only with --admin-api-key.")
+    elif access is Access.ADMIN:
         if options.admin_api_key is None:
-            raise ApiError(403, "This route is off. Start the server with --admin-api-key.")
+            remedy = "Start the server with --admin-api-key or --enable-admin-routes."
+            raise ApiError(403, f"This route is off. {remedy}")
         if not has_admin_key(scope, options):
             raise _wrong_key("admin key")
     elif access is Access.API_OR_ADMIN and has_admin_key(scope, options):

@@ -4,7 +4,7 @@ import asyncio
 import json
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Coroutine, Iterable, Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -49,26 +49,32 @@ class LocalClient:
             raise (RequestError if is_bad_request else LaunchError)(str(cause)) from None
 
     async def call_batch(
-        self, path: str, bodies: Iterable[_Parameters], replies: dict[int, Any]
+        self, path: str, bodies: Iterable[_Parameters], replies: dict[int, Any], return_errors: bool
     ) -> None:
         """Fill `replies` by index, running enough calls at once to keep the engine's batch full.
 
-        The first error cancels the remaining calls.
+        The first error cancels the remaining calls. With `return_errors`, a prompt's error is
+        stored as its reply instead.
         """
+        await self.run_all(
+            self._store_reply(path, body, index, replies, return_errors)
+            for index, body in enumerate(bodies)
+        )
+
+    async def run_all(self, calls: Iterator[Coroutine[Any, Any, None]]) -> None:
+        """Take each call only when there is room for it. The first exception cancels the rest."""
         running = self.context.options.max_running_requests
         queued = min(running, self.context.options.max_queued_requests)
         in_flight = asyncio.Semaphore(running + queued)
         try:
             async with asyncio.TaskGroup() as tasks:
-                for index, body in enumerate(bodies):
-                    await in_flight.acquire()
-                    task = tasks.create_task(self._store_reply(path, body, index, replies))
-                    task.add_done_callback(lambda _: in_flight.release())
+                while await in_flight.acquire() and (call := next(calls, None)):
+                    tasks.create_task(call).add_done_callback(lambda _: in_flight.release())
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
 
     async def _store_reply(
-        self, path: str, body: _Parameters, index: int, replies: dict[int, Any]
+        self, path: str, body: _Parameters, index: int, replies: dict[int, Any], return_errors: bool
     ) -> None:
         try:
             replies[index] = await self._run_handler(path, body)
@@ -76,8 +82,11 @@ class LocalClient:
             if to_api_error(cause).status == 503:  # The server is at fault, not this prompt.
                 raise LaunchError(str(cause)) from None
             error = RequestError(f"Prompt {index}: {cause}")
-            error.index, error.replies = index, replies
-            raise error from None
+            error.index = index
+            if not return_errors:
+                error.replies = replies
+                raise error from None
+            replies[index] = error
 
     async def _run_handler(self, path: str, body: _Parameters) -> Any:
         # The body goes through JSON so that it gets the same types and limits as over HTTP.

@@ -16,5 +16,6 @@ class HttpOptions:
     other_model_names: tuple[str, ...] = ()  # aliases of a single model, listed in /v1/models
     on_demand: bool = False  # whether a model is loaded only when a request needs it
     allowed_origins: tuple[str, ...] = ()
+    enable_admin_routes: bool = False  # If True, the admin routes need no key.
     access_log: bool = True
     node_rank: int = 0  # Nodes other than 0 answer only probes.

@@ -21,7 +21,7 @@ class Access(Enum):
     PUBLIC = auto()  # No key, because a browser cannot send one until it has the page.
     API = auto()  # --api-key, if the server has one.
     API_OR_ADMIN = auto()  # As `API`, but the admin key is accepted too, and may allow more.
-    ADMIN = auto()  # --admin-api-key. Without that flag the route is off.
+    ADMIN = auto()  # --admin-api-key, or none with --enable-admin-routes. Otherwise it is off.
 
 
 class Route(NamedTuple):

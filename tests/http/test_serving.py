@@ -257,3 +257,12 @@ def test_admin_routes_are_off_without_an_admin_key(start):
     for path in [*ADMIN_PATHS, "/update_weights_from_disk", *adapters]:
         error = error_of(server.http.post(path, headers=bearer("secret")), 403)
         assert "--admin-api-key" in error["message"]
+
+
+def test_admin_routes_can_be_opened_with_no_key_but_not_to_web_pages(start):
+    server = start(enable_admin_routes=True)
+    for path in ADMIN_PATHS:
+        error_of(server.http.post(path, headers={"origin": "https://page.example"}), 403)
+    assert not server.lifecycle.operations
+    for path in ADMIN_PATHS:
+        assert server.http.post(path).json()["success"]

@@ -18,6 +18,7 @@ import pytest
 from launcher import Engine, LaunchError, RequestError
 from tests.support.gate import Gate
 from tests.support.models import reference_logprobs, save_model, tiny_model
+from tests.support.pooling import assert_close, hidden_states
 from tests.support.process import wait_for
 
 PROMPT = [3, 250, 17, 130]
@@ -139,6 +140,27 @@ def test_a_bad_prompt_is_named_and_the_finished_replies_are_kept(engine, tiny):
     assert caught.value.index == 30
     assert all(is_from(tiny, caught.value.replies[index]) for index in range(20))
     assert sequences(engine) == 0
+
+
+def test_errors_can_take_the_place_of_replies(engine, tiny):
+    replies = engine.generate([[9999], PROMPT], GREEDY | {"n": 2}, return_errors=True)
+    assert [(type(error), error.index) for error in replies[:2]] == [(RequestError, 0)] * 2
+    assert [is_from(tiny, reply) for reply in replies[2:]] == [True] * 2
+    assert "temperature" in str(engine.generate("a", {"temperature": -1}, return_errors=True))
+    chats = [[{"role": role, "content": "Hi"}] for role in ("user", "nobody")]
+    reply, error = engine.chat(chats, GREEDY, return_errors=True)
+    assert (reply["usage"]["completion_tokens"], error.index) == (4, 1)
+
+
+def test_encode_embeds_one_prompt_or_many(tiny, tiny_folder):
+    state = hidden_states(tiny.model, PROMPT)[-1]
+    with Engine(tiny_folder, is_embedding=True) as embedder:
+        assert_close(embedder.encode(PROMPT)["embedding"], state / state.norm())
+        text, error, ids = embedder.encode(["Hello", [9999], PROMPT], return_errors=True)
+        with pytest.raises(RequestError, match="no parameter temperature"):
+            embedder.encode("Hello", temperature=0)
+    assert (text["meta_info"]["prompt_tokens"], error.index) == (5, 1)
+    assert_close(ids["embedding"], state / state.norm())
 
 
 def test_ctrl_c_ends_the_call_and_not_the_engine(engine, tiny, frozen):

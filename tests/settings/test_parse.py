@@ -162,3 +162,14 @@ def test_each_setting_is_in_one_group_and_each_name_means_one_setting():
 def test_keys_are_never_shown():
     settings = Settings(api_key="hunter2", admin_api_key="hunter3")
     assert "hunter" not in f"{settings!r} {masked(settings)}"
+
+
+@pytest.mark.parametrize("key", ["--api-key", "--admin-api-key"])
+def test_open_admin_routes_are_refused_together_with_a_key(key):
+    assert parse(["--enable-admin-routes"], {}).enable_admin_routes
+    with pytest.raises(UsageError, match=f"cannot be used with {key}"):
+        parse(["--enable-admin-routes", key, "secret"], {})
+
+
+def test_runai_streamer_asks_for_the_default_load_format():
+    assert parse(["--load-format", "runai_streamer"], {}) == Settings()
