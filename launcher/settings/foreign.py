@@ -72,7 +72,7 @@ FOREIGN = (
             "Use --speculative-algorithm NGRAM, STANDALONE or NEXTN (MTP)."),
     # The API and the log
     Foreign("enable_auto_tool_choice", "true", 'Send tool_choice "none" with a request.'),
-    Foreign("enable_reasoning", "true", "Leave out --reasoning-parser."),
+    Foreign("enable_reasoning", "true", "Use --reasoning-parser none."),
     Foreign("guided_decoding_backend grammar_backend", "auto guidance llguidance",
             "Leave it out: grammars run on llguidance."),
     Foreign("chat_template_content_format", "auto string",

@@ -59,8 +59,8 @@ class ModelSettings:
         choices=("hermes", "qwen", "qwen25", "qwen3_coder", "qwen3_xml", "llama3", "llama3_json",
                  "mistral"))
     reasoning_parser: str | None = setting(
-        None, str, "Report the model's reasoning separately from its answer.",
-        choices=("qwen3", "qwen3-thinking", "deepseek-r1", "deepseek_r1"))
+        None, str, "How to separate reasoning from the answer. By default, the chat template "
+        "decides.", choices=("qwen3", "qwen3-thinking", "deepseek-r1", "deepseek_r1", "none"))
     allow_special_tokens_in_messages: bool = setting(
         False, bool, "Treat a special token in a user's or tool's message as a token, not as text.")
     is_embedding: bool = setting(

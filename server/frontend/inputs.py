@@ -108,11 +108,13 @@ async def _encode(
     reply_format = None
     if isinstance(source, Chat):
         rendered = await tokenizer.render(source)
+        if plan := await tokenizer.plan_reply(source, rendered, params.constraint):
+            reply_format = plan.reply_format
+            rendered = structs.replace(rendered, text=rendered.text + plan.prompt_suffix)
+            if plan.constraint is not params.constraint:
+                params = structs.replace(params, constraint=plan.constraint)
+                request = structs.replace(request, params=params)
         prompt = await tokenizer.encode_prompt(rendered, will_truncate=keep is not None)
-        reply_format, constraint = await tokenizer.plan_reply(source, rendered, params.constraint)
-        if constraint is not params.constraint:
-            params = structs.replace(params, constraint=constraint)
-            request = structs.replace(request, params=params)
     elif isinstance(source, str | Pair):
         prompt = await tokenizer.encode_prompt(source, will_truncate=keep is not None)
     else:

@@ -62,6 +62,8 @@ class Chat(Struct, frozen=True):
     parallel_tool_calls: bool = True
     thinking: bool | None = None  # the template's `enable_thinking`; None keeps its default
     continue_final_message: bool = False  # overrides `add_generation_prompt`
+    # By function name: a Lark grammar or regex for the value of the function's one string parameter
+    tool_grammars: Mapping[str, Constraint] = {}
 
     @property
     def offered_tools(self) -> Sequence[Mapping[str, Any]]:

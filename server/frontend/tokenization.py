@@ -12,10 +12,11 @@ from server.frontend.grammar.constraint import Constraint
 from server.frontend.lifecycle import ServedModel
 from server.frontend.offload import INLINE_SIZE, TextThreads
 from server.frontend.request import Chat, Pair
+from server.frontend.text.options import has_think_tags
 from server.frontend.text.rendering import RenderedChat, render_chat, render_if_quick
 
 if TYPE_CHECKING:
-    from server.frontend.parsers.reply import ReplyFormat
+    from server.frontend.parsers.plan import ReplyPlan
 
 _Text = str | Pair | RenderedChat
 
@@ -107,11 +108,13 @@ class AsyncTokenizer:
 
     async def plan_reply(
         self, chat: Chat, rendered: RenderedChat, constraint: Constraint | None
-    ) -> tuple["ReplyFormat | None", Constraint | None]:
-        """Return the reply's format (None for plain text) and the constraint to generate under."""
-        if not chat.offered_tools and self._tokenizer.chat_options.reasoning_parser is None:
-            return None, constraint
-        size = len(rendered.text) + INLINE_SIZE
+    ) -> "ReplyPlan | None":
+        """Decide how the reply is parsed and constrained. Return None for plain text."""
+        source, options = rendered.template.source, self._tokenizer.chat_options
+        may_reason = options.reasoning_parser_for(source) or has_think_tags(source)
+        if not chat.offered_tools and not may_reason:
+            return None
+        size = INLINE_SIZE + (len(rendered.text) if chat.offered_tools else 1)
         return await self._threads.run(size, self._plan_reply, chat, rendered, constraint)
 
     async def decode(self, token_ids: list[int], *, skip_special_tokens: bool) -> str:
@@ -123,7 +126,7 @@ class AsyncTokenizer:
 
     def _plan_reply(
         self, chat: Chat, rendered: RenderedChat, constraint: Constraint | None
-    ) -> tuple["ReplyFormat", Constraint | None]:
+    ) -> "ReplyPlan":
         from server.frontend.parsers.plan import plan_reply
 
         options = self._tokenizer.chat_options

@@ -65,7 +65,7 @@ class Plan:
         template = ChatTemplate(sign + "{{ tools | tojson }}", "test", {})
         chat = Chat([{"role": "user", "content": ""}], **{"tools": TOOLS} | chat)
         options = ChatOptions(reasoning_parser=parser)
-        self.reply, constraint = plan_reply(chat, prompt, answer, template, options)
+        self.reply, constraint, _ = plan_reply(chat, prompt, answer, template, options)
         self.write = self.reply.syntax.write
         self.matcher = LLMatcher(tokenizer, translate(constraint, tokenizer), log_level=0)
         assert not self.matcher.is_error(), self.matcher.get_error()
@@ -167,7 +167,9 @@ def test_a_grammar_begins_once_the_reasoning_ends(vocabulary):
     assert (text_of(events, ReasoningDelta), calls_of(events)) == ("Hm.", [("now", {})])
     plan = Plan(vocabulary, "<think>", prompt="<think></think>\n", **forced)
     assert not plan.allows(f"<think>{thought}")
-    assert Plan(vocabulary, "<think>").allows(f"<think>{thought}")  # strict, with no parser
+    assert Plan(vocabulary, "<think>", parser="none").allows(
+        f"<think>{thought}"
+    )  # strict, with no parser
 
 
 def test_only_a_strict_tool_is_refused_for_a_keyword_that_no_grammar_has(vocabulary):

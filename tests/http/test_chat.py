@@ -93,10 +93,8 @@ def test_a_marker_that_is_a_special_token_reaches_the_parser(start, byte_tokeniz
 
 
 def test_reasoning(start, byte_tokenizer):
-    template, options = ChatTemplate(THINKING, "test", {}), ChatOptions(reasoning_parser="qwen3")
-    server = start(
-        dataclasses.replace(byte_tokenizer, chat_template=template, chat_options=options)
-    )
+    template = ChatTemplate(THINKING, "test", {})
+    server = start(dataclasses.replace(byte_tokenizer, chat_template=template))
     server.say("Hm.\n</think>\n\nYes")
     assert both_ways(server, reasoning_effort="low") == ("Hm.", "Yes", [], "stop")
     assert prompt_text(server) == "Hi<think>\n"
@@ -109,9 +107,21 @@ def test_reasoning(start, byte_tokenizer):
     assert reply["choices"][0]["text"] == "<think>Hm."
 
 
-def test_without_a_parser_reasoning_stays_in_the_content(server):
+def test_a_template_without_think_tags_gets_no_reasoning_parser(server):
     server.say("<think>Hm.</think>Yes")
     assert both_ways(server)[:2] == (None, "<think>Hm.</think>Yes")
+
+
+def test_with_the_parser_off_a_format_begins_after_a_closed_think_tag(start, byte_tokenizer):
+    template, options = ChatTemplate(THINKING, "test", {}), ChatOptions(reasoning_parser="none")
+    server = start(
+        dataclasses.replace(byte_tokenizer, chat_template=template, chat_options=options)
+    )
+    server.say("Hm.</think>Yes")
+    assert both_ways(server, reasoning_effort="low")[:2] == (None, "Hm.</think>Yes")
+    for keys in ({"regex": "a"}, {"tools": TOOLS, "tool_choice": "required"}):
+        assert chat(server, reasoning_effort="low", **keys).status_code == 200
+        assert prompt_text(server).endswith("<think>\n\n</think>\n\n")
 
 
 @pytest.mark.parametrize("send", [chat, complete])

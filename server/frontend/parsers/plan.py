@@ -1,5 +1,7 @@
 """Decides how a chat's reply is parsed, and which grammar constrains it."""
 
+from typing import NamedTuple
+
 import msgspec
 from msgspec import structs
 
@@ -13,17 +15,25 @@ from server.frontend.parsers.syntax import ToolSyntax
 from server.frontend.parsers.tools import choose_syntax
 from server.frontend.request import Chat, NamedTool
 from server.frontend.text.chat_template import ChatTemplate
-from server.frontend.text.options import ChatOptions
+from server.frontend.text.options import ChatOptions, has_think_tags
+
+
+class ReplyPlan(NamedTuple):
+    reply_format: ReplyFormat
+    constraint: Constraint | None
+    prompt_suffix: str
 
 
 def plan_reply(
     chat: Chat, prompt: str, answer: Constraint | None, template: ChatTemplate, options: ChatOptions
-) -> tuple[ReplyFormat, Constraint | None]:
+) -> ReplyPlan:
     """Plan the reply to `prompt`, the rendered chat. `answer` constrains the reply's text."""
-    is_forced, parser = chat.forces_call, options.reasoning_parser
-    # Without a reasoning parser, reasoning is part of the text, so a constrained reply has none.
-    may_reason = parser or (THINK in template.source and not (is_forced or answer))
+    is_forced, parser = chat.forces_call, options.reasoning_parser_for(template.source)
+    may_reason, suffix = parser or has_think_tags(template.source), ""
     reasoning = _reasoning_state(chat, prompt, parser) if may_reason else "none"
+    if parser is None and (is_forced or answer):
+        # Reasoning would be part of the text and break its format, so the reply may have none.
+        reasoning, suffix = "none", f"\n{END_THINK}\n\n" if reasoning == "begun" else ""
     reply = ReplyFormat(reasoning=reasoning, reports_reasoning=parser is not None)
     constraint = answer
     if tools := chat.offered_tools:
@@ -45,7 +55,7 @@ def plan_reply(
     if constraint is not None and reply.reasoning != "none":
         start = THINK if reply.reasoning == "possible" else None
         constraint = structs.replace(constraint, reasoning_start=start, reasoning_end=END_THINK)
-    return reply, constraint
+    return ReplyPlan(reply, constraint, suffix)
 
 
 def _reasoning_state(chat: Chat, prompt: str, parser: str | None) -> ReasoningState:
