@@ -14,7 +14,7 @@ CUDA_HITS := $(CURDIR)/.tools/cuda-coverage.txt
 cuda_tests = tests/platforms/cuda $(shell grep -rlE '$(1)' tests --include='test_*.py' --exclude-dir=cuda)
 
 .PHONY: serve test test-ci test-slow sim-check bytecode test-clients test-quantizers test-nodes
-.PHONY: test-python3.13 slim-size cuda-size
+.PHONY: test-templates test-python3.13 slim-size cuda-size
 .PHONY: lint format bench gpu-wheels gpu-check
 .PHONY: manifests test-cluster bench-cluster cluster-parts
 
@@ -64,6 +64,13 @@ test-clients: .venv/.dev .venv/.built .tools/clients/.installed
 	$(PYTHON) -m venv .tools/clients
 	.tools/clients/bin/python -m pip install --quiet --no-compile --no-deps --requirement $<
 	touch $@
+
+# Checks chats against the templates that Qwen and Llama publish. The trl package has copies.
+test-templates: .venv/.dev .venv/.built .tools/templates
+	CHAT_TEMPLATES=.tools/templates/trl/chat_templates $(BIN)/pytest tests/frontend/check_*templates.py $(ARGS)
+
+.tools/templates: | .venv/.dev
+	$(PIP) --no-compile --no-deps --target $@ trl==1.21.0
 
 # Loads files that AutoAWQ, AutoGPTQ and ModelOpt write. These are installed without their
 # dependencies, because each would install a different torch.

@@ -217,7 +217,6 @@ def showing(condition):
         (showing("'secret' not in m.content"), turns(user="a secret"), "user"),
         (showing("m.role != 'tool'"), turns(user="Hi", tool="sunny"), "tool"),
         (showing("m.role == 'user'"), turns(user="a", assistant="b", user_="c"), "assistant"),
-        (showing("m.role == 'user'"), turns(system="Be brief."), "system"),
     ],
 )
 def test_a_chat_is_refused_if_the_template_drops_a_message(load, source, messages, role):
@@ -241,9 +240,9 @@ def test_a_template_may_trim_or_quote_a_message_and_leave_out_reasoning(load, sh
     assert render_chat(tokenizer, chat).text == text
 
 
-def test_a_system_message_that_the_template_drops_joins_a_users_message(load):
+def test_a_system_message_that_the_template_drops_becomes_the_users(load):
     chat = Chat(turns(system="a", user="b", assistant="c", user_="d", system_="e"))
-    assert render_chat(load(showing("m.role != 'system'")), chat).text == "[a\n\nb][c][d\n\ne]"
+    assert render_chat(load(showing("m.role != 'system'")), chat).text == "[a\n\nb][c][d][e]"
 
 
 def test_a_template_that_shows_one_system_message_gets_them_all_in_order(load):
@@ -251,7 +250,7 @@ def test_a_template_that_shows_one_system_message_gets_them_all_in_order(load):
     last_system += "{% endfor %}|"
     tokenizer = load(last_system + showing("m.role != 'system'"))
     chat = Chat(turns(system="a", user="b", system_="c"))
-    assert render_chat(tokenizer, chat).text == "a\n\nc|[b]"
+    assert render_chat(tokenizer, chat).text == "a|[b][c]"
 
 
 def test_the_flag_restores_the_token(load):

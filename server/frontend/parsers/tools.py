@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import product
 from typing import Any
 
 import msgspec
@@ -56,7 +57,9 @@ def normalize_chat(chat: Chat, syntax: ToolSyntax) -> Chat:
 def fit_to_template(chat: Chat, syntax: ToolSyntax, template: ChatTemplate) -> Chat:
     """Rewrite the tools and calls that the template would drop or refuse."""
     messages, tools, abilities = chat.messages, chat.tools, probe_abilities(template)
-    if any(message.get("tool_calls") for message in messages):
+    if any(message.get("tool_calls") or message["role"] == "tool" for message in messages):
+        if not abilities.shows_text_arguments:
+            messages = [_with_object_arguments(message) for message in messages]
         if not abilities.shows_calls:
             messages = _calls_as_text(messages, syntax)
         elif not abilities.shows_parallel_calls:
@@ -114,6 +117,25 @@ def _normalize_call(call: _Message, syntax: ToolSyntax) -> _Message:
     if call_id := syntax.call_id(call.get("id", "")):
         result["id"] = call_id
     return result
+
+
+def _with_object_arguments(message: _Message) -> _Message:
+    calls = []
+    for call in message.get("tool_calls", ()):
+        if isinstance(arguments := call["function"]["arguments"], str):
+            arguments = _recover_arguments(arguments)
+        calls.append({**call, "function": {**call["function"], "arguments": arguments}})
+    return {**message, "tool_calls": calls} if calls else message
+
+
+def _recover_arguments(text: str) -> dict[str, Any]:
+    """Close an object that was cut short. Text that is still invalid becomes one argument."""
+    for quote, brackets in product(('"', ""), ("}", "]}", "}}", "}]}")):
+        with suppress(msgspec.DecodeError, RecursionError):
+            arguments = msgspec.json.decode(text + quote + brackets, type=dict)
+            _check_depth(arguments, "messages")
+            return arguments
+    return {"arguments": text}
 
 
 def _calls_as_text(messages: Sequence[_Message], syntax: ToolSyntax) -> list[_Message]:

@@ -32,41 +32,6 @@ def find_dropped(chat: Chat, marked_text: str) -> list[int]:
     return [index for index in _required(chat.messages) if index not in shown]
 
 
-def merge_system_messages(chat: Chat) -> Chat:
-    """Join all system messages, in order, into one at the start. Some templates show only one."""
-    texts = [message["content"] for message in chat.messages if message["role"] == "system"]
-    others = [message for message in chat.messages if message["role"] != "system"]
-    if len(texts) < 2:
-        return chat
-    merged = {"role": "system", "content": "\n\n".join(texts)}
-    return structs.replace(chat, messages=[merged, *others])
-
-
-def move_system_messages(chat: Chat, dropped: Sequence[int]) -> Chat:
-    """Put the dropped system messages at the start of the next user message, or after the last.
-
-    Some published templates have no system turn, or lose it once a tool has been called.
-    """
-    moved = {index for index in dropped if chat.messages[index]["role"] == "system"}
-    messages: list[Mapping[str, Any]] = []
-    waiting: list[str] = []
-    last_user = None
-    for index, message in enumerate(chat.messages):
-        if index in moved:
-            waiting.append(message["content"])
-        elif message["role"] == "user":
-            last_user = len(messages)
-            messages.append({**message, "content": "\n\n".join([*waiting, message["content"]])})
-            waiting = []
-        else:
-            messages.append(message)
-    if last_user is None:
-        return chat
-    user = messages[last_user]
-    messages[last_user] = {**user, "content": "\n\n".join([user["content"], *waiting])}
-    return structs.replace(chat, messages=messages)
-
-
 def refusal(chat: Chat, dropped: Sequence[int]) -> TextError:
     role = chat.messages[dropped[0]]["role"]
     return TextError(

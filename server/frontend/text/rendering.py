@@ -1,13 +1,14 @@
 """Renders a chat to the text of its prompt, with escaping and tools applied."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct, structs
 
 from server.frontend.errors import TextError
 from server.frontend.request import Chat
-from server.frontend.text import dropped_messages
+from server.frontend.text import dropped_messages, roles
 
 if TYPE_CHECKING:  # /health needs this module, and must not wait for the tokenizer's libraries.
     from server.frontend.text.chat_template import ChatTemplate
@@ -42,16 +43,9 @@ def render_chat(tokenizer: "Tokenizer", chat: Chat) -> RenderedChat:
         # Escape first, because fitting can move untrusted text into a trusted role.
         chat, escaper = _escape(tokenizer, chat)
         chat = tools.fit_to_template(chat, syntax, template)
+    if not isinstance(chat, PoolingChat):
+        chat = _fit_messages(chat, template)
     text = _cut_at_end_mark(chat, template.render(*_render_arguments(chat)))
-    if dropped := _find_dropped(template, chat):
-        merged = dropped_messages.merge_system_messages(chat)
-        if merged is not chat and not _find_dropped(template, merged):
-            chat = merged
-        else:
-            chat = dropped_messages.move_system_messages(chat, dropped)
-            if dropped := _find_dropped(template, chat):
-                raise dropped_messages.refusal(chat, dropped)
-        text = _cut_at_end_mark(chat, template.render(*_render_arguments(chat)))
     return RenderedChat(text, template, escaper if escaper and escaper.is_escaped(text) else None)
 
 
@@ -60,18 +54,36 @@ def render_if_quick(tokenizer: "Tokenizer", chat: Chat) -> RenderedChat | None:
     template = _select_template(tokenizer, chat)
     if _may_need_escaping(tokenizer, chat):
         return None
-    if (text := template.render_if_quick(*_render_arguments(chat))) is None:
-        return None
-    if not isinstance(chat, PoolingChat):
-        marked = template.render_if_quick(*_render_arguments(dropped_messages.with_marks(chat)))
-        if marked is None or dropped_messages.find_dropped(chat, marked):
-            return None
-    return RenderedChat(_cut_at_end_mark(chat, text), template, None)
+    with suppress(TextError):  # The template may accept the chat once `render_chat` has fitted it.
+        if isinstance(chat, PoolingChat) or _fits_as_it_is(chat, template):
+            text = template.render_if_quick(*_render_arguments(chat))
+            if text is not None:
+                return RenderedChat(_cut_at_end_mark(chat, text), template, None)
+    return None
+
+
+def _fits_as_it_is(chat: Chat, template: "ChatTemplate") -> bool:
+    """Return True if a quick rendering proves that the template shows the whole chat."""
+    if not roles.alternates(chat.messages):
+        return False
+    marked = template.render_if_quick(*_render_arguments(dropped_messages.with_marks(chat)))
+    return marked is not None and not dropped_messages.find_dropped(chat, marked)
+
+
+def _fit_messages(chat: Chat, template: "ChatTemplate") -> Chat:
+    """Fit the chat's roles to the template, and refuse the chat if a message is still left out."""
+    fitted = roles.fit_roles(chat, template)
+    dropped = _find_dropped(template, fitted)
+    # Mistral's templates lose the system message once a tool has been called.
+    if any(fitted.messages[index]["role"] == "system" for index in dropped):
+        fitted = roles.fit_roles(chat, template, allow_system=False)
+        dropped = _find_dropped(template, fitted)
+    if dropped:
+        raise dropped_messages.refusal(fitted, dropped)
+    return fitted
 
 
 def _find_dropped(template: "ChatTemplate", chat: Chat) -> list[int]:
-    if isinstance(chat, PoolingChat):
-        return []
     marked = template.render(*_render_arguments(dropped_messages.with_marks(chat)))
     return dropped_messages.find_dropped(chat, marked)
 
