@@ -1,0 +1,112 @@
+"""The items of a Responses request's `input`. Each adds itself to a conversation."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from server.frontend.json_values import dump_json
+from server.http.bodies.schemas import Items, LenientBody
+from server.http.protocols.conversation import Conversation, by_type, tag
+from server.http.protocols.responses.custom_input import INPUT_KEY
+from server.http.protocols.responses.tools import TOOL_SEARCH, WithTools, flatten, qualified_name
+
+
+class InputText(LenientBody):
+    type: Literal["input_text", "output_text", "text", "reasoning_text", "summary_text"]
+    text: str
+
+
+def _texts(content: str | list[InputText]) -> list[str]:
+    return [content] if isinstance(content, str) else [part.text for part in content]
+
+
+class InputMessage(LenientBody):
+    type: Literal["message"] = "message"
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | Items[InputText] = ""
+
+    def add_to(self, conversation: Conversation) -> None:
+        role = "system" if self.role == "developer" else self.role
+        conversation.add_text(role, _texts(self.content))
+
+
+class InputReasoning(LenientBody):
+    type: Literal["reasoning"]
+    content: Items[InputText] = Field(default=[])
+    summary: Items[InputText] = Field(default=[])
+
+    def add_to(self, conversation: Conversation) -> None:
+        conversation.add_reasoning(_texts(self.content or self.summary))
+
+
+class _InputCall(LenientBody):
+    call_id: str
+    name: str
+    namespace: str | None = None
+
+    @property
+    def function_name(self) -> str:
+        return qualified_name(self.namespace, self.name)
+
+
+class InputFunctionCall(_InputCall):
+    type: Literal["function_call"]
+    arguments: str
+
+    def add_to(self, conversation: Conversation) -> None:
+        conversation.add_call(self.call_id, self.function_name, self.arguments)
+
+
+class InputCustomCall(_InputCall):
+    type: Literal["custom_tool_call"]
+    input: str
+
+    def add_to(self, conversation: Conversation) -> None:
+        conversation.add_call(self.call_id, self.function_name, {INPUT_KEY: self.input})
+
+
+class InputCallOutput(LenientBody):
+    type: Literal["function_call_output", "custom_tool_call_output"]
+    call_id: str
+    output: str | Items[InputText]
+
+    def add_to(self, conversation: Conversation) -> None:
+        conversation.add_result(self.call_id, _texts(self.output))
+
+
+class InputSearchCall(LenientBody):
+    type: Literal["tool_search_call"]
+    call_id: str = ""
+    arguments: dict[str, Any] | str = Field(default={})
+
+    def add_to(self, conversation: Conversation) -> None:
+        conversation.add_call(self.call_id, TOOL_SEARCH, self.arguments)
+
+
+class InputSearchOutput(WithTools):
+    type: Literal["tool_search_output"]
+    call_id: str = ""
+
+    def add_to(self, conversation: Conversation) -> None:
+        definitions = [dump_json(tool.for_template()) for tool in flatten(self.tools)]
+        conversation.add_result(self.call_id, definitions or ["No tool was found."])
+
+
+class AdditionalTools(WithTools):
+    """Tools that join those of the request."""
+
+    type: Literal["additional_tools"]
+
+
+InputItem = Annotated[
+    Annotated[InputMessage, tag("message")]
+    | Annotated[InputReasoning, tag("reasoning")]
+    | Annotated[InputFunctionCall, tag("function_call")]
+    | Annotated[InputCallOutput, tag("function_call_output")]
+    | Annotated[InputCustomCall, tag("custom_tool_call")]
+    | Annotated[InputCallOutput, tag("custom_tool_call_output")]
+    | Annotated[InputSearchCall, tag("tool_search_call")]
+    | Annotated[InputSearchOutput, tag("tool_search_output")]
+    | Annotated[AdditionalTools, tag("additional_tools")],
+    by_type("messages, reasoning, and calls of the client's tools", default="message"),
+]

@@ -1,0 +1,209 @@
+"""The tools of a Responses request. The model sees each one as a function."""
+
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any, Literal
+
+from msgspec import Struct
+from pydantic import Field, field_validator
+
+from server.frontend import limits
+from server.frontend.errors import InvalidRequestError
+from server.frontend.grammar.constraint import Constraint
+from server.frontend.request import NamedTool, ToolChoice
+from server.http.bodies.schemas import Items, LenientBody
+from server.http.protocols.conversation import by_type, function_tool, tag
+from server.http.protocols.hosted_tools import hosted_family, log_left_out
+from server.http.protocols.responses.custom_input import INPUT_KEY
+
+TOOL_SEARCH = "tool_search"
+# OpenAI runs these itself, or has trained its models on a definition that no request contains.
+_HOSTED = (
+    *("web_search", "file_search", "code_interpreter", "image_generation", "mcp", TOOL_SEARCH),
+    *("computer", "shell", "local_shell", "apply_patch", "programmatic_tool_calling", "clock"),
+)
+_Name = Annotated[str, Field(min_length=1, max_length=limits.TOOL_NAME_CHARS)]
+
+
+def qualified_name(namespace: str | None, name: str) -> str:
+    """Return the model's name for a tool. OpenAI allows no dot in a name, so none can collide."""
+    return f"{namespace}.{name}" if namespace else name
+
+
+class FunctionTool(LenientBody):
+    type: Literal["function"]
+    name: _Name
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class FreeTextFormat(LenientBody):
+    type: Literal["text"]
+
+
+class GrammarFormat(LenientBody):
+    type: Literal["grammar"]
+    syntax: Literal["lark", "regex"]
+    definition: str = Field(min_length=1)
+
+
+class CustomTool(LenientBody):
+    """A tool whose input is one text, instead of JSON arguments."""
+
+    type: Literal["custom"]
+    name: _Name
+    description: str | None = None
+    format: Annotated[
+        Annotated[FreeTextFormat, tag("text")] | Annotated[GrammarFormat, tag("grammar")],
+        by_type("text and grammar"),
+    ] = FreeTextFormat(type="text")
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        description = "The tool's whole input, as plain text."
+        if isinstance(grammar := self.format, GrammarFormat):
+            description += f" It must match this {grammar.syntax} grammar:\n{grammar.definition}"
+        properties = {INPUT_KEY: {"type": "string", "description": description}}
+        return {"type": "object", "properties": properties, "required": [INPUT_KEY]}
+
+
+class ToolSearch(LenientBody):
+    """A search that the client runs, which returns more tools."""
+
+    type: Literal["tool_search"]
+    execution: Literal["client"]
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+_NamespaceMember = Annotated[
+    Annotated[FunctionTool, tag("function")] | Annotated[CustomTool, tag("custom")],
+    by_type("function and custom tools"),
+]
+
+
+class NamespaceTool(LenientBody):
+    type: Literal["namespace"]
+    name: _Name
+    description: str = ""
+    tools: Items[_NamespaceMember]
+
+
+Tool = Annotated[
+    Annotated[FunctionTool, tag("function")]
+    | Annotated[CustomTool, tag("custom")]
+    | Annotated[NamespaceTool, tag("namespace")]
+    | Annotated[ToolSearch, tag(TOOL_SEARCH)],
+    by_type("function, custom, namespace and tool_search tools"),
+]
+
+
+class WithTools(LenientBody):
+    tools: Items[Tool] = Field(default=[], description="Hosted tools are left out.")
+
+    @field_validator("tools", mode="before")
+    @classmethod
+    def _without_hosted_tools(cls, tools: Any) -> Any:
+        if not isinstance(tools, list):
+            return tools
+        kept = []
+        for tool in tools:
+            is_candidate = isinstance(tool, dict) and tool.get("execution") != "client"
+            if is_candidate and (family := hosted_family(tool.get("type"), _HOSTED)):
+                log_left_out(family)
+            else:
+                kept.append(tool)
+        return kept
+
+
+class CallableTool(Struct, frozen=True):
+    """One function that the model can call, and the tool that the client knows it as."""
+
+    tool: FunctionTool | CustomTool | ToolSearch
+    namespace: str | None = None
+    preface: str = ""  # goes before the tool's description
+
+    @property
+    def name(self) -> str:
+        return TOOL_SEARCH if isinstance(self.tool, ToolSearch) else self.tool.name
+
+    @property
+    def qualified_name(self) -> str:
+        return qualified_name(self.namespace, self.name)
+
+    @property
+    def input_grammar(self) -> Constraint | None:
+        if isinstance(self.tool, CustomTool) and isinstance(self.tool.format, GrammarFormat):
+            return Constraint(self.tool.format.syntax, self.tool.format.definition, "tools")
+        return None
+
+    def for_template(self) -> dict[str, Any]:
+        tool = self.tool
+        return function_tool(
+            name=self.qualified_name,
+            description="\n\n".join(filter(None, (self.preface, tool.description))) or None,
+            parameters=tool.parameters,
+            strict=tool.strict if isinstance(tool, FunctionTool) else None,
+        )
+
+
+def flatten(tools: Iterable[Tool]) -> Iterator[CallableTool]:
+    """Replace each namespace with its members. Only the first repeats its description."""
+    for tool in tools:
+        if isinstance(tool, NamespaceTool):
+            for index, member in enumerate(tool.tools):
+                yield CallableTool(member, tool.name, "" if index else tool.description)
+        else:
+            yield CallableTool(tool)
+
+
+class ToolReference(LenientBody):
+    type: str
+    name: str | None = None
+    namespace: str | None = None
+
+    def matches(self, tool: CallableTool) -> bool:
+        if self.type == "namespace":
+            return self.name is not None and self.name == tool.namespace
+        if self.type != tool.tool.type or self.namespace not in (None, tool.namespace):
+            return False
+        return self.type == TOOL_SEARCH or self.name in (tool.name, tool.qualified_name)
+
+
+class ForcedTool(ToolReference):
+    type: Literal["function", "custom"]
+    name: _Name
+
+
+class AllowedTools(LenientBody):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"] = "auto"
+    tools: Items[ToolReference] = Field(max_length=limits.TOOLS)
+
+
+ToolChoiceObject = Annotated[
+    Annotated[ForcedTool, tag("function")]
+    | Annotated[ForcedTool, tag("custom")]
+    | Annotated[AllowedTools, tag("allowed_tools")],
+    by_type("function, custom and allowed_tools"),
+]
+
+
+def apply_choice(
+    tools: list[CallableTool], choice: Literal["auto", "none", "required"] | ToolChoiceObject
+) -> tuple[list[CallableTool], ToolChoice]:
+    """Return the tools that `choice` allows, and the frontend's form of the choice."""
+    limits.check(len(tools), limits.TOOLS, "tools", "tools", "Offer fewer")
+    if isinstance(choice, str):
+        return tools, choice
+    if isinstance(choice, AllowedTools):
+        allowed = [tool for tool in tools if any(entry.matches(tool) for entry in choice.tools)]
+        return allowed, choice.mode
+    name = qualified_name(choice.namespace, choice.name)
+    matches = [tool.qualified_name for tool in tools if choice.matches(tool)]
+    if name in matches or not matches:  # The frontend refuses a name that it does not know.
+        return tools, NamedTool(name)
+    if len(matches) > 1:
+        message = "tool_choice names a tool that several namespaces have. Add its namespace."
+        raise InvalidRequestError("tool_choice", message)
+    return tools, NamedTool(matches[0])
