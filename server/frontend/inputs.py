@@ -107,6 +107,7 @@ async def _encode(
     source, params, keep = request.prompt, request.params, request.keep_last_tokens
     reply_format = None
     if isinstance(source, Chat):
+        source = await fit_chat(source, params, tokenizer)
         rendered = await tokenizer.render(source)
         if plan := await tokenizer.plan_reply(source, rendered, params.constraint):
             reply_format = plan.reply_format
@@ -128,6 +129,36 @@ async def _encode(
         prompt = prompt[-keep:]
         request = structs.replace(request, prompt=prompt)  # Echo only the tokens that are kept.
     return request, prompt, reply_format
+
+
+async def fit_chat(chat: Chat, params: SamplingParams, tokenizer: AsyncTokenizer) -> Chat:
+    """If the chat allows it, drop as few of its oldest turns as leave room for the reply."""
+    if not chat.may_drop_turns:
+        return chat
+    context, wanted = tokenizer.context_length, params.max_new_tokens
+    reply_tokens = context // 8 if wanted is None else min(wanted, context // 2)
+    roles = [message["role"] for message in chat.messages]
+    # A cut before a tool's result would separate it from its call.
+    starts = [index for index, role in enumerate(roles) if role in ("user", "assistant")]
+    low, high, probe = 0, len(starts) - 1, 0  # Most chats fit, so try the whole one first.
+    while low < high:
+        rendered = await tokenizer.render(_drop_turns(chat, starts[probe]) if probe else chat)
+        prompt = await tokenizer.encode_prompt(rendered, will_truncate=True)
+        low, high = (low, probe) if len(prompt) + reply_tokens <= context else (probe + 1, high)
+        probe = (low + high) // 2
+    return _drop_turns(chat, starts[low]) if low else chat
+
+
+def _drop_turns(chat: Chat, start: int) -> Chat:
+    """Drop the messages before `start`, except system messages and the task that is under way."""
+    roles = [message["role"] for message in chat.messages[: start + 1]]
+    task = max((index for index, role in enumerate(roles) if role == "user"), default=None)
+    kept = [
+        message
+        for index, message in enumerate(chat.messages)
+        if index >= start or index == task or message["role"] == "system"
+    ]
+    return structs.replace(chat, messages=kept)
 
 
 def _check_prompt(request: GenerationRequest, prompt: list[int], model: ServedModel) -> None:

@@ -64,11 +64,21 @@ class Chat(Struct, frozen=True):
     continue_final_message: bool = False  # overrides `add_generation_prompt`
     # By function name: a Lark grammar or regex for the value of the function's one string parameter
     tool_grammars: Mapping[str, Constraint] = {}
+    # The model may call these tools, but the template does not list them. A search's result
+    # describes them instead, so finding a tool does not change the start of the prompt.
+    deferred_tools: frozenset[str] = frozenset()
+    may_drop_turns: bool = False  # drops the oldest turns of a chat that is too long
 
     @property
     def offered_tools(self) -> Sequence[Mapping[str, Any]]:
-        """Return the tools to show the model. Hide them all if it must not call any."""
+        """Return the tools that the model may call."""
         return () if self.tool_choice == "none" else self.tools
+
+    @property
+    def listed_tools(self) -> Sequence[Mapping[str, Any]]:
+        """Return the tools to pass to the chat template."""
+        deferred = self.deferred_tools
+        return [tool for tool in self.offered_tools if tool["function"]["name"] not in deferred]
 
     @property
     def forces_call(self) -> bool:

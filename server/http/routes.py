@@ -43,6 +43,7 @@ ROUTES_BY_SECTION = {
         Route("POST", "/v1/completions", "protocols.completions.completions"),
         Route("POST", "/v1/chat/completions", "protocols.chat.chat_completions"),
         Route("POST", "/v1/responses", "protocols.responses.responses", lazy=True),
+        Route("POST", "/v1/responses/input_tokens", "protocols.responses.input_tokens", lazy=True),
         Route("GET", "/v1/models", "protocols.info.list_models"),
     ),
     "Anthropic": (

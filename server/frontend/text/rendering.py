@@ -39,7 +39,7 @@ def render_chat(tokenizer: "Tokenizer", chat: Chat) -> RenderedChat:
         from server.frontend.parsers import tools
 
         syntax = tools.choose_syntax(tokenizer.chat_options.tool_call_parser, template.source)
-        chat = structs.replace(tools.normalize_chat(chat, syntax), tools=chat.offered_tools)
+        chat = structs.replace(tools.normalize_chat(chat, syntax), tools=chat.listed_tools)
         # Escape first, because fitting can move untrusted text into a trusted role.
         chat, escaper = _escape(tokenizer, chat)
         chat = tools.fit_to_template(chat, syntax, template)

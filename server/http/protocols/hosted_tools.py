@@ -15,4 +15,6 @@ def hosted_family(tool_type: object, families: tuple[str, ...]) -> str | None:
 
 @cache  # An agent offers the same tools with every request.
 def log_left_out(family: str) -> None:
-    logger.warning("This server cannot run the hosted tool %s, so the model is not shown it", family)
+    logger.warning(
+        "This server cannot run the hosted tool %s, so the model is not shown it", family
+    )

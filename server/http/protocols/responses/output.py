@@ -92,5 +92,3 @@ class ResponseObject(Struct, tag="response", tag_field="object", kw_only=True):
     truncation: Raw
     temperature: float | None
     top_p: float | None
-
-

@@ -13,10 +13,29 @@ from server.http.bodies.encoding import lazy
 from server.http.errors import ApiError
 from server.http.protocols.blocks import BlockFormatter, NamedEvent, ReplyBlock
 from server.http.protocols.responses.custom_input import InputDecoder, read_input
-from server.http.protocols.responses.output import OutputCall, OutputCustomCall, OutputFunctionCall, OutputItem, OutputMessage, OutputReasoning, OutputSearchCall, OutputText, ReasoningText, ResponseObject, ResponseUsage, Status
+from server.http.protocols.responses.output import (
+    OutputCall,
+    OutputCustomCall,
+    OutputFunctionCall,
+    OutputItem,
+    OutputMessage,
+    OutputReasoning,
+    OutputSearchCall,
+    OutputText,
+    ReasoningText,
+    ResponseObject,
+    ResponseUsage,
+    Status,
+)
 from server.http.protocols.responses.request import ResponsesRequest
 
-_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "function": "fc", "custom": "ctc", "tool_search": "tsc"}
+_ID_PREFIXES = {
+    "reasoning": "rs",
+    "text": "msg",
+    "function": "fc",
+    "custom": "ctc",
+    "tool_search": "tsc",
+}
 _EVENT_STEMS = {  # The API has no deltas for a tool search.
     "reasoning": "response.reasoning_text",
     "text": "response.output_text",

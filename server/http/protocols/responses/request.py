@@ -9,9 +9,21 @@ from server.frontend import limits
 from server.frontend.grammar.constraint import json_object, json_schema
 from server.frontend.request import Chat, SamplingParams
 from server.http.bodies.schemas import Count, Items, LenientBody, Unsupported, example, field_error
-from server.http.protocols.conversation import Conversation, ConversationRequest, SchemaFormat, by_type, tag
+from server.http.protocols.conversation import (
+    Conversation,
+    ConversationRequest,
+    SchemaFormat,
+    by_type,
+    tag,
+)
 from server.http.protocols.responses.items import AdditionalTools, InputItem, InputSearchOutput
-from server.http.protocols.responses.tools import CallableTool, ToolChoiceObject, WithTools, apply_choice, flatten
+from server.http.protocols.responses.tools import (
+    CallableTool,
+    ToolChoiceObject,
+    WithTools,
+    apply_choice,
+    flatten,
+)
 
 _ECHOED = (
     *("instructions", "max_output_tokens", "metadata", "parallel_tool_calls"),
@@ -52,7 +64,8 @@ class ResponsesRequest(ConversationRequest, WithTools):
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
     truncation: Literal["auto", "disabled"] = Field(
-        default="disabled", description="`auto` drops the oldest turns of an input that is too long."
+        default="disabled",
+        description="`auto` drops the oldest turns of an input that is too long.",
     )
     include: Items[str] = Field(default=[])
     metadata: dict[str, Any] = Field(default={}, description="Echoed in the reply, and not stored.")
@@ -118,7 +131,7 @@ class ResponsesRequest(ConversationRequest, WithTools):
             variables=self.chat_template_kwargs,
             tools=[tool.for_template() for tool in tools],
             deferred_tools=frozenset(found),
-            input_grammars={name: grammar for name, grammar in grammars.items() if grammar},
+            tool_grammars={name: grammar for name, grammar in grammars.items() if grammar},
             tool_choice=choice,
             parallel_tool_calls=self.parallel_tool_calls,
             thinking=None if effort is None else effort != "none",
@@ -132,4 +145,3 @@ class ResponsesRequest(ConversationRequest, WithTools):
         elif output.type == "json_object":
             constraint = json_object("text.format")
         return self.sampling_params(self.max_output_tokens, constraint)
-

@@ -21,6 +21,7 @@ _HOSTED = (
     *("web_search", "file_search", "code_interpreter", "image_generation", "mcp", TOOL_SEARCH),
     *("computer", "shell", "local_shell", "apply_patch", "programmatic_tool_calling", "clock"),
 )
+_ReferenceKey = tuple[str, str | None, str | None]  # a tool's type, namespace and name
 _Name = Annotated[str, Field(min_length=1, max_length=limits.TOOL_NAME_CHARS)]
 
 
@@ -132,6 +133,14 @@ class CallableTool(Struct, frozen=True):
         return qualified_name(self.namespace, self.name)
 
     @property
+    def reference_keys(self) -> set[_ReferenceKey]:
+        """Return every way in which `tool_choice` can refer to this tool."""
+        kind, namespace = self.tool.type, self.namespace
+        name = None if kind == TOOL_SEARCH else self.name
+        keys = {(kind, namespace, name), (kind, None, name)}
+        return keys | {("namespace", None, namespace)} if namespace else keys
+
+    @property
     def input_grammar(self) -> Constraint | None:
         if isinstance(self.tool, CustomTool) and isinstance(self.tool.format, GrammarFormat):
             return Constraint(self.tool.format.syntax, self.tool.format.definition, "tools")
@@ -162,12 +171,9 @@ class ToolReference(LenientBody):
     name: str | None = None
     namespace: str | None = None
 
-    def matches(self, tool: CallableTool) -> bool:
-        if self.type == "namespace":
-            return self.name is not None and self.name == tool.namespace
-        if self.type != tool.tool.type or self.namespace not in (None, tool.namespace):
-            return False
-        return self.type == TOOL_SEARCH or self.name in (tool.name, tool.qualified_name)
+    @property
+    def key(self) -> _ReferenceKey:
+        return self.type, self.namespace, self.name
 
 
 class ForcedTool(ToolReference):
@@ -178,7 +184,7 @@ class ForcedTool(ToolReference):
 class AllowedTools(LenientBody):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"] = "auto"
-    tools: Items[ToolReference] = Field(max_length=limits.TOOLS)
+    tools: Items[ToolReference]
 
 
 ToolChoiceObject = Annotated[
@@ -197,10 +203,10 @@ def apply_choice(
     if isinstance(choice, str):
         return tools, choice
     if isinstance(choice, AllowedTools):
-        allowed = [tool for tool in tools if any(entry.matches(tool) for entry in choice.tools)]
-        return allowed, choice.mode
+        allowed = {reference.key for reference in choice.tools}
+        return [tool for tool in tools if tool.reference_keys & allowed], choice.mode
     name = qualified_name(choice.namespace, choice.name)
-    matches = [tool.qualified_name for tool in tools if choice.matches(tool)]
+    matches = [tool.qualified_name for tool in tools if choice.key in tool.reference_keys]
     if name in matches or not matches:  # The frontend refuses a name that it does not know.
         return tools, NamedTool(name)
     if len(matches) > 1:
