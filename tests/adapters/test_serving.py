@@ -107,6 +107,7 @@ def test_an_unknown_name_never_gets_the_base_model(server, name):
         "/v1/completions": {"prompt": "Hi", "stream": True},
         "/v1/chat/completions": {"messages": CHAT},
         "/v1/responses": {"input": "Hi"},
+        "/v1/responses/input_tokens": {"input": CHAT},
         "/v1/messages": {"messages": CHAT},
         "/v1/messages/count_tokens": {"messages": CHAT},
         "/v1/embeddings": {"input": "Hi"},

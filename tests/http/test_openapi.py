@@ -21,6 +21,7 @@ WITH_BODIES = [
     "/v1/responses",
     "/v1/messages",
     "/v1/messages/count_tokens",
+    "/v1/responses/input_tokens",
     "/flush_cache",
 ]
 NOT_FOR_CHAT_MODELS = ["/v1/embeddings", "/encode", "/v1/rerank", "/v2/rerank"]

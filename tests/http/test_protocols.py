@@ -282,7 +282,7 @@ def user(part):
         ({"background": True}, "background"),
         ({"n": 2}, "n"),
         ({"include": ["message.output_text.logprobs"]}, "include"),
-        ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        ({"tools": [{"type": "web_search"}, {"type": "functon"}]}, "tools[1]"),
         ({"tool_choice": {"type": "file_search"}}, "tool_choice"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0]"),
         ({"input": user({"type": "input_image", "image_url": "x"})}, "input[0].content[0].type"),
@@ -300,7 +300,7 @@ def test_responses_refuses_what_would_change_the_answer(server, body, param):
     [
         ({"messages": user({"type": "image", "source": {}})}, "messages[0].content[0]: This"),
         ({"messages": user({"type": "text", "text": 1})}, "messages[0].content[0].text: "),
-        ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0].type"),
+        ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools[0]: This"),
         ({"mcp_servers": [{"name": "a"}]}, "mcp_servers"),
         ({"tool_choice": {"type": "tool"}}, "name"),
     ],

@@ -97,6 +97,7 @@ ROUTES = {
     "/v1/completions": {"prompt": "Hi", "max_tokens": 1},
     "/v1/chat/completions": {"messages": CHAT, "max_tokens": 1},
     "/v1/responses": {"input": "Hi", "max_output_tokens": 1},
+    "/v1/responses/input_tokens": {"input": CHAT},
     "/v1/messages": {"messages": CHAT, "max_tokens": 1},
     "/v1/messages/count_tokens": {"messages": CHAT},
     "/v1/embeddings": {"input": "Hi"},

@@ -123,11 +123,17 @@ def _spell_whole(text, spell, vocabulary):
 
 
 def _save_model(folder, embedding, head, end):
-    square, ones = np.zeros((_WIDTH, _WIDTH), np.float32), np.ones(_WIDTH, np.float32)
     # One head looks back for a call's cue, in a dimension that RoPE barely turns.
     q, k, v, o = attention = np.zeros((4, _WIDTH, _WIDTH), np.float32)
     q[31, _ALWAYS], k[31, _IS_CALL_CUE], v[0, _IS_CALL_CUE] = 1, 4, 1
     o[_FOLLOWS_CALL_CUE, 0] = (3 / _WIDTH) ** 0.5  # undoes the norm of a cue's three ones
+    save_one_layer(folder, embedding, attention, head, end)
+
+
+def save_one_layer(folder, embedding, attention, head, end, **overrides):
+    """Save a Llama with no MLP. `attention` holds the Q, K, V and O projections."""
+    width = embedding.shape[1]
+    square, ones = np.zeros((width, width), np.float32), np.ones(width, np.float32)
     layer = {
         **{f"self_attn.{name}_proj": w for name, w in zip("qkvo", attention, strict=True)},
         **{f"mlp.{name}_proj": square for name in ("gate", "up", "down")},
@@ -142,8 +148,8 @@ def _save_model(folder, embedding, head, end):
         "model_type": "llama",
         "dtype": "float32",
         "vocab_size": len(head),
-        "hidden_size": _WIDTH,
-        "intermediate_size": _WIDTH,
+        "hidden_size": width,
+        "intermediate_size": width,
         "num_hidden_layers": 1,
         "num_attention_heads": 4,
         "max_position_embeddings": 8192,
@@ -152,4 +158,4 @@ def _save_model(folder, embedding, head, end):
         "tie_word_embeddings": False,
         "eos_token_id": end,
     }
-    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "config.json").write_text(json.dumps(config | overrides))

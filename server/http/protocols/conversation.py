@@ -1,7 +1,7 @@
 """Turns a history of typed items into a chat, for the Responses and Messages requests."""
 
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
@@ -9,10 +9,12 @@ from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag
 
 from server.frontend import limits
 from server.frontend.errors import InvalidRequestError
+from server.frontend.json_values import dump_json, json_depth
 from server.frontend.request import Chat, GenerationRequest, SamplingParams
 from server.http.bodies.replies import Formatter, PendingReply
 from server.http.context import ServerContext
 from server.http.protocols.chat import TemplateVariables
+from server.http.protocols.hosted_tools import HOSTED, hosted_family
 from server.http.protocols.openai import OpenAIRequest
 
 
@@ -21,14 +23,21 @@ def tag(kind: str) -> Tag:
     return Tag(f"type={kind}")
 
 
-def by_type(supported: str, default: str | None = None) -> Discriminator:
-    """Select a union's member by its `type` key. The error for other types lists `supported`."""
+def by_type(
+    supported: str, default: str | None = None, hosted: tuple[str, ...] = ()
+) -> Discriminator:
+    """Select a union's member by its `type` key. The error for other types lists `supported`.
+
+    Every version of a tool in `hosted` selects the member that is tagged `HOSTED`.
+    """
 
     def choose(value: object) -> str | None:  # pydantic needs a function with a name.
         kind = (value.get("type") or default) if isinstance(value, dict) else None
         if isinstance(value, BaseModel):  # a default that is written to the OpenAPI document
             kind = vars(value)["type"]
-        return f"type={kind}" if isinstance(kind, str) else None
+        if not isinstance(kind, str):
+            return None
+        return f"type={HOSTED if hosted_family(kind, hosted) else kind}"
 
     message = f"This server supports only {supported} here"
     return Discriminator(choose, custom_error_type="unsupported", custom_error_message=message)
@@ -81,6 +90,14 @@ def function_tool(**function: object) -> dict[str, Any]:
     return {"type": "function", "function": present}
 
 
+def describe_tool(definition: Mapping[str, Any]) -> str:
+    """Write the definition of a tool that a search has found, for the search's result."""
+    depth = json_depth(definition["function"].get("parameters"))
+    what = "levels of nesting in a tool's parameters"
+    limits.check(depth, limits.JSON_DEPTH, what, "tools", "Flatten it")
+    return dump_json(definition)
+
+
 @dataclass(slots=True)
 class _Turn:
     role: str
@@ -103,8 +120,9 @@ class _Turn:
 class Conversation:
     """Merges consecutive items of a role into one turn, since templates want roles to alternate."""
 
-    def __init__(self, param: str) -> None:
+    def __init__(self, param: str, deferred_tools: Mapping[str, Any] | None = None) -> None:
         self._param = param
+        self._undescribed_tools = dict(deferred_tools or {})
         self._turns: list[_Turn] = []
 
     def add_text(self, role: str, texts: Iterable[str]) -> None:
@@ -120,6 +138,11 @@ class Conversation:
 
     def add_result(self, call_id: str, texts: list[str]) -> None:
         self._turns.append(_Turn("tool", texts, tool_call_id=call_id))
+
+    def describe_tool(self, name: str) -> str:
+        """Return a deferred tool's definition when it is first found, and otherwise its name."""
+        definition = self._undescribed_tools.pop(name, None)
+        return name if definition is None else describe_tool(definition)
 
     def messages(self) -> list[dict[str, Any]]:
         if not self._turns:

@@ -27,6 +27,9 @@ from server.http.protocols.conversation import (
     function_tool,
     tag,
 )
+from server.http.protocols.hosted_tools import HOSTED, log_left_out
+
+_SERVER_TOOLS = ("web_search", "web_fetch", "code_execution", "tool_search_tool", "advisor")
 
 
 class _Cacheable(LenientBody):
@@ -63,15 +66,34 @@ class ToolUseBlockParam(_Cacheable):
         conversation.add_call(self.id, self.name, self.input)
 
 
+class ToolReferenceBlockParam(_Cacheable):
+    """A tool that the client's search has found."""
+
+    type: Literal["tool_reference"]
+    tool_name: str
+
+
+_ResultBlock = Annotated[
+    Annotated[TextBlockParam, tag("text")]
+    | Annotated[ToolReferenceBlockParam, tag("tool_reference")],
+    by_type("text and tool_reference blocks"),
+]
+
+
 class ToolResultBlockParam(_Cacheable):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | Items[TextBlockParam] = ""
+    content: str | Items[_ResultBlock] = ""
     is_error: bool = False
 
     def add_to(self, conversation: Conversation, role: str) -> None:
-        # Chat templates have no field for `is_error`, so the text says it.
-        conversation.add_result(self.tool_use_id, ["Error:"] * self.is_error + _texts(self.content))
+        texts = ["Error:"] * self.is_error  # Chat templates have no field for `is_error`.
+        for block in [self.content] if isinstance(self.content, str) else self.content:
+            if isinstance(block, ToolReferenceBlockParam):
+                texts.append(conversation.describe_tool(block.tool_name))
+            else:
+                texts.append(block if isinstance(block, str) else block.text)
+        conversation.add_result(self.tool_use_id, texts)
 
 
 _Block = Annotated[
@@ -95,12 +117,23 @@ class ToolParam(_Cacheable):
     description: str | None = None
     input_schema: dict[str, Any]
     strict: bool | None = None
+    defer_loading: bool = False
 
     def for_template(self) -> dict[str, Any]:
         schema, strict = self.input_schema, self.strict
         return function_tool(
             name=self.name, description=self.description, parameters=schema, strict=strict
         )
+
+
+class ServerToolParam(_Cacheable):
+    type: str = Field(pattern=f"^({'|'.join(_SERVER_TOOLS)})(_|$)")
+
+
+_Tool = Annotated[
+    Annotated[ToolParam, tag("custom")] | Annotated[ServerToolParam, tag(HOSTED)],
+    by_type("tools with an input_schema", default="custom", hosted=_SERVER_TOOLS),
+]
 
 
 class ToolChoiceParam(LenientBody):
@@ -133,7 +166,7 @@ class MessagesRequest(ConversationRequest):
     system: str | Items[TextBlockParam] = ""
     max_tokens: Count | None = None
     stop_sequences: StopStrings = Field(default=[])
-    tools: Items[ToolParam] = Field(default=[])
+    tools: Items[_Tool] = Field(default=[], description="Server tools are left out.")
     tool_choice: ToolChoiceParam = ToolChoiceParam(type="auto")
     thinking: ThinkingParam = ThinkingParam(type="disabled")
     output_config: OutputConfigParam = OutputConfigParam()
@@ -149,7 +182,15 @@ class MessagesRequest(ConversationRequest):
     prompt_param = "messages"
 
     def to_chat(self) -> Chat:
-        conversation = Conversation(self.prompt_param)
+        tools = [tool for tool in self.tools if isinstance(tool, ToolParam)]
+        left_out = [tool.type for tool in self.tools if isinstance(tool, ServerToolParam)]
+        log_left_out(left_out, _SERVER_TOOLS)
+        # Without the search that Anthropic would run, the model could never find a deferred tool.
+        may_defer = not any(kind.startswith("tool_search_tool") for kind in left_out)
+        deferred = {
+            tool.name: tool.for_template() for tool in tools if may_defer and tool.defer_loading
+        }
+        conversation = Conversation(self.prompt_param, deferred)
         if self.system:
             conversation.add_text("system", _texts(self.system))
         for message in self.messages:
@@ -165,7 +206,8 @@ class MessagesRequest(ConversationRequest):
         return Chat(
             messages,
             variables=self.chat_template_kwargs,
-            tools=[tool.for_template() for tool in self.tools],
+            tools=[tool.for_template() for tool in tools],
+            deferred_tools=frozenset(deferred),
             tool_choice=self.tool_choice.to_choice(),
             parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
             thinking=self.thinking.type != "disabled",

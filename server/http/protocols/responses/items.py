@@ -4,9 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from server.frontend.json_values import dump_json
 from server.http.bodies.schemas import Items, LenientBody
-from server.http.protocols.conversation import Conversation, by_type, tag
+from server.http.protocols.conversation import Conversation, by_type, describe_tool, tag
 from server.http.protocols.responses.custom_input import INPUT_KEY
 from server.http.protocols.responses.tools import TOOL_SEARCH, WithTools, flatten, qualified_name
 
@@ -88,7 +87,7 @@ class InputSearchOutput(WithTools):
     call_id: str = ""
 
     def add_to(self, conversation: Conversation) -> None:
-        definitions = [dump_json(tool.for_template()) for tool in flatten(self.tools)]
+        definitions = [describe_tool(tool.for_template()) for tool in flatten(self.tools)]
         conversation.add_result(self.call_id, definitions or ["No tool was found."])
 
 

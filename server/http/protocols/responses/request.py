@@ -32,7 +32,7 @@ _ECHOED = (
 
 
 def _as_sent(model: BaseModel) -> dict[str, object]:
-    return {"schema" if key == "json_schema" else key: value for key, value in vars(model).items()}
+    return {"schema" if key == "json_schema" else key: value for key, value in model}
 
 
 class PlainFormat(LenientBody):
@@ -112,7 +112,8 @@ class ResponsesRequest(ConversationRequest, WithTools):
         items = [] if isinstance(self.input, str) else self.input
         if isinstance(self.input, str):
             conversation.add_text("user", [self.input])
-        listed, found = list(flatten(self.tools)), {}
+        listed = list(flatten(self.tools))
+        found: dict[str, CallableTool] = {}  # by the client's tool searches
         for item in items:
             if isinstance(item, AdditionalTools):
                 listed += flatten(item.tools)

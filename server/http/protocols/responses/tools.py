@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal
 
 from msgspec import Struct
-from pydantic import Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field
 
 from server.frontend import limits
 from server.frontend.errors import InvalidRequestError
@@ -12,13 +12,13 @@ from server.frontend.grammar.constraint import Constraint
 from server.frontend.request import NamedTool, ToolChoice
 from server.http.bodies.schemas import Items, LenientBody
 from server.http.protocols.conversation import by_type, function_tool, tag
-from server.http.protocols.hosted_tools import hosted_family, log_left_out
+from server.http.protocols.hosted_tools import HOSTED, log_left_out
 from server.http.protocols.responses.custom_input import INPUT_KEY
 
 TOOL_SEARCH = "tool_search"
 # OpenAI runs these itself, or has trained its models on a definition that no request contains.
-_HOSTED = (
-    *("web_search", "file_search", "code_interpreter", "image_generation", "mcp", TOOL_SEARCH),
+_HOSTED_TOOLS = (
+    *("web_search", "file_search", "code_interpreter", "image_generation", "mcp"),
     *("computer", "shell", "local_shell", "apply_patch", "programmatic_tool_calling", "clock"),
 )
 _ReferenceKey = tuple[str, str | None, str | None]  # a tool's type, namespace and name
@@ -69,10 +69,10 @@ class CustomTool(LenientBody):
 
 
 class ToolSearch(LenientBody):
-    """A search that the client runs, which returns more tools."""
+    """A search for more tools. It is a hosted tool unless the client runs it."""
 
     type: Literal["tool_search"]
-    execution: Literal["client"]
+    execution: Literal["server", "client"] = "server"
     description: str | None = None
     parameters: dict[str, Any] | None = None
 
@@ -90,31 +90,26 @@ class NamespaceTool(LenientBody):
     tools: Items[_NamespaceMember]
 
 
+class HostedTool(BaseModel):
+    """Keeps its other keys, because the reply echoes them."""
+
+    model_config = ConfigDict(extra="allow")
+
+    type: str = Field(pattern=f"^({'|'.join(_HOSTED_TOOLS)})(_|$)")
+
+
 Tool = Annotated[
     Annotated[FunctionTool, tag("function")]
     | Annotated[CustomTool, tag("custom")]
     | Annotated[NamespaceTool, tag("namespace")]
-    | Annotated[ToolSearch, tag(TOOL_SEARCH)],
-    by_type("function, custom, namespace and tool_search tools"),
+    | Annotated[ToolSearch, tag(TOOL_SEARCH)]
+    | Annotated[HostedTool, tag(HOSTED)],
+    by_type("function, custom, namespace and tool_search tools", hosted=_HOSTED_TOOLS),
 ]
 
 
 class WithTools(LenientBody):
     tools: Items[Tool] = Field(default=[], description="Hosted tools are left out.")
-
-    @field_validator("tools", mode="before")
-    @classmethod
-    def _without_hosted_tools(cls, tools: Any) -> Any:
-        if not isinstance(tools, list):
-            return tools
-        kept = []
-        for tool in tools:
-            is_candidate = isinstance(tool, dict) and tool.get("execution") != "client"
-            if is_candidate and (family := hosted_family(tool.get("type"), _HOSTED)):
-                log_left_out(family)
-            else:
-                kept.append(tool)
-        return kept
 
 
 class CallableTool(Struct, frozen=True):
@@ -137,7 +132,7 @@ class CallableTool(Struct, frozen=True):
         """Return every way in which `tool_choice` can refer to this tool."""
         kind, namespace = self.tool.type, self.namespace
         name = None if kind == TOOL_SEARCH else self.name
-        keys = {(kind, namespace, name), (kind, None, name)}
+        keys: set[_ReferenceKey] = {(kind, namespace, name), (kind, None, name)}
         return keys | {("namespace", None, namespace)} if namespace else keys
 
     @property
@@ -157,11 +152,15 @@ class CallableTool(Struct, frozen=True):
 
 
 def flatten(tools: Iterable[Tool]) -> Iterator[CallableTool]:
-    """Replace each namespace with its members. Only the first repeats its description."""
+    """Leave out the hosted tools, and replace each namespace with its members."""
     for tool in tools:
         if isinstance(tool, NamespaceTool):
-            for index, member in enumerate(tool.tools):
+            for index, member in enumerate(tool.tools):  # Describe the namespace only once.
                 yield CallableTool(member, tool.name, "" if index else tool.description)
+        elif isinstance(tool, HostedTool) or (
+            isinstance(tool, ToolSearch) and tool.execution == "server"
+        ):
+            log_left_out([tool.type], (*_HOSTED_TOOLS, TOOL_SEARCH))
         else:
             yield CallableTool(tool)
 
