@@ -1,7 +1,6 @@
 """`Engine`, the public Python API that generates without a port or the caller's event loop."""
 
 import os
-import threading
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
@@ -11,6 +10,7 @@ from typing import Any, Self
 from launcher.api import refuse_jobs
 from launcher.boot import open_service
 from launcher.lifecycle.service_thread import ServiceThread
+from launcher.progress_bar import open_progress_bar
 from launcher.settings.fields import Settings
 from server.errors import RequestError, UsageError
 from server.frontend import limits
@@ -199,7 +199,7 @@ class Engine:
             return [self._call(path, bodies[0])]
         replies: dict[int, Any] = {}
         work = partial(self._client.call_batch, path, bodies, replies, return_errors)
-        with _progress_bar(len(bodies), progress_bar and not is_single) as bar:
+        with open_progress_bar(len(bodies), progress_bar and not is_single, unit="prompt") as bar:
             self._thread.run(work, lambda: bar.update(len(replies) - bar.n))
             bar.update(len(replies) - bar.n)
         return [replies[index] for index in range(len(bodies))]
@@ -255,14 +255,3 @@ def _per_prompt(parameters: Params, count: int, is_single: bool) -> list[dict[st
         {**parameters, **{key: values[index] for key, values in lists.items()}}
         for index in range(count)
     ]
-
-
-def _progress_bar(total: int, is_shown: bool) -> Any:
-    # At the top of the file, this import would delay the spawning of the ranks.
-    from tqdm import tqdm  # type: ignore[import-untyped]
-
-    class Bar(tqdm):  # type: ignore[misc]
-        monitor_interval = 0  # tqdm's monitor thread would outlive the engine.
-
-    Bar.set_lock(threading.RLock())  # tqdm's default lock can start a helper process.
-    return Bar(total=total, unit="prompt", miniters=1, disable=not (is_shown and total))

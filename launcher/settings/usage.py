@@ -19,7 +19,7 @@ def flags_of(setting: str) -> list[str]:
 def print_and_exit(asked: str) -> None:
     parser = argparse.ArgumentParser(
         prog="launch-server",
-        usage="%(prog)s [MODEL] [flags]",
+        usage="%(prog)s [MODEL] [flags]\n       %(prog)s run-batch [MODEL] -i FILE -o FILE [flags]",
         description="Serve a Llama or Qwen model. Each flag is also a key of the --config file "
         f"and a {PREFIX}<FLAG> variable. Flags override variables, which override the file.",
     )

@@ -1,7 +1,8 @@
-"""Calls the route handlers for `launcher.Engine`, with no socket and without FastAPI."""
+"""Calls the route handlers for `Engine` and `run-batch`, with no socket and without FastAPI."""
 
 import asyncio
 import json
+import logging
 import os
 import sys
 from collections.abc import Coroutine, Iterable, Iterator, Mapping
@@ -13,9 +14,11 @@ from server.errors import LaunchError, RequestError
 from server.frontend.lifecycle import Lifecycle
 from server.http.bodies.replies import to_json
 from server.http.context import ServerContext
-from server.http.errors import EXPECTED_ERRORS, ApiError, to_api_error
+from server.http.errors import EXPECTED_ERRORS, ApiError, ErrorDetail, to_api_error
 from server.http.options import HttpOptions
 from server.http.routes import ROUTES, get_handler, import_handler
+
+logger = logging.getLogger(__name__)
 
 _Parameters = Mapping[str, object]
 
@@ -24,7 +27,7 @@ class LocalClient:
     """Raises `RequestError` if a request is at fault, and `LaunchError` if the server is."""
 
     def __init__(self, lifecycle: Lifecycle, options: HttpOptions) -> None:
-        # `call_batch` limits its own concurrency, so the queue needs no bound.
+        # `run_all` limits its own concurrency, so the queue needs no bound.
         self.context = ServerContext(lifecycle, options, max_sequences=sys.maxsize)
 
     def load_app(self) -> None:
@@ -47,6 +50,16 @@ class LocalClient:
         except EXPECTED_ERRORS as cause:
             is_bad_request = to_api_error(cause).status < 500
             raise (RequestError if is_bad_request else LaunchError)(str(cause)) from None
+
+    async def respond(self, path: str, body: bytes) -> tuple[int, bytes, ErrorDetail | None]:
+        """Return the status and the JSON that a server would send, and the error if it is one."""
+        try:
+            return 200, bytes(await self._reply_as_json(path, body)), None
+        except Exception as cause:
+            if not isinstance(cause, EXPECTED_ERRORS):
+                logger.exception("A request to %s failed", path)
+            error = to_api_error(cause)
+            return error.status, msgspec.json.encode(error.reply_for(path, None)), error.reply.error
 
     async def call_batch(
         self, path: str, bodies: Iterable[_Parameters], replies: dict[int, Any], return_errors: bool
@@ -95,9 +108,11 @@ class LocalClient:
             content = json.dumps(body, default=_to_builtin).encode()
         except (TypeError, ValueError) as error:
             raise ApiError(400, f"{error}.") from None
+        return msgspec.json.decode(await self._reply_as_json(path, content))
+
+    async def _reply_as_json(self, path: str, body: bytes) -> bytearray:
         handler = await get_handler(ROUTES[path])
-        reply = await handler(self.context, content, {}, has_admin_key=True)
-        return msgspec.json.decode(await to_json(reply))
+        return await to_json(await handler(self.context, body, {}, has_admin_key=True))
 
 
 def _to_builtin(value: Any) -> object:

@@ -55,10 +55,13 @@ ROUTES_BY_SECTION = {
         Route("POST", "/encode", "protocols.embeddings.encode", lazy=True),
         Route("POST", "/v1/rerank", "protocols.rerank.rerank", lazy=True),
         Route("POST", "/v2/rerank", "protocols.rerank.rerank_v2", lazy=True),
+        Route("POST", "/rerank", "protocols.rerank.rerank_vllm", lazy=True),
     ),
     "Information": (
         Route("GET", "/model_info /get_model_info", "protocols.info.model_info"),
         Route("GET", "/server_info /get_server_info", "protocols.info.server_info"),
+        Route("GET", "/get_load", "protocols.load.get_load", lazy=True),
+        Route("GET", "/v1/loads", "protocols.load.list_loads", lazy=True),
         Route("POST", "/tokenize", "protocols.info.tokenize"),
         Route("POST", "/detokenize", "protocols.info.detokenize"),
     ),

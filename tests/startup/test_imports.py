@@ -10,7 +10,7 @@ from tests.support.process import ServerProcess, run_command, wait_for
 ROOT = Path(__file__).parents[2]
 NEVER = {"transformers", "huggingface_hub", "filelock", "yaml", "rich", "httpx", "safetensors"}
 NEVER |= {"launcher.checkpoint.streaming", "launcher.checkpoint.sources.remote", "obstore"}
-NEVER |= {"llguidance"}
+NEVER |= {"llguidance", "launcher.batch", "sqlite3"}
 
 
 def test_only_the_wiring_knows_the_whole_settings():
@@ -21,7 +21,8 @@ def test_only_the_wiring_knows_the_whole_settings():
         for path in paths
         if path.parent.name != "settings" and re.search(pattern, path.read_text(), re.MULTILINE)
     }
-    assert users == {"__init__.py", "api.py", "cli.py", "engine.py", "boot.py", "wiring.py"}
+    entry_points = {"__init__.py", "api.py", "cli.py", "engine.py", "batch/command.py"}
+    assert users == entry_points | {"boot.py", "wiring.py"}
 
 
 def test_nothing_heavy_is_imported_before_the_ranks_are_spawned():
