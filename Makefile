@@ -15,7 +15,7 @@ cuda_tests = tests/platforms/cuda $(shell grep -rlE '$(1)' tests --include='test
 
 .PHONY: serve test test-ci test-slow sim-check bytecode test-clients test-quantizers test-nodes
 .PHONY: test-templates test-python3.13 slim-size cuda-size
-.PHONY: lint format bench gpu-wheels gpu-check
+.PHONY: test-router lint format bench gpu-wheels gpu-check
 .PHONY: manifests test-cluster bench-cluster cluster-parts
 
 serve: .venv/.built
@@ -71,6 +71,16 @@ test-templates: .venv/.dev .venv/.built .tools/templates
 
 .tools/templates: | .venv/.dev
 	$(PIP) --no-compile --no-deps --target $@ trl==1.21.0
+
+# Runs sglang-router in front of two replicas, in a network namespace that has only loopback.
+test-router: .venv/.dev .venv/.built .tools/router/.installed
+	ROUTER_PYTHON=.tools/router/bin/python unshare --map-root-user --net \
+		sh -c 'ip link set lo up && exec "$$@"' - $(BIN)/pytest tests/clients/check_router.py $(ARGS)
+
+.tools/router/.installed:
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-compile sglang-router==0.3.2
+	touch $@
 
 # Loads files that AutoAWQ, AutoGPTQ and ModelOpt write. These are installed without their
 # dependencies, because each would install a different torch.

@@ -161,11 +161,16 @@ class Engine:
         )
 
     def load_lora_adapter(
-        self, lora_name: str, lora_path: str | os.PathLike[str], *, model: str | None = None
+        self,
+        lora_name: str,
+        lora_path: str | os.PathLike[str],
+        *,
+        load_inplace: bool = False,
+        model: str | None = None,
     ) -> Any:
         """Read and verify an adapter. A call then selects it with `lora_path=lora_name`."""
         body = {"lora_name": lora_name, "lora_path": lora_path, "model": model}
-        return self._call("/load_lora_adapter", body)
+        return self._call("/load_lora_adapter", body | {"load_inplace": load_inplace})
 
     def unload_lora_adapter(self, lora_name: str, *, model: str | None = None) -> Any:
         """Free an adapter, once the calls that are using it have finished."""

@@ -27,8 +27,8 @@ class ModelAdapters(Adapters):
         self._model, self._max_loaded = model, options.max_loaded
         self._last_id = len(sources)
 
-    async def load(self, name: str, path: str) -> None:
-        await self._model.run_operation(partial(self._load, name, path))
+    async def load(self, name: str, path: str, *, in_place: bool) -> None:
+        await self._model.run_operation(partial(self._load, name, path, in_place))
 
     async def unload(self, name: str) -> None:
         if name not in self.by_name:
@@ -46,10 +46,12 @@ class ModelAdapters(Adapters):
             if id in names:
                 self._remove(names[id])
 
-    async def _load(self, name: str, path: str) -> None:
-        if name in self.by_name:
-            raise LaunchError(f"An adapter is already named {name!r}. Unload it first.")
-        if len(self.by_name) == self._max_loaded:
+    async def _load(self, name: str, path: str, in_place: bool) -> None:
+        if name in self.by_name and not in_place:
+            raise LaunchError(
+                f"An adapter is already named {name!r}. Unload it first, or set load_inplace."
+            )
+        if name not in self.by_name and len(self.by_name) == self._max_loaded:
             raise LaunchError(
                 f"{len(self.by_name)} adapters are loaded, which is all that --max-loaded-loras "
                 "allows. Unload one first."
@@ -62,6 +64,8 @@ class ModelAdapters(Adapters):
         except LaunchError:
             self._drop(source.id)
             raise
+        if name in self.by_name:
+            self._remove(name)
         self.by_name[name] = Adapter(source.id, path)
         logger.info("Loaded the adapter %r from %r", name, path)
 

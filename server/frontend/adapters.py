@@ -30,7 +30,8 @@ class Adapters(ABC):
         self._former_names: dict[str, None] = {}
 
     @abstractmethod
-    async def load(self, name: str, path: str) -> None: ...
+    async def load(self, name: str, path: str, *, in_place: bool) -> None:
+        """Add an adapter. With `in_place`, it takes over its name once it has been verified."""
 
     @abstractmethod
     async def unload(self, name: str) -> None:

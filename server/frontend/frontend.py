@@ -73,6 +73,15 @@ class Frontend:
         for generation in self._generations:
             generation.abort(rid, message)
 
+    def count_unfinished_tokens(self) -> int:
+        """Count the prompt and output tokens of the sequences that are running or queued."""
+        return sum(
+            len(sequence.prompt) + sequence.completion_tokens
+            for generation in self._generations
+            for sequence in generation.sequences
+            if not sequence.done
+        )
+
     async def model_info(self) -> Mapping[str, object]:
         return (await self._latest_model()).info
 

@@ -180,6 +180,17 @@ def test_a_name_can_be_loaded_again_with_other_weights_and_no_new_graph(server, 
     assert phases(server)["adapter.verify"]["state"] == "done"
 
 
+def test_a_load_in_place_replaces_an_adapter_unless_it_is_refused(server, tuned, tmp_path):
+    folder = tmp_path / "policy"
+    for each in ("all", "patterns"):  # The second load comes at the limit of --max-loaded-loras.
+        copy_checkpoint(tuned[each].folder, folder)
+        assert load_adapter(server, "policy", folder, load_inplace=True).is_success
+        shutil.rmtree(folder)
+        error_of(load_adapter(server, "policy", folder, load_inplace=True), 400)
+        assert_from(tuned[each].model, post(server, model="policy").json())
+    assert unload_adapter(server, "policy").is_success
+
+
 def test_a_running_request_outlasts_a_load_and_its_adapters_unloading(server, tuned):
     assert load_adapter(server, "brief", tuned["all"].folder).is_success
     body = {"input_ids": PROMPT, "lora_path": "brief", "return_logprob": True, "rid": "long"}

@@ -24,7 +24,7 @@ WITH_BODIES = [
     "/v1/responses/input_tokens",
     "/flush_cache",
 ]
-NOT_FOR_CHAT_MODELS = ["/v1/embeddings", "/encode", "/v1/rerank", "/v2/rerank"]
+NOT_FOR_CHAT_MODELS = ["/v1/embeddings", "/encode", "/v1/rerank", "/v2/rerank", "/rerank"]
 NEED_SLOTS = ["/load_lora_adapter", "/unload_lora_adapter"]
 
 

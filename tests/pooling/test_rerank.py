@@ -148,3 +148,14 @@ def test_a_template_that_drops_the_document_is_refused(classifier, tmp_path):
     with LocalServer(classifier.folder, chat_template=str(template)) as server:
         response = server.http.post("/v1/rerank", json={"query": "a", "documents": ["b"]})
     assert "leaves out the document" in error_of(response, 400)["message"]
+
+
+def test_vllms_route_has_its_shape(server):
+    reply = server.post("/rerank", query=QUERY, documents=TEXTS, top_n=0)
+    ranked = server.post("/v1/rerank", query=QUERY, documents=TEXTS)
+    texts = [result["document"]["text"] for result in reply["results"]]
+    assert texts == [item["document"] for item in ranked]
+    scores = [result["relevance_score"] for result in reply["results"]]
+    assert_close(scores, [item["score"] for item in ranked])
+    tokens = sum(item["meta_info"]["prompt_tokens"] for item in ranked)
+    assert (reply["model"], reply["usage"]["total_tokens"]) == ("tiny", tokens)

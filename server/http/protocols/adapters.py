@@ -25,15 +25,17 @@ class LoadAdapterRequest(UnloadAdapterRequest):
     model_config = example(lora_name="sql", lora_path="/adapters/sql")
 
     lora_path: ModelPath
+    load_inplace: bool = Field(default=False, description="Replace any adapter of this name.")
 
-    unsupported: ClassVar[Unsupported] = {"pinned": (False,), "load_inplace": (False,)}
+    unsupported: ClassVar[Unsupported] = {"pinned": (False,)}
 
 
 async def load_lora_adapter(context: ServerContext, request: LoadAdapterRequest) -> AdminReply:
     """Read and verify an adapter. Running requests are not interrupted."""
     if request.lora_name in (*context.frontends.base_names, DEFAULT_NAME):
         raise admin_error("That is the name of a model. Give the adapter another name.")
-    load = _adapters(context, request.model).load(request.lora_name, request.lora_path)
+    adapters = _adapters(context, request.model)
+    load = adapters.load(request.lora_name, request.lora_path, in_place=request.load_inplace)
     await run_to_completion(load)
     return AdminReply(True, "The adapter has been loaded.")
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from msgspec import UNSET, Struct, UnsetType
+from msgspec import UNSET, Struct, UnsetType, structs
 from pydantic import AfterValidator, Field, ModelWrapValidatorHandler, model_validator
 
 from server.core.protocol import TokenLogprobs
@@ -44,6 +44,7 @@ from server.http.protocols.openai import (
     TokenIdsOrUnset,
     finish_reason,
 )
+from server.http.protocols.prompt_logprobs import PromptLogprobs, PromptLogprobsRequest
 
 
 class TextPart(LenientBody):
@@ -209,7 +210,7 @@ class ChatFields(Body):
         )
 
 
-class ChatRequest(ChatFields, OpenAIRequest):
+class ChatRequest(ChatFields, PromptLogprobsRequest):
     model_config = example(
         messages=[{"role": "user", "content": "What is the capital of France?"}],
         max_completion_tokens=32,
@@ -294,9 +295,13 @@ class ChatChunkChoice(Struct):
     token_ids: TokenIdsOrUnset = UNSET
 
 
+class ChatReply(OpenAIReply[ChatChoice]):
+    prompt_logprobs: PromptLogprobs = UNSET
+
+
 async def chat_completions(
     context: ServerContext, request: ChatRequest
-) -> PendingReply[OpenAIReply[ChatChoice], OpenAIReply[ChatChunkChoice]]:
+) -> PendingReply[ChatReply, OpenAIReply[ChatChunkChoice]]:
     """Answer a conversation, using the model's chat template."""
     frontend, rid = context.frontends.pick(request.model), request.reply_id("chatcmpl-")
     formatter = _ChatFormatter(request, rid)
@@ -307,6 +312,16 @@ class _ChatFormatter(OpenAIFormatter):
     reply_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
     has_top_level_prompt_ids = True
+
+    def __init__(self, request: ChatRequest, rid: str) -> None:
+        super().__init__(request, rid)
+        self._request = request
+
+    def reply(self, sequences: Sequence[SequenceState]) -> ChatReply:
+        events = sequences[0].take_events()
+        scores = self._request.format_prompt_logprobs(sequences[0], events)
+        fields = structs.asdict(self.reply_with(sequences, events))
+        return ChatReply(**fields, prompt_logprobs=scores)
 
     def choice(self, sequence: SequenceState, events: Sequence[SequenceEvent]) -> ChatChoice:
         texts, calls, tokens, reason = [], [], TextDelta(), None
@@ -325,7 +340,7 @@ class _ChatFormatter(OpenAIFormatter):
                 reason = finish_reason(event)
         message.content = "".join(texts) or (None if calls else "")
         message.tool_calls = calls or UNSET
-        logprobs, token_ids = _logprobs(sequence, tokens), self.token_ids(tokens.token_ids)
+        logprobs, token_ids = self._logprobs(sequence, tokens), self.token_ids(tokens.token_ids)
         return ChatChoice(sequence.index, message, logprobs, reason, token_ids)
 
     def chunk_choices(
@@ -337,7 +352,7 @@ class _ChatFormatter(OpenAIFormatter):
                 token_ids = self.token_ids(event.token_ids)
                 if event.text or event.logprobs or token_ids:
                     message = AssistantMessage(content=event.text)
-                    logprobs = _logprobs(sequence, event)
+                    logprobs = self._logprobs(sequence, event)
                     yield ChatChunkChoice(index, message, logprobs, None, token_ids)
             elif isinstance(event, Finished):
                 yield ChatChunkChoice(index, AssistantMessage(), None, finish_reason(event))
@@ -352,17 +367,19 @@ class _ChatFormatter(OpenAIFormatter):
                 call = ReplyToolCall(index=event.index, function=FunctionCall(arguments=event.text))
                 yield ChatChunkChoice(index, AssistantMessage(tool_calls=[call]))
 
+    def _logprobs(self, sequence: SequenceState, delta: TextDelta) -> ChatLogprobs | None:
+        if not self._request.logprobs:
+            return None
+        alternatives = self._request.top_logprobs
+        entry = partial(_token_logprob, sequence.model.tokenizer, alternatives)
+        content = map(entry, delta.token_ids, delta.logprobs)
+        return ChatLogprobs(lazy(content, len(delta.token_ids), 1 + alternatives))
 
-def _logprobs(sequence: SequenceState, delta: TextDelta) -> ChatLogprobs | None:
-    if sequence.request.logprobs is None:
-        return None
-    entry = partial(_token_logprob, sequence.model.tokenizer)
-    content = map(entry, delta.token_ids, delta.logprobs)
-    return ChatLogprobs(lazy(content, len(delta.token_ids), 1 + sequence.request.logprobs))
 
-
-def _token_logprob(tokenizer: Tokenizer, token: int, scores: TokenLogprobs) -> ChatTokenLogprob:
-    top = [Alternative(*_describe_token(tokenizer, *pair)) for pair in scores.top]
+def _token_logprob(
+    tokenizer: Tokenizer, alternatives: int, token: int, scores: TokenLogprobs
+) -> ChatTokenLogprob:
+    top = [Alternative(*_describe_token(tokenizer, *pair)) for pair in scores.top[:alternatives]]
     return ChatTokenLogprob(*_describe_token(tokenizer, scores.logprob, token), top)
 
 

@@ -33,9 +33,10 @@ from server.http.protocols.openai import (
     TokenIdsOrUnset,
     finish_reason,
 )
+from server.http.protocols.prompt_logprobs import PromptLogprobs, PromptLogprobsRequest
 
 
-class CompletionRequest(OpenAIRequest):
+class CompletionRequest(PromptLogprobsRequest):
     model_config = example(prompt="The capital of France is", max_tokens=16, temperature=0)
 
     prompt: str | PromptIds | Batch[str] | Batch[PromptIds]
@@ -65,6 +66,7 @@ class CompletionChoice(Struct):
     finish_reason: FinishReason | None
     prompt_token_ids: TokenIdsOrUnset = UNSET
     token_ids: TokenIdsOrUnset = UNSET
+    prompt_logprobs: PromptLogprobs = UNSET
 
 
 async def completions(
@@ -103,11 +105,14 @@ class _CompletionFormatter(OpenAIFormatter):
                 choice.finish_reason = finish_reason(event)
             elif isinstance(event, Tokens):
                 choice.text += event.text
-                parts.append(event)
+                # Without `echo`, the prompt's scores belong only in `prompt_logprobs`.
+                is_hidden = isinstance(event, Started) and not self._request.echo
+                parts.append(Started() if is_hidden else event)
                 if isinstance(event, Started):
                     choice.prompt_token_ids = self.token_ids(sequence.prompt)
                 else:
                     choice.token_ids = self.token_ids(event.token_ids)
+        choice.prompt_logprobs = self._request.format_prompt_logprobs(sequence, events)
         if (alternatives := self._request.logprobs) is not None:
             count = sum(len(part.token_ids) for part in parts)
             tokens, tokenizer = [part.token_ids for part in parts], sequence.model.tokenizer
@@ -116,7 +121,7 @@ class _CompletionFormatter(OpenAIFormatter):
                 lazy(map(partial(_token_name, tokenizer), chain(*tokens)), count),
                 lazy(chain(*[part.chosen_logprobs() for part in parts]), count),
                 lazy(
-                    map(partial(_top_logprobs, tokenizer), chain(*tokens), scores),
+                    map(partial(_top_logprobs, tokenizer, alternatives), chain(*tokens), scores),
                     count,
                     1 + alternatives,
                 ),
@@ -142,12 +147,12 @@ class _CompletionFormatter(OpenAIFormatter):
 
 
 def _top_logprobs(
-    tokenizer: Tokenizer, token: int, scores: TokenLogprobs | None
+    tokenizer: Tokenizer, alternatives: int, token: int, scores: TokenLogprobs | None
 ) -> dict[str, float] | None:
     if scores is None:
         return None
     top: dict[str, float] = {}
-    for logprob, candidate in (*scores.top, (scores.logprob, token)):
+    for logprob, candidate in (*scores.top[:alternatives], (scores.logprob, token)):
         top.setdefault(_token_name(tokenizer, candidate), logprob)
     return top
 

@@ -52,6 +52,9 @@ class GenerateSamplingParams(SamplingFields):
     min_new_tokens: Count = 0
     sampling_seed: Seed | None = None
     stream_interval: Count = Field(default=1, description="A hint: tokens are sent as generated.")
+    spaces_between_special_tokens: bool = Field(
+        default=True, description="As with any fast tokenizer in SGLang, no space is ever added."
+    )
 
     meaningful_nulls = frozenset({"max_new_tokens"})
     unsupported: ClassVar[Unsupported] = {
@@ -59,7 +62,6 @@ class GenerateSamplingParams(SamplingFields):
         "stop_regex": ([], ""),
         "beam_width": (1,),
         "custom_params": ({},),
-        "spaces_between_special_tokens": (True,),  # SGLang's clients always send this default.
     }
 
     def to_sampling(self) -> SamplingParams:

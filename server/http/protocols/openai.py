@@ -191,7 +191,16 @@ class OpenAIFormatter(StreamFormatter):
         return lazy(token_ids, len(token_ids)) if self._returns_token_ids else UNSET
 
     def reply(self, sequences: Sequence[SequenceState]) -> object:
-        choices = (self.choice(sequence, sequence.take_events()) for sequence in sequences)
+        return self.reply_with(sequences, sequences[0].take_events())
+
+    def reply_with(
+        self, sequences: Sequence[SequenceState], first_events: Sequence[SequenceEvent]
+    ) -> OpenAIReply[object]:
+        """Build the reply, given the events that have been taken from its first sequence."""
+        choices = (
+            self.choice(sequence, sequence.take_events() if sequence.index else first_events)
+            for sequence in sequences
+        )
         lazy_choices = one_at_a_time(choices, len(sequences))
         reply = self._wrap(self.reply_object, sequences[0], lazy_choices, _total_usage(sequences))
         if self.has_top_level_prompt_ids:

@@ -1,8 +1,8 @@
-"""/v1/rerank in SGLang's shape and in Cohere's, and Cohere's /v2/rerank."""
+"""/v1/rerank in SGLang's shape and in Cohere's, Cohere's /v2/rerank, and vLLM's /rerank."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from msgspec import Struct
 from pydantic import Field
@@ -14,6 +14,8 @@ from server.http.bodies.replies import PendingReply
 from server.http.bodies.schemas import Batch, LenientBody, Unsupported, example
 from server.http.context import ServerContext
 from server.http.protocols.pooling import PoolingFormatter, PoolingRequest, count_prompt_tokens
+
+_Shape = Literal["sglang", "cohere", "vllm"]
 
 
 class RerankDocument(LenientBody):
@@ -40,6 +42,11 @@ class RerankRequest(PoolingRequest):
         "rank_fields": (["text"],),
         "use_activation": (True,),
     }
+
+
+class VllmRerankRequest(RerankRequest):
+    top_n: int | None = Field(default=None, ge=0, description="0 returns every document.")
+    return_documents: bool | None = True
 
 
 class RankedDocument(Struct):
@@ -73,22 +80,41 @@ class CohereRanking(Struct):
     meta: CohereMeta
 
 
+class VllmUsage(Struct):
+    prompt_tokens: int
+    total_tokens: int
+
+
+class VllmRanking(Struct):
+    id: str
+    model: str
+    usage: VllmUsage
+    results: list[CohereResult]
+
+
 async def rerank(
     context: ServerContext, request: RerankRequest
 ) -> PendingReply[list[RankedDocument] | CohereRanking, None]:
     """Sort the documents, most relevant first. A body that names a model gets Cohere's shape."""
-    return _rerank(context, request, as_cohere=request.model is not None)
+    return _rerank(context, request, "sglang" if request.model is None else "cohere")
 
 
 async def rerank_v2(
     context: ServerContext, request: RerankRequest
 ) -> PendingReply[CohereRanking, None]:
     """Sort the documents, most relevant first, and reply in Cohere's shape."""
-    return _rerank(context, request, as_cohere=True)
+    return _rerank(context, request, "cohere")
+
+
+async def rerank_vllm(
+    context: ServerContext, request: VllmRerankRequest
+) -> PendingReply[VllmRanking, None]:
+    """Sort the documents, most relevant first, and reply in vLLM's shape."""
+    return _rerank(context, request, "vllm")
 
 
 def _rerank(
-    context: ServerContext, request: RerankRequest, *, as_cohere: bool
+    context: ServerContext, request: RerankRequest, shape: _Shape
 ) -> PendingReply[Any, None]:
     texts = [doc if isinstance(doc, str) else doc.text for doc in request.documents]
     job = RerankJob(
@@ -96,7 +122,7 @@ def _rerank(
         instruct=request.instruct,
         max_document_tokens=request.max_tokens_per_doc,
     )
-    formatter = _RerankFormatter(request, texts, as_cohere)
+    formatter = _RerankFormatter(request, texts, shape)
     return request.pending_reply(context, job, formatter, texts, prompt_param="documents")
 
 
@@ -104,16 +130,18 @@ def _rerank(
 class _RerankFormatter(PoolingFormatter):
     request: RerankRequest
     texts: list[str]
-    as_cohere: bool
+    shape: _Shape
 
     def body(self, sequences: Sequence[SequenceState]) -> object:
         scored = [(sequence, relevance_of(sequence)) for sequence in sequences]
-        best = sorted(scored, key=lambda pair: -pair[1])[: self.request.top_n]
-        if not self.as_cohere:
+        best = sorted(scored, key=lambda pair: -pair[1])[: self.request.top_n or None]
+        if self.shape == "sglang":
             return one_at_a_time((self._sglang_item(*pair) for pair in best), len(best))
         results = one_at_a_time((self._cohere_item(*pair) for pair in best), len(best))
-        meta = CohereMeta(CohereTokens(count_prompt_tokens(sequences)))
-        return CohereRanking(self.request.rid, results, meta)
+        rid, tokens = self.request.rid, count_prompt_tokens(sequences)
+        if self.shape == "vllm":
+            return VllmRanking(rid, sequences[0].model.name, VllmUsage(tokens, tokens), results)
+        return CohereRanking(rid, results, CohereMeta(CohereTokens(tokens)))
 
     def _sglang_item(self, sequence: SequenceState, score: float) -> RankedDocument:
         text = None if self.request.return_documents is False else self.texts[sequence.index]
