@@ -60,7 +60,9 @@ class Job:
             if client.context.lifecycle.state != "ready":
                 raise LaunchError(detail.message)
             return
-        error = detail and LineError(detail.type, detail.message, request.line, detail.param)
+        error = (
+            LineError(detail.type, detail.message, request.line, detail.param) if detail else None
+        )
         response = Response(status, os.urandom(16).hex(), msgspec.Raw(body))
         self._write(Result(result_id, request.custom_id, response, error))
 
