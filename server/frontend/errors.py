@@ -13,6 +13,14 @@ class TextError(Exception):
     """A text or a chat cannot be tokenized. The message is written for the client."""
 
 
+def overflow_message(context_length: int, excess: str) -> str:
+    """Describe a context overflow in the phrases that clients match before they compact a chat."""
+    return (
+        f"The prompt is too long: {excess}. "
+        f"This model's maximum context length is {context_length} tokens."
+    )
+
+
 class UnknownModelError(InvalidRequestError):
     """The request names a model or an adapter that is not served."""
 

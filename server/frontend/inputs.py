@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 
 from server.core.protocol import Grammar, Sampling
 from server.frontend import limits
-from server.frontend.errors import InvalidRequestError
+from server.frontend.errors import InvalidRequestError, overflow_message
 from server.frontend.grammar.constraint import Constraint
 from server.frontend.grammar.limits import CHARS as GRAMMAR_CHARS
 from server.frontend.lifecycle import ServedModel
@@ -165,12 +165,9 @@ def _check_prompt(request: GenerationRequest, prompt: list[int], model: ServedMo
     param, context = request.prompt_param, model.context_length
     if not prompt:
         raise InvalidRequestError(param, f"The prompt in {param} is empty.")
-    if len(prompt) + (request.params.max_new_tokens != 0) > context:
-        fault = "is past" if request.pooling else "leaves no room for output in"
-        raise InvalidRequestError(
-            param,
-            f"The prompt has {len(prompt)} tokens, which {fault} the context length of {context}.",
-        )
+    if len(prompt) > (longest := context - (request.params.max_new_tokens != 0)):
+        excess = f"{len(prompt)} tokens > {longest} maximum"  # Claude Code parses these numbers.
+        raise InvalidRequestError(param, overflow_message(context, excess))
     check_token_ids(param, prompt, model.vocab_size)
     check_token_ids("token_ids_logprob", request.token_ids_logprob, model.vocab_size)
     if (request.prompt_logprobs_from or 0) > len(prompt):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from server.frontend import limits
-from server.frontend.errors import InvalidRequestError, TextError
+from server.frontend.errors import InvalidRequestError, TextError, overflow_message
 from server.frontend.grammar.constraint import Constraint
 from server.frontend.lifecycle import ServedModel
 from server.frontend.offload import INLINE_SIZE, TextThreads
@@ -23,6 +23,10 @@ _Text = str | Pair | RenderedChat
 _BYTES_PER_TOKEN = 8  # more than the average of any language
 _PIECE_CHARS = 2**16
 _TOKENS_PER_CUT = 8  # an upper bound on the tokens that cutting a text in two can add
+
+
+class _TooManyBytesError(TextError):
+    """A text is too large to be tokenized at all."""
 
 
 def check_token_ids(param: str, token_ids: Collection[int], vocab_size: int) -> None:
@@ -55,6 +59,7 @@ class AsyncTokenizer:
         self._tokenizer = model.tokenizer
         self._vocab_size = model.vocab_size
         self._threads = threads
+        self._max_bytes = max(limits.TEXT_BYTES, _BYTES_PER_TOKEN * model.context_length)
 
     async def tokenize(self, text: str, *, add_special_tokens: bool) -> list[int]:
         with attribute_errors("prompt"):
@@ -90,8 +95,13 @@ class AsyncTokenizer:
             return await self.encode_text(prompt, add_special_tokens=add_special_tokens)
         context = self.context_length
         max_tokens = max(context, min(2 * context, limits.TEXT_TOKENS))
-        if (token_ids := await self._encode(prompt, add_special_tokens, max_tokens)) is None:
-            raise TextError(f"The prompt is far longer than the context length of {context}.")
+        try:
+            token_ids = await self._encode(prompt, add_special_tokens, max_tokens)
+        except _TooManyBytesError as error:
+            excess = f"it has more than the limit of {self._max_bytes:,} bytes"
+            raise TextError(overflow_message(context, excess)) from error
+        if token_ids is None:
+            raise TextError(overflow_message(context, f"it has more than {max_tokens} tokens"))
         return token_ids
 
     async def render(self, chat: Chat) -> RenderedChat:
@@ -148,10 +158,10 @@ class AsyncTokenizer:
             encode = source.escaper.encode if source.escaper else encode
             source = source.text
         text = source if isinstance(source, str) else "".join(source)
-        max_bytes = max(limits.TEXT_BYTES, _BYTES_PER_TOKEN * self.context_length)
+        max_bytes = self._max_bytes
         size = len(text) if len(text) > max_bytes or text.isascii() else len(text.encode())
         if size > max_bytes:
-            raise TextError(f"The text has more than the limit of {max_bytes:,} bytes.")
+            raise _TooManyBytesError(f"The text has more than the limit of {max_bytes:,} bytes.")
         safe_size = max(INLINE_SIZE, min(_BYTES_PER_TOKEN * max_tokens, limits.TEXT_TOKENS))
         if size > safe_size and await self._threads.run(size, _exceeds, encode, text, max_tokens):
             return None

@@ -41,6 +41,27 @@ def test_logprobs_are_the_models_own_whatever_the_sampling(real, tiny):
         assert [entry[0] for entry in top] == pytest.approx(row.topk(3).values.tolist(), abs=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("outputs", "pattern"),
+    [
+        ({"choice": ["a.b (c)", "é|\n\\d"]}, r"a\.b \(c\)|é\|\n\\d"),
+        ({"regex": "[a-c]{3}", "json": None, "disable_any_whitespace": False}, "[a-c]{3}"),
+        ({"grammar": 'root ::= "y" | "n"'}, "y|n"),
+        ({"grammar": 'start: "y" | "n"'}, "y|n"),
+        ({"json": {"enum": [17]}}, "17"),
+        ({"json_object": True}, r"(?s)\{.*"),
+    ],
+)
+def test_structured_outputs_constrain_a_chat_and_a_completion(real, outputs, pattern):
+    body = {"structured_outputs": outputs, "max_tokens": 12, "n": 4, "seed": 0}
+    completion = real.http.post("/v1/completions", json=body | {"prompt": "a"}).json()
+    body["messages"] = [{"role": "user", "content": "Hi"}]
+    chat = real.http.post("/v1/chat/completions", json=body).json()
+    texts = [choice["text"] for choice in completion["choices"]]
+    texts += [choice["message"]["content"] for choice in chat["choices"]]
+    assert all(re.fullmatch(pattern, text) for text in texts), texts
+
+
 def test_echo_scores_a_prompt(real, tiny):
     body = {"prompt": [PROMPT[:4], [7]], "max_tokens": 0, "echo": True, "logprobs": 0}
     longer, single = real.http.post("/v1/completions", json=body).json()["choices"]

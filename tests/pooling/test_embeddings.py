@@ -87,7 +87,7 @@ def test_a_text_may_fill_the_context_and_a_batch_the_queue(server):
         ({"input": []}, "input", "empty"),
         ({"input": ["a", ""], "prompt_name": "query"}, "input", "input[1]"),
         ({"input": [270]}, "input", "outside the vocabulary"),
-        ({"input": "x" * (CONTEXT + 1)}, "input", f"is past the context length of {CONTEXT}"),
+        ({"input": "x" * (CONTEXT + 1)}, "input", f"> {CONTEXT} maximum. This model's max"),
         ({"input": ["a"] * (limits.BATCH_SIZE + 1)}, "input", ""),
         ({"input": ["a"] * 300}, None, "--max-queued-requests"),
         ({"input": "a", "dimensions": 65}, "dimensions", "only 64"),

@@ -1,7 +1,8 @@
 """OpenAI's Chat Completions API: `POST /v1/chat/completions`."""
 
 import os
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -46,6 +47,29 @@ from server.http.protocols.openai import (
 )
 from server.http.protocols.prompt_logprobs import PromptLogprobs, PromptLogprobsRequest
 
+# A proxy may join this line to the next block with no newline, so it ends after its last field.
+_BILLING_LINE = re.compile(r"\s*+x-anthropic-billing-header:(?:(?: *+\w++=[^;\s]*+;?)++|.*)\s*")
+
+
+def without_billing_line(system_texts: Iterable[str]) -> list[str]:
+    """Remove Claude Code's billing line, which changes between runs and so defeats the cache."""
+    kept = []
+    for text in system_texts:
+        if not (line := _BILLING_LINE.match(text)):
+            kept.append(text)
+        elif rest := text[line.end() :]:
+            kept.append(rest)
+    return kept
+
+
+class RefusalPart(LenientBody):
+    type: Literal["refusal"]
+    refusal: str
+
+    @property
+    def text(self) -> str:
+        return self.refusal
+
 
 class TextPart(LenientBody):
     type: Literal["text"]
@@ -73,7 +97,7 @@ class ChatToolCall(LenientBody):
 
 class ChatMessage(LenientBody):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Items[TextPart] | None = Field(
+    content: str | Items[TextPart | RefusalPart] | None = Field(
         default=None, description="Optional only in an assistant's message."
     )
     name: str | None = None
@@ -84,14 +108,14 @@ class ChatMessage(LenientBody):
 
     unsupported: ClassVar[Unsupported] = dict.fromkeys(("function_call", "audio", "images"), ([],))
 
-    def for_template(self) -> dict[str, Any]:
+    def for_template(self) -> dict[str, Any] | None:
+        """Return the message in transformers' form, or None if it is only a billing line."""
+        role = "system" if self.role == "developer" else self.role  # OpenAI's newer name
         content = self.content or ""
-        if not isinstance(content, str):
-            content = "\n".join(part.text for part in content)
-        message: dict[str, Any] = {
-            "role": "system" if self.role == "developer" else self.role,  # OpenAI's newer name
-            "content": content,
-        }
+        parts = [content] if isinstance(content, str) else [part.text for part in content]
+        if role == "system" and not (parts := without_billing_line(parts)):
+            return None
+        message: dict[str, Any] = {"role": role, "content": "\n".join(parts)}
         reasoning = self.reasoning if self.reasoning_content is None else self.reasoning_content
         texts = {
             "name": self.name,
@@ -199,7 +223,7 @@ class ChatFields(Body):
             tools = [tool for tool in tools if tool.function.name in allowed]
             choice = choice.allowed_tools.mode
         return Chat(
-            [message.for_template() for message in messages],
+            [turn for message in messages if (turn := message.for_template())],
             self.add_generation_prompt,
             self.chat_template_kwargs,
             tools=[tool.for_template() for tool in tools],
@@ -226,7 +250,7 @@ class ChatRequest(ChatFields, PromptLogprobsRequest):
 
     unsupported: ClassVar[Unsupported] = {
         **OpenAIRequest.unsupported,
-        **dict.fromkeys(("audio", "web_search_options", "chat_template"), ()),
+        **dict.fromkeys(("audio", "web_search_options", "chat_template", "moderation"), ()),
         **dict.fromkeys(("functions", "documents"), ([],)),
         **dict.fromkeys(("echo", "add_special_tokens"), (False,)),
         "function_call": ("none", "auto"),

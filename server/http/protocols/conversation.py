@@ -13,7 +13,7 @@ from server.frontend.json_values import dump_json, json_depth
 from server.frontend.request import Chat, GenerationRequest, SamplingParams
 from server.http.bodies.replies import Formatter, PendingReply
 from server.http.context import ServerContext
-from server.http.protocols.chat import TemplateVariables
+from server.http.protocols.chat import TemplateVariables, without_billing_line
 from server.http.protocols.hosted_tools import HOSTED, hosted_family
 from server.http.protocols.openai import OpenAIRequest
 
@@ -126,6 +126,8 @@ class Conversation:
         self._turns: list[_Turn] = []
 
     def add_text(self, role: str, texts: Iterable[str]) -> None:
+        if role == "system" and not (texts := without_billing_line(texts)):
+            return
         self._turn(role).texts += texts
 
     def add_reasoning(self, texts: list[str]) -> None:

@@ -1,6 +1,6 @@
 """Anthropic's Messages API: `POST /v1/messages` and `POST /v1/messages/count_tokens`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
@@ -44,8 +44,46 @@ class TextBlockParam(_Cacheable):
         conversation.add_text(role, [self.text])
 
 
-def _texts(content: str | list[TextBlockParam]) -> list[str]:
+class PlainTextSource(LenientBody):
+    type: Literal["text"]
+    data: str
+
+
+class ContentSource(LenientBody):
+    type: Literal["content"]
+    content: str | Items[TextBlockParam]
+
+
+class DocumentBlockParam(_Cacheable):
+    type: Literal["document"]
+    source: Annotated[
+        Annotated[PlainTextSource, tag("text")] | Annotated[ContentSource, tag("content")],
+        by_type("text and content sources"),
+    ]
+    title: str = ""
+    context: str = ""
+
+    @property
+    def text(self) -> str:
+        """Write the document between tags, so that the model can tell it from the question."""
+        source = self.source
+        body = [source.data] if isinstance(source, PlainTextSource) else _texts(source.content)
+        labels = {"title": self.title, "context": self.context}
+        header = [f"<{name}>{text}</{name}>" for name, text in labels.items() if text]
+        return "\n".join(["<document>", *header, *body, "</document>"])
+
+    def add_to(self, conversation: Conversation, role: str) -> None:
+        conversation.add_text(role, [self.text])
+
+
+def _texts(content: str | Sequence[TextBlockParam | DocumentBlockParam]) -> list[str]:
     return [content] if isinstance(content, str) else [block.text for block in content]
+
+
+_ResultBlock = Annotated[
+    Annotated[TextBlockParam, tag("text")] | Annotated[DocumentBlockParam, tag("document")],
+    by_type("text and document blocks"),
+]
 
 
 class ThinkingBlockParam(_Cacheable):
@@ -98,11 +136,12 @@ class ToolResultBlockParam(_Cacheable):
 
 _Block = Annotated[
     Annotated[TextBlockParam, tag("text")]
+    | Annotated[DocumentBlockParam, tag("document")]
     | Annotated[ThinkingBlockParam, tag("thinking")]
     | Annotated[ThinkingBlockParam, tag("redacted_thinking")]
     | Annotated[ToolUseBlockParam, tag("tool_use")]
     | Annotated[ToolResultBlockParam, tag("tool_result")],
-    by_type("text, thinking, tool_use and tool_result blocks"),
+    by_type("text, document, thinking, tool_use and tool_result blocks"),
 ]
 
 

@@ -3,11 +3,11 @@
 import os
 import time
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Generic, Literal, Self, TypeVar
 
 from msgspec import UNSET, Struct, UnsetType
-from pydantic import BaseModel, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from server.frontend.errors import InvalidRequestError
 from server.frontend.events import Aborted, Finished, ReachedLength, SequenceEvent, Started, Stopped
@@ -19,6 +19,7 @@ from server.http.bodies.replies import StreamFormatter
 from server.http.bodies.schemas import (
     OPENAI_SPELLINGS,
     Count,
+    Items,
     KeepLastTokens,
     LenientBody,
     Rid,
@@ -38,6 +39,7 @@ _FINISH_REASONS: dict[type, FinishReason] = {
     ReachedLength: "length",
     Aborted: "abort",
 }
+_REGEX_ESCAPES = {code: f"\\x{code:02x}" for code in range(128) if not chr(code).isalnum()}
 
 
 class StreamOptions(LenientBody):
@@ -83,6 +85,38 @@ class ResponseFormat(_SchemaHolder):
         return self
 
 
+class StructuredOutputs(BaseModel):
+    """vLLM's form of a grammar. Give one of the first five keys."""
+
+    model_config = ConfigDict(strict=True, extra="forbid", defer_build=True)
+
+    json_: str | dict[str, Any] | None = Field(default=None, alias="json")
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Items[str] | None = Field(default=None, min_length=1)
+    grammar: str | None = Field(default=None, description="GBNF, or Lark if it has no `::=`.")
+    # vLLM's clients may send these options with their defaults.
+    disable_fallback: bool | None = None
+    disable_any_whitespace: Literal[False] | None = None
+    disable_additional_properties: Literal[False] | None = None
+    whitespace_pattern: None = None
+    structural_tag: None = None
+
+    def constraints(self) -> Iterator[Constraint]:
+        if self.json_ is not None:
+            yield json_schema(self.json_, "structured_outputs.json")
+        if self.json_object:
+            yield json_object("structured_outputs.json_object")
+        if self.regex is not None:
+            yield Constraint("regex", self.regex, "structured_outputs.regex")
+        if self.choice is not None:
+            pattern = "|".join(text.translate(_REGEX_ESCAPES) for text in self.choice)
+            yield Constraint("regex", pattern, "structured_outputs.choice")
+        if (grammar := self.grammar) is not None:
+            is_gbnf = "::=" in grammar
+            yield Constraint("ebnf" if is_gbnf else "lark", grammar, "structured_outputs.grammar")
+
+
 class OpenAIRequest(SamplingFields, SchedulingFields):
     """An omitted sampling key takes its value from generation_config.json, if that has one."""
 
@@ -92,13 +126,14 @@ class OpenAIRequest(SamplingFields, SchedulingFields):
     min_tokens: Count = 0
     rid: Rid | None = Field(default=None, description="The reply's id, for /abort_request.")
     response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
     return_token_ids: bool = Field(default=False, description="Add the prompt and output ids.")
     truncate_prompt_tokens: KeepLastTokens = None
 
     # Unknown keys are ignored. These are refused, because they would change the answer.
     unsupported: ClassVar[Unsupported] = {
         **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
-        **dict.fromkeys(("structured_outputs", "structural_tag", "grammar"), ("", {})),
+        **dict.fromkeys(("structural_tag", "grammar"), ("", {})),
         **dict.fromkeys(("allowed_token_ids", "prompt_logprobs", "prompt_embeds"), ()),
         **dict.fromkeys(("bad_words", "stop_regex", "logits_processors"), ([],)),
         **dict.fromkeys(("custom_logit_processor", "session_params"), ("", {})),
@@ -127,6 +162,7 @@ class OpenAIRequest(SamplingFields, SchedulingFields):
         return self.to_params(
             output_format,
             self.response_format.constraint() if self.response_format else None,
+            *(self.structured_outputs.constraints() if self.structured_outputs else ()),
             max_new_tokens=max_tokens,
             min_new_tokens=self.min_tokens,
             seed=self.seed,
