@@ -1,10 +1,11 @@
-"""An application in each framework, set up by default: `apps.py NAME` prints what each run did.
+"""An application in each framework, set up by default: `apps.py TASK NAME` prints what it did.
 
 It runs in the frameworks' own environment, and finds the server by the SDKs' usual variables.
 """
 
 import asyncio
 import json
+import runpy
 import sys
 from functools import partial
 
@@ -71,6 +72,38 @@ APPS = {
 }
 
 
+def ask_litellm(model, text, streamed):
+    import litellm
+
+    litellm.suppress_debug_info = True
+    messages = [{"role": "user", "content": text}]
+    try:
+        list(litellm.completion(model, messages, max_tokens=8, stream=streamed))
+    except litellm.ContextWindowExceededError:
+        print("overflow")
+
+
+def ask_langchain(model, text, streamed, **options):
+    from langchain.chat_models import init_chat_model
+    from langchain_core.exceptions import ContextOverflowError
+
+    chat = init_chat_model(model, max_tokens=16, **options)
+    try:
+        list(chat.stream(text)) if streamed else chat.invoke(text)
+    except ContextOverflowError:
+        print("overflow")
+
+
+OVERFLOWS = {
+    "litellm": partial(ask_litellm, "openai/any"),
+    "litellm-responses": partial(ask_litellm, "openai/responses/any"),
+    "litellm-anthropic": partial(ask_litellm, "anthropic/any"),
+    "langchain": partial(ask_langchain, "openai:any"),
+    "langchain-responses": partial(ask_langchain, "openai:any", use_responses_api=True),
+    "langchain-anthropic": partial(ask_langchain, "anthropic:any"),
+}
+
+
 def stay_on_loopback(event, args):
     """Fails before the name of a tracing service is even looked up."""
     if event in ("socket.getaddrinfo", "socket.connect"):
@@ -80,7 +113,13 @@ def stay_on_loopback(event, args):
             raise PermissionError(host)
 
 
-async def main(name):
+def overflow(name):
+    for length in (2_000, 200_000):  # The server does not count the tokens of the longer one.
+        for streamed in (False, True):
+            OVERFLOWS[name]("7" * length, streamed)
+
+
+async def tool_loop(name):
     for streamed in (False, True):
         asked = []
         report = await APPS[name](make_tool(asked), streamed)
@@ -90,4 +129,10 @@ async def main(name):
 
 if __name__ == "__main__":
     sys.addaudithook(stay_on_loopback)
-    asyncio.run(main(sys.argv[1]))
+    match sys.argv[1:]:
+        case ["tool-loop", name]:
+            asyncio.run(tool_loop(name))
+        case ["overflow", name]:
+            overflow(name)
+        case ["script", path]:
+            runpy.run_path(path)
