@@ -13,7 +13,8 @@ from server.frontend.json_values import dump_json, json_depth
 from server.frontend.request import Chat, GenerationRequest, SamplingParams
 from server.http.bodies.replies import Formatter, PendingReply
 from server.http.context import ServerContext
-from server.http.protocols.chat import TemplateVariables, without_billing_line
+from server.http.protocols.chat import TemplateVariables
+from server.http.protocols.chat_messages import without_billing_line
 from server.http.protocols.hosted_tools import HOSTED, hosted_family
 from server.http.protocols.openai import OpenAIRequest
 

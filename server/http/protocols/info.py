@@ -12,7 +12,8 @@ from server.http.bodies.encoding import lazy
 from server.http.bodies.schemas import Body, Items, ModelName, TokenIds, example
 from server.http.context import ServerContext
 from server.http.errors import ApiError
-from server.http.protocols.chat import ChatFields, ChatMessage
+from server.http.protocols.chat import ChatFields
+from server.http.protocols.chat_messages import ChatMessage
 
 
 class TokenizeRequest(ChatFields):

@@ -1,6 +1,6 @@
 """Anthropic's Messages API: `POST /v1/messages` and `POST /v1/messages/count_tokens`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
@@ -28,129 +28,12 @@ from server.http.protocols.conversation import (
     tag,
 )
 from server.http.protocols.hosted_tools import HOSTED, log_left_out
+from server.http.protocols.message_content import Cacheable, MessageParam, TextBlockParam, texts_of
 
 _SERVER_TOOLS = ("web_search", "web_fetch", "code_execution", "tool_search_tool", "advisor")
 
 
-class _Cacheable(LenientBody):
-    cache_control: dict[str, Any] | None = None
-
-
-class TextBlockParam(_Cacheable):
-    type: Literal["text"]
-    text: str
-
-    def add_to(self, conversation: Conversation, role: str) -> None:
-        conversation.add_text(role, [self.text])
-
-
-class PlainTextSource(LenientBody):
-    type: Literal["text"]
-    data: str
-
-
-class ContentSource(LenientBody):
-    type: Literal["content"]
-    content: str | Items[TextBlockParam]
-
-
-class DocumentBlockParam(_Cacheable):
-    type: Literal["document"]
-    source: Annotated[
-        Annotated[PlainTextSource, tag("text")] | Annotated[ContentSource, tag("content")],
-        by_type("text and content sources"),
-    ]
-    title: str = ""
-    context: str = ""
-
-    @property
-    def text(self) -> str:
-        """Write the document between tags, so that the model can tell it from the question."""
-        source = self.source
-        body = [source.data] if isinstance(source, PlainTextSource) else _texts(source.content)
-        labels = {"title": self.title, "context": self.context}
-        header = [f"<{name}>{text}</{name}>" for name, text in labels.items() if text]
-        return "\n".join(["<document>", *header, *body, "</document>"])
-
-    def add_to(self, conversation: Conversation, role: str) -> None:
-        conversation.add_text(role, [self.text])
-
-
-def _texts(content: str | Sequence[TextBlockParam | DocumentBlockParam]) -> list[str]:
-    return [content] if isinstance(content, str) else [block.text for block in content]
-
-
-_ResultBlock = Annotated[
-    Annotated[TextBlockParam, tag("text")] | Annotated[DocumentBlockParam, tag("document")],
-    by_type("text and document blocks"),
-]
-
-
-class ThinkingBlockParam(_Cacheable):
-    type: Literal["thinking", "redacted_thinking"]
-    thinking: str = ""
-
-    def add_to(self, conversation: Conversation, role: str) -> None:
-        conversation.add_reasoning([self.thinking])
-
-
-class ToolUseBlockParam(_Cacheable):
-    type: Literal["tool_use"]
-    id: str
-    name: str
-    input: dict[str, Any]
-
-    def add_to(self, conversation: Conversation, role: str) -> None:
-        conversation.add_call(self.id, self.name, self.input)
-
-
-class ToolReferenceBlockParam(_Cacheable):
-    """A tool that the client's search has found."""
-
-    type: Literal["tool_reference"]
-    tool_name: str
-
-
-_ResultBlock = Annotated[
-    Annotated[TextBlockParam, tag("text")]
-    | Annotated[ToolReferenceBlockParam, tag("tool_reference")],
-    by_type("text and tool_reference blocks"),
-]
-
-
-class ToolResultBlockParam(_Cacheable):
-    type: Literal["tool_result"]
-    tool_use_id: str
-    content: str | Items[_ResultBlock] = ""
-    is_error: bool = False
-
-    def add_to(self, conversation: Conversation, role: str) -> None:
-        texts = ["Error:"] * self.is_error  # Chat templates have no field for `is_error`.
-        for block in [self.content] if isinstance(self.content, str) else self.content:
-            if isinstance(block, ToolReferenceBlockParam):
-                texts.append(conversation.describe_tool(block.tool_name))
-            else:
-                texts.append(block if isinstance(block, str) else block.text)
-        conversation.add_result(self.tool_use_id, texts)
-
-
-_Block = Annotated[
-    Annotated[TextBlockParam, tag("text")]
-    | Annotated[DocumentBlockParam, tag("document")]
-    | Annotated[ThinkingBlockParam, tag("thinking")]
-    | Annotated[ThinkingBlockParam, tag("redacted_thinking")]
-    | Annotated[ToolUseBlockParam, tag("tool_use")]
-    | Annotated[ToolResultBlockParam, tag("tool_result")],
-    by_type("text, document, thinking, tool_use and tool_result blocks"),
-]
-
-
-class MessageParam(LenientBody):
-    role: Literal["user", "assistant", "system"]
-    content: str | Items[_Block]
-
-
-class ToolParam(_Cacheable):
+class ToolParam(Cacheable):
     type: Literal["custom"] = "custom"
     name: str = Field(min_length=1)
     description: str | None = None
@@ -165,7 +48,7 @@ class ToolParam(_Cacheable):
         )
 
 
-class ServerToolParam(_Cacheable):
+class ServerToolParam(Cacheable):
     type: str = Field(pattern=f"^({'|'.join(_SERVER_TOOLS)})(_|$)")
 
 
@@ -231,7 +114,7 @@ class MessagesRequest(ConversationRequest):
         }
         conversation = Conversation(self.prompt_param, deferred)
         if self.system:
-            conversation.add_text("system", _texts(self.system))
+            conversation.add_text("system", texts_of(self.system))
         for message in self.messages:
             if isinstance(message.content, str):
                 conversation.add_text(message.role, [message.content])
