@@ -50,6 +50,7 @@ CALL = "[assistant |c1| city=Paris]"
         (ALTERNATING, "su", "[user |s0|\n\n|u1|]"),
         (ALTERNATING, "uuaa", "[user |u0|\n\n|u1|][assistant |a2|\n\n|a3|]"),
         (ALTERNATING, "aus", "[user ][assistant |a0|][user |u1|\n\n|s2|]"),
+        (ALTERNATING, "uac", "[user |u0|][assistant |a1|][user ][assistant |c2| city=Paris]"),
         (ALTERNATING, "uctu", f"[user |u0|]{CALL}[tool |t2|][assistant ][user |u3|]"),
     ],
 )

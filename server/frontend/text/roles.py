@@ -67,7 +67,7 @@ def _is_query(message: _Message) -> bool:
 
 
 def _join(messages: Sequence[_Message]) -> _Message:
-    """Merge messages into one, which has the role and the calls of the last."""
+    """Merge messages into one, which has the role of the last."""
     joined = dict(messages[-1])
     for key in ("content", "reasoning_content"):
         if texts := [message[key] for message in messages if message.get(key)]:
@@ -117,25 +117,23 @@ def _needs_first_user_turn(
 
 
 def _make_alternating(turns: Sequence[_Message]) -> list[_Message]:
-    """Join consecutive turns of one role, and end the assistant's turn after its calls."""
-    joined: list[_Message] = []
-    for run in _mergeable_runs(turns):
-        follows_call = joined and (joined[-1]["role"] == "tool" or joined[-1].get("tool_calls"))
-        if follows_call and run[0]["role"] == "user":
-            joined.append(_EMPTY_ASSISTANT)
-        joined.append(_join(run))
-    return joined
-
-
-def _mergeable_runs(turns: Sequence[_Message]) -> list[list[_Message]]:
-    """Group consecutive turns of one role. A call or a result ends its group."""
+    """Join consecutive texts of one role, and add the turns that are missing around calls."""
     runs = [[turn] for turn in turns[:1]]
     for previous, turn in pairwise(turns):
-        if turn["role"] == previous["role"] != "tool" and not previous.get("tool_calls"):
-            runs[-1].append(turn)
-        else:
-            runs.append([turn])
-    return runs
+        match _kind(previous), _kind(turn):
+            case ("user", "user") | ("assistant", "assistant"):
+                runs[-1].append(turn)
+            case "call" | "tool", "user":
+                runs += [[_EMPTY_ASSISTANT], [turn]]
+            case "assistant", "call":  # Not joined: a template may drop the text beside a call.
+                runs += [[_EMPTY_USER], [turn]]
+            case _:
+                runs.append([turn])
+    return [_join(run) for run in runs]
+
+
+def _kind(message: _Message) -> str:
+    return "call" if message.get("tool_calls") else str(message["role"])
 
 
 @lru_cache(maxsize=256)
