@@ -11,6 +11,8 @@ from server.core.config import Pooling
 
 Logprob = tuple[float, int]  # (log-probability, token id)
 
+THINK, END_THINK = "<think>", "</think>"
+
 _PIECE_BYTES = 256 << 10  # of prompt logprobs in one output; the front stalls while it decodes one
 
 
@@ -38,6 +40,20 @@ class Grammar(Struct, frozen=True, weakref=True):
     handle: int
 
 
+class ThinkingBudget(Struct, frozen=True, kw_only=True):
+    """A limit on a reply's reasoning, and what the engine needs to enforce it with no tokenizer."""
+
+    max_tokens: int
+    is_open: bool  # The prompt has opened the reasoning. If false, the reply may open it.
+    end_token_ids: tuple[int, ...]  # these spell `END_THINK`
+    tag_pieces: dict[int, str]  # the text of each token that is whitespace or can be part of a tag
+    vocab_size: int
+
+    def spell(self, tokens: list[int]) -> str:
+        """Return the text of `tokens`, with a dot for each token that cannot be part of a tag."""
+        return "".join([self.tag_pieces.get(token, ".") for token in tokens])
+
+
 class Submit(Struct, frozen=True, kw_only=True, tag=True):
     """One sequence to generate. The prompt is not empty, and fits the context."""
 
@@ -48,6 +64,7 @@ class Submit(Struct, frozen=True, kw_only=True, tag=True):
     prompt_logprobs_from: int | None = None  # first prompt position to score, at least 1
     token_ids_logprob: tuple[int, ...] = ()  # with `logprobs`: reported after the top tokens
     grammar: Grammar | None = None
+    thinking_budget: ThinkingBudget | None = None
     cache_salt: str = ""  # only sequences with the same salt share pages
     priority: int = 0
     pooling: Pooling | None = None  # for a model that generates no tokens

@@ -53,7 +53,7 @@ class EngineCore:
         if (batch := self.scheduler.schedule()) is None:
             return self.finish()
         if constrained := self.scheduler.constrained_sequences():
-            return self._step_with_grammars(batch, constrained)
+            return self._step_with_masks(batch, constrained)
         forward_outputs = self._launch(batch)
         self._in_flight.append(self._executor.sample(forward_outputs, {}))
         if self._run_ahead and len(self._in_flight) == 1:
@@ -64,9 +64,7 @@ class EngineCore:
         """Wait for the oldest step in flight, if there is one, and return its outputs."""
         return self.scheduler.finish(self._wait()) if self._in_flight else None
 
-    def _step_with_grammars(
-        self, batch: SchedulerOutput, constrained: list[Sequence]
-    ) -> list[Output]:
+    def _step_with_masks(self, batch: SchedulerOutput, constrained: list[Sequence]) -> list[Output]:
         """Run a step in which the masks are computed while the model runs.
 
         A mask depends on the last token, but only the sampler needs it. So the model is still
@@ -84,7 +82,8 @@ class EngineCore:
             self.scheduler.remove(failure.id)
         masks = {}
         for sequence in constrained:
-            if sequence_masks := masks_by_id.get(sequence.request.id):
+            grammar_masks = masks_by_id.get(sequence.request.id, [])
+            if sequence_masks := sequence.apply_thinking_budget(grammar_masks):
                 masks[sequence.request_index] = sequence_masks
                 del sequence.draft[len(sequence_masks) - 1 :]  # the grammar rejects the rest
         self._in_flight.append(self._executor.sample(forward_outputs, masks))
@@ -92,8 +91,9 @@ class EngineCore:
         return outputs if self._run_ahead else outputs + (self.finish() or [])
 
     def _request_masks(self, constrained: list[Sequence]) -> None:
-        running = list(filter(self.scheduler.is_running, constrained))
-        self._mask_client.request(running, self.scheduler.take_finished_constrained())
+        running = filter(self.scheduler.is_running, constrained)
+        with_grammars = [sequence for sequence in running if sequence.request.grammar]
+        self._mask_client.request(with_grammars, self.scheduler.take_finished_constrained())
 
     def _launch(self, batch: SchedulerOutput) -> ForwardOutputs:
         return self._executor.launch(batch)

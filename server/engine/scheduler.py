@@ -106,18 +106,21 @@ class Scheduler:
         return self._running.values()
 
     def constrained_sequences(self) -> list[Sequence]:
-        """Return the sequences that sample under a grammar in the latest batch."""
+        """Return the sequences that may sample under a mask in the latest batch."""
         return [
             sequence
             for sequence, row in self._in_flight[-1]
-            if sequence.request.grammar and row.samples and not row.is_draft
+            if sequence.may_need_masks
+            and row.samples
+            and not row.is_draft
+            and sequence.needs_mask()
         ]
 
     def reserve_draft_pages(self, sequence: Sequence, count: int) -> int:
         """Find spare pages for `count` draft tokens, and return how many tokens fit."""
         if not self.is_running(sequence):
             return 0
-        known, count = len(sequence.tokens), min(count, sequence.tokens_left - 1)
+        known, count = len(sequence.tokens), min(count, sequence.max_draft_tokens)
         missing = -(-(known + count) // PAGE_SIZE) - len(sequence.pages)
         if 0 < missing <= self.pool.available - len(self._running):  # leave one for each sequence
             sequence.pages += self.pool.acquire([], missing) or ()

@@ -13,6 +13,7 @@ from server.core.protocol import Output, PackedLogprobs, Submit
 from server.core.sampler import LogprobsRequest, NewRequest, has_penalty
 from server.engine.batch import IN_FLIGHT, Row, RowResult
 from server.engine.pages import page_hash, root_hash
+from server.engine.thinking import closing_mask, is_reasoning_over
 
 _ORDER = attrgetter("order")
 
@@ -36,6 +37,8 @@ class Sequence:
         self.cached_tokens: int | None = None  # set when it is first admitted
         self.num_starts = 0  # one more after each preemption
         self.draft: list[int] = []  # guesses at the next tokens, for the next step to verify
+        self.may_need_masks = bool(request.grammar or request.thinking_budget)
+        self._budget = request.thinking_budget  # None once the reasoning is known to be over
         self._draft_start = 0  # the draft's position; a grammar may cut its end during the step
         self._admitted_at = 0.0
         self._pages_sent = 0
@@ -66,9 +69,34 @@ class Sequence:
         return self._max_length - len(self.tokens)
 
     @property
+    def max_draft_tokens(self) -> int:
+        """The longest draft whose rows all sample within the length limit and thinking budget."""
+        end = self._max_length
+        if self._budget:
+            end = min(end, self._prompt_length + self._budget.max_tokens)
+        return max(0, end - len(self.tokens) - 1)
+
+    @property
     def is_decoding(self) -> bool:
         """True once it has generated a token, and at most its last token is unscheduled."""
         return len(self.tokens) > self._prompt_length and self.length - self.num_scheduled <= 1
+
+    def needs_mask(self) -> bool:
+        """Return True if a grammar or a spent budget may limit the token that is scheduled last."""
+        generated, budget = self.num_scheduled - self._prompt_length, self._budget
+        return bool(self.request.grammar or (budget and generated >= budget.max_tokens))
+
+    def apply_thinking_budget(self, masks: list[bytes]) -> list[bytes]:
+        """Replace the grammar's masks, if any, to end the reasoning. No token may be in flight."""
+        budget = self._budget
+        if budget is None or len(self.tokens) - self._prompt_length < budget.max_tokens:
+            return masks
+        reply = self.tokens[self._prompt_length :]
+        if is_reasoning_over(budget, reply):
+            self._budget, self.may_need_masks = None, self.request.grammar is not None
+            return masks
+        mask = closing_mask(budget, reply, masks[0] if masks else None)
+        return masks if mask is None else [mask]
 
     def page_tokens(self, page: int) -> list[int]:
         return self.tokens[page * PAGE_SIZE : (page + 1) * PAGE_SIZE]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct, structs
 
-from server.core.protocol import Grammar, Sampling
+from server.core.protocol import END_THINK, Grammar, Sampling, ThinkingBudget
 from server.frontend import limits
 from server.frontend.errors import InvalidRequestError, overflow_message
 from server.frontend.grammar.constraint import Constraint
@@ -39,6 +39,7 @@ class TokenizedRequest(Struct):
     echo: str
     reply_format: "ReplyFormat | None"  # None if the reply is plain text
     sampling: Sampling
+    thinking_budget: ThinkingBudget | None = None
     grammar: Grammar | None = None
 
 
@@ -62,11 +63,14 @@ async def tokenize_requests(
             # Resolve shared parameters only once, because logit_bias can be large.
             is_shared = batch and batch[-1].request.params is request.params
             sampling = batch[-1].sampling if is_shared else _sampling(request, model)
+            request, budget = await _thinking_budget(request, prompt, reply_format, tokenizer)
         prompt_tokens += request.params.n * len(prompt)
         what = "prompt tokens, with each prompt counted n times"
         limits.check(prompt_tokens, limits.PROMPT_TOKENS, what, request.prompt_param)
         token_ids = array("i", prompt)
-        batch.append(TokenizedRequest(model, request, token_ids, echo, reply_format, sampling))
+        batch.append(
+            TokenizedRequest(model, request, token_ids, echo, reply_format, sampling, budget)
+        )
         await slicer.yield_if_due()
     _set_output_lengths(batch, model.context_length)
     await _compile_grammars(batch, model)
@@ -83,7 +87,7 @@ async def _compile_grammars(batch: Sequence[TokenizedRequest], model: ServedMode
     if not (distinct := list(sequences)):
         return
     param, tokenizer, vocab_size = distinct[0].param, model.tokenizer, model.vocab_size
-    size = sum(len(constraint.source) for constraint in distinct)
+    size = sum(constraint.num_chars for constraint in distinct)
     limits.check(size, GRAMMAR_CHARS, "characters of grammars", param, "Shorten them")
     has_end = any(0 <= end < vocab_size for end in tokenizer.end_token_ids)
     if not (tokenizer.has_vocabulary and has_end):
@@ -159,6 +163,34 @@ def _drop_turns(chat: Chat, start: int) -> Chat:
         if index >= start or index == task or message["role"] == "system"
     ]
     return structs.replace(chat, messages=kept)
+
+
+async def _thinking_budget(
+    request: GenerationRequest,
+    prompt: list[int],
+    reply_format: "ReplyFormat | None",
+    tokenizer: AsyncTokenizer,
+) -> tuple[GenerationRequest, ThinkingBudget | None]:
+    """Prepare the budget. Return the request too, as a plain prompt's grammar must wait for it."""
+    params = request.params
+    if params.max_thinking_tokens is None:
+        return request, None
+    max_length = min(tokenizer.context_length, params.max_new_tokens or tokenizer.context_length)
+    max_tokens = min(params.max_thinking_tokens, max_length)
+    if reply_format is not None:
+        if reply_format.reasoning == "none" or max_tokens == max_length:
+            return request, None
+        is_open = reply_format.reasoning == "begun"
+        return request, await tokenizer.thinking_budget(max_tokens, prompt, is_open)
+    if isinstance(request.prompt, Chat):  # Its template has no reasoning.
+        return request, None
+    budget = await tokenizer.thinking_budget(max_tokens, prompt, None)
+    if params.constraint is None:
+        return request, budget
+    if budget is None or not budget.is_open:
+        return request, None
+    constraint = structs.replace(params.constraint, reasoning_end=END_THINK)
+    return structs.replace(request, params=structs.replace(params, constraint=constraint)), budget
 
 
 def _check_prompt(request: GenerationRequest, prompt: list[int], model: ServedModel) -> None:

@@ -1,8 +1,14 @@
 """Small JSON helpers that the parsers, the grammars and the protocols share."""
 
 import json
+from collections.abc import Iterator
+from typing import Any
 
 import msgspec
+
+COMBINATORS = ("anyOf", "oneOf", "allOf")
+_SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
+_INNER_SCHEMAS = (*COMBINATORS, "items", "prefixItems", "additionalItems", "additionalProperties")
 
 
 def dump_json(value: object) -> str:
@@ -25,3 +31,17 @@ def json_depth(value: object) -> int:
         groups = (node.values() if isinstance(node, dict) else node for node in containers)
         level, depth = [child for group in groups for child in group], depth + 1
     return depth
+
+
+def subschemas(schema: object) -> Iterator[dict[str, Any]]:
+    """Yield a JSON schema, and each schema inside it that a grammar can enforce."""
+    if isinstance(schema, list):
+        for item in schema:
+            yield from subschemas(item)
+    elif isinstance(schema, dict):
+        yield schema
+        for key, value in schema.items():
+            if key in _SCHEMAS_BY_NAME and isinstance(value, dict):
+                yield from subschemas([*value.values()])
+            elif key in _INNER_SCHEMAS:
+                yield from subschemas(value)

@@ -15,6 +15,7 @@ class SamplingParams(Struct, frozen=True, kw_only=True):
     n: int = 1
     max_new_tokens: int | None = None  # None generates to the end of the context
     min_new_tokens: int = 0
+    max_thinking_tokens: int | None = None
     seed: int | None = None
     # For these seven, None selects the checkpoint's default.
     temperature: float | None = None

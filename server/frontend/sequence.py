@@ -89,6 +89,7 @@ class SequenceState:
             prompt_logprobs_from=scored_from if scored_from < len(self.prompt) else None,
             token_ids_logprob=request.token_ids_logprob,
             grammar=self._tokenized.grammar,
+            thinking_budget=self._tokenized.thinking_budget,
             cache_salt=request.cache_salt,
             priority=request.priority,
             pooling=request.pooling,

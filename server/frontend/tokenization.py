@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from server.frontend import limits
+from server.core.protocol import ThinkingBudget
+from server.frontend import limits, thinking
 from server.frontend.errors import InvalidRequestError, TextError, overflow_message
 from server.frontend.grammar.constraint import Constraint
 from server.frontend.lifecycle import ServedModel
@@ -126,6 +127,17 @@ class AsyncTokenizer:
             return None
         size = INLINE_SIZE + (len(rendered.text) if chat.offered_tools else 1)
         return await self._threads.run(size, self._plan_reply, chat, rendered, constraint)
+
+    async def thinking_budget(
+        self, max_tokens: int, prompt: list[int], is_open: bool | None
+    ) -> ThinkingBudget | None:
+        """Prepare a budget. `is_open` is None if only the prompt can show that reasoning began."""
+        self._require_vocabulary()
+        run, common = self._threads.run, (self._tokenizer, self._vocab_size, max_tokens)
+        if is_open is None:
+            size = INLINE_SIZE + len(prompt)
+            return await run(size, thinking.make_budget_for_text, *common, prompt)
+        return await run(INLINE_SIZE + 1, thinking.make_budget, *common, is_open)
 
     async def decode(self, token_ids: list[int], *, skip_special_tokens: bool) -> str:
         return await self._threads.run(len(token_ids), self._decode, token_ids, skip_special_tokens)

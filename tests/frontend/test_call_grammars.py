@@ -1,6 +1,7 @@
 """Whatever a grammar for calls lets a model write, the parser reads as calls that fit."""
 
 import random
+import re
 
 import jsonschema
 import numpy as np
@@ -172,10 +173,127 @@ def test_a_grammar_begins_once_the_reasoning_ends(vocabulary):
     )  # strict, with no parser
 
 
-def test_only_a_strict_tool_is_refused_for_a_keyword_that_no_grammar_has(vocabulary):
-    parameters = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
-    function = {"name": "f", "parameters": parameters}
-    plan = Plan(vocabulary, "", tools=[{"function": function}], tool_choice="required")
-    assert plan.allows(plan.write("f", {"a": [1]}))
-    with pytest.raises(AssertionError, match="uniqueItems"):
-        Plan(vocabulary, "", tools=[{"function": function | {"strict": True}}])
+@pytest.mark.parametrize("sign", ["<tool_call>", "<function="])
+def test_a_strict_tool_may_be_called_before_the_reasoning_ends(vocabulary, sign):
+    plan = Plan(vocabulary, f"<think>{sign}", prompt="<think>\n")
+    for head in ("Hm.\n", "Hm.\n</think>\n\n", "</think>So\n"):
+        assert plan.allows(head + plan.write("weather", GOOD))
+        assert not plan.allows(head + plan.write("weather", BAD))
+    assert plan.allows("Hm.</think>Hi")
+
+
+def test_a_strict_xml_value_may_be_empty_or_hold_a_closing_tag(vocabulary):
+    plan = Plan(vocabulary, "<function=")
+    assert plan.allows(plan.write("weather", GOOD | {"city": "a<parameter=a>b</parameter>\nc"}))
+    assert plan.allows(plan.write("weather", GOOD).replace("Paris\n", ""))
+    assert not plan.allows(plan.write("weather", GOOD | {"city": "a</parameter></function>"}))
+
+
+@each_syntax
+def test_a_forced_call_takes_its_types_from_the_branches(vocabulary, sign):
+    branches = [
+        {"properties": {key: {"type": kind}}, "required": [key], "additionalProperties": False}
+        for key, kind in [("id", "string"), ("page", "integer")]
+    ]
+    tools = [{"function": {"name": "f", "parameters": {"oneOf": branches}}}]
+    plan = Plan(vocabulary, sign, tools=tools, tool_choice="required")
+    assert plan.allows(plan.write("f", {"id": "7"})) and plan.allows(plan.write("f", {"page": 7}))
+    assert not plan.allows(plan.write("f", {"page": "x"}))
+
+
+@pytest.mark.parametrize("sign", SIGNS[:3])
+@pytest.mark.parametrize(
+    ("schema", "value", "named"),
+    [
+        ({"type": "array", "uniqueItems": True}, [1], "uniqueItems"),
+        ({"type": "array", "items": {"type": "string", "pattern": "^(?!x)"}}, ["a"], "look-around"),
+        ({"type": "array", "items": {"type": "string", "format": "path"}}, ["a"], "path"),
+        ({"type": "array", "items": {"$ref": "other.json"}}, [1], "other.json"),
+        ({"type": "object", "propertyNames": {"maxLength": 2}}, {"a": 1}, "propertyNames"),
+        ({"type": "object", "not": {"required": ["b"]}}, {"a": 1}, "not"),
+        (
+            {"type": "object", "properties": {"a": {}}, "minProperties": 1, "maxProperties": 3},
+            {"a": 1},
+            "Properties",
+        ),
+        (
+            {"type": "object", "patternProperties": {"(?=a)": {}}, "additionalProperties": False},
+            {"a": 1},
+            "look-around",
+        ),
+    ],
+)
+@pytest.mark.parametrize("vocabulary", [None], indirect=True)
+def test_only_a_strict_tool_is_refused_for_what_no_grammar_has(
+    vocabulary, sign, schema, value, named
+):
+    function = {"name": "f", "parameters": {"properties": {"pattern": schema}}}
+    plan = Plan(vocabulary, sign, tools=[{"function": function}], tool_choice="required")
+    assert plan.allows(plan.write("f", {"pattern": value}))
+    assert not plan.allows(plan.write("f", {"pattern": 1}))
+    with pytest.raises(AssertionError, match=named):
+        Plan(vocabulary, sign, tools=[{"function": function | {"strict": True}}])
+
+
+EDITS = r"""
+start: "BEGIN" LF edit+ "END" LF?  // with a comment
+?edit: ("+" | "-") /(.*)/ LF -> line
+    | "@" "a".."z" INT LF
+%import common (LF, INT)
+"""
+NESTED = r"""
+start: "(" start* ")" | ESCAPED_STRING
+%import common.ESCAPED_STRING
+%import common.WS
+%ignore WS
+"""
+
+
+def custom_plan(vocabulary, sign, kind, source, **chat):
+    parameters = {"type": "object", "properties": {"input": {"type": "string"}}}
+    tools = [{"function": {"name": "edit", "parameters": parameters}}, TOOLS[0]]
+    grammars = {"edit": Constraint(kind, source, "tools")}
+    return Plan(vocabulary, sign, tools=tools, tool_grammars=grammars, **chat)
+
+
+@each_syntax
+@pytest.mark.parametrize(
+    ("kind", "source", "good", "bad"),
+    [
+        (
+            "lark",
+            EDITS,
+            ['BEGIN\n+a "é" \\n\t</a>\n@b12\nEND', "BEGIN\n-\nEND\n"],
+            ["BEGIN\na\nEND"],
+        ),
+        ("lark", "start: CODE\nCODE: /[\\s\\S]+/", ['say("a")\n\x01\n'], []),
+        ("lark", NESTED, ['("a\\""\n\t())'], ["(()", "(a)"]),
+        ("regex", r'^\d+"(?s:.)[^a].$', ['1"\n\\"'], ['1"\n\\\n', '1"\na"']),
+    ],
+)
+@pytest.mark.parametrize("vocabulary", ["add_special_tokens"], indirect=True)
+def test_a_custom_tools_input_follows_its_grammar(vocabulary, sign, kind, source, good, bad):
+    plan = custom_plan(vocabulary, sign, kind, source)
+    for text in good:
+        assert plan.allows(output := plan.write("edit", {"input": text})), text
+        assert calls_of(parse(plan.reply, output)) == [("edit", {"input": text})]
+    assert not any(plan.allows(plan.write("edit", {"input": text})) for text in bad)
+    assert plan.allows("Hello") and plan.allows(plan.write("weather", GOOD))
+
+
+@each_syntax
+def test_a_forced_custom_tool_gets_only_inputs_that_match(vocabulary, sign):
+    pattern, rng = r"[\t-#\\]{1,4}x?\s", random.Random(0)
+    plan = custom_plan(vocabulary, sign, "regex", pattern, tool_choice=NamedTool("edit"))
+    for _ in range(5):
+        ((_, arguments),) = calls_of(parse(plan.reply, [plan.sample(rng)]))
+        assert re.fullmatch(pattern, arguments["input"])
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [("start: %json {}", "%json"), ('a: "a"', "named start"), ("start: b", "named b")],
+)
+def test_a_bad_grammar_in_a_custom_tool_is_refused(vocabulary, source, message):
+    with pytest.raises(ValueError, match=message):
+        custom_plan(vocabulary, "", "lark", source)

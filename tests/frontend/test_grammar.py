@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from server.frontend.grammar import limits, trial
 from server.frontend.grammar.compiler import Compiler, GrammarError, TrialStalledError
-from server.frontend.grammar.constraint import Constraint, json_object, json_schema, lark_json
+from server.frontend.grammar.constraint import Constraint, json_object, json_schema
 from server.frontend.grammar.matcher import SequenceMatcher
 from server.frontend.grammar.messages import Vocabulary
 from server.frontend.text.tokenizer import load_tokenizer
@@ -33,8 +33,8 @@ def regex(source):
 
 
 def call(marker):
-    lark = f"start: open {lark_json(NUMBER, 'key')}"
-    return Constraint("lark", lark, "key", markers=(("open", marker),))
+    parts = (json_schema(NUMBER, "key"),)
+    return Constraint("lark", "start: open @part0", "key", (("open", marker),), parts)
 
 
 def thinking(constraint, end="</think>", start=None):

@@ -23,17 +23,34 @@ PROPERTIES = {
 FUNCTIONS = {
     "weather": {"properties": PROPERTIES, "$defs": {"Unit": {"enum": ["1", "c"]}}},
     "now": {},
+    "find": {
+        "oneOf": [
+            {"$ref": "#/$defs/ById"},
+            {"allOf": [{"properties": {"page": {"type": "integer"}}}]},
+        ],
+        "anyOf": [{"properties": {"rows": {"type": "array"}, "by": {"type": ["object", "null"]}}}],
+        "required": ["rows"],
+        "$defs": {"ById": {"properties": {"id": {"type": "string"}}}},
+    },
 }
 PARIS, NOW = ("weather", {"city": "Paris"}), ("now", {})
 HARD = {"city": 'a "}]\\\n</tool_call> é🙂', "tags": [{"a": [1, -2.5e3, None]}, "{"], "days": 3}
+TEXTS_WITH_TAGS = [
+    "<a>\n  <parameter>x</parameter>\n</a>",
+    "a\n</parameter>\n</parameter>\nb</parameter>",
+    "a\n</function>\nb\n</tool_call>\n<parameter=other>\n<parameter=city>",
+    "</function> ends it",
+    "a\n</parameter>\n</tool_call>",
+]
+PYTHON_VALUE = [{"it's": 'a "b" \\ True, ]\n\x00\U000e0001', "ok": False}, None, -1.5]
 PARIS_JSON = '{"name": "weather", "arguments": {"city": "Paris"}}'
 PARIS_HERMES = f"<tool_call>\n{PARIS_JSON}\n</tool_call>"
 PARIS_XML = "<function=weather>\n<parameter=city>\nParis\n</parameter>\n</function>"
 
 
-def xml(**values):
+def xml(name="weather", /, **values):
     body = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
-    return f"<tool_call>\n<function=weather>\n{body}</function>\n</tool_call>"
+    return f"<tool_call>\n<function={name}>\n{body}</function>\n</tool_call>"
 
 
 # The parser, the output, and the text and the calls that it holds
@@ -84,6 +101,34 @@ GOOD = [
         xml(city="Paris", days=1).replace("\n</parameter>", ""),
         "",
         [("weather", {"city": "Paris", "days": 1})],
+    ),
+    *(
+        ("qwen3_coder", xml(city=text, days=1), "", [("weather", {"city": text, "days": 1})])
+        for text in TEXTS_WITH_TAGS
+    ),
+    *(
+        ("qwen3_coder", xml(tags=literal), "", [("weather", {"tags": value})])
+        for literal, value in [
+            (repr(PYTHON_VALUE), PYTHON_VALUE),
+            ("[{'a': true, \"b\": (1, 2,),}, 'a\\d\n']", [{"a": True, "b": [1, 2]}, "a\\d\n"]),
+            ("['open]", "['open]"),
+            ("[len('a')]", "[len('a')]"),
+        ]
+    ),
+    ("qwen3_coder", xml(city="Paris").replace("</function>\n", "") * 2, "", [PARIS] * 2),
+    ("qwen3_coder", xml(city="['a']"), "", [("weather", {"city": "['a']"})]),
+    ("qwen3_coder", xml(days="", city="", note=""), "", [("weather", {"city": "", "note": ""})]),
+    ("qwen3_coder", xml("find", rows="", by=""), "", [("find", {"rows": [], "by": None})]),
+    *(
+        ("qwen3_coder", output, "", [("weather", {"city": "", "note": ""})])
+        for end in ("</parameter>\n", "\n</parameter>\n", "\n")
+        for output in [xml(city="", note="").replace("\n\n</parameter>\n", end)]
+    ),
+    (
+        "qwen3_coder",
+        xml("find", id="7", page="7", by="{'a': None}"),
+        "",
+        [("find", {"id": "7", "page": 7, "by": {"a": None}})],
     ),
     *(
         (name, choose_syntax(name, source).write("weather", HARD), "", [("weather", HARD)])
@@ -204,6 +249,39 @@ def test_reasoning_is_the_same_at_every_cut(state, output, reasoning, text):
         assert (text_of(events, ReasoningDelta), text_of(events)) == (reasoning, text)
         assert not calls_of(events)
         assert parse(reply_format("hermes", reasoning=state), pieces) == [TextDelta(output)]
+
+
+@pytest.mark.parametrize(
+    ("name", "call"), [("hermes", PARIS_HERMES), ("qwen3_coder", xml(city="Paris"))]
+)
+@pytest.mark.parametrize(
+    ("thought", "rest", "calls"),
+    [
+        ("Look.", "\n\nCALL\nCALL\n", 2),
+        ("Use <tool_call>, as in CALL or so.", "\nCALL", 1),
+        ("Try CALL", "</think>CALL", 1),
+        ("Try CALL or not", "", 0),
+        ("Try CALL<tool_call>", "", 0),
+    ],
+)
+def test_calls_in_open_reasoning_count_only_at_the_end_of_the_reply(
+    name, call, thought, rest, calls
+):
+    thought, rest = thought.replace("CALL", call), rest.replace("CALL", call)
+    reply = reply_format(name, reasoning="begun", reports_reasoning=True)
+    for pieces in every_cut(thought + rest):
+        events = parse(reply, pieces, streaming=True)
+        assert (text_of(events, ReasoningDelta), text_of(events)) == (thought, "")
+        assert calls_of(events) == [PARIS] * calls
+    unsplit = parse(reply_format(name, reasoning="begun"), thought + rest)
+    assert calls_of(unsplit) == [PARIS] * calls
+
+
+@pytest.mark.parametrize(("state", "head"), [("begun", "Hm.</think>\n"), ("none", "")])
+def test_a_closing_tag_that_begins_the_answer_is_dropped(state, head):
+    reply = ReplyFormat(reasoning=state, reports_reasoning=True)
+    for pieces in every_cut(f"{head}</think>\n\nHi"):
+        assert text_of(parse(reply, pieces)) == "Hi"
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,7 @@ def test_only_the_allowed_tools_are_shown(server):
 def test_a_schema_in_an_unusual_place_is_never_dropped(server):
     schema = {"type": "array"}
     beside = ResponseFormat.model_validate({"type": "json_object", "schema": schema})
-    assert beside.constraint() == json_schema(schema, "response_format")
+    assert beside.constraint() == json_schema(schema, "response_format", strict=False)
     response = chat(server, response_format={"type": "json_schema", "json_schema": schema})
     assert error_of(response, 400)["param"] == "response_format.json_schema.schema"
 

@@ -11,7 +11,7 @@ from tests.support.scripted import EOS, error_of
     [
         {"temperature": None, "log_metrics": False, "modalities": [], "bootstrap_host": None},
         {"parameters": {"a": 1}, "tools": [{}], "response_format": {"type": "text"}},
-        {"max_thinking_tokens": 9, "require_reasoning": True, "return_prompt_token_ids": True},
+        {"require_reasoning": True, "return_prompt_token_ids": True},
         dict.fromkeys(["model", "priority", "extra_key", "token_ids_logprob", "lora_path"]),
         {"lora_path": [None]},
     ],

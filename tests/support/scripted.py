@@ -21,7 +21,7 @@ from server.core.protocol import (
     step_results,
 )
 from server.errors import LaunchError, UnavailableError
-from server.frontend.engine_client import EngineClient
+from server.frontend.engine_client import Admission, EngineClient
 from server.frontend.lifecycle import LoadedVersion, ServedModel
 from server.http.options import HttpOptions
 from server.http.serving import HttpServer
@@ -196,6 +196,7 @@ class ScriptedServer:
     def close(self):
         try:
             self.run(self.server.stop())
+            self.call(self.engine.client.set_admission, Admission.REFUSE, "")  # ends any grammars
         finally:
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join(WAIT_S)

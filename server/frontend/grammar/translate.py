@@ -8,8 +8,14 @@ from llguidance import LLTokenizer, regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from server.frontend.grammar import limits
-from server.frontend.grammar.constraint import JSON_WHITESPACE, Constraint
+from server.frontend.grammar.constraint import Constraint
+from server.frontend.grammar.embedding import embed
+from server.frontend.grammar.lenient import LENIENT_OPTIONS, remove_unenforceable
 from server.frontend.json_values import dump_json, json_depth
+
+# The whitespace allowed between JSON tokens: one space, or a newline and an indent. Without a
+# bound, a small model that is denied its preferred token writes whitespace until its limit.
+_JSON_WHITESPACE = r" |\n[ \t]{0,20}"
 
 _GBNF_PIECE = re.compile(r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]|(?:#.*|\s)+\|?|[\w-]+|\.')
 _GBNF_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|(.))")
@@ -18,8 +24,12 @@ _GBNF_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|(.))")
 def translate(constraint: Constraint, tokenizer: LLTokenizer) -> str:
     """Return the grammar as JSON text. Raise `ValueError` if the source is malformed."""
     reply = _reply_grammar(constraint, tokenizer)
+    parts = [
+        {"name": f"part{number}", **_reply_grammar(part, tokenizer)}
+        for number, part in enumerate(constraint.parts)
+    ]
     if (end := constraint.reasoning_end) is None:
-        return json.dumps({"grammars": [reply]})
+        return json.dumps({"grammars": [reply, *parts]})
     # Accept the marker as one token or as plain text, because the reply parser accepts both.
     lark = f"spelled[lazy]: ANY {dump_json(end)}\nANY: /(?s:.*)/\nGAP: /[ \\n]{{1,4}}/\n"
     token = _special_token(end, tokenizer)
@@ -28,14 +38,14 @@ def translate(constraint: Constraint, tokenizer: LLTokenizer) -> str:
         lark += "start: reasoning GAP? @reply"
     else:
         lark += f"start: ({_marker(start, tokenizer)} reasoning GAP?)? @reply"
-    return json.dumps({"grammars": [{"lark_grammar": lark}, {"name": "reply", **reply}]})
+    return json.dumps({"grammars": [{"lark_grammar": lark}, {"name": "reply", **reply}, *parts]})
 
 
 def _reply_grammar(constraint: Constraint, tokenizer: LLTokenizer) -> dict[str, object]:
     source = constraint.source
     match constraint.kind:
         case "json_schema":
-            return {"json_schema": _parse_schema(source)}
+            return {"json_schema": _parse_schema(source, is_strict=constraint.is_strict)}
         case "regex":
             lark = f"start: /{regex_to_lark(source, 'dw')}/"
         case "ebnf":
@@ -43,10 +53,10 @@ def _reply_grammar(constraint: Constraint, tokenizer: LLTokenizer) -> dict[str, 
         case "lark":
             rules = (f"{name}: {_marker(text, tokenizer)}" for name, text in constraint.markers)
             lark = "\n".join([source, *rules])
-    return {"lark_grammar": lark}
+    return {"lark_grammar": embed(lark, constraint.embedding) if constraint.embedding else lark}
 
 
-def _parse_schema(source: str) -> dict[str, Any]:
+def _parse_schema(source: str, *, is_strict: bool) -> dict[str, Any]:
     too_deep = ValueError(f"it is nested past the limit of {limits.SCHEMA_DEPTH} levels")
     try:
         schema = json.loads(source)
@@ -58,7 +68,11 @@ def _parse_schema(source: str) -> dict[str, Any]:
         raise ValueError("a schema must be a JSON object")
     if json_depth(schema) > limits.SCHEMA_DEPTH:
         raise too_deep
-    return schema | {"x-guidance": {"whitespace_pattern": JSON_WHITESPACE}}
+    options: dict[str, object] = {"whitespace_pattern": _JSON_WHITESPACE}
+    if not is_strict:
+        remove_unenforceable(schema)
+        options |= LENIENT_OPTIONS
+    return schema | {"x-guidance": options}
 
 
 def _normalize_gbnf(source: str) -> str:

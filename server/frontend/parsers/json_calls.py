@@ -72,11 +72,11 @@ def read_arguments(scanner: Scanner, transcript: Transcript, name: str) -> Parsi
     transcript.end_call()
 
 
-def call_rule(lark: LarkBuilder) -> str:
+def call_rule(lark: LarkBuilder, arguments_key: str = "arguments") -> str:
     """Return the rule for what `read_call` parses, spaced as the chat templates write it."""
     bodies = [
-        dump_json(f'{{"name": "{function.name}", "arguments": ')
-        + f' {lark.json(function.parameters, function.is_strict)} "}}"'
+        dump_json(f'{{"name": "{function.name}", "{arguments_key}": ')
+        + f' {lark.json_arguments(function)} "}}"'
         for function in lark.functions
     ]
     return lark.rule(*bodies)

@@ -2,7 +2,7 @@
 
 from server.frontend.json_values import dump_json
 from server.frontend.parsers import schemas
-from server.frontend.parsers.json_calls import read_call
+from server.frontend.parsers.json_calls import call_rule, read_call
 from server.frontend.parsers.lark import LarkBuilder, ToolFunction
 from server.frontend.parsers.scanner import SPACE, Markers, Parsing, Scanner
 from server.frontend.parsers.syntax import ToolSchemas, ToolSyntax
@@ -14,6 +14,7 @@ _TAG = "<|python_tag|>"
 class LlamaSyntax(ToolSyntax):
     markers = (_TAG,)
     openers = Markers(_TAG)
+    marks_every_call = False
 
     def read(self, scanner: Scanner, transcript: Transcript, tools: ToolSchemas) -> Parsing[None]:
         known_names = None if (yield from scanner.accept(_TAG)) else tools
@@ -31,6 +32,8 @@ class LlamaSyntax(ToolSyntax):
         return dump_json({"name": name, "parameters": arguments})
 
     def opened_calls_rule(self, lark: LarkBuilder) -> str:
+        if any(tool.text_input for tool in lark.functions):  # No schema can describe that input.
+            return lark.calls(call_rule(lark, "parameters"), '"; "')
         # A JSON answer also starts with a brace. The lexer can separate the two only as schemas.
         calls = (lark.json(_call_schema(tool), tool.is_strict) for tool in lark.functions)
         return lark.calls(lark.rule(*calls), '"; "')

@@ -46,7 +46,7 @@ class MistralSyntax(ToolSyntax):
             return f'" "? "[" {calls} "]"'
         marker = lark.marker(_ARGUMENTS)
         bodies = (
-            f"{dump_json(tool.name)} {marker} {lark.json(tool.parameters, tool.is_strict)}"
+            f"{dump_json(tool.name)} {marker} {lark.json_arguments(tool)}"
             for tool in lark.functions
         )
         return lark.calls(lark.rule(*bodies), lark.marker(_OPEN))

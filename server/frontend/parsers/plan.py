@@ -2,15 +2,15 @@
 
 from typing import NamedTuple
 
-import msgspec
 from msgspec import structs
 
+from server.core.protocol import END_THINK, THINK
 from server.frontend.errors import InvalidRequestError
 from server.frontend.grammar.constraint import Constraint
 from server.frontend.parsers import schemas
 from server.frontend.parsers.abilities import probe_abilities
-from server.frontend.parsers.lark import LarkBuilder, ToolFunction
-from server.frontend.parsers.reply import END_THINK, THINK, ReasoningState, ReplyFormat
+from server.frontend.parsers.lark import LarkBuilder, TextInput, ToolFunction
+from server.frontend.parsers.reply import ReasoningState, ReplyFormat
 from server.frontend.parsers.syntax import ToolSyntax
 from server.frontend.parsers.tools import choose_syntax
 from server.frontend.request import Chat, NamedTool
@@ -33,7 +33,8 @@ def plan_reply(
     reasoning = _reasoning_state(chat, prompt, parser) if may_reason else "none"
     if parser is None and (is_forced or answer):
         # Reasoning would be part of the text and break its format, so the reply may have none.
-        reasoning, suffix = "none", f"\n{END_THINK}\n\n" if reasoning == "begun" else ""
+        suffix = f"\n{END_THINK}\n\n" if reasoning == "begun" else ""
+        reasoning = "none"
     reply = ReplyFormat(reasoning=reasoning, reports_reasoning=parser is not None)
     constraint = answer
     if tools := chat.offered_tools:
@@ -50,11 +51,19 @@ def plan_reply(
             parallel=chat.parallel_tool_calls and not is_single,
             text_or_calls=answer is not None,
         )
-        if is_forced or answer or any(function.get("strict") for function in functions):
-            constraint = _calls_constraint(chat, syntax, answer, parallel=reply.parallel)
+        has_strict_tool = any(function.get("strict") for function in functions)
+        if is_forced or answer or has_strict_tool or chat.tool_grammars:
+            lark = LarkBuilder(_callable_functions(chat), parallel=reply.parallel)
+            start = _calls_rule(lark, syntax, answer, is_forced=is_forced)
+            if reasoning != "none" and not (is_forced or answer) and syntax.marks_every_call:
+                # Treat the reasoning as text, since a model may call before it closes <think>.
+                text = lark.text_without(*syntax.openers.strings)
+                start = f"{lark.marker(THINK)}? ({text}? {lark.marker(END_THINK)})* {start}"
+                return ReplyPlan(reply, lark.constraint(start), suffix)
+            constraint = lark.constraint(start)
     if constraint is not None and reply.reasoning != "none":
-        start = THINK if reply.reasoning == "possible" else None
-        constraint = structs.replace(constraint, reasoning_start=start, reasoning_end=END_THINK)
+        opening = THINK if reply.reasoning == "possible" else None
+        constraint = structs.replace(constraint, reasoning_start=opening, reasoning_end=END_THINK)
     return ReplyPlan(reply, constraint, suffix)
 
 
@@ -69,32 +78,31 @@ def _reasoning_state(chat: Chat, prompt: str, parser: str | None) -> ReasoningSt
     return "begun" if end.endswith(THINK) or always_reasons else "possible"
 
 
-def _calls_constraint(
-    chat: Chat, syntax: ToolSyntax, answer: Constraint | None, *, parallel: bool
-) -> Constraint:
+def _callable_functions(chat: Chat) -> list[ToolFunction]:
     choice, functions = chat.tool_choice, []
-    for tool in chat.tools:
-        name, is_strict = tool["function"]["name"], bool(tool["function"].get("strict"))
-        if choice == "auto" and not is_strict:
+    for function in (tool["function"] for tool in chat.tools):
+        name, is_strict = function["name"], bool(function.get("strict"))
+        if isinstance(choice, NamedTool) and choice.name != name:
+            continue
+        if grammar := chat.tool_grammars.get(name):
+            (key,) = schemas.properties(function["parameters"])
+            functions.append(ToolFunction(name, {}, is_strict, TextInput(key, grammar)))
+        elif choice == "auto" and not is_strict:
             functions.append(ToolFunction(name, {"type": "object"}, is_strict))
-        elif not isinstance(choice, NamedTool) or choice.name == name:
-            parameters = schemas.close_objects(tool["function"].get("parameters"))
+        else:
+            parameters = schemas.close_objects(function.get("parameters"))
             functions.append(ToolFunction(name, parameters, is_strict))
-    lark = LarkBuilder(functions, parallel=parallel)
-    if choice == "auto" and answer is None:
-        return lark.constraint(syntax.text_or_calls_rule(lark))
-    start = syntax.calls_rule(lark)
-    if choice == "auto" and answer is not None:
-        start += " | " + lark.json(_answer_schema(answer), is_strict=True, param=answer.param)
-    return lark.constraint(start)
+    return functions
 
 
-def _answer_schema(answer: Constraint) -> schemas.Schema:
+def _calls_rule(
+    lark: LarkBuilder, syntax: ToolSyntax, answer: Constraint | None, *, is_forced: bool
+) -> str:
+    if is_forced:
+        return syntax.calls_rule(lark)
+    if answer is None:
+        return syntax.text_or_calls_rule(lark)
     if answer.kind != "json_schema":
         message = f"{answer.param} cannot be used with tools. Use a JSON schema."
         raise InvalidRequestError(answer.param, message)
-    try:
-        return msgspec.json.decode(answer.source, type=dict)
-    except (msgspec.DecodeError, RecursionError) as error:
-        message = f"{answer.param} is not a JSON schema: {error}."
-        raise InvalidRequestError(answer.param, message) from None
+    return f"{syntax.calls_rule(lark)} | {lark.part(answer)}"

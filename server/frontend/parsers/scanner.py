@@ -64,9 +64,18 @@ class Scanner:
             raise MismatchError
         return self._advance(self._position + 1)
 
-    def sees(self, literal: str, *, or_cut_short: bool = False) -> Parsing[bool]:
-        """Return whether `literal` comes next, without consuming it."""
-        while (ahead := self._text[self._position : self._position + len(literal)]) != literal:
+    def peek_run(self, run: re.Pattern[str], offset: int) -> Parsing[str]:
+        """Return the run that starts `offset` characters ahead. Its pattern must be bounded."""
+        while match := run.match(self._text, self._position + offset):
+            if match.end() < len(self._text) or self._ended:
+                return match[0]
+            yield
+        return ""
+
+    def sees(self, literal: str, *, offset: int = 0, or_cut_short: bool = False) -> Parsing[bool]:
+        """Return whether `literal` starts `offset` characters ahead, without consuming it."""
+        end = offset + len(literal)
+        while (ahead := self._text[self._position + offset : self._position + end]) != literal:
             if not literal.startswith(ahead):
                 return False
             if self._ended:

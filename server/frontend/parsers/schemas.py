@@ -6,11 +6,12 @@ from typing import Any
 
 from msgspec import Struct
 
+from server.frontend.json_values import COMBINATORS, subschemas
+
 Schema = Mapping[str, Any]
 
-_MAX_BRANCHES = 64  # also ends a cycle of references
+_MAX_BRANCHES = 256  # also ends a cycle of references
 _STRING_KEYWORDS = {"enum", "const", "pattern", "format", "minLength", "maxLength", "allOf", "not"}
-COMBINATORS = ("anyOf", "oneOf", "allOf")
 _TYPES = {str: "string", bool: "boolean", int: "number", float: "number", type(None): "null"}
 
 
@@ -37,6 +38,18 @@ def properties(parameters: Schema) -> Schema:
     return found if isinstance(found, Mapping) else {}
 
 
+def all_properties(parameters: Schema) -> Schema:
+    """Collect the properties of all branches. A key in several has any one of their schemas."""
+    found: dict[str, list[object]] = {}
+    for branch in _branches(parameters, parameters):
+        if isinstance(listed := branch.get("properties"), Mapping):
+            for key, schema in listed.items():
+                found.setdefault(key, []).append(schema)
+    return {
+        key: {"anyOf": choices} if choices[1:] else choices[0] for key, choices in found.items()
+    }
+
+
 def required(parameters: Schema) -> set[str]:
     keys = resolve(parameters, parameters).get("required")
     return {key for key in keys if isinstance(key, str)} if isinstance(keys, list) else set()
@@ -49,7 +62,7 @@ def close_objects(parameters: Schema | None) -> Schema:
     """
     schema = {"type": "object", **(parameters or {"properties": {}})}
     inner = copy.deepcopy(schema)
-    parts = list(_subschemas(inner))
+    parts = list(subschemas(inner))
     # Where several schemas describe one object, none of them lists all its keys.
     if not any(map(_is_composed, parts)):
         schema = inner
@@ -72,19 +85,6 @@ def _is_composed(schema: Schema) -> bool:
     return joined + has_own_keys > 1 or len(_first_few(schema.get("allOf"))) > 1
 
 
-def _subschemas(schema: object) -> Iterator[dict[str, Any]]:
-    if isinstance(schema, list):
-        for item in schema:
-            yield from _subschemas(item)
-    elif isinstance(schema, dict):
-        yield schema
-        for key, value in schema.items():
-            if key in ("properties", "$defs", "definitions") and isinstance(value, dict):
-                yield from _subschemas([*value.values()])
-            elif key in (*COMBINATORS, "items", "prefixItems", "additionalProperties"):
-                yield from _subschemas(value)
-
-
 def relocate(schema: Schema, pointer: str) -> Schema:
     """Rewrite a root schema's references, so that it can sit at `pointer` in another schema."""
     rebased = _rebase_references(schema, pointer)
@@ -104,22 +104,26 @@ def _rebase_references(value: Any, pointer: str) -> Any:
 
 def value_kind(schema: object, root: Schema) -> ValueKind:
     types: set[str] = set()
-    branches, is_limited = [schema], False
-    for _ in range(_MAX_BRANCHES):
-        if not branches:
-            break
-        if not isinstance(branch := branches.pop(), Mapping):
-            continue
+    is_limited = False
+    for branch in _branches(schema, root):
         is_limited |= any(key in branch for key in _STRING_KEYWORDS)
-        if "$ref" in branch:
-            branches.append(resolve(branch, root))
-        for key in COMBINATORS:
-            branches += _first_few(branch.get(key, []))
         types.update(name for name in _first_few(branch.get("type", [])) if isinstance(name, str))
         values = [branch["const"]] if "const" in branch else _first_few(branch.get("enum", []))
         types.update(_TYPES[type(value)] for value in values if type(value) in _TYPES)
     types = {"number" if name == "integer" else name for name in types}
     return ValueKind(types, types - {"null"} == {"string"} and not is_limited)
+
+
+def _branches(schema: object, root: Schema) -> Iterator[Schema]:
+    """Yield a schema, and those that it combines or refers to, in the order they are written."""
+    pending = [schema]
+    for _ in range(_MAX_BRANCHES):
+        if not pending:
+            return
+        if isinstance(branch := pending.pop(), Mapping):
+            yield branch
+            inner = [item for key in COMBINATORS for item in _first_few(branch.get(key, []))]
+            pending += reversed([resolve(branch, root), *inner] if "$ref" in branch else inner)
 
 
 def _first_few(value: object) -> list[object]:

@@ -17,6 +17,7 @@ NAME = re.compile(r"[^\s<>\[\]{}\"\\]*")  # excludes the delimiters of every syn
 class ToolSyntax(ABC):
     markers: tuple[str, ...]  # the strings that may be special tokens; the first opens a call
     openers: Markers  # what begins a call; `read` must consume part of it, or parsing would loop
+    marks_every_call = True  # If false, a call with no opener may begin a reply.
 
     @abstractmethod
     def read(self, scanner: Scanner, transcript: Transcript, tools: ToolSchemas) -> Parsing[None]:

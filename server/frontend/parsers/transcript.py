@@ -28,7 +28,7 @@ class Transcript:
         self._parallel = parallel
         self._pending: list[tuple[events.Delta, StringIO]] = []
         self._space = StringIO()
-        self._has_text = self._follows_call = False
+        self.has_text = self._follows_call = False
         self._started_calls = 0
         self._arguments: events.ToolArgumentsDelta | None = None  # set while a call is open
         self._open_call_at: int | None = None  # its index in `_pending`, until its start is taken
@@ -51,9 +51,9 @@ class Transcript:
     def text(self, text: str) -> None:
         if body := text.rstrip():
             held = self._take_space() + body
-            is_first = self._follows_call and not self._has_text
+            is_first = self._follows_call and not self.has_text
             self._add(_TEXT, held.lstrip() if is_first else held)
-            self._has_text, self._follows_call = True, False
+            self.has_text, self._follows_call = True, False
         self._space.write(text[len(body) :])
 
     def end_text(self) -> None:

@@ -25,6 +25,7 @@ from server.frontend.text.options import ChatOptions
 from server.frontend.text.vocabulary.load import load_vocabulary, read_tokenizer_config
 from server.frontend.text.vocabulary.proxy import ProxyError, TokenizerProxy
 from server.frontend.text.vocabulary.tokenizer_json import parse_tokenizer
+from server.frontend.thinking import find_tag_pieces
 
 if TYPE_CHECKING:
     from server.frontend.text.escaping import Escaper
@@ -93,6 +94,11 @@ class Tokenizer:
         template, chat = self.chat_template, _sample_chat("Hi", "end_probe")
         text = template.probe(chat, tools=None) if template else ""
         return Escaper(self.backend, text.partition("end_probe")[0])
+
+    @cached_property
+    def think_tag_pieces(self) -> dict[int, str]:
+        """Scan the vocabulary for thinking budgets. Make the first access off the event loop."""
+        return find_tag_pieces(self)
 
     def _decode_bytes(self, token_id: int) -> bytes:
         alone = self.backend.decode([token_id], skip_special_tokens=False)

@@ -83,6 +83,7 @@ class SchemaFormat(BaseModel):
     type: Literal["json_schema"]
     name: str = "response"
     json_schema: dict[str, Any] = Field(alias="schema")
+    strict: bool | None = Field(default=None, description="Refuse what cannot be enforced.")
 
 
 def function_tool(**function: object) -> dict[str, Any]:

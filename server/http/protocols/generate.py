@@ -64,10 +64,11 @@ class GenerateSamplingParams(SamplingFields):
         "custom_params": ({},),
     }
 
-    def to_sampling(self) -> SamplingParams:
+    def to_sampling(self, max_thinking_tokens: int | None) -> SamplingParams:
         return self.to_params(
             max_new_tokens=self.max_new_tokens,
             min_new_tokens=self.min_new_tokens,
+            max_thinking_tokens=max_thinking_tokens,
             seed=self.sampling_seed,
             model_defaults=False,
         )
@@ -104,6 +105,7 @@ class GenerateRequest(LenientBody):
     )
     stream: bool = False
     rid: Rid | Batch[Rid] | None = Field(default=None, description="A name to give /abort_request.")
+    max_thinking_tokens: Count | None = Field(default=None, description="Ends the reasoning.")
     return_logprob: bool = False
     logprob_start_len: int = Field(
         default=-1,
@@ -214,10 +216,13 @@ def _generation_requests(
     if len(set(rids)) < count:
         raise InvalidRequestError("rid", "Each prompt of a batch needs its own rid.")
     params: list[SamplingParams]
+    budget = request.max_thinking_tokens
     if isinstance(sampling := request.sampling_params, list):
-        params = _per_prompt("sampling_params", [item.to_sampling() for item in sampling], count)
+        params = _per_prompt(
+            "sampling_params", [item.to_sampling(budget) for item in sampling], count
+        )
     else:
-        params = [sampling.to_sampling()] * count
+        params = [sampling.to_sampling(budget)] * count
     id_lists, has_list_per_prompt = split_prompts(request.token_ids_logprob)
     if not has_list_per_prompt:
         id_lists *= count

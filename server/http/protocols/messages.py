@@ -73,6 +73,7 @@ class ToolChoiceParam(LenientBody):
 
 class ThinkingParam(LenientBody):
     type: Literal["disabled", "enabled", "adaptive", "between_tools"]
+    budget_tokens: Count | None = None
 
 
 class OutputConfigParam(LenientBody):
@@ -138,13 +139,19 @@ class MessagesRequest(ConversationRequest):
 
     def to_sampling(self) -> SamplingParams:
         params = self.sampling_params(self.max_tokens, self._constraint())
+        if self.thinking.type != "disabled" and self.thinking.budget_tokens is not None:
+            params = structs.replace(params, max_thinking_tokens=self.thinking.budget_tokens)
         return structs.replace(params, stop=self.stop_sequences or params.stop)
 
     def _constraint(self) -> Constraint | None:
         if (output := self.output_config.format) is not None:
-            return json_schema(output.json_schema, "output_config.format.schema")
+            return json_schema(
+                output.json_schema, "output_config.format.schema", strict=bool(output.strict)
+            )
         if (output := self.output_format) is not None:
-            return json_schema(output.json_schema, "output_format.schema")
+            return json_schema(
+                output.json_schema, "output_format.schema", strict=bool(output.strict)
+            )
         return None
 
     def asks_for_caching(self) -> bool:

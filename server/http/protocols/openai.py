@@ -52,6 +52,7 @@ class StreamOptions(LenientBody):
 class _SchemaHolder(BaseModel):
     # A field cannot be named `schema`, which is a method of BaseModel.
     schema_: dict[str, Any] | None = Field(default=None, alias="schema")
+    strict: bool | None = Field(default=None, description="Refuse what cannot be enforced.")
 
 
 class NamedSchema(_SchemaHolder):
@@ -76,7 +77,9 @@ class ResponseFormat(_SchemaHolder):
         holder = self.json_schema if self.json_schema and self.type == "json_schema" else self
         if holder.schema_ is None:
             return json_object("response_format")
-        return json_schema(holder.schema_, "response_format")
+        return json_schema(
+            holder.schema_, "response_format", strict=bool(holder.strict or self.strict)
+        )
 
     @model_validator(mode="after")
     def _has_its_schema(self) -> Self:
@@ -124,6 +127,7 @@ class OpenAIRequest(SamplingFields, SchedulingFields):
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     seed: Seed | None = None
     min_tokens: Count = 0
+    max_thinking_tokens: Count | None = Field(default=None, description="Ends the reasoning.")
     rid: Rid | None = Field(default=None, description="The reply's id, for /abort_request.")
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
@@ -165,6 +169,7 @@ class OpenAIRequest(SamplingFields, SchedulingFields):
             *(self.structured_outputs.constraints() if self.structured_outputs else ()),
             max_new_tokens=max_tokens,
             min_new_tokens=self.min_tokens,
+            max_thinking_tokens=self.max_thinking_tokens,
             seed=self.seed,
             model_defaults=True,
         )

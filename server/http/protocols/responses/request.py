@@ -142,7 +142,9 @@ class ResponsesRequest(ConversationRequest, WithTools):
     def to_sampling(self) -> SamplingParams:
         output, constraint = self.text.format, None
         if isinstance(output, SchemaFormat):
-            constraint = json_schema(output.json_schema, "text.format.schema")
+            constraint = json_schema(
+                output.json_schema, "text.format.schema", strict=bool(output.strict)
+            )
         elif output.type == "json_object":
             constraint = json_object("text.format")
         return self.sampling_params(self.max_output_tokens, constraint)
