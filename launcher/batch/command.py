@@ -57,7 +57,7 @@ def run_batch(input_path: str, output_path: str, settings: Settings) -> None:
                     logger.info("%s", job.describe_progress())
                     _answer_with_model(job, settings)
                 job.finish()
-            level = logging.WARNING if job.failed else logging.INFO
+            level = logging.WARNING if job.failed or not job.total else logging.INFO
             logger.log(level, "Done: %s in %s", job.describe_progress(), output_path)
     except (Signalled, LaunchError) as error:
         if isinstance(error, UsageError):

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from msgspec import UNSET, Struct, UnsetType, structs
+from msgspec import UNSET, Struct, UnsetType
 from pydantic import AfterValidator, Field, ModelWrapValidatorHandler, model_validator
 
 from server.core.protocol import TokenLogprobs
@@ -42,10 +42,10 @@ from server.http.protocols.openai import (
     OpenAIFormatter,
     OpenAIReply,
     OpenAIRequest,
+    PromptLogprobsRequest,
     TokenIdsOrUnset,
     finish_reason,
 )
-from server.http.protocols.prompt_logprobs import PromptLogprobs, PromptLogprobsRequest
 
 
 class _OrderedBody(LenientBody):
@@ -231,13 +231,9 @@ class ChatChunkChoice(Struct):
     token_ids: TokenIdsOrUnset = UNSET
 
 
-class ChatReply(OpenAIReply[ChatChoice]):
-    prompt_logprobs: PromptLogprobs = UNSET
-
-
 async def chat_completions(
     context: ServerContext, request: ChatRequest
-) -> PendingReply[ChatReply, OpenAIReply[ChatChunkChoice]]:
+) -> PendingReply[OpenAIReply[ChatChoice], OpenAIReply[ChatChunkChoice]]:
     """Answer a conversation, using the model's chat template."""
     frontend, rid = context.frontends.pick(request.model), request.reply_id("chatcmpl-")
     formatter = _ChatFormatter(request, rid)
@@ -252,12 +248,6 @@ class _ChatFormatter(OpenAIFormatter):
     def __init__(self, request: ChatRequest, rid: str) -> None:
         super().__init__(request, rid)
         self._request = request
-
-    def reply(self, sequences: Sequence[SequenceState]) -> ChatReply:
-        events = sequences[0].take_events()
-        scores = self._request.format_prompt_logprobs(sequences[0], events)
-        fields = structs.asdict(self.reply_with(sequences, events))
-        return ChatReply(**fields, prompt_logprobs=scores)
 
     def choice(self, sequence: SequenceState, events: Sequence[SequenceEvent]) -> ChatChoice:
         texts, calls, tokens, reason = [], [], TextDelta(), None

@@ -30,10 +30,11 @@ from server.http.protocols.openai import (
     OpenAIFormatter,
     OpenAIReply,
     OpenAIRequest,
+    PromptLogprobs,
+    PromptLogprobsRequest,
     TokenIdsOrUnset,
     finish_reason,
 )
-from server.http.protocols.prompt_logprobs import PromptLogprobs, PromptLogprobsRequest
 
 
 class CompletionRequest(PromptLogprobsRequest):
@@ -112,7 +113,7 @@ class _CompletionFormatter(OpenAIFormatter):
                     choice.prompt_token_ids = self.token_ids(sequence.prompt)
                 else:
                     choice.token_ids = self.token_ids(event.token_ids)
-        choice.prompt_logprobs = self._request.format_prompt_logprobs(sequence, events)
+        choice.prompt_logprobs = self.prompt_logprobs(sequence, events)
         if (alternatives := self._request.logprobs) is not None:
             count = sum(len(part.token_ids) for part in parts)
             tokens, tokenizer = [part.token_ids for part in parts], sequence.model.tokenizer

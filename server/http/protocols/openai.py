@@ -4,16 +4,19 @@ import os
 import time
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, ClassVar, Generic, Literal, Self, TypeVar
 
 from msgspec import UNSET, Struct, UnsetType
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from server.core.protocol import TokenLogprobs
 from server.frontend.errors import InvalidRequestError
 from server.frontend.events import Aborted, Finished, ReachedLength, SequenceEvent, Started, Stopped
 from server.frontend.grammar.constraint import Constraint, json_object, json_schema
 from server.frontend.request import GenerationRequest, SamplingParams
 from server.frontend.sequence import SequenceState
+from server.frontend.text.tokenizer import Tokenizer
 from server.http.bodies.encoding import lazy, one_at_a_time
 from server.http.bodies.replies import StreamFormatter
 from server.http.bodies.schemas import (
@@ -26,6 +29,7 @@ from server.http.bodies.schemas import (
     SamplingFields,
     SchedulingFields,
     Seed,
+    TopLogprobs,
     Unsupported,
     field_error,
 )
@@ -175,6 +179,62 @@ class OpenAIRequest(SamplingFields, SchedulingFields):
         )
 
 
+class RankedLogprob(Struct):
+    logprob: float
+    rank: int | None  # from 1; None if the token is not among the alternatives
+    decoded_token: str
+
+
+# For each position, the candidates by token id.
+PromptLogprobs = list[dict[str, RankedLogprob] | None] | UnsetType
+
+
+class PromptLogprobsRequest(OpenAIRequest):
+    """Adds vLLM's `prompt_logprobs`.
+
+    The engine scores as many alternatives for the prompt as for the output. So a request asks it
+    for the larger number, and each part of the reply keeps its own number.
+    """
+
+    prompt_logprobs: TopLogprobs | None = Field(
+        default=None, description="Score each token of the prompt, and this many alternatives."
+    )
+
+    def generation_request(self, **fields: Any) -> GenerationRequest:
+        if self.prompt_logprobs is not None:
+            if self.stream:
+                raise InvalidRequestError("prompt_logprobs", "A stream has no prompt_logprobs.")
+            alternatives = max(fields["logprobs"] or 0, self.prompt_logprobs)
+            fields |= {"logprobs": alternatives, "prompt_logprobs_from": 0}
+        return super().generation_request(**fields)
+
+    def format_prompt_logprobs(
+        self, sequence: SequenceState, events: Sequence[SequenceEvent]
+    ) -> PromptLogprobs:
+        if self.prompt_logprobs is None:
+            return UNSET
+        started = next((event for event in events if isinstance(event, Started)), Started())
+        candidates = partial(_candidates, sequence.model.tokenizer, self.prompt_logprobs)
+        positions = map(candidates, started.token_ids, started.scores())
+        return lazy(positions, len(started.token_ids), 1 + self.prompt_logprobs)
+
+
+def _candidates(
+    tokenizer: Tokenizer, alternatives: int, token: int, scores: TokenLogprobs | None
+) -> dict[str, RankedLogprob] | None:
+    if scores is None:
+        return None
+    top = scores.top[:alternatives]
+    ranks = {candidate: rank for rank, (_, candidate) in enumerate(top, 1)}
+    # As in vLLM, the prompt's own token comes first. Some clients read it by position.
+    return {
+        str(candidate): RankedLogprob(
+            logprob, ranks.get(candidate), tokenizer.token_bytes(candidate).decode(errors="replace")
+        )
+        for logprob, candidate in ((scores.logprob, token), *top)
+    }
+
+
 class PromptTokensDetails(Struct):
     cached_tokens: int
 
@@ -199,6 +259,7 @@ class OpenAIReply(Struct, Generic[_Choice]):
     choices: list[_Choice]
     usage: Usage | None
     prompt_token_ids: TokenIdsOrUnset = UNSET
+    prompt_logprobs: PromptLogprobs = UNSET
 
 
 def finish_reason(event: Finished) -> FinishReason:
@@ -210,9 +271,12 @@ class OpenAIFormatter(StreamFormatter):
 
     reply_object: ClassVar[str]
     chunk_object: ClassVar[str]
-    has_top_level_prompt_ids: ClassVar[bool] = False  # If False, each choice has them.
+    has_top_level_prompt_ids: ClassVar[bool] = (
+        False  # If False, each choice has them, and the scores.
+    )
 
-    def __init__(self, request: OpenAIRequest, rid: str) -> None:
+    def __init__(self, request: PromptLogprobsRequest, rid: str) -> None:
+        self.prompt_logprobs = request.format_prompt_logprobs
         self._stream_options = request.stream_options
         self._returns_token_ids = request.return_token_ids
         self._id = rid
@@ -232,12 +296,7 @@ class OpenAIFormatter(StreamFormatter):
         return lazy(token_ids, len(token_ids)) if self._returns_token_ids else UNSET
 
     def reply(self, sequences: Sequence[SequenceState]) -> object:
-        return self.reply_with(sequences, sequences[0].take_events())
-
-    def reply_with(
-        self, sequences: Sequence[SequenceState], first_events: Sequence[SequenceEvent]
-    ) -> OpenAIReply[object]:
-        """Build the reply, given the events that have been taken from its first sequence."""
+        first_events = sequences[0].take_events()
         choices = (
             self.choice(sequence, sequence.take_events() if sequence.index else first_events)
             for sequence in sequences
@@ -246,6 +305,7 @@ class OpenAIFormatter(StreamFormatter):
         reply = self._wrap(self.reply_object, sequences[0], lazy_choices, _total_usage(sequences))
         if self.has_top_level_prompt_ids:
             reply.prompt_token_ids = self.token_ids(sequences[0].prompt)
+            reply.prompt_logprobs = self.prompt_logprobs(sequences[0], first_events)
         return reply
 
     def chunks(self, sequence: SequenceState, events: Sequence[SequenceEvent]) -> Iterable[object]:
