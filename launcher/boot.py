@@ -102,7 +102,10 @@ def _spawn(settings: Settings, origin: float, listens: bool, stack: ExitStack) -
     numbers, link, node = local_ranks(settings), None, None
     if settings.nnodes > 1:
         link, node = open_sockets(*leader_address(settings), settings.node_rank, stack)
-    environment = rank_environment(platform, len(numbers), is_alone=node is None) | variables
+    environment = rank_environment(
+        platform, len(numbers), is_alone=node is None, is_for_trainer=settings.enable_admin_routes
+    )
+    environment |= variables
     indices = enumerate(numbers, settings.base_gpu_id)
     devices = {rank: f"{platform.name}:{index}" for index, rank in indices}
     ranks, port = stack.enter_context(spawn_ranks(devices, environment, node))
@@ -112,7 +115,9 @@ def _spawn(settings: Settings, origin: float, listens: bool, stack: ExitStack) -
     return ServerResources(origin, memory, listener, url, ranks, host.now(), port, warnings, link)
 
 
-def rank_environment(platform: Platform, count: int, *, is_alone: bool) -> dict[str, str]:
+def rank_environment(
+    platform: Platform, count: int, *, is_alone: bool, is_for_trainer: bool = False
+) -> dict[str, str]:
     cores = host.usable_cores()
     if cores >= 4:
         cores -= 1  # A kernel waits for its slowest thread, so the front gets a core of its own.
@@ -123,7 +128,9 @@ def rank_environment(platform: Platform, count: int, *, is_alone: bool) -> dict[
     }
     fixed = {"NCCL_RAS_ENABLE": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
     if is_alone:
-        fixed |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+        fixed["GLOO_SOCKET_IFNAME"] = "lo"
+        if count > 1:  # One rank uses NCCL only with a trainer, and then finds the way to it.
+            (defaults if is_for_trainer else fixed)["NCCL_SOCKET_IFNAME"] = "lo"
     else:  # The store would print a C++ stack for each connection that ends.
         defaults["TORCH_CPP_LOG_LEVEL"] = "ERROR"
     return defaults | dict(os.environ) | fixed

@@ -160,6 +160,31 @@ class Engine:
             "/update_weights_from_disk", body | {"model_path": model_path, "model": model}
         )
 
+    def update_weights_from_tensor(
+        self,
+        named_tensors: Mapping[str, Any] | Iterable[tuple[str, Any]],
+        *,
+        weight_version: str | int | None = None,
+        abort_all_requests: bool = False,
+        model: str | None = None,
+    ) -> Any:
+        """Write any of the model's tensors, by their names in the checkpoint, from torch or NumPy.
+
+        If one is refused, none is written. To send a version in several calls, pause first.
+        """
+        from launcher.engine_weights import update_weights
+
+        body = {"weight_version": weight_version, "abort_all_requests": abort_all_requests}
+        return update_weights(self._thread, named_tensors, body | {"model": model})
+
+    def pause_generation(self, *, mode: str = "abort", model: str | None = None) -> Any:
+        """Hold new calls, and abort the running ones or, with "wait", wait for them."""
+        return self._call("/pause_generation", {"mode": mode, "model": model})
+
+    def continue_generation(self, *, model: str | None = None) -> Any:
+        """Verify the weights that were sent during the pause, and run the held calls."""
+        return self._call("/continue_generation", {"model": model})
+
     def load_lora_adapter(
         self,
         lora_name: str,
@@ -176,13 +201,17 @@ class Engine:
         """Free an adapter, once the calls that are using it have finished."""
         return self._call("/unload_lora_adapter", {"lora_name": lora_name, "model": model})
 
-    def release_memory_occupation(self, *, model: str | None = None) -> Any:
-        """Release the memory of the weights and the KV pool, for example for a training step."""
-        return self._call("/release_memory_occupation", {"model": model})
+    def release_memory_occupation(
+        self, tags: Sequence[str] | None = None, *, model: str | None = None
+    ) -> Any:
+        """Release "weights", "kv_cache" or by default both, for example for a training step."""
+        return self._call("/release_memory_occupation", {"tags": tags, "model": model})
 
-    def resume_memory_occupation(self, *, model: str | None = None) -> Any:
-        """Load and verify the model again after a release."""
-        return self._call("/resume_memory_occupation", {"model": model})
+    def resume_memory_occupation(
+        self, tags: Sequence[str] | None = None, *, model: str | None = None
+    ) -> Any:
+        """Undo a release. Weights that came from memory must then be sent again."""
+        return self._call("/resume_memory_occupation", {"tags": tags, "model": model})
 
     def _check_keywords(self, path: str, parameters: Params) -> None:
         self._client.check_keywords(path, parameters)

@@ -15,6 +15,7 @@ from server.models.spec import ModelSpec
 
 Format = Literal["safetensors", "fastsafetensors", "pt", "npcache", "mistral", "dummy"]
 DRAFT_MODEL = "draft."  # the prefix of a separate draft model's parameter names
+IN_MEMORY = -2  # the `file` of a source that a trainer has sent
 
 
 class LocalFile(Struct, frozen=True, tag=True):

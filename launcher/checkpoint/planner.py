@@ -33,7 +33,7 @@ def make_plan(
         )
     ranks = tuple(
         tuple(part for spec in specs for part in method.plan(spec, inventory, spec.dtype or dtype))
-        for specs in _specs_by_rank(config, draft, options.tp_size, embedding)
+        for specs in specs_by_rank(config, draft, options.tp_size, embedding)
     )
     inventory.check_all_taken()
     return LoadPlan(
@@ -53,12 +53,12 @@ def make_dummy_plan(stored: StoredConfig, options: CheckpointOptions) -> LoadPla
     draft = _mtp_draft(config, dtype, stored, options)
     ranks = tuple(
         tuple(_dummy_parameter(spec, dtype) for spec in specs)
-        for specs in _specs_by_rank(config, draft, options.tp_size, EMBEDDING)
+        for specs in specs_by_rank(config, draft, options.tp_size, EMBEDDING)
     )
     return LoadPlan(config=config, dtype=dtype, format="dummy", ranks=ranks, draft=draft)
 
 
-def _specs_by_rank(
+def specs_by_rank(
     config: ModelConfig, draft: Draft | None, tp_size: int, embedding: str
 ) -> Iterator[list[ParameterSpec]]:
     for rank in range(tp_size):

@@ -35,6 +35,8 @@ class Work(Struct, frozen=True, kw_only=True):
     updates: int = 0  # how many updates of this model the leader has accepted
     adapter_ids: tuple[int, ...] | None = None  # that the leader still holds; None at the start
     is_loaded: bool = False  # whether the ranks hold the model
+    lacks_weights: bool = False  # a trainer is to send them, so a load need not read the files
+    has_pools: bool = True  # whether a load allocates the KV pool and captures the graphs
     model_path: str = ""  # for CHECK_UPDATE
     weight_version: str | None = None  # for CHECK_UPDATE
     is_repair: bool = False  # for CHECK_UPDATE: the model cannot be loaded, so any may replace it

@@ -16,6 +16,7 @@ from server.core.config import DType, ModelConfig
 from server.core.protocol import Abort, FlushCache, StepResult, Submit
 from server.engine.batch import SchedulerOutput
 from server.framing import LENGTH
+from server.frontend.training import FromFile, FromGroup, GroupOptions, SentTensor
 
 LEADER_MAILBOX = "front/leader"
 
@@ -107,6 +108,13 @@ class Allocate(Struct, frozen=True, tag=True):
     plan: LoadPlan
     mapping: FileMapping
     lora: LoraCapacity | None = None
+    has_pools: bool = True
+
+
+class ReplacePools(Struct, frozen=True, tag=True):
+    """Free the pools and the graphs, and keep the weights. `Capture` must follow."""
+
+    has_pools: bool  # allocate them again; otherwise only the canary has room
 
 
 class Capture(Struct, frozen=True, tag=True):
@@ -138,6 +146,32 @@ class Scan(Struct, frozen=True, tag=True):
     """Look for values that are not finite in another checkpoint, without touching the model."""
 
     plan: LoadPlan
+
+
+class JoinTrainer(Struct, frozen=True, tag=True):
+    options: GroupOptions
+    timeout: float
+
+
+class LeaveTrainer(Struct, frozen=True, tag=True):
+    group_name: str
+
+
+class Receive(Struct, frozen=True, tag=True):
+    """Receive and check a trainer's tensors, without touching the model."""
+
+    plan: LoadPlan | None  # None discards them
+    tensors: list[SentTensor]
+    source: FromGroup | FromFile
+    timeout: float  # for each tensor
+
+
+class CommitReceived(Struct, frozen=True, tag=True):
+    """Write what `Receive` has checked, and compare samples of it."""
+
+
+class DropReceived(Struct, frozen=True, tag=True):
+    """Free what `Receive` has checked, since another rank has refused it."""
 
 
 class ReadAdapters(Struct, frozen=True, tag=True):
@@ -179,6 +213,7 @@ Task = (
     | Describe
     | Measure
     | Allocate
+    | ReplacePools
     | Capture
     | Commit
     | CheckStorage
@@ -186,6 +221,11 @@ Task = (
     | CaptureRest
     | Detach
     | Scan
+    | JoinTrainer
+    | LeaveTrainer
+    | Receive
+    | CommitReceived
+    | DropReceived
     | ReadAdapters
     | CheckAdapters
     | DropAdapter
@@ -195,10 +235,11 @@ Task = (
 )
 
 
-# These read other files and leave the model alone, so one that stalls harms only its own operation.
-Inspection = Describe | Scan | ReadAdapters
+# These wait on files or on a trainer and leave the model alone, so one that stalls harms only its
+# own operation.
+Inspection = Describe | Scan | ReadAdapters | JoinTrainer | LeaveTrainer | Receive
 # These run on a thread of their own, while the rank goes on with other work, and can be cancelled.
-BackgroundTask = Inspection | Commit | Detach
+BackgroundTask = Inspection | Commit | CommitReceived | Detach
 # These have collectives. A rank that fails in one may leave the others waiting for ever, so it ends
 # the server. After any other task, the front hears from every rank before it sends the next.
 CollectiveTask = Join | SettlePools | Capture | CheckValues | CheckAdapters
@@ -240,6 +281,7 @@ class Done(Struct, frozen=True, tag=True):
     tensors: list[list[StoredTensor]] | None = None
     finite: bool = True  # False if the weights are finite, but the canary's logits are not
     faulty_adapter: int | None = None  # the id of one that makes the logits overflow
+    refusal: str = ""  # why the tensors of a `Receive` must not be written
     deferred: Deferred | None = None
     notes: list[str] = []
     warnings: list[str] = []

@@ -12,6 +12,7 @@ from launcher import host
 from launcher.ipc.messages import Footprint
 from launcher.tasks.orchestrator import Notifier
 from launcher.tasks.timeline import Operation
+from server.errors import LaunchError
 
 if TYPE_CHECKING:
     from launcher.lifecycle.model import Model
@@ -48,7 +49,7 @@ class ModelCache:
             await asyncio.wait([self._last_release])
 
     async def wait_until_idle(self) -> None:
-        while not all(model.is_idle for model in self.entries):
+        while not all(model.is_idle or model.is_pinned for model in self.entries):
             await self.changed.wait()
 
     def choose_that_fit(self, models: Mapping[Model, Footprint]) -> list[Model]:
@@ -80,6 +81,7 @@ class ModelCache:
     async def _wait_for_idle_victims(self, footprint: Footprint) -> list[Model]:
         """Choose again at each change, since a model that has become idle is a better victim."""
         while True:
+            self._check_room_beside_pinned(footprint)
             victims = self._choose_victims(footprint)
             if victims is not None and all(victim.is_idle for victim in victims):
                 return victims
@@ -91,6 +93,14 @@ class ModelCache:
             with suppress(TimeoutError):
                 async with asyncio.timeout(timeout):
                     await self.changed.wait()
+
+    def _check_room_beside_pinned(self, footprint: Footprint) -> None:
+        pinned = {model: size for model, size in self.entries.items() if model.is_pinned}
+        if not self._fits(footprint, list(pinned.values())):
+            raise LaunchError(
+                f"There is no room beside {', '.join(model.name for model in pinned)}, which a "
+                "trainer has paused or sent weights to. Release that, or update it from disk."
+            )
 
     def _choose_victims(self, footprint: Footprint) -> list[Model] | None:
         """Return the fewest models that must go, or None if some of them may not go yet.

@@ -8,7 +8,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from launcher import host
@@ -18,16 +18,24 @@ from launcher.ipc.ranks import ModelRanks
 from launcher.lifecycle import operations
 from launcher.lifecycle.idle import IdleTimer
 from launcher.lifecycle.loads import ModelLoads
-from launcher.lifecycle.states import Event, State, StateMachine
+from launcher.lifecycle.states import RULES, Event, Gate, State, StateMachine
 from launcher.loading.loader import ModelLoader
 from launcher.loading.options import ModelOptions
 from launcher.tasks.timeline import Operation
 from server.errors import LaunchError, UnavailableError
-from server.frontend.lifecycle import LoadedVersion, ModelReport, ModelStatus, ServedModel
+from server.frontend.lifecycle import (
+    ALL_MEMORY,
+    LoadedVersion,
+    MemoryParts,
+    ModelReport,
+    ModelStatus,
+    ServedModel,
+)
 
 if TYPE_CHECKING:
     from launcher.lifecycle.adapters import ModelAdapters
     from launcher.lifecycle.model_set import ModelSet
+    from launcher.lifecycle.trainer import ModelTrainer
 
 logger = logging.getLogger(__name__)
 
@@ -71,7 +79,8 @@ class Model:
 
     @property
     def is_loaded(self) -> bool:
-        return self.status == "ready"
+        """True if the ranks hold the model's storage, even if a gate keeps requests out."""
+        return RULES[self.machine.state].status == "ready"
 
     @property
     def is_in_use(self) -> bool:
@@ -97,7 +106,7 @@ class Model:
         try:
             self._on_change()
             if not await self.machine.admits_request():
-                raise UnavailableError(self._refusal())
+                raise UnavailableError(self.refusal())
             self._submitting_requests += 1
         finally:
             self._waiting_requests -= 1
@@ -118,7 +127,7 @@ class Model:
         if self.is_loaded:
             self.engine.flush_cache()
 
-    def _refusal(self) -> str:
+    def refusal(self) -> str:
         """Return what to tell a request that the current state refuses."""
         if self.server.failure.done():
             return str(self.server.failure.result())
@@ -128,9 +137,17 @@ class Model:
             return (
                 f"The model {self.name} failed to load, and will be tried again. {self.loads.error}"
             )
+        if self.machine.gates and RULES[self.machine.state].status != "sleeping":
+            return " ".join(self.machine.gates.values())
         return f"The model {self.name} is asleep. POST /resume_memory_occupation wakes it."
 
     # Operations
+
+    @cached_property
+    def trainer(self) -> "ModelTrainer":
+        from launcher.lifecycle.trainer import ModelTrainer
+
+        return ModelTrainer(self)
 
     async def update_weights(
         self,
@@ -142,12 +159,13 @@ class Model:
             partial(operations.update, self, model_path, version, on_pause)
         )
 
-    async def sleep(self) -> None:
-        await self.run_operation(partial(operations.sleep, self))
+    async def sleep(self, parts: MemoryParts = ALL_MEMORY) -> None:
+        await self.run_operation(partial(operations.sleep, self, parts))
 
-    async def wake(self) -> None:
-        await self.run_operation(partial(operations.wake, self))
-        if self.status in ("unloaded", "failed"):  # It was not asleep, but a resume loads it too.
+    async def wake(self, parts: MemoryParts = ALL_MEMORY) -> None:
+        await self.run_operation(partial(operations.wake, self, parts))
+        # A model that was not asleep is loaded too, unless a gate would hold this up.
+        if self.status in ("unloaded", "failed") and not self.machine.gates:
             await self.load_now()
 
     async def run_operation(self, operation: Callable[[], Awaitable[T]]) -> T:
@@ -157,7 +175,7 @@ class Model:
         task.add_done_callback(lambda done: done.cancelled() or done.exception())
         await asyncio.wait([task])
         if self.machine.has_ended:
-            raise UnavailableError(self._refusal())
+            raise UnavailableError(self.refusal())
         return task.result()
 
     async def _take_turn(self, operation: Callable[[], Awaitable[T]]) -> T:
@@ -189,8 +207,14 @@ class Model:
 
     async def perform(self, operation: Operation, **details: Any) -> None:
         """Run the operation's phases on every node."""
-        index, is_loaded = self.ranks.model_index, self.is_loaded
-        work = Work(operation=operation, model_index=index, is_loaded=is_loaded, **details)
+        work = Work(
+            operation=operation,
+            model_index=self.ranks.model_index,
+            is_loaded=self.is_loaded,
+            lacks_weights=Gate.NO_WEIGHTS in self.machine.gates,
+            has_pools=Gate.NO_POOLS not in self.machine.gates,
+            **details,
+        )
         try:
             await self.loader.perform(work, self.loads.make_room)
         finally:
@@ -215,8 +239,14 @@ class Model:
     @property
     def is_evictable(self) -> bool:
         """True if the model is loaded, and no operation or held request is about to use it."""
-        is_wanted = self._waiting_requests or self._pending_operations
+        is_wanted = self._waiting_requests or self._pending_operations or self.is_pinned
         return self.is_evicting or (self.machine.can(Event.EVICT) and not is_wanted)
+
+    @property
+    def is_pinned(self) -> bool:
+        """True if a trainer is using the model, or its weights exist only in the ranks."""
+        version = self.versions.current
+        return bool(self.machine.gates) or (version is not None and version.sent_id is not None)
 
     @property
     def is_idle(self) -> bool:
@@ -243,7 +273,7 @@ class Model:
     # Changes
 
     def _on_new_state(self) -> None:
-        self.engine.set_admission(self.machine.rules.sequences, self._refusal())
+        self.engine.set_admission(self.machine.rules.sequences, self.refusal())
         self.server.cluster.publish_state()
         self._on_change()
 

@@ -7,7 +7,7 @@ the cluster sees it as its `Node`.
 import asyncio
 import logging
 import signal
-from collections.abc import Awaitable, Coroutine, Iterable, Mapping
+from collections.abc import Coroutine, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -28,7 +28,7 @@ from launcher.tasks.orchestrator import Orchestrator, Phase, in_thread
 from launcher.tasks.progress import Progress
 from launcher.tasks.timeline import Operation, Timeline
 from server.errors import LaunchError, UnavailableError
-from server.frontend.lifecycle import PublicState, StartupReport
+from server.frontend.lifecycle import ALL_MEMORY, MemoryParts, PublicState, StartupReport, run_all
 from server.frontend.text.vocabulary.proxy import TokenizerProxy
 
 logger = logging.getLogger(__name__)
@@ -184,19 +184,19 @@ class ModelSet:
         for model in sorted(holders, key=lambda model: model.last_used)[:-_SPARE_TOKENIZERS]:
             model.current_model = model.versions.resolved.tokenizer = None
 
-    async def sleep(self) -> None:
-        await _run_all(model.sleep() for model in self._models)
+    async def sleep(self, parts: MemoryParts = ALL_MEMORY) -> None:
+        await run_all(model.sleep(parts) for model in self._models)
 
-    async def wake(self) -> None:
+    async def wake(self, parts: MemoryParts = ALL_MEMORY) -> None:
         """Load the models that were loaded, as far as they fit. The others wait for a request."""
         released = {
             model: model.released_footprint for model in self._models if model.released_footprint
         }
         chosen = self.cache.choose_that_fit(released) if self._models[1:] else self._models
-        await _run_all(
-            model.wake()
+        await run_all(
+            model.wake(parts)
             if model in chosen
-            else model.run_operation(partial(operations.allow_load, model))
+            else model.run_operation(partial(operations.allow_load, model, parts))
             for model in self._models
         )
 
@@ -254,10 +254,3 @@ class ModelSet:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await self.cluster.close(self.failure.result() if self.failure.done() else None)
-
-
-async def _run_all(operations: Iterable[Awaitable[None]]) -> None:
-    """Let every operation end, and then raise the first failure."""
-    for outcome in await asyncio.gather(*operations, return_exceptions=True):
-        if isinstance(outcome, BaseException):
-            raise outcome

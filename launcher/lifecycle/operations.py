@@ -11,13 +11,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from launcher.lifecycle.states import Event, State
+from launcher.lifecycle.states import Event, Gate, State
 from launcher.loading.graphs import PAUSE
 from launcher.tasks.orchestrator import Orchestrator, Phase
 from launcher.tasks.progress import Progress
 from launcher.tasks.timeline import Operation
 from server.errors import LaunchError, UsageError
-from server.frontend.lifecycle import LoadedVersion
+from server.frontend.lifecycle import LoadedVersion, MemoryParts
 
 if TYPE_CHECKING:
     from launcher.lifecycle.model import Model
@@ -55,6 +55,7 @@ async def update(
         logger.info("Now serving the weights of %r", model_path)
     else:
         model.versions.accept_update()
+        model.machine.open_gate(Gate.NO_WEIGHTS)
         model.loads.retry_at = 0
         logger.info("The weights of %r will be loaded on resume or on demand", model_path)
     version = model.versions.resolved
@@ -74,20 +75,33 @@ async def _is_broken(model: "Model") -> bool:
 
 
 async def _write(model: "Model", on_pause: Callable[[], None]) -> None:
-    model.machine.apply(Event.UPDATE)
-    on_pause()
     try:
-        await _pause(model, Operation.UPDATE)
+        await wait_for_exclusive_use(model, on_pause)
     except LaunchError:
         model.versions.discard_update()  # It may hold the whole download in memory.
         raise
     try:
         await model.perform(Operation.UPDATE)
     except LaunchError as error:
+        if model.versions.resolved.sent_id or Gate.NO_WEIGHTS in model.machine.gates:
+            model.trainer.lose_weights(f"An update of {model.name} broke off: {error}")
+            model.loads.serve()
+            raise LaunchError(f"{error} No file has the old weights, so they are lost.") from error
         await _restore(model, error)
         raise LaunchError(f"{error} The old weights were restored.") from error
     model.versions.accept_update()
+    model.machine.open_gate(Gate.NO_WEIGHTS)
     model.loads.serve()
+
+
+async def wait_for_exclusive_use(
+    model: "Model", on_pause: Callable[[], None] | None = None
+) -> None:
+    """Hold new requests, and wait for the running ones. `Event.VERIFIED` admits them again."""
+    model.machine.apply(Event.UPDATE)
+    if on_pause:
+        on_pause()
+    await _pause(model, Operation.UPDATE)
 
 
 async def _restore(model: "Model", cause: LaunchError) -> None:
@@ -101,12 +115,24 @@ async def _restore(model: "Model", cause: LaunchError) -> None:
     model.loads.serve()
 
 
-async def sleep(model: "Model") -> None:
-    if not model.machine.can(Event.SLEEP):
-        return  # It is asleep already.
+async def sleep(model: "Model", parts: MemoryParts) -> None:
+    """Release memory. A KV pool is of no use without the weights, so it goes with them too."""
+    if "weights" in parts and model.machine.can(Event.SLEEP):
+        await _release_model(model)
+    if "kv_cache" in parts and Gate.NO_POOLS not in model.machine.gates:
+        await _set_pools(model, has_pools=False)
+
+
+async def _release_model(model: "Model") -> None:
     model.machine.apply(Event.SLEEP)
     if model.machine.state is State.FALLING_ASLEEP:
         await _pause(model, Operation.SLEEP)
+        if model.versions.resolved.sent_id:
+            model.trainer.lose_weights(
+                f"{model.name} had its weights from memory, and was released."
+            )
+        else:  # A resume reads the files again.
+            model.machine.open_gate(Gate.NO_WEIGHTS)
         cache = model.server.cache
         model.released_footprint = cache.entries.get(model)
         logger.info("Releasing the weights and the KV pool")
@@ -114,10 +140,41 @@ async def sleep(model: "Model") -> None:
         await cache.wait_for_releases()
 
 
-async def wake(model: "Model") -> None:
+async def wake(model: "Model", parts: MemoryParts) -> None:
+    if "kv_cache" in parts and Gate.NO_POOLS in model.machine.gates:
+        await _set_pools(model, has_pools=True)
+    if "weights" in parts and model.machine.can(Event.WAKE):
+        await _load_released(model)
+
+
+async def _set_pools(model: "Model", *, has_pools: bool) -> None:
+    """Release or allocate the KV pool and the graphs. A model that is not loaded only notes it."""
+    if model.is_loaded:
+        await wait_for_exclusive_use(model)
+    reason = f"The KV pool of {model.name} is released. /resume_memory_occupation allocates it."
+    model.machine.close_gate(Gate.NO_POOLS, reason)
+    if model.is_loaded:
+        verifies = has_pools and Gate.NO_WEIGHTS not in model.machine.gates
+        try:
+            await model.loader.replace_pools(has_pools=has_pools, verifies=verifies)
+        except LaunchError:  # The trainer may not have freed its memory yet.
+            await _fall_back_to_no_pools(model)
+            raise
+        model.loads.serve()
+    if has_pools:
+        model.machine.open_gate(Gate.NO_POOLS)
+
+
+async def _fall_back_to_no_pools(model: "Model") -> None:
+    try:
+        await model.loader.replace_pools(has_pools=False, verifies=False)
+    except LaunchError as error:
+        model.server.fail(error)
+    model.loads.serve()
+
+
+async def _load_released(model: "Model") -> None:
     """Load the version that was released. If that fails, the model stays asleep."""
-    if not model.machine.can(Event.WAKE):
-        return  # It is awake already.
     model.machine.apply(Event.WAKE)
     if error := await model.loads.load(Operation.RESUME):
         model.server.cache.release(model, Operation.SLEEP)
@@ -129,11 +186,13 @@ async def wake(model: "Model") -> None:
     logger.info("Awake")
 
 
-async def allow_load(model: "Model") -> None:
+async def allow_load(model: "Model", parts: MemoryParts) -> None:
     """Wake the model without loading it: its next request does that."""
-    model.released_footprint = None
-    if model.machine.can(Event.ALLOW_LOAD):
-        model.machine.apply(Event.ALLOW_LOAD)
+    await wake(model, parts - {"weights"})
+    if "weights" in parts:
+        model.released_footprint = None
+        if model.machine.can(Event.ALLOW_LOAD):
+            model.machine.apply(Event.ALLOW_LOAD)
 
 
 async def read_ahead(model: "Model") -> None:

@@ -33,10 +33,18 @@ class Event(Enum):
     ALLOW_LOAD = auto()  # From now on, a request loads the model.
     LOAD = auto()
     IDLE = auto()  # The last admitted request has finished.
-    VERIFIED = auto()  # The ranks hold verified weights.
+    VERIFIED = auto()  # The ranks hold verified weights, or else a gate is closed.
     GAVE_UP = auto()  # The operation has ended, and left the ranks as it found them.
     STOP = auto()
     FAIL = auto()
+
+
+class Gate(Enum):
+    """Why a model admits no request, whatever its state. A trainer closes and opens these."""
+
+    PAUSED = auto()  # Requests are held, so that none sees an update that takes several calls.
+    NO_WEIGHTS = auto()  # The ranks lack some of the weights, which only a trainer can send.
+    NO_POOLS = auto()  # The KV pool and the graphs are released.
 
 
 class StateRules(NamedTuple):
@@ -85,11 +93,12 @@ _ENDINGS = {Event.STOP: State.STOPPED, Event.FAIL: State.FAILED}
 
 
 class StateMachine:
-    """Invariant: only `apply` and `drain` change what is admitted, and both call `on_change`."""
+    """Invariant: every method that changes what is admitted calls `on_change`."""
 
     def __init__(self, on_change: Callable[[], None]) -> None:
         self.state = State.STARTING
         self.is_draining = False
+        self.gates: dict[Gate, str] = {}  # those that are closed, each with its reason
         self._on_change = on_change
         self._changed = Notifier()
 
@@ -97,6 +106,11 @@ class StateMachine:
     def rules(self) -> StateRules:
         """While draining, accepted requests are served as usual, but no new operation begins."""
         rules = RULES[self.state]
+        if self.gates and rules.requests is not REFUSE:
+            if self.gates.keys() != {Gate.PAUSED}:
+                rules = rules._replace(public="sleeping", status="sleeping", requests=REFUSE)
+            else:  # No call can end a pause during a drain.
+                rules = rules._replace(requests=REFUSE if self.is_draining else HOLD)
         if self.is_draining and not self.has_ended:
             return rules._replace(public="draining", operations=REFUSE)
         return rules
@@ -118,6 +132,14 @@ class StateMachine:
         else:
             raise RuntimeError(f"{event} cannot happen in {self.state}")
         self._announce_change()
+
+    def close_gate(self, gate: Gate, reason: str) -> None:
+        self.gates[gate] = reason
+        self._announce_change()
+
+    def open_gate(self, gate: Gate) -> None:
+        if self.gates.pop(gate, None):
+            self._announce_change()
 
     def drain(self) -> None:
         """Begin to drain. During the start there is nothing to finish, so the model stops."""

@@ -90,6 +90,10 @@ _REWRITE: Graph = {
 # On the leader, before an update or a release: wait for the requests that are running.
 PAUSE: Graph = {"pause": ()}
 
+# These two name no file, so the leader sends their tasks straight to the ranks of every node.
+SENT_UPDATE: Graph = {"receive": (), "commit": ("receive",), "verify": ("commit",)}
+REPLACE_POOLS: Graph = {"allocate": (), "capture": ("allocate",), "verify": ("capture",)}
+
 DOWNLOAD_ONLY: Graph = {"download": (), "adapters": (), "checksums": ("download",)}
 
 GRAPHS: Mapping[Operation, Graph] = {

@@ -1,6 +1,8 @@
 """Decides which version of a model is current, and makes and names new ones, for `ModelLoader`."""
 
+import dataclasses
 import logging
+import os
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -46,6 +48,12 @@ class VersionHistory:
         # A repair may be another model, for which the memory and the adapters must be checked.
         self.candidate, self.must_resolve = None, self._candidate_is_repair
         self.accepted_updates += 1
+
+    def accept_sent_weights(self, name: str | None) -> None:
+        """Make a version whose weights are a trainer's, and whose other parts stay the same."""
+        name, sent_id = name or str(self._last_number + 1), os.urandom(16).hex()
+        version = dataclasses.replace(self.resolved, name=name, is_update=True, sent_id=sent_id)
+        self._make_current(version)
 
     def discard_update(self) -> None:
         if self.candidate is not None:

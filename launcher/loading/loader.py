@@ -14,10 +14,10 @@ from msgspec.structs import replace
 from launcher.cluster.interface import Cluster, Run, Work
 from launcher.ipc import messages
 from launcher.ipc.ranks import ModelRanks
-from launcher.loading.graphs import GRAPHS
+from launcher.loading.graphs import GRAPHS, REPLACE_POOLS
 from launcher.loading.history import VersionHistory
 from launcher.loading.options import ModelOptions
-from launcher.loading.phases import MakeRoom, Phases
+from launcher.loading.phases import MakeRoom, Phases, reads_weights, verify_ranks
 from launcher.loading.runner import GraphRunner
 from launcher.loading.version import ModelVersion
 from launcher.tasks.orchestrator import Orchestrator, Phase
@@ -99,6 +99,20 @@ class ModelLoader:
                 task = messages.Detach() if deferred == "detach" else messages.CaptureRest()
                 orchestrator.start({deferred: Phase("ranks", partial(self._ranks.call, task))})
 
+    async def verify(self, progress: Progress) -> None:
+        """Verify the weights that the ranks hold. Call it on the leader."""
+        version = self.versions.resolved
+        await verify_ranks(self._ranks, version, self._adapters, progress, is_update=True)
+
+    async def replace_pools(self, *, has_pools: bool, verifies: bool) -> None:
+        """Release or allocate the pools and the graphs. Call it on the leader."""
+        operation = Operation.RESUME if has_pools else Operation.SLEEP
+        allocate = Phase("ranks", partial(self._ranks.call, messages.ReplacePools(has_pools)))
+        capture = Phase("ranks", partial(self._ranks.call, messages.Capture(defer=False)))
+        verify = Phase("ranks", self.verify) if verifies else None
+        async with Orchestrator(self._ranks.timeline, operation, REPLACE_POOLS) as orchestrator:
+            orchestrator.start({"allocate": allocate, "capture": capture, "verify": verify})
+
     def _catch_up(self, work: Work) -> None:
         """Apply what the leader has decided since the last operation."""
         if work.updates > self.versions.accepted_updates:
@@ -126,6 +140,8 @@ class ModelLoader:
         current = self.versions.current
         if current is None or self.versions.must_resolve:
             return None
+        if not reads_weights(work, current):
+            return current
         try:
             await self.runner.call_storage(current.snapshot.check_unchanged)
         except LaunchError as error:
@@ -181,7 +197,8 @@ class ModelLoader:
         async with self.runner.orchestrate(work.operation, run) as orchestrator:
             orchestrator.start({"read": Phase("io", read, Deadline.PROGRESS)})
             # The next load verifies the adapters of a model that is not loaded.
-            orchestrator.start({"verify": Phase("ranks", verify) if work.is_loaded else None})
+            can_verify = work.is_loaded and not work.lacks_weights
+            orchestrator.start({"verify": Phase("ranks", verify) if can_verify else None})
             nodes = Phase("front", wait_for_nodes, Deadline.NONE)
             orchestrator.start({"nodes": nodes if self._cluster.has_peers else None})
 

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _MIN_READ_AHEAD_BYTES = 64 << 20
+_WEIGHT_PHASES = {"download", "checksums", "prefetch", "identify", "commit", "verify"}
 _GATHER_SECONDS = 2.0
 _QUICK_READ_BYTES = 2 << 30  # about what a fast disk reads while the front starts
 
@@ -40,6 +41,34 @@ class Reservation:
 
 
 MakeRoom = Callable[[messages.Footprint], Awaitable[Reservation]]
+
+
+def reads_weights(work: Work, version: ModelVersion) -> bool:
+    """Return False for a load that leaves the weights to a trainer. None sends a draft model's."""
+    is_load = work.operation in (Operation.LOAD, Operation.RESUME)
+    plan = version.snapshot.weights.plan
+    return not (is_load and work.lacks_weights and plan is not None and plan.draft is None)
+
+
+async def verify_ranks(
+    ranks: ModelRanks,
+    version: ModelVersion,
+    adapters: "AdapterLoader | None",
+    progress: Progress,
+    *,
+    is_update: bool,
+) -> None:
+    """Run every check on the ranks of all nodes. Call it on the leader."""
+    await ranks.call(messages.CheckStorage(), progress)
+    replies = await ranks.call(messages.CheckValues(), progress)
+    if not all(reply.finite for reply in replies):
+        raise LaunchError(
+            "The canary failed during verify: every weight is finite, but the logits are not. "
+            f"The model overflows {version.plan.dtype}; try another --dtype."
+        )
+    if adapters:
+        await adapters.verify_all(progress, is_update=is_update)
+    version.deferred_work = next((reply.deferred for reply in replies if reply.deferred), None)
 
 
 @dataclass(eq=False)
@@ -66,10 +95,12 @@ class Phases:
         """Start the phases of `graph` that follow `resolve`, and skip those that are not needed."""
         if "describe" in graph:
             self.version.snapshot.weights.check_can_describe()  # now, and not after the download
-        phases = self._all_phases(streams="stream" in graph and self._open_stream())
+        reads = reads_weights(self.work, self.version)
+        phases = self._all_phases(streams=reads and "stream" in graph and self._open_stream())
         for name in graph:
             if name != "resolve":
                 is_needed, phase = phases[name]
+                is_needed &= reads or name not in _WEIGHT_PHASES
                 self.orchestrator.start({name: phase if is_needed else None})
         if "capture" in graph and not self._gathers:
             self.orchestrator.add_edges(MODE_EDGES[self.version.mode])
@@ -143,7 +174,7 @@ class Phases:
 
     def _choose_mapping(self) -> messages.FileMapping:
         version = self.version
-        if version.plain_reads or version.stream is not None:
+        if version.plain_reads or version.stream is not None or self.work.lacks_weights:
             return "never"
         mapping = choose_mapping(version.mode, self.options, version.snapshot.weights)
         # Only rank 0 can withhold a step's tokens when it finds that its mapped files have changed.
@@ -245,7 +276,9 @@ class Phases:
         return reservation.reused is not None, reservation.is_shared
 
     async def _allocate(self, progress: Progress) -> None:
-        task = messages.Allocate(self.version.plan, self._choose_mapping(), self._lora)
+        task = messages.Allocate(
+            self.version.plan, self._choose_mapping(), self._lora, self.work.has_pools
+        )
         allocation = (await self.ranks.call(task, progress))[0].allocation
         assert allocation is not None
         self.version.allocation = allocation
@@ -283,20 +316,11 @@ class Phases:
 
     async def _verify(self, progress: Progress) -> None:
         facts = {**(self.version.samples or {}), **(self.adapters.facts if self.adapters else {})}
-        await self.run.barrier("verify", facts, partial(self._verify_all_ranks, progress))
-
-    async def _verify_all_ranks(self, progress: Progress) -> None:
-        await self.ranks.call(messages.CheckStorage(), progress)
-        replies = await self.ranks.call(messages.CheckValues(), progress)
-        if not all(reply.finite for reply in replies):
-            raise LaunchError(
-                "The canary failed during verify: every weight is finite, but the logits are not. "
-                f"The model overflows {self.version.plan.dtype}; try another --dtype."
-            )
-        if self.adapters:
-            is_update = self.work.operation is Operation.UPDATE
-            await self.adapters.verify_all(progress, is_update=is_update)
-        self.version.deferred_work = next((r.deferred for r in replies if r.deferred), None)
+        is_update = self.work.operation is Operation.UPDATE
+        arguments = self.ranks, self.version, self.adapters, progress
+        await self.run.barrier(
+            "verify", facts, partial(verify_ranks, *arguments, is_update=is_update)
+        )
 
     async def _scan(self, progress: Progress) -> None:
         if self.previous is not None and not self.work.is_repair:

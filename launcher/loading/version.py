@@ -29,13 +29,15 @@ class LoadedTokenizer:
 
 @dataclass(eq=False)
 class ModelVersion:
-    """Invariant: the first three fields never change, and the others are computed from them.
+    """Invariant: the first four fields never change, and the others are computed from them.
     Other files always make another `ModelVersion`, so no two versions can be mixed."""
 
     snapshot: Snapshot
     name: str  # the `weight_version` in replies
     is_update: bool
 
+    # Identifies weights that a trainer has sent. The snapshot's files then have older ones.
+    sent_id: str | None = None
     mode: str = "overlap"
     # With plain reads nothing is mapped, so a file that is truncated gives an error and no SIGBUS,
     # and the files may be deleted once the weights are loaded.
@@ -132,6 +134,9 @@ class ModelVersion:
             "max_total_tokens": self.allocation.kv_tokens,
             "config": to_builtins(plan.config),
         }
+        if self.sent_id is not None:
+            info |= {"commit": None, "fingerprint": self.sent_id, "load_format": "memory"}
+            info["dummy_weights"] = False
         return ServedModel(
             name,
             engine,

@@ -68,7 +68,7 @@ def _adapter_slot_shape(plan: LoadPlan, lora: LoraCapacity, device: Device) -> "
 class LoadedModel:
     """The constructor is the `allocate` phase. `capture` and `commit` may then run concurrently.
 
-    No buffer moves after the constructor: graphs hold the addresses, and every commit writes in
+    No weight moves after the constructor: graphs hold the addresses, and every commit writes in
     place. The model may serve once `check_storage` and `check_values` have passed.
     """
 
@@ -81,9 +81,10 @@ class LoadedModel:
         mapping: FileMapping = "never",
         kv_tokens: int | None = None,
         lora: LoraCapacity | None = None,
+        has_pools: bool = True,
     ) -> None:
         self._config, self._device, self._mapping = config, device, mapping
-        self._dtype = plan.dtype
+        self._plan, self._dtype = plan, plan.dtype
         self._layout = layout = lay_out(plan, device)
         quantization = quant_method(plan.quantization, layout)
         target_layout = _target_parameters(layout)
@@ -109,13 +110,30 @@ class LoadedModel:
         if lora is not None:
             adapter_slots = _adapter_slot_shape(plan, lora, device).allocate(device, kernels)
             weights = weights._replace(lora=adapter_slots)
-        model = Decoder(spec := plan.spec(device.group.rank), weights)
-        pool = kv_pool.allocate_pool(spec, plan.dtype, kv_tokens, device)
-        states = kv_pool.allocate_states(spec, slots, device)
+        self._weights = weights
+        self._build_runners(has_pools=has_pools)
+        self._uploader = device.uploader(config.commit_threads)
+        self._holds_placeholders = True
+        self._written: list[Transfer] = []  # from files
+        self._has_received = False  # from a trainer, since the last commit from files
+        self._reader: Reader | None = None  # open while the checks may still need the files
+
+    def replace_pools(self, *, has_pools: bool) -> None:
+        """Free the pools and the graphs, and keep the weights. `capture` must follow."""
+        for name in ("runner", "speculation", "_canaries", "_manifest"):
+            vars(self).pop(name, None)  # An earlier call may have run out of memory half way.
+        self._device.release_memory()
+        self._build_runners(has_pools=has_pools)
+
+    def _build_runners(self, *, has_pools: bool) -> None:
+        """Without pools, a runner has no graphs, and room only for the canary."""
+        plan, config, device, weights = self._plan, self._config, self._device, self._weights
+        context = self.allocation.context_length
+        kv_tokens, slots = (self.allocation.kv_tokens, self.state_slots) if has_pools else (0, 0)
         self.runner = ModelRunner(
-            model,
-            pool,
-            states,
+            Decoder(spec := plan.spec(device.group.rank), weights),
+            kv_pool.allocate_pool(spec, plan.dtype, kv_tokens, device),
+            kv_pool.allocate_states(spec, slots, device),
             device,
             max_running_requests=config.max_running_requests,
             context_length=context,
@@ -124,18 +142,14 @@ class LoadedModel:
         if plan.draft or config.draft_tokens:
             from launcher.worker.speculation import set_up_speculation as set_up
 
-            self.speculation = set_up(self.runner, plan, layout, weights, config, kv_tokens)
+            self.speculation = set_up(self.runner, plan, self._layout, weights, config, kv_tokens)
         runners, generates = self.runner.all_runners, plan.config.head == "tokens"
-        if generates and config.cuda_graph_max_bs and (recorder := device.recorder()):
+        if has_pools and generates and config.cuda_graph_max_bs and (recorder := device.recorder()):
             for runner in runners:
                 runner.graphs = DecodeGraphs(runner, recorder, config.cuda_graph_max_bs, context)
         # An MTP layer's canary reads the outputs of the target model's, so the order matters.
         self._canaries = [choose_canary(runner, device.canary_tokens) for runner in runners]
-        self._uploader = device.uploader(config.commit_threads)
         self._manifest: Manifest | None = None
-        self._holds_placeholders = True
-        self._written: list[Transfer] = []
-        self._reader: Reader | None = None  # open while the checks may still need the files
 
     @property
     def deferred(self) -> Deferred | None:
@@ -184,11 +198,25 @@ class LoadedModel:
         self._written += reader.run(copy, work, threads, report)
         self._uploader.wait()
         files.check_unchanged()
+        self._has_received = False
+
+    def commit_received(self, reader: Reader, work: list[Transfer], report: OnProgress) -> None:
+        """Write some of the weights from a trainer's tensors, and check their content at once."""
+        list(self.detach())
+        self._holds_placeholders, self._has_received = False, True
+        reader.run(partial(self._copy_received, reader), work, self._config.commit_threads, report)
+        verify.check_content(self.storage, work, reader)
+
+    def _copy_received(self, reader: Reader, transfer: Transfer) -> None:
+        """Copy without the uploader's host buffers, since the tensors may be on the GPU already."""
+        reader.read(transfer, self.storage.target(transfer))
 
     def check_storage(self) -> None:
         """Check identity and coverage, and scan the weights that the canary does not read."""
         assert self._manifest is not None
         self._manifest.check(self.runner)
+        if self._has_received:  # The front tracks those, and each was scanned as it came.
+            return
         verify.check_coverage(self.storage, self._written)
         # Scan in the order of commit, so that with mapped files the scan keeps pace with the disk.
         if names := {parameter.name for parameter in filter(self._needs_scan, self._layout)}:
@@ -229,13 +257,14 @@ class LoadedModel:
         yield from self.mapped.detach()
         self._reader = None
 
-    def layout_of_update(self, plan: LoadPlan) -> list[Parameter]:
+    def layout_of_update(self, plan: LoadPlan, *, is_partial: bool = False) -> list[Parameter]:
         """Lay out another checkpoint's plan, and refuse it if it does not fit this storage."""
         layout = lay_out(plan, self._device)
-        if differing := _storage_forms(layout) ^ _storage_forms(self._layout):
+        new, old = _storage_forms(layout), _storage_forms(self._layout)
+        if differing := new - old if is_partial else new ^ old:
             raise LaunchError(
                 f"{min(name for name, _ in differing)} is quantized differently in the new "
-                "checkpoint, so it cannot be written in place. Start a new server for it."
+                "weights, so it cannot be written in place. Start a new server for it."
             )
         return layout
 

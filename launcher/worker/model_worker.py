@@ -21,6 +21,7 @@ from server.models.spec import ModelSpec
 
 if TYPE_CHECKING:
     from launcher.worker.adapters import AdapterStore
+    from launcher.worker.trainer import TrainerLink
 
 _HEAD_START = 0.25  # seconds that deferred work leaves to the requests that waited for the load
 
@@ -62,6 +63,8 @@ class ModelWorker:
                 return messages.Done(id, allocation=self._allocate(task))
             case messages.SettlePools():
                 return messages.Done(id, allocation=self._settle_pools())
+            case messages.ReplacePools(has_pools):
+                self._current().replace_pools(has_pools=has_pools)
             case messages.Capture(defer):
                 # A capture stalls the other models' steps, which can run between deferred ones.
                 notes = self._current().capture(defer=defer or self._config.has_several_models)
@@ -72,6 +75,7 @@ class ModelWorker:
             case messages.CheckStorage():
                 self._current().check_storage()
             case messages.CheckValues():
+                self._release_received()
                 finite = self._current().check_values(self.tasks.leave_collectives)
                 self.stepper.publish([])
                 return messages.Done(id, finite=finite, deferred=self._current().deferred)
@@ -83,6 +87,17 @@ class ModelWorker:
                 self._detach(id)
             case messages.Scan(plan):
                 self._scan(plan, self.tasks.reporter(id))
+            case messages.JoinTrainer():
+                self._trainer.join(task)
+            case messages.LeaveTrainer(group_name):
+                self._trainer.leave(group_name)
+            case messages.Receive():
+                refusal = self._trainer.receive(task, self.loaded, self.tasks.reporter(id))
+                return messages.Done(id, refusal=refusal)
+            case messages.CommitReceived():
+                self._trainer.commit(self._current(), self.tasks.reporter(id))
+            case messages.DropReceived():
+                self._release_received()
             case messages.ReadAdapters(plans, config, dtype):
                 spec = ModelSpec(config, self._rank, self._config.tp_size)
                 self._adapters.read(plans, spec, dtype, self.tasks.reporter(id))
@@ -123,6 +138,16 @@ class ModelWorker:
 
         return AdapterStore(self._device.ops)
 
+    @cached_property
+    def _trainer(self) -> "TrainerLink":
+        from launcher.worker.trainer import TrainerLink
+
+        return TrainerLink(self._device, self._config)
+
+    def _release_received(self) -> None:
+        if "_trainer" in vars(self):  # Otherwise no trainer has called, so import nothing.
+            self._trainer.release_memory()
+
     def _new_stepper(self) -> Stepper:
         front, *followers = (ModelChannel(to, self.index) for to in (self._front, *self._followers))
         return Stepper(self._rank, front, followers)
@@ -144,6 +169,7 @@ class ModelWorker:
             mapping=task.mapping,
             kv_tokens=self.stepper.kv_tokens,
             lora=task.lora,
+            has_pools=task.has_pools,
         )
         if self._config.node is None:  # Otherwise `SettlePools` follows.
             self.stepper.attach(self.loaded, self._config)
@@ -170,6 +196,7 @@ class ModelWorker:
 
     def _release(self) -> None:
         self._forget_storage()
+        self._release_received()
         self._device.release_memory()
 
     def _hand_over(self, target: "ModelWorker") -> None:

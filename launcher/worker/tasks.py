@@ -15,7 +15,13 @@ from server.core.device import Device
 from server.errors import LaunchError
 
 _REPORT_INTERVAL = 0.05
-_REPLACES_STORAGE = (messages.Allocate, messages.Commit, messages.Release, messages.HandOver)
+_REPLACES_STORAGE = (
+    messages.Allocate
+    | messages.Commit
+    | messages.CommitReceived
+    | messages.Release
+    | messages.HandOver
+)
 
 TaskFunction = Callable[[], messages.Done | None]
 

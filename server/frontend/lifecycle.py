@@ -1,6 +1,7 @@
 """The interface between the server and the launcher, which implements these protocols."""
 
-from collections.abc import Callable, Mapping
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -11,10 +12,13 @@ if TYPE_CHECKING:
     from server.frontend.adapters import Adapters
     from server.frontend.engine_client import EngineClient
     from server.frontend.text.tokenizer import Tokenizer
+    from server.frontend.training import Trainer
 
 PublicState = Literal["starting", "ready", "sleeping", "draining", "failed"]
 ModelStatus = Literal["unloaded", "loading", "ready", "sleeping", "failed"]
 PhaseState = Literal["pending", "running", "done", "failed", "cancelled"]
+MemoryParts = frozenset[Literal["weights", "kv_cache"]]  # The graphs go with the KV pool.
+ALL_MEMORY: MemoryParts = frozenset({"weights", "kv_cache"})
 
 
 class Admission(Enum):
@@ -104,10 +108,10 @@ class Lifecycle(Protocol):
 
     def report(self) -> StartupReport: ...
 
-    async def sleep(self) -> None:
+    async def sleep(self, parts: MemoryParts) -> None:
         """Release the memory of every model."""
 
-    async def wake(self) -> None: ...
+    async def wake(self, parts: MemoryParts) -> None: ...
 
 
 class ModelLifecycle(Protocol):
@@ -122,6 +126,9 @@ class ModelLifecycle(Protocol):
     @property
     def adapters(self) -> "Adapters | None":
         """None if the model has no adapter slots."""
+
+    @property
+    def trainer(self) -> "Trainer": ...
 
     @property
     def current_model(self) -> ServedModel | None:
@@ -140,6 +147,13 @@ class ModelLifecycle(Protocol):
     ) -> LoadedVersion:
         """Call `on_pause` once the new files have been checked, and new requests are held."""
 
-    async def sleep(self) -> None: ...
+    async def sleep(self, parts: MemoryParts) -> None: ...
 
-    async def wake(self) -> None: ...
+    async def wake(self, parts: MemoryParts) -> None: ...
+
+
+async def run_all(operations: Iterable[Awaitable[None]]) -> None:
+    """Let an operation on each of several models end, and then raise the first failure."""
+    for outcome in await asyncio.gather(*operations, return_exceptions=True):
+        if isinstance(outcome, BaseException):
+            raise outcome

@@ -16,7 +16,7 @@ from server.http.bodies.replies import to_json
 from server.http.context import ServerContext
 from server.http.errors import EXPECTED_ERRORS, ApiError, ErrorDetail, to_api_error
 from server.http.options import HttpOptions
-from server.http.routes import ROUTES, get_handler, import_handler
+from server.http.routes import ROUTES, Handler, get_handler, import_handler
 
 logger = logging.getLogger(__name__)
 
@@ -45,8 +45,11 @@ class LocalClient:
 
     async def call(self, path: str, body: _Parameters) -> Any:
         """Return the route's reply as dicts and lists. Cancelling the call aborts its requests."""
+        return await self.call_handler(await get_handler(ROUTES[path]), body)
+
+    async def call_handler(self, handler: Handler, body: _Parameters) -> Any:
         try:
-            return await self._run_handler(path, body)
+            return await self._run_handler(handler, body)
         except EXPECTED_ERRORS as cause:
             is_bad_request = to_api_error(cause).status < 500
             raise (RequestError if is_bad_request else LaunchError)(str(cause)) from None
@@ -54,7 +57,7 @@ class LocalClient:
     async def respond(self, path: str, body: bytes) -> tuple[int, bytes, ErrorDetail | None]:
         """Return the status and the JSON that a server would send, and the error if it is one."""
         try:
-            return 200, bytes(await self._reply_as_json(path, body)), None
+            return 200, bytes(await self._reply_as_json(await get_handler(ROUTES[path]), body)), None
         except Exception as cause:
             if not isinstance(cause, EXPECTED_ERRORS):
                 logger.exception("A request to %s failed", path)
@@ -90,7 +93,7 @@ class LocalClient:
         self, path: str, body: _Parameters, index: int, replies: dict[int, Any], return_errors: bool
     ) -> None:
         try:
-            replies[index] = await self._run_handler(path, body)
+            replies[index] = await self._run_handler(await get_handler(ROUTES[path]), body)
         except EXPECTED_ERRORS as cause:
             if to_api_error(cause).status == 503:  # The server is at fault, not this prompt.
                 raise LaunchError(str(cause)) from None
@@ -101,17 +104,16 @@ class LocalClient:
                 raise error from None
             replies[index] = error
 
-    async def _run_handler(self, path: str, body: _Parameters) -> Any:
+    async def _run_handler(self, handler: Handler, body: _Parameters) -> Any:
         # The body goes through JSON so that it gets the same types and limits as over HTTP.
         try:
             # msgspec would turn a NaN into null. `json` keeps it, and the handler refuses it.
             content = json.dumps(body, default=_to_builtin).encode()
         except (TypeError, ValueError) as error:
             raise ApiError(400, f"{error}.") from None
-        return msgspec.json.decode(await self._reply_as_json(path, content))
+        return msgspec.json.decode(await self._reply_as_json(handler, content))
 
-    async def _reply_as_json(self, path: str, body: bytes) -> bytearray:
-        handler = await get_handler(ROUTES[path])
+    async def _reply_as_json(self, handler: Handler, body: bytes) -> bytearray:
         return await to_json(await handler(self.context, body, {}, has_admin_key=True))
 
 

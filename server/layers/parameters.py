@@ -73,7 +73,7 @@ class Source(Struct, frozen=True, array_like=True):
     """A tensor in a file. A scalar is described as a vector of one element."""
 
     name: str  # as in the file, with any prefixes
-    file: int  # index into the plan's files; -1 for dummy weights
+    file: int  # index into the plan's files; negative for dummy weights and a trainer's
     dtype: str
     shape: tuple[int, ...]
     offset: int

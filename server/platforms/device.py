@@ -13,6 +13,11 @@ from server.core.device import Device
 _OPTIONAL_PARTS = {
     "cuda_context": "server.platforms.cuda.driver:create_context",
     "triton_kernels": "server.platforms.cuda.triton_kernels:TritonKernels",
+    "triton_hybrid": "server.platforms.cuda.kernels.delta_net:TritonHybrid",
+    # For adapters.
+    "torch_lora": "server.platforms.torch_ops.lora:TorchLora",
+    "native_lora": "server.platforms.cpu.lora:NativeLora",
+    "triton_lora": "server.platforms.cuda.kernels.lora:add_lora",
     # For a quantized checkpoint.
     "torch_packed": "server.platforms.torch_ops.packed:TorchPackedKernels",
     "native_packed": "server.platforms.cpu.packed:NativePackedKernels",

@@ -9,9 +9,10 @@ ROOT = Path(__file__).parents[2]
 SOURCES = sorted(path for name in ("launcher", "server") for path in (ROOT / name).rglob("*.py"))
 # From the top down. A package's name stands for its remaining small modules.
 LAYERS = [
-    *(f"launcher.{name}" for name in ("__main__", "__init__", "cli", "batch", "engine", "api")),
-    *(f"launcher.{name}" for name in ("boot", "wiring", "settings", "lifecycle", "loading")),
-    *(f"launcher.{name}" for name in ("cluster", "worker", "ipc", "checkpoint", "tasks")),
+    *(f"launcher.{name}" for name in ("__main__", "__init__", "cli", "batch", "engine")),
+    *(f"launcher.{name}" for name in ("engine_weights", "api", "boot", "wiring", "settings")),
+    *(f"launcher.{name}" for name in ("lifecycle", "loading", "cluster")),
+    *(f"launcher.{name}" for name in ("worker", "ipc", "checkpoint", "tasks")),
     "launcher",
     *(f"server.{name}" for name in ("http", "frontend", "engine", "platforms", "models")),
     *(f"server.{name}" for name in ("layers", "core")),

@@ -147,10 +147,10 @@ class ScriptedLifecycle:
         await self._operate("update")
         return LoadedVersion(version or "1", None, "abc", self.status)
 
-    async def sleep(self):
+    async def sleep(self, parts):
         await self._operate("sleep")
 
-    async def wake(self):
+    async def wake(self, parts):
         await self._operate("wake")
 
     async def _operate(self, name):

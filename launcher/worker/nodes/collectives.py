@@ -5,6 +5,7 @@ By default Gloo chooses a network by the host's name, and NCCL by the order of t
 
 import os
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -26,7 +27,9 @@ def join_group(group: ProcessGroup, task: Join, port: int) -> NetworkReport:
             group.join(store)  # This starts NCCL, because the group is bound to a device.
         return report
     if "GLOO_SOCKET_IFNAME" not in os.environ:
-        group.backend = _gloo_at(address_towards(task.peer))
+        # `init_process_group` passes Gloo no options, so this becomes a backend of its own.
+        group.backend, create = "bound_gloo", partial(gloo_at, address_towards(task.peer))
+        dist.Backend.register_backend(group.backend, create, devices=["cpu"])
     group.join(store)
     return NetworkReport()
 
@@ -37,19 +40,12 @@ def point_nccl_at(address: str) -> None:
         os.environ.setdefault("NCCL_SOCKET_FAMILY", "AF_INET6" if ":" in address else "AF_INET")
 
 
-def _gloo_at(address: str) -> str:
-    """Register a Gloo backend that is bound to `address`, and return its name.
+def gloo_at(address: str, store: Any, rank: int, size: int, timeout: timedelta) -> Any:
+    """Create a Gloo backend that is bound to `address`. torch keeps its options' names private.
 
     An interface's name would not do: Gloo takes its first address, of either family.
-    `init_process_group` passes Gloo no options, and torch keeps their names private.
     """
-
-    def create(store: Any, rank: int, size: int, timeout: timedelta) -> ProcessGroupGloo:
-        gloo: Any = ProcessGroupGloo
-        options = gloo._Options()
-        options._devices, options._timeout = [gloo.create_device(hostname=address)], timeout
-        backend: ProcessGroupGloo = gloo(store, rank, size, options)
-        return backend
-
-    dist.Backend.register_backend(name := "bound_gloo", create, devices=["cpu"])
-    return name
+    gloo: Any = ProcessGroupGloo
+    options = gloo._Options()
+    options._devices, options._timeout = [gloo.create_device(hostname=address)], timeout
+    return gloo(store, rank, size, options)

@@ -117,15 +117,20 @@ class Reader:
 
     def _unreadable(self, source: Source, error: Exception) -> LaunchError:
         self.files.check_unchanged()  # the likeliest cause, and the better message
-        path = self.files.files[source.file].path
-        return LaunchError(f"Cannot read {source.name} from {path}: {error}")
+        return LaunchError(f"Cannot read {source.name} from {self._where(source)}: {error}")
+
+    def _where(self, source: Source) -> str:
+        return self.files.files[source.file].path
+
+    def _read_indices(self, indices: OrderedIndices) -> bytes:
+        return self.files.read(indices.source.file, indices.byte_span)
 
     def _check_order(self, indices: OrderedIndices) -> None:
         source = indices.source
-        if not indices.accepts(self.files.read(source.file, indices.byte_span)):
+        if not indices.accepts(self._read_indices(indices)):
             self.files.check_unchanged()
             raise LaunchError(
-                f"{source.name} in {self.files.files[source.file].path} is not in order, but the "
+                f"{source.name} in {self._where(source)} is not in order, but the "
                 "config does not say that the model has act-order. In its quantization_config, set "
                 'desc_act to true for GPTQ, or actorder to "group" for compressed-tensors.'
             )
@@ -139,8 +144,7 @@ class Reader:
         else:
             from launcher.worker.weights.dequantize import dequantize
 
-            # Scales may lie in another file than the one that a subclass has loaded.
-            values = dequantize(piece, self._block, Reader(self.files, self.ops)._block, self.ops)
+            values = dequantize(piece, self._block, self._scale_block, self.ops)
         if not (head_size := piece.interleaved):
             out.copy_(values)
             return
@@ -155,6 +159,10 @@ class Reader:
         shape = (piece.shape[0], *source.shape[1:])
         rows = self.ops.wrap(self._bytes(source, piece.rows), source.dtype, shape, source.stride)
         return rows[(slice(None), *inner)]
+
+    def _scale_block(self, piece: Piece) -> Buffer:
+        """Read plainly, since scales may lie in another file than a subclass has loaded."""
+        return Reader(self.files, self.ops)._block(piece)
 
     def _bytes(self, source: Source, rows: Span) -> memoryview:
         start, stop = source.byte_span(rows)

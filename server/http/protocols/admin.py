@@ -3,24 +3,25 @@
 import asyncio
 from collections.abc import Awaitable
 from functools import partial
-from typing import Annotated, ClassVar, TypeVar
+from typing import Annotated, ClassVar, Literal, TypeVar
 
 from msgspec import Struct
 from pydantic import Field
 
 from server.errors import LaunchError
 from server.frontend.errors import InvalidRequestError
-from server.frontend.lifecycle import Lifecycle, ModelLifecycle
-from server.http.bodies.schemas import Body, ModelName, Unsupported, example
+from server.frontend.lifecycle import ALL_MEMORY, Lifecycle, MemoryParts, ModelLifecycle
+from server.http.bodies.schemas import Body, Items, ModelName, Unsupported, example
 from server.http.context import ServerContext
 from server.http.errors import ApiError
 
 _Result = TypeVar("_Result")
 
 ModelPath = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00-\x1f]+$")]
-_VersionName = Annotated[str, Field(min_length=1, max_length=256)]
-_OneOrAll = Annotated[str | None, Field(description="One of several models; all if not given.")]
-_VersionNumber = Annotated[int, Field(ge=0, lt=2**63)]
+VersionName = Annotated[str, Field(min_length=1, max_length=256)]
+OneOrAll = Annotated[str | None, Field(description="One of several models; all if not given.")]
+VersionNumber = Annotated[int, Field(ge=0, lt=2**63)]
+_ONLY_GRAPHS = "Nothing has changed: the graphs are released and resumed with kv_cache."
 _WHEN_UPDATED = {
     "sleeping": "will be loaded on resume",
     **dict.fromkeys(("unloaded", "failed"), "will be loaded for the next request"),
@@ -32,20 +33,20 @@ class AbortRequest(Body):
 
     rid: str = ""
     abort_all: bool = Field(default=False, description="Needs the admin key, if there is one.")
-    model: _OneOrAll = None
+    model: OneOrAll = None
 
 
 class FlushCacheRequest(Body):
     model_config = example()
 
-    model: _OneOrAll = None
+    model: OneOrAll = None
 
 
 class UpdateWeightsRequest(Body):
     model_config = example(model_path="HuggingFaceTB/SmolLM2-135M-Instruct")
 
     model_path: ModelPath
-    weight_version: _VersionName | _VersionNumber | None = Field(
+    weight_version: VersionName | VersionNumber | None = Field(
         default=None, description="Names the new weights in replies. By default, it counts up."
     )
     abort_all_requests: bool = Field(
@@ -57,15 +58,17 @@ class UpdateWeightsRequest(Body):
 
 
 class MemoryRequest(Body):
-    """The weights and the KV pool are always released and resumed together."""
-
     model_config = example()
 
-    model: _OneOrAll = None
+    model: OneOrAll = None
 
-    unsupported: ClassVar[Unsupported] = {
-        "tags": ([], ["weights", "kv_cache"], ["kv_cache", "weights"])
-    }
+    tags: Items[Literal["weights", "kv_cache", "cuda_graph"]] = Field(
+        default=[], description="By default, all. The graphs always go with kv_cache."
+    )
+
+    @property
+    def parts(self) -> MemoryParts:
+        return frozenset(part for part in ALL_MEMORY if part in self.tags or not self.tags)
 
 
 class AdminReply(Struct):
@@ -119,14 +122,19 @@ async def update_weights_from_disk(
 
 
 async def release_memory_occupation(context: ServerContext, request: MemoryRequest) -> AdminReply:
-    """Release the memory of the weights and the KV pool."""
-    await run_to_completion(_one_or_all(context, request.model).sleep())
-    return AdminReply(True, "The memory has been released.")
+    """Release the memory of the weights, the KV pool or both."""
+    await run_to_completion(_one_or_all(context, request.model).sleep(request.parts))
+    return AdminReply(True, "The memory has been released." if request.parts else _ONLY_GRAPHS)
 
 
 async def resume_memory_occupation(context: ServerContext, request: MemoryRequest) -> AdminReply:
     """Load and verify the model again after a release."""
-    await run_to_completion(_one_or_all(context, request.model).wake())
+    await run_to_completion(_one_or_all(context, request.model).wake(request.parts))
+    frontends = context.frontends.pick_or_all(request.model)
+    if not request.parts:
+        return AdminReply(True, _ONLY_GRAPHS)
+    if any(frontend.lifecycle.status == "sleeping" for frontend in frontends):
+        return AdminReply(True, "That is resumed. The model waits for its weights or its KV pool.")
     return AdminReply(True, "The model is verified and serving.")
 
 

@@ -88,9 +88,8 @@ class NativeKernels(Kernels):
         return NativeHybrid(self._stream, self._matmul_dtype)
 
     def lora(self, adapter_slots: Buffer) -> AddLora:
-        from server.platforms.cpu.lora import NativeLora
-
-        return NativeLora(self._stream, adapter_slots)
+        add_lora: AddLora = import_optional("native_lora")(self._stream, adapter_slots)
+        return add_lora
 
     def is_finite(self, matrix: Buffer) -> bool:
         """Multiply by zeros, which gives NaN for a bad weight. No other scan is as fast."""

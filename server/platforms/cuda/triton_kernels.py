@@ -10,6 +10,7 @@ from server.core.forward_batch import ForwardBatch
 from server.core.kernels import AddLora, Blocks, HybridKernels, Norm, Rope, RoutedExperts
 from server.platforms.cuda.kernels import fused
 from server.platforms.cuda.kernels.attention import DecodeAttention, Heads, PrefillAttention
+from server.platforms.device import import_optional
 from server.platforms.torch_ops.attention import rope_cos_sin
 from server.platforms.torch_ops.kernels import TorchKernels
 
@@ -31,14 +32,11 @@ class TritonKernels(TorchKernels):
         return TritonAttention(batch, rope, heads, self._capability)
 
     def hybrid(self) -> HybridKernels[Tensor]:
-        from server.platforms.cuda.kernels.delta_net import TritonHybrid
-
-        return TritonHybrid(self._capability)
+        hybrid: HybridKernels[Tensor] = import_optional("triton_hybrid")(self._capability)
+        return hybrid
 
     def lora(self, adapter_slots: Tensor) -> AddLora[Tensor]:
-        from server.platforms.cuda.kernels.lora import add_lora
-
-        return partial(add_lora, adapter_slots)
+        return partial(import_optional("triton_lora"), adapter_slots)
 
     def experts(
         self, config: ExpertsConfig, gate_up: Blocks[Tensor], down: Blocks[Tensor]

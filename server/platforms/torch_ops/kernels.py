@@ -16,6 +16,7 @@ from server.core.kernels import (
     Rope,
     RoutedExperts,
 )
+from server.platforms.device import import_optional
 from server.platforms.torch_ops.attention import SdpaAttention, rms_norm
 from server.platforms.torch_ops.experts import TorchExperts
 from server.platforms.torch_ops.hybrid import TorchHybrid
@@ -58,9 +59,8 @@ class TorchKernels(Kernels[Tensor]):
         return TorchHybrid()
 
     def lora(self, adapter_slots: Tensor) -> AddLora[Tensor]:
-        from server.platforms.torch_ops.lora import TorchLora
-
-        return TorchLora(adapter_slots)
+        add_lora: AddLora[Tensor] = import_optional("torch_lora")(adapter_slots)
+        return add_lora
 
     def is_finite(self, matrix: Tensor) -> bool:
         return bool(torch.stack(torch.aminmax(matrix)).isfinite().all())

@@ -1,0 +1,129 @@
+"""Plans tensors that a trainer sends from memory, as one more source for a model's load plan."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from launcher.checkpoint.formats.names import TensorNames
+from launcher.checkpoint.plan import IN_MEMORY, LoadPlan
+from launcher.checkpoint.planner import specs_by_rank
+from launcher.checkpoint.snapshot import Snapshot
+from server.core.buffer import row_major
+from server.errors import LaunchError
+from server.frontend.training import SentTensor
+from server.layers.parameters import Parameter, ParameterSpec, Source
+from server.layers.quantization.registry import quant_method
+from server.models.spec import EMBEDDING, HEAD, MTP
+
+
+class PieceId(NamedTuple):
+    """One piece of a parameter. It is the same on every rank."""
+
+    parameter: int
+    piece: int
+
+
+class SentPlan(NamedTuple):
+    plan: LoadPlan  # has only the parameters that change; a piece that is not `IN_MEMORY` stays
+    pieces: set[PieceId]
+
+
+class _SentTensors:
+    """Implements `StoredTensors` for one call's tensors, by their canonical names."""
+
+    config_name, interleaved = "the model", 0
+
+    def __init__(self) -> None:
+        self.sources: dict[str, Source] = {}
+        self.taken: set[str] = set()
+
+    def has(self, name: str) -> bool:
+        return name in self.sources
+
+    def where(self, name: str) -> str:
+        return self.sources[name].name
+
+    def take(self, name: str, shape: tuple[int, ...] | None = None) -> Source:
+        if (source := self.sources.get(name)) is None:
+            raise LaunchError(f"{name} must come in the same call as its quantized weight.")
+        if shape is not None and source.shape != shape:
+            raise LaunchError(
+                f"{source.name} has the shape {list(source.shape)}, but the model needs "
+                f"{list(shape)}. Send whole tensors, and not one rank's shards."
+            )
+        self.taken.add(name)
+        return source
+
+
+class SentPlanner:
+    """Does the work that all calls share only once, since a trainer may make hundreds a step."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        assert snapshot.weights.plan is not None
+        self._base = base = snapshot.weights.plan
+        mtp = base.draft if base.draft and base.draft.is_mtp else None
+        self._specs = list(specs_by_rank(base.config, mtp, len(base.ranks), EMBEDDING))
+        self._parameters = [{p.name: p for p in parameters} for parameters in base.ranks]
+        self._method = quant_method(base.quantization)
+        self._names = TensorNames(draft=snapshot.options.draft_model_idx)
+        # Some tied models also store the head, but a trainer of one has only the embedding.
+        is_tied = snapshot.weights.checkpoints[0].stored.model.tied_head
+        self._head_follows_embedding = is_tied and not base.config.tied_head
+        self._pieces_of = defaultdict[str, list[PieceId]](list)
+        # The pieces of a whole model. A trainer need not send an MTP layer, which only drafts.
+        self.required: dict[PieceId, str] = {}
+        for number, spec in enumerate(self._specs[0]):
+            for parts in (spec.parts, spec.fused):
+                for index, part in enumerate(parts):
+                    self._pieces_of[part.name].append(PieceId(number, index))
+                    if not part.name.startswith(MTP):
+                        self.required.setdefault(PieceId(number, index), part.name)
+
+    def plan(self, tensors: Sequence[SentTensor]) -> SentPlan:
+        """Plan one call, or raise `LaunchError` if any of its tensors does not fit the model."""
+        sent = self._index(tensors)
+        pieces = [piece for name in sent.sources for piece in self._pieces_of.get(name, ())]
+        if len(set(pieces)) < len(pieces):
+            raise LaunchError("A layer's experts came both in one tensor and one by one.")
+        changed = sorted({piece.parameter for piece in pieces})
+        ranks = tuple(
+            tuple(self._plan_parameter(specs[number], old, sent) for number in changed)
+            for specs, old in zip(self._specs, self._parameters, strict=True)
+        )
+        for name in sent.sources.keys() - sent.taken:
+            raise LaunchError(
+                f"The model has no place for {sent.where(name)}. Use the checkpoint's tensor "
+                "names, merge any adapter, and send a scale in the same call as its weight."
+            )
+        self._head_follows_embedding &= not any(self._canonical(t.name) == HEAD for t in tensors)
+        return SentPlan(replace(self._base, files=(), ranks=ranks, stream=None), set(pieces))
+
+    def _canonical(self, name: str) -> str:
+        return self._method.canonical(self._names.canonical(name))
+
+    def _index(self, tensors: Sequence[SentTensor]) -> _SentTensors:
+        sent = _SentTensors()
+        for tensor in tensors:
+            name, shape = self._canonical(tensor.name), tensor.shape or (1,)
+            if name in sent.sources:
+                raise LaunchError(f"{tensor.name} is given twice.")
+            is_unused = self._names.why_unused(tensor.name) or self._method.why_unused(name)
+            if not is_unused and (name != HEAD or name in self._pieces_of):
+                source = Source(tensor.name, IN_MEMORY, tensor.dtype, shape, 0, row_major(shape))
+                sent.sources[name] = source
+        if self._head_follows_embedding and sent.has(EMBEDDING):
+            sent.sources.setdefault(HEAD, sent.sources[EMBEDDING])
+        return sent
+
+    def _plan_parameter(
+        self, spec: ParameterSpec, parameters: dict[str, Parameter], sent: _SentTensors
+    ) -> Parameter:
+        old = parameters[spec.name]
+        parts = spec.fused if spec.fused and sent.has(spec.fused[0].name) else spec.parts
+        pieces = (
+            self._method.plan_piece(part, sent) if sent.has(part.name) else piece
+            for part, piece in zip(parts, old.pieces, strict=True)
+        )
+        return replace(old, pieces=tuple(pieces))
