@@ -14,7 +14,7 @@ from launcher import Engine
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = ["My favourite is", "The answer is"]
-GROUP, TOKENS, LEARNING_RATE = 8, 6, 5e-5
+GROUP, TOKENS, LEARNING_RATE = 8, 4, 2e-4
 
 
 def reward(text):
@@ -25,7 +25,7 @@ def roll_out(engine, prompts, seed):
     """Return the whole sequences, the engine's log-probability of each new token, and rewards."""
     sampling = {"n": GROUP, "max_new_tokens": TOKENS, "ignore_eos": True, "temperature": 1.0}
     replies = engine.generate(
-        prompts, sampling | {"seed": seed}, return_logprob=True, progress_bar=False
+        prompts, sampling | {"sampling_seed": seed}, return_logprob=True, progress_bar=False
     )
     sequences = [prompts[i // GROUP] + reply["output_ids"] for i, reply in enumerate(replies)]
     logprobs = [

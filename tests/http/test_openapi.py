@@ -25,6 +25,10 @@ WITH_BODIES = [
     "/flush_cache",
 ]
 NOT_FOR_CHAT_MODELS = ["/v1/embeddings", "/encode", "/v1/rerank", "/v2/rerank", "/rerank"]
+FOR_TRAINERS = [
+    *("/pause_generation", "/continue_generation", "/update_weights_from_distributed"),
+    *("/init_weights_update_group", "/destroy_weights_update_group"),
+]
 NEED_SLOTS = ["/load_lora_adapter", "/unload_lora_adapter"]
 
 
@@ -56,7 +60,9 @@ def test_every_operation_works_with_its_example(server, schema):
                 assert (response.status_code, "--enable-lora" in response.text) == (400, True)
             else:
                 assert response.status_code == 200, path
-    assert sorted(with_bodies) == sorted(WITH_BODIES + NOT_FOR_CHAT_MODELS + NEED_SLOTS)
+    assert sorted(with_bodies) == sorted(
+        WITH_BODIES + NOT_FOR_CHAT_MODELS + NEED_SLOTS + FOR_TRAINERS
+    )
 
 
 @pytest.mark.parametrize("mode", schemathesis.GenerationMode, ids=lambda mode: mode.value)

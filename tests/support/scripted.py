@@ -102,7 +102,18 @@ def scores(token, alternatives):
     return TokenLogprobs(-float(token), top)
 
 
+class ScriptedTrainer:
+    """Accepts every call. `tests/training` has the real one."""
+
+    async def _accept(self, *arguments):
+        return "Accepted."
+
+    pause = continue_generation = join_group = leave_group = update = _accept
+
+
 class ScriptedLifecycle:
+    trainer = ScriptedTrainer()
+
     def __init__(self, model):
         self.state = "starting"
         self.current_model = self.adapters = None
@@ -166,7 +177,12 @@ class ScriptedServer:
         self.tokenizer = tokenizer
         self.engine = ScriptedEngine([EOS])
         model = ServedModel(
-            name, self.engine.client, tokenizer, VOCAB_SIZE, CONTEXT_LENGTH, {"model_path": "x"}
+            name,
+            self.engine.client,
+            tokenizer,
+            VOCAB_SIZE,
+            CONTEXT_LENGTH,
+            {"model_path": "x", "weight_version": "0"},
         )
         self.lifecycle = ScriptedLifecycle(model)
         defaults = {
