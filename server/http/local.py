@@ -57,7 +57,11 @@ class LocalClient:
     async def respond(self, path: str, body: bytes) -> tuple[int, bytes, ErrorDetail | None]:
         """Return the status and the JSON that a server would send, and the error if it is one."""
         try:
-            return 200, bytes(await self._reply_as_json(await get_handler(ROUTES[path]), body)), None
+            return (
+                200,
+                bytes(await self._reply_as_json(await get_handler(ROUTES[path]), body)),
+                None,
+            )
         except Exception as cause:
             if not isinstance(cause, EXPECTED_ERRORS):
                 logger.exception("A request to %s failed", path)
