@@ -182,7 +182,7 @@ class ScriptedServer:
             tokenizer,
             VOCAB_SIZE,
             CONTEXT_LENGTH,
-            {"model_path": "x", "weight_version": "0"},
+            {"model_path": "x"},
         )
         self.lifecycle = ScriptedLifecycle(model)
         defaults = {

@@ -109,8 +109,7 @@ async def get_weight_version(
     context: ServerContext, model: str | None = None
 ) -> WeightVersionReply:
     """Return the name of the newest weights that the model has been given."""
-    info = await context.frontends.pick(model).model_info()
-    return WeightVersionReply(str(info["weight_version"]))
+    return WeightVersionReply(context.frontends.pick(model).lifecycle.engine.weight_version)
 
 
 async def init_weights_update_group(
