@@ -82,6 +82,19 @@ test-router: .venv/.dev .venv/.built .tools/router/.installed
 	$(@D)/bin/python -m pip install --quiet --no-compile sglang-router==0.3.2
 	touch $@
 
+# Runs the real Codex and Claude Code, in a network namespace that has only loopback.
+# This needs npm, iproute2, and either root or user namespaces.
+test-agents: .venv/.dev .venv/.built .tools/agents/.installed
+	AGENTS_BIN=$(CURDIR)/.tools/agents/node_modules/.bin \
+		unshare --map-root-user --net $(BIN)/pytest -rP tests/clients/agents/check.py $(ARGS)
+
+# The install script of Claude Code only links its program into place. Run it with no network too.
+.tools/agents/.installed: tests/clients/agents/package.json
+	mkdir -p $(@D) && cp $< $(@D)
+	npm install --prefix $(@D) --ignore-scripts --no-audit --no-fund
+	unshare --map-root-user --net node $(@D)/node_modules/@anthropic-ai/claude-code/install.cjs
+	touch $@
+
 # Loads files that AutoAWQ, AutoGPTQ and ModelOpt write. These are installed without their
 # dependencies, because each would install a different torch.
 test-quantizers: .venv/.dev .venv/.built .tools/quantizers
