@@ -14,8 +14,8 @@ CUDA_HITS := $(CURDIR)/.tools/cuda-coverage.txt
 cuda_tests = tests/platforms/cuda $(shell grep -rlE '$(1)' tests --include='test_*.py' --exclude-dir=cuda)
 
 .PHONY: serve test test-ci test-slow sim-check bytecode test-clients test-quantizers test-nodes
-.PHONY: test-templates test-python3.13 slim-size cuda-size
 .PHONY: test-router lint format bench gpu-wheels gpu-check
+.PHONY: test-agents test-templates test-python3.13 slim-size cuda-size
 .PHONY: manifests test-cluster bench-cluster cluster-parts
 
 serve: .venv/.built

@@ -1,5 +1,7 @@
 """The errors that fail one request. `server.errors.UnavailableError` can fail one too."""
 
+_OVERFLOW = "The prompt is too long"
+
 
 class InvalidRequestError(Exception):
     """The request is invalid, so a retry will fail too."""
@@ -15,10 +17,11 @@ class TextError(Exception):
 
 def overflow_message(context_length: int, excess: str) -> str:
     """Describe a context overflow in the phrases that clients match before they compact a chat."""
-    return (
-        f"The prompt is too long: {excess}. "
-        f"This model's maximum context length is {context_length} tokens."
-    )
+    return f"{_OVERFLOW}: {excess}. This model's maximum context length is {context_length} tokens."
+
+
+def is_overflow(error: InvalidRequestError) -> bool:
+    return str(error).startswith(_OVERFLOW)
 
 
 class UnknownModelError(InvalidRequestError):

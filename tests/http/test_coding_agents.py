@@ -238,6 +238,17 @@ def test_truncation_keeps_what_fits_and_never_cuts_a_message(server):
     assert error_of(post(server, input=history, truncation="auto"), 400)["param"] == "input"
 
 
+def test_only_codex_gets_an_overflow_as_an_event(server):
+    body = {"input": "a" * CONTEXT_LENGTH, "stream": True}
+    message = error_of(post(server, **body), 400)["message"]
+    response = post(server, client_metadata={"x-codex-window-id": "1"}, **body)
+    event = json.loads(response.text.partition("data: ")[2])
+    assert (response.status_code, event["type"]) == (200, "response.failed")
+    assert event["response"]["error"] == {"code": "context_length_exceeded", "message": message}
+    other_error = {"tool_choice": "required", "client_metadata": {"x-codex-window-id": "1"}}
+    assert error_of(post(server, stream=True, **other_error), 400)["param"] == "tool_choice"
+
+
 def test_the_sdk_counts_the_input_tokens(server):
     body = {"model": "any", "instructions": "Be brief.", "input": "Hi", "tools": [WIKI, WEB]}
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none") as client:

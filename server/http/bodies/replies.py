@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
+from server.frontend.errors import InvalidRequestError, is_overflow
 from server.frontend.events import SequenceEvent
 from server.frontend.frontend import Frontend
 from server.frontend.generation import Generation, PoolingJob
@@ -56,6 +57,10 @@ class StreamFormatter(Formatter):
         self, sequence: SequenceState, error: ApiError, request_id: str
     ) -> Iterable[object]:
         return [error.reply]
+
+    def overflow_chunks(self, error: ApiError) -> Sequence[object]:
+        """Build a stream that reports a prompt that is too long. With none, the reply is a 400."""
+        return ()
 
     def chunk_prefix(self, chunk: Any) -> bytes:
         return b"data: "
@@ -112,8 +117,16 @@ async def send_reply(reply: object, record: RequestRecord, send: Send) -> None:
         await _send_json(await reply.result(record), send)
     else:
         assert isinstance(reply.formatter, StreamFormatter)
-        async with reply.run(record) as generation:
-            await _send_stream(generation, reply.formatter, record, send)
+        try:
+            async with reply.run(record) as generation:
+                await _send_stream(generation, reply.formatter, record, send)
+        except InvalidRequestError as cause:
+            error = to_api_error(cause)
+            if not (is_overflow(cause) and (chunks := reply.formatter.overflow_chunks(error))):
+                raise
+            record.note_error(error)
+            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+            await _end_stream(chunks, reply.formatter, send)
 
 
 async def _send_json(content: object, send: Send) -> None:
@@ -160,6 +173,10 @@ async def _send_stream(
     except EXPECTED_ERRORS as cause:
         record.note_error(error := to_api_error(cause))
         final = formatter.error_chunks(generation.sequences[0], error, record.id)
+    await _end_stream(final, formatter, send)
+
+
+async def _end_stream(final: Iterable[object], formatter: StreamFormatter, send: Send) -> None:
     frames = [
         formatter.chunk_prefix(chunk) + msgspec.json.encode(chunk) + b"\n\n" for chunk in final
     ]

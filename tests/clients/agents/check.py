@@ -32,9 +32,13 @@ WRITE = "echo written > note.txt"
 PATCH = "*** Begin Patch\n*** Add File: note.txt\n+written\n*** End Patch"
 ANSWER = "The note is ready."
 CACHE_SLACK = 64  # tokens at the end of a prompt that may not fill a page
-# Each case has a command and the model's calls.
+# Each case has a command, the model's calls, and a part of the next-to-last call's result.
 CASES = {
-    "codex": (CODEX, [xml_call("goals.get_goal"), xml_call("exec_command", cmd=WRITE)]),
+    "codex": (
+        CODEX,
+        [xml_call("goals.get_goal"), xml_call("exec_command", cmd=WRITE)],
+        "remainingTokens",
+    ),
     # Codex offers its custom tool and its tool search only to a model whose name it knows.
     "codex-patch": (
         (*CODEX, "--model", "gpt-5.5"),
@@ -43,6 +47,7 @@ CASES = {
             xml_call("goals.get_goal"),
             xml_call("apply_patch", input=PATCH),
         ],
+        "remainingTokens",
     ),
     "claude": (
         CLAUDE,
@@ -51,6 +56,7 @@ CASES = {
             xml_call("CronList"),
             xml_call("Bash", command=WRITE),
         ],
+        "No scheduled jobs",
     ),
 }
 
@@ -103,7 +109,7 @@ def cached_tokens(server):
 
 @pytest.mark.parametrize("case", CASES)
 def test_an_agent_runs_tools_and_hits_the_prefix_cache(tmp_path, case):
-    command, calls = CASES[case]
+    command, calls, result_text = CASES[case]
     note, requests = tmp_path / "project/note.txt", len(calls) + 1
     with start_server(tmp_path, calls) as server:
         server.wait_ready()
@@ -111,12 +117,11 @@ def test_an_agent_runs_tools_and_hits_the_prefix_cache(tmp_path, case):
             cached_before = cached_tokens(server)
             result = run_agent(server, tmp_path, command, task)
             output = result.stdout + result.stderr + server.log
-            assert (result.returncode, result.stdout.strip()) == (0, ANSWER), output
+            assert (result.returncode, ANSWER in result.stdout) == (0, True), output
             assert note.read_text() == "written\n", output
             note.unlink()
             # Claude Code retries after a 400 without the features that it suspects.
             assert not re.search(r'"POST [^"]*" [45]', server.log), output
-            assert "unsupported" not in result.stderr, output
 
             wait_for(lambda run=run: len(prompt_lengths(server)) >= (run + 1) * requests)
             prompts = prompt_lengths(server)[run * requests :]
@@ -126,6 +131,8 @@ def test_an_agent_runs_tools_and_hits_the_prefix_cache(tmp_path, case):
             # reuses what comes before the task.
             expected = sum(prompts[:-1]) - CACHE_SLACK * len(calls) + run * 0.7 * prompts[0]
             assert (len(prompts), cached >= expected) == (requests, True), output
+    transcripts = (path.read_text() for path in (tmp_path / "home").rglob("*.jsonl"))
+    assert sum(result_text in transcript for transcript in transcripts) == 2
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ class ResponsesFormatter(BlockFormatter):
         self._input_decoder = InputDecoder()  # for the open block
 
     def body(self, sequence: SequenceState) -> ResponseObject:
-        response = self._empty_response(sequence)
+        response = self._empty_response(sequence.model.name)
         blocks = [block for block in self.blocks if block.index not in self._broken_calls]
         items = (self._item(block, self._status(block)) for block in blocks)
         response.output, response.usage = lazy(items, len(blocks)), _usage(sequence)
@@ -70,7 +70,7 @@ class ResponsesFormatter(BlockFormatter):
     def on_start(self, sequence: SequenceState) -> Iterator[NamedEvent]:
         self._has_started = True
         for kind in ("response.created", "response.in_progress"):
-            yield self._event(kind, response=self._empty_response(sequence))
+            yield self._event(kind, response=self._empty_response(sequence.model.name))
 
     def on_block_start(self, block: ReplyBlock) -> Iterator[NamedEvent]:
         self._input_decoder = InputDecoder()
@@ -113,19 +113,28 @@ class ResponsesFormatter(BlockFormatter):
     ) -> Iterator[NamedEvent]:
         if not self._has_started:
             yield from self.on_start(sequence)
-        response, detail = self._empty_response(sequence), error.reply.error
+        response, detail = self._empty_response(sequence.model.name), error.reply.error
         code = "server_error" if error.status >= 500 else "invalid_prompt"
         response.status, response.error = "failed", {"code": code, "message": detail.message}
         # The API reference documents the flat keys, but the SDK raises only if it sees `error`.
         yield self._event("error", **response.error, param=detail.param, error=detail)
         yield self._event("response.failed", response=response)
 
-    def _empty_response(self, sequence: SequenceState) -> ResponseObject:
+    def overflow_chunks(self, error: ApiError) -> list[NamedEvent]:
+        # Codex recognizes an overflow only by this event. Other clients look for a 400.
+        if not self._request.is_from_codex:
+            return []
+        response = self._empty_response(self._request.model or "")
+        response.status = "failed"
+        response.error = {"code": "context_length_exceeded", "message": str(error)}
+        return [self._event("response.failed", response=response)]
+
+    def _empty_response(self, model_name: str) -> ResponseObject:
         request, params = self._request, self._request.generation.params
         return ResponseObject(
             id=request.generation.rid,
             created_at=self._created_at,
-            model=sequence.model.name,
+            model=model_name,
             temperature=params.temperature,
             top_p=params.top_p,
             **request.echo,

@@ -69,6 +69,7 @@ class ResponsesRequest(ConversationRequest, WithTools):
     )
     include: Items[str] = Field(default=[])
     metadata: dict[str, Any] = Field(default={}, description="Echoed in the reply, and not stored.")
+    client_metadata: dict[str, Any] = Field(default={}, description="Codex sends this.")
 
     unsupported: ClassVar[Unsupported] = {
         **ConversationRequest.unsupported,
@@ -90,6 +91,10 @@ class ResponsesRequest(ConversationRequest, WithTools):
     def echo(self) -> dict[str, Any]:
         """Return the request's keys that every reply repeats, already encoded as JSON."""
         return self._echo
+
+    @property
+    def is_from_codex(self) -> bool:
+        return any(key.startswith("x-codex-") for key in self.client_metadata)
 
     def model_post_init(self, context: object) -> None:
         if self.max_output_tokens is None:
