@@ -57,6 +57,64 @@ def without_ids(items):
     return [{key: item[key] for key in item.keys() - {"id", "call_id", "status"}} for item in items]
 
 
+def text_parts(kind, *texts):
+    return [{"type": kind, "text": text} for text in texts]
+
+
+def test_a_new_run_of_codex_keeps_the_prefix(server):
+    prompts = []
+    for run in ("1", "2"):
+        turns = [("developer", ["Be careful."]), ("developer", ["Skills", "Permissions"])]
+        turns += [("user", ["Environment"]), ("user", [f"Task {run}"])]
+        items = [
+            {
+                "type": "message",
+                "id": run,
+                "role": role,
+                "content": text_parts("input_text", *texts),
+            }
+            for role, texts in turns
+        ]
+        body = {
+            "input": items,
+            "tools": [READ, PATCH, WIKI, SEARCH, WEB],
+            "reasoning": {"summary": "auto"},
+            "include": ["reasoning.encrypted_content"],
+            "text": {"verbosity": "low"},
+            "prompt_cache_key": run,
+            "client_metadata": {"x-codex-window-id": run},
+        }
+        prompts.append(prompt_of(server, store=False, stream=True, **body))
+    assert prompts[0].replace("Task 1", "Task 2") == prompts[1]
+    assert "Be careful.\nSkills\nPermissions" in prompts[0]
+
+
+def test_claude_codes_next_request_keeps_the_prefix(server):
+    thought = {"type": "thinking", "thinking": "Hm.", "signature": "1"}
+    call = {"type": "tool_use", "id": "1", "name": "Read", "input": {"page": 7}}
+    history = [
+        TASK | {"content": text_parts("text", "Reminder", "Fix it.")},
+        {"role": "system", "content": text_parts("text", "Environment")},
+        {"role": "assistant", "content": [thought, call]},
+        TASK | {"content": [{"type": "tool_result", "tool_use_id": "1", "content": "Done."}]},
+        {"role": "system", "content": text_parts("text", "A file has changed.")},
+    ]
+    prompts = []
+    for length in (2, 5):
+        billing = f"x-anthropic-billing-header: cc_version=2.1.{length}; cc_entrypoint=sdk-cli;"
+        body = {
+            "messages": history[:length],
+            "system": text_parts("text", billing, "Be careful."),
+            "tools": [{"name": "Read", "input_schema": SCHEMA}],
+            "thinking": {"type": "adaptive", "display": "omitted"},
+            "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
+            "output_config": {"effort": "high"},
+        }
+        prompts.append(prompt_of(server, f"{MESSAGES}?beta=true", max_tokens=32000, **body))
+    assert prompts[1].startswith(prompts[0] + "Hm.")
+    assert ("Environment" in prompts[0], "A file has changed." in prompts[1]) == (True, True)
+
+
 def test_each_kind_of_call_has_its_item_and_goes_back_as_the_model_wrote_it(server):
     calls = [xml_call(name, page=7) for name in ("read", "wiki.read", "tool_search")]
     calls += [xml_call(name, input=DIFF) for name in ("patch", "wiki.patch")]

@@ -30,7 +30,8 @@ CODEX += ("--config", "check_for_update_on_startup=false")
 CLAUDE = ("claude", "--disallowed-tools", "WebSearch", "--allowed-tools", "Bash", "--print")
 WRITE = "echo written > note.txt"
 PATCH = "*** Begin Patch\n*** Add File: note.txt\n+written\n*** End Patch"
-ANSWER = "The note is ready."
+ANSWER, SECOND_ANSWER = "The note is ready.", "You are welcome."
+RESUME = {"codex": ("resume", "--last"), "claude": ("--continue",)}
 CACHE_SLACK = 64  # tokens at the end of a prompt that may not fill a page
 # Each case has a command, the model's calls, and a part of the next-to-last call's result.
 CASES = {
@@ -69,7 +70,7 @@ def only_loopback():
 
 
 def start_server(folder, calls, *flags):
-    model = save_agent_model(folder / "model", [*calls, ANSWER])
+    model = save_agent_model(folder / "model", [*calls, ANSWER, SECOND_ANSWER])
     guide_flags = re.search(r"(?m)^launch-server \S+ (.*)", GUIDE)[1].split()
     return ServerProcess(model, *guide_flags, *flags)
 
@@ -131,6 +132,12 @@ def test_an_agent_runs_tools_and_hits_the_prefix_cache(tmp_path, case):
             # reuses what comes before the task.
             expected = sum(prompts[:-1]) - CACHE_SLACK * len(calls) + run * 0.7 * prompts[0]
             assert (len(prompts), cached >= expected) == (requests, True), output
+
+        cached_before = cached_tokens(server)
+        result = run_agent(server, tmp_path, (*command, *RESUME[command[0]]), "Thank you.")
+        assert SECOND_ANSWER in result.stdout, result.stdout + result.stderr + server.log
+        # The template now drops the first turn's reasoning, so only its first prompt is reused.
+        assert cached_tokens(server) - cached_before >= prompts[0] - CACHE_SLACK
     transcripts = (path.read_text() for path in (tmp_path / "home").rglob("*.jsonl"))
     assert sum(result_text in transcript for transcript in transcripts) == 2
 
