@@ -79,6 +79,8 @@ def main():
             "update in 512 MiB calls": partial(update, server, sender, buckets(tensors)),
             "update in one call": partial(update, server, sender, [tensors]),
         }
+        for run in cases.values():  # The first update also faults in the memory that receives it.
+            run()
         seconds = {name: [] for name in cases}
         for name in latin_square(cases, args.rounds):
             began = time.perf_counter()

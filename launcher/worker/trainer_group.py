@@ -21,14 +21,13 @@ from server.core.buffer import Buffer, memory_of
 from server.core.device import Device
 from server.errors import LaunchError
 from server.frontend.training import GroupOptions, SentTensor
+from server.platforms.host_memory import Region
 
 dist: Any = torch.distributed  # Its C++ classes have no complete types.
 
 
 class TrainerGroup:
     """With NCCL the tensors arrive on the rank's GPU, and with Gloo on the host."""
-
-    _buffer: Tensor
 
     def __init__(self, options: GroupOptions, device: Device, timeout: float) -> None:
         self._ops, self._is_nccl = device.ops, options.backend == "nccl"
@@ -37,7 +36,8 @@ class TrainerGroup:
             self._place = getattr(device, "torch_device", self._place)
             if self._place.index is None:
                 raise LaunchError('NCCL needs a GPU. On the CPU, use the backend "gloo".')
-        self.release_memory()
+        self._host_memory: Region | None = None
+        self._buffer = torch.empty(0, dtype=torch.uint8)
         try:
             self._backend = self._connect(options, device.group, timedelta(seconds=timeout))
         except (RuntimeError, OSError) as error:
@@ -48,8 +48,7 @@ class TrainerGroup:
         """Receive the tensors into one buffer, which the next call overwrites."""
         size = sum(tensor.padded_nbytes for tensor in tensors)
         if size > len(self._buffer):
-            self.release_memory()
-            self._buffer = torch.empty(size, dtype=torch.uint8, device=self._place)
+            self._allocate(size)
         received: list[Buffer] = []
         offset = 0
         for tensor in tensors:
@@ -71,7 +70,19 @@ class TrainerGroup:
         return 0 if self._is_nccl else size - len(self._buffer)
 
     def release_memory(self) -> None:
-        self._buffer = torch.empty(0, dtype=torch.uint8, device=self._place)
+        """Faulting in new host memory takes longer than a broadcast, so that is only offered."""
+        if self._host_memory is not None:
+            self._host_memory.offer_to_system()
+        else:
+            self._buffer = torch.empty(0, dtype=torch.uint8)
+
+    def _allocate(self, size: int) -> None:
+        self._host_memory, self._buffer = None, torch.empty(0, dtype=torch.uint8)
+        if self._is_nccl:
+            self._buffer = torch.empty(size, dtype=torch.uint8, device=self._place)
+        else:
+            self._host_memory = Region(size, huge_pages=True)
+            self._buffer = torch.frombuffer(self._host_memory.memory, dtype=torch.uint8, count=size)
 
     def close(self) -> None:
         if self._is_nccl:

@@ -14,14 +14,18 @@ _MREMAP_MAYMOVE, _MREMAP_FIXED = 1, 2
 class Region:
     """Address space that reads as zeros, and costs nothing until it is written."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, *, huge_pages: bool = False) -> None:
         mapping = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
         start = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
         padding = -start % _HUGE_PAGE  # so that a file's own huge pages can be mapped whole
         self._address, self.memory = start + padding, memoryview(mapping)[padding:]
         # Huge pages fill more slowly on a virtual machine, and in a KV pool the first token would
         # take 2 MB in every layer.
-        _advise(start, len(mapping), mmap.MADV_NOHUGEPAGE)
+        _advise(start, len(mapping), mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
+
+    def offer_to_system(self) -> None:
+        """Let the kernel take the pages if it needs them. Their contents are then undefined."""
+        _advise(self._address, len(self.memory) - len(self.memory) % mmap.PAGESIZE, mmap.MADV_FREE)
 
     def map_file(self, descriptor: int, start: int, stop: int) -> None:
         """Map a byte range of a file at the same offsets in this region."""

@@ -152,6 +152,8 @@ class HostOps(BufferOps):
 
     def value_range(self, buffer: Buffer) -> tuple[float, float]:
         limits = (ctypes.c_double * 2)()
+        if buffer.is_contiguous():  # The scan reduces its vectors at the end of each row.
+            buffer = buffer.view((prod(buffer.shape),))
         _library().value_range(_pack_view(buffer, dtype_code(buffer)), limits)
         return limits[0], limits[1]
 
