@@ -31,11 +31,10 @@ def update_weights(
 
 @contextmanager
 def _tensor_file(named_tensors: NamedTensors) -> Iterator[tuple[list[SentTensor], FromFile]]:
-    """Take the tensors one at a time, so that a generator can gather each just before."""
-    pairs = named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors
+    """Copy the tensors one at a time, so that a generator need not hold all of them at once."""
     tensors = []
     with open(create_memory_file("weights"), "wb") as file:
-        for name, value in pairs:
+        for name, value in _pairs(named_tensors):
             tensor, content = _describe(name, value)
             tensors.append(tensor)
             file.write(content)
@@ -44,6 +43,17 @@ def _tensor_file(named_tensors: NamedTensors) -> Iterator[tuple[list[SentTensor]
             raise RequestError("No tensor was given.")
         file.flush()
         yield tensors, FromFile(f"/proc/{os.getpid()}/fd/{file.fileno()}")
+
+
+def _pairs(named_tensors: object) -> Iterator[tuple[object, Any]]:
+    refusal = "Give the tensors with their names, as named_parameters() or state_dict() does."
+    pairs = named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors
+    if not isinstance(pairs, Iterable):
+        raise RequestError(refusal)
+    for pair in pairs:
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise RequestError(refusal)
+        yield pair[0], pair[1]
 
 
 def _describe(name: object, value: Any) -> tuple[SentTensor, memoryview]:

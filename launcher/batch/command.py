@@ -23,7 +23,7 @@ _LOG_SECONDS = 10
 
 
 def take_flags(argv: list[str]) -> tuple[Callable[[Settings], None], list[str]]:
-    """Read the command's own flags. Return the command, and the words that give its settings."""
+    """Read the command's own flags. Return the command, and the remaining arguments."""
     parser = argparse.ArgumentParser(
         prog="launch-server run-batch",
         usage="%(prog)s [MODEL] -i FILE -o FILE [flags]",
@@ -70,25 +70,25 @@ def run_batch(input_path: str, output_path: str, settings: Settings) -> None:
 
 def _answer_with_model(job: Job, settings: Settings) -> None:
     """Run the job on the service's thread, where a signal cannot interrupt a write."""
-    is_live = sys.stderr.isatty() and settings.log_format == "text"
-    is_live = is_live and settings.log_level in ("debug", "info")
+    shows_bar = sys.stderr.isatty() and settings.log_format == "text"
+    shows_bar = shows_bar and settings.log_level in ("debug", "info")
     with closing(ServiceThread(partial(open_service, settings, listen=False))) as thread:
         thread.start()
         thread.ready.result()
-        with closing(_ProgressDisplay(job, is_live)) as display:
+        with closing(_ProgressDisplay(job, shows_bar)) as display:
             thread.run(partial(job.answer_requests, thread.service.client), display.update)
 
 
 class _ProgressDisplay:
     """Shows a bar on a terminal, and writes a log line at intervals elsewhere."""
 
-    def __init__(self, job: Job, is_live: bool) -> None:
-        self._job, self._is_live = job, is_live
-        self._bar = open_progress_bar(job.total, is_live, unit="request", initial=job.answered)
+    def __init__(self, job: Job, shows_bar: bool) -> None:
+        self._job, self._shows_bar = job, shows_bar
+        self._bar = open_progress_bar(job.total, shows_bar, unit="request", initial=job.answered)
         self._logged_at = time.monotonic()
 
     def update(self) -> None:
-        if self._is_live:
+        if self._shows_bar:
             self._bar.set_postfix(failed=self._job.failed, refresh=False)
             self._bar.update(self._job.answered - self._bar.n)
         elif time.monotonic() - self._logged_at >= _LOG_SECONDS:

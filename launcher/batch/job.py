@@ -25,13 +25,13 @@ class Job:
 
     - `answered` counts the input's requests that have a result in the output, from any run.
     - `failed` counts the errors among those results.
-    - A request that fails through no fault of its own gets no result, so the next run retries it.
+    - A request that gets a 503 has no result, so the next run retries it.
     """
 
     def __init__(self, queue: RequestQueue, output: OutputFile) -> None:
         self._queue, self._output = queue, output
         self.total, self.answered, self.failed = queue.count()
-        self._last_outage = ""  # why the latest request that got no result could not be served
+        self._last_503_message = ""
 
     def answer_invalid_lines(self) -> None:
         """Write the errors that can be found without a model."""
@@ -46,7 +46,7 @@ class Job:
         """Flush the output to disk. Raise `LaunchError` unless every request has a result."""
         self._output.sync()
         if self.answered < self.total:
-            raise LaunchError(f"Some requests could not be served: {self._last_outage}")
+            raise LaunchError(f"Some requests could not be served: {self._last_503_message}")
 
     def describe_progress(self) -> str:
         return (
@@ -56,7 +56,7 @@ class Job:
     async def _answer(self, client: "LocalClient", result_id: str, request: Request) -> None:
         status, body, detail = await client.respond(request.url, request.body)
         if detail is not None and status == 503:
-            self._last_outage = detail.message
+            self._last_503_message = detail.message
             if client.context.lifecycle.state != "ready":
                 raise LaunchError(detail.message)
             return

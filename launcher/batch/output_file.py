@@ -140,7 +140,7 @@ class OutputFile:
 
 
 def _read_line(file: BinaryIO) -> bytes:
-    """Read a line, but only the start of a long one that cannot be a result."""
+    """Read one line. If it is long and cannot be a result, read only its start."""
     line = file.readline(_HEAD_BYTES)
     if not line.endswith(b"\n") and b'"custom_id"' in line:
         line += file.readline()

@@ -87,7 +87,7 @@ class RequestQueue:
         return total, answered, int(failed)
 
     def unanswered(self, *, valid: bool) -> Iterator[tuple[str, Request]]:
-        """Yield the valid or the invalid requests in order, each after its result's id."""
+        """Yield `(result id, request)` for the valid or the invalid requests, in input order."""
         rows = self._database.execute(
             "SELECT repeats, line, digest, custom_id, url, body, error FROM requests "
             "WHERE (error IS NULL) = ? AND line NOT IN (SELECT line FROM answered) ORDER BY line",

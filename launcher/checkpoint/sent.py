@@ -19,14 +19,14 @@ from server.models.spec import EMBEDDING, HEAD, MTP
 
 
 class PieceId(NamedTuple):
-    """One piece of a parameter. It is the same on every rank."""
+    """Identifies one piece of a parameter, by indices that are the same on every rank."""
 
     parameter: int
     piece: int
 
 
 class SentPlan(NamedTuple):
-    plan: LoadPlan  # has only the parameters that change; a piece that is not `IN_MEMORY` stays
+    plan: LoadPlan  # only the parameters that change; only their `IN_MEMORY` pieces are written
     pieces: set[PieceId]
 
 
@@ -58,7 +58,7 @@ class _SentTensors:
 
 
 class SentPlanner:
-    """Does the work that all calls share only once, since a trainer may make hundreds a step."""
+    """Plans each call. It indexes the model only once, since a step may have hundreds of calls."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         assert snapshot.weights.plan is not None
@@ -68,18 +68,20 @@ class SentPlanner:
         self._parameters = [{p.name: p for p in parameters} for parameters in base.ranks]
         self._method = quant_method(base.quantization)
         self._names = TensorNames(draft=snapshot.options.draft_model_idx)
-        # Some tied models also store the head, but a trainer of one has only the embedding.
+        # Some tied models also store the head, but their trainers send only the embedding.
         is_tied = snapshot.weights.checkpoints[0].stored.model.tied_head
         self._head_follows_embedding = is_tied and not base.config.tied_head
         self._pieces_of = defaultdict[str, list[PieceId]](list)
-        # The pieces of a whole model. A trainer need not send an MTP layer, which only drafts.
+        # The pieces that the model needs to serve, each with its tensor's name in a checkpoint.
+        # A trainer need not send an MTP layer, which only drafts.
         self.required: dict[PieceId, str] = {}
         for number, spec in enumerate(self._specs[0]):
             for parts in (spec.parts, spec.fused):
                 for index, part in enumerate(parts):
                     self._pieces_of[part.name].append(PieceId(number, index))
                     if not part.name.startswith(MTP):
-                        self.required.setdefault(PieceId(number, index), part.name)
+                        name = self._names.stored(part.name)
+                        self.required.setdefault(PieceId(number, index), name)
 
     def plan(self, tensors: Sequence[SentTensor]) -> SentPlan:
         """Plan one call, or raise `LaunchError` if any of its tensors does not fit the model."""

@@ -99,7 +99,8 @@ class ModelCache:
         if not self._fits(footprint, list(pinned.values())):
             raise LaunchError(
                 f"There is no room beside {', '.join(model.name for model in pinned)}, which a "
-                "trainer has paused or sent weights to. Release that, or update it from disk."
+                "trainer has paused or sent weights to. End the pause, or release that model or "
+                "update it from disk."
             )
 
     def _choose_victims(self, footprint: Footprint) -> list[Model] | None:

@@ -84,7 +84,7 @@ async def _write(model: "Model", on_pause: Callable[[], None]) -> None:
         await model.perform(Operation.UPDATE)
     except LaunchError as error:
         if model.versions.resolved.sent_id or Gate.NO_WEIGHTS in model.machine.gates:
-            model.trainer.lose_weights(f"An update of {model.name} broke off: {error}")
+            model.trainer.lose_weights(f"An update of {model.name} failed: {error}")
             model.loads.serve()
             raise LaunchError(f"{error} No file has the old weights, so they are lost.") from error
         await _restore(model, error)
@@ -129,7 +129,7 @@ async def _release_model(model: "Model") -> None:
         await _pause(model, Operation.SLEEP)
         if model.versions.resolved.sent_id:
             model.trainer.lose_weights(
-                f"{model.name} had its weights from memory, and was released."
+                f"{model.name} was released, and no file has the weights that a trainer sent."
             )
         else:  # A resume reads the files again.
             model.machine.open_gate(Gate.NO_WEIGHTS)

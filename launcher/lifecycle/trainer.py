@@ -29,14 +29,15 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _DISCARD_SECONDS = 3.0  # how long to wait for each broadcast of a call that is being refused
+_SEND_AGAIN = "The model serves nothing until all of its weights have been sent again."
 
 
 class _RefusedError(LaunchError):
-    """Nothing of the call was written."""
+    """The call was refused before any of its tensors was written."""
 
 
 class ModelTrainer:
-    """Implements `Trainer`. Each public method takes its turn among the model's operations."""
+    """Implements `Trainer`. Its calls wait in the same queue as the model's other operations."""
 
     def __init__(self, model: "Model") -> None:
         self._model, self._machine = model, model.machine
@@ -72,7 +73,7 @@ class ModelTrainer:
     def lose_weights(self, cause: str) -> None:
         """Refuse requests until every tensor has been sent, or a checkpoint has been loaded."""
         self._received = set()
-        self._machine.close_gate(Gate.NO_WEIGHTS, f"{cause} It waits for all of its weights.")
+        self._machine.close_gate(Gate.NO_WEIGHTS, f"{cause} {_SEND_AGAIN}")
 
     async def _pause(self, on_pause: Callable[[], None]) -> None:
         if Gate.PAUSED in self._machine.gates:
@@ -145,14 +146,14 @@ class ModelTrainer:
         timeout = model.options.load.watchdog_timeout
         receive = partial(self._receive, messages.Receive(sent.plan, tensors, source, timeout))
         commit = partial(self._commit, sent, version)
-        is_whole = Gate.NO_WEIGHTS not in gates or planner.required.keys() <= (
+        is_complete = Gate.NO_WEIGHTS not in gates or planner.required.keys() <= (
             self._received | sent.pieces
         )
         await self._run_phases(
             {"receive": Phase("ranks", receive), "commit": Phase("ranks", commit)},
-            verifies=is_whole and Gate.PAUSED not in gates,
+            verifies=is_complete and Gate.PAUSED not in gates,
         )
-        if not is_whole:
+        if not is_complete:
             return f"The weights have been written. {self._describe_missing()}"
         self._machine.open_gate(Gate.NO_WEIGHTS)
         return "The weights have been updated."
@@ -172,9 +173,9 @@ class ModelTrainer:
         return self._planner[1]
 
     async def _discard(self, tensors: list[SentTensor], source: FromGroup | FromFile) -> str:
-        """Receive a refused call's broadcasts, or else the next call would take them for its own.
+        """Receive and drop a refused call's broadcasts, so that the next call does not get them.
 
-        Return what to add to the refusal.
+        Return a sentence to append to the error message, or an empty string.
         """
         if isinstance(source, FromGroup):
             try:
@@ -186,7 +187,7 @@ class ModelTrainer:
         return ""
 
     async def _run_phases(self, phases: dict[str, Phase | None], *, verifies: bool) -> None:
-        """Run these while nothing else uses the model, and then let its gates decide again."""
+        """Run an update's phases, and then end the exclusive use that the caller has begun."""
         model = self._model
         model.timeline.forget(Operation.UPDATE)
         verify = Phase("ranks", model.loader.verify) if verifies else None
@@ -197,9 +198,9 @@ class ModelTrainer:
             self._machine.apply(Event.VERIFIED)
             raise
         except LaunchError as error:
-            self.lose_weights(f"An update of {model.name} broke off: {error}")
+            self.lose_weights(f"An update of {model.name} failed: {error}")
             model.loads.serve()
-            raise LaunchError(f"{error} {model.name} serves nothing until it is whole.") from error
+            raise LaunchError(f"{error} {_SEND_AGAIN}") from error
         model.loads.serve()
 
     async def _receive(self, task: messages.Receive, progress: Progress) -> None:
@@ -212,7 +213,7 @@ class ModelTrainer:
             raise LaunchError(f"{error} The server has left the group.") from error
         if refusal := next((reply.refusal for reply in replies if reply.refusal), None):
             await self._model.ranks.call(messages.DropReceived(), Progress())
-            raise _RefusedError(f"{refusal} Nothing of this call was written.")
+            raise _RefusedError(f"{refusal} No tensor of this call was written.")
 
     async def _commit(self, sent: SentPlan, version: str | None, progress: Progress) -> None:
         versions, is_paused = self._model.versions, Gate.PAUSED in self._machine.gates
@@ -228,4 +229,4 @@ class ModelTrainer:
     def _describe_missing(self) -> str:
         required = self._current_planner().required
         names = {name: None for piece, name in required.items() if piece not in self._received}
-        return f"It still lacks {len(names)} tensors, such as {next(iter(names))}."
+        return f"The model still lacks {len(names)} of its tensors, such as {next(iter(names))}."

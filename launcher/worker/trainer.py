@@ -44,7 +44,7 @@ class TrainerLink:
     def receive(
         self, task: messages.Receive, loaded: LoadedModel | None, report: OnProgress
     ) -> str:
-        """Receive and check a call's tensors. Return why they are refused, or else nothing."""
+        """Receive and check a call's tensors. Return the refusal, or an empty string."""
         self._received, ops = None, self._device.ops
         if isinstance(task.source, FromFile):
             buffers = self._map(task.source.path, task.tensors)

@@ -31,10 +31,10 @@ class TrainerGroup:
 
     def __init__(self, options: GroupOptions, device: Device, timeout: float) -> None:
         self._ops, self._is_nccl = device.ops, options.backend == "nccl"
-        self._place = torch.device("cpu")
+        self._torch_device = torch.device("cpu")
         if self._is_nccl:
-            self._place = getattr(device, "torch_device", self._place)
-            if self._place.index is None:
+            self._torch_device = getattr(device, "torch_device", self._torch_device)
+            if self._torch_device.index is None:
                 raise LaunchError('NCCL needs a GPU. On the CPU, use the backend "gloo".')
         self._host_memory: Region | None = None
         self._buffer = torch.empty(0, dtype=torch.uint8)
@@ -70,7 +70,10 @@ class TrainerGroup:
         return 0 if self._is_nccl else size - len(self._buffer)
 
     def release_memory(self) -> None:
-        """Faulting in new host memory takes longer than a broadcast, so that is only offered."""
+        """Free a GPU buffer. Keep a host buffer, but let the kernel reclaim its pages.
+
+        Faulting in new host memory would take longer than the next broadcast.
+        """
         if self._host_memory is not None:
             self._host_memory.offer_to_system()
         else:
@@ -79,7 +82,7 @@ class TrainerGroup:
     def _allocate(self, size: int) -> None:
         self._host_memory, self._buffer = None, torch.empty(0, dtype=torch.uint8)
         if self._is_nccl:
-            self._buffer = torch.empty(size, dtype=torch.uint8, device=self._place)
+            self._buffer = torch.empty(size, dtype=torch.uint8, device=self._torch_device)
         else:
             self._host_memory = Region(size, huge_pages=True)
             self._buffer = torch.frombuffer(self._host_memory.memory, dtype=torch.uint8, count=size)
@@ -95,7 +98,7 @@ class TrainerGroup:
         store = dist.TCPStore(
             options.master_address, options.master_port, options.world_size, False, timeout
         )
-        for prefix in (options.name, f"{options.name}/", f"{self._place.type}/"):
+        for prefix in (options.name, f"{options.name}/", f"{self._torch_device.type}/"):
             store = dist.PrefixStore(prefix, store)
         membership = store, options.rank_offset + own_group.rank, options.world_size
         if not self._is_nccl:
@@ -108,16 +111,22 @@ class TrainerGroup:
         options.rootRank, options.timeout = 0, timedelta(seconds=timeout)
         try:
             work = self._backend.broadcast([values], options)
-            work.wait(*[options.timeout] * self._is_nccl)  # NCCL blocks only if given a timeout.
+            if self._is_nccl:  # NCCL blocks only if it is given a timeout.
+                work.wait(options.timeout)
+            else:
+                work.wait()
         except RuntimeError as error:
             raise LaunchError(
-                f"The sender was lost while it was to broadcast {tensor.name}: {_first_line(error)}"
+                f"The sender was lost during the broadcast of {tensor.name}: {_first_line(error)}"
             ) from error
         return values
 
 
 def _prepare_nccl(master: str, *, has_started: bool) -> None:
-    """NCCL reads its network's name only once, so the ranks' own group may have settled it."""
+    """Choose the network interface that reaches the trainer, or raise if it is too late.
+
+    NCCL reads the interface's name only once, so the ranks' own group may have fixed it already.
+    """
     # By default a lost sender would end this process. With 2, NCCL only aborts the communicator.
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "2"
     is_on_loopback = os.environ.get("NCCL_SOCKET_IFNAME") == "lo"

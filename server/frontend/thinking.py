@@ -11,7 +11,7 @@ from server.core.protocol import END_THINK, THINK, ThinkingBudget
 if TYPE_CHECKING:  # /health needs this module, and must not wait for the tokenizer's libraries.
     from server.frontend.text.tokenizer import Tokenizer
 
-# How a vocabulary writes a token that is worth decoding. The last four characters are how
+# Matches the tokens that may be whitespace or part of a tag. The last four characters are how
 # byte-level BPE writes a space, a tab, a newline and a carriage return.
 _CANDIDATE = r"[<>]|^[/think]+$|^[\s▁ĠĉĊč]+$"
 

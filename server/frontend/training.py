@@ -23,7 +23,7 @@ class SentTensor(Struct, frozen=True, array_like=True):
 
     @property
     def padded_nbytes(self) -> int:
-        """The room that it takes among a call's tensors, which lie one after another."""
+        """Return the size with the padding that aligns the next tensor in a call's buffer."""
         return self.nbytes + -self.nbytes % _ALIGNMENT
 
 

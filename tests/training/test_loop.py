@@ -125,8 +125,9 @@ def test_after_a_sender_dies_nothing_is_served_until_the_model_is_whole(trainer,
     assert "cannot serve yet" in trainer.post("/continue_generation").text
     trainer.assert_refuses("The sender was lost")
     trainer = Trainer(*served)
-    assert f"still lacks {len(first)} tensors" in trainer.send(second).text
-    trainer.assert_refuses("waits for all of its weights")
+    missing = f"still lacks {len(first)} of its tensors, such as model.embed_tokens.weight."
+    assert missing in trainer.send(second).text
+    trainer.assert_refuses("until all of its weights have been sent")
     trainer.send(first)
     trainer.assert_serves(new)
 
@@ -144,8 +145,8 @@ def test_releasing_and_resuming_by_tags(trainer, tiny):
         trainer.ok(release, tags=tags), trainer.ok(resume, tags=tags)
         trainer.assert_serves(new)
     trainer.ok(release, tags=["weights"])
-    assert "waits for its weights" in trainer.ok(resume, tags=["weights"])["message"]
-    trainer.assert_refuses("had its weights from memory")
+    assert "still needs its weights" in trainer.ok(resume, tags=["weights"])["message"]
+    trainer.assert_refuses("no file has the weights")
     trainer.send(tiny.state_dict())
     trainer.assert_serves(tiny)
 
@@ -200,7 +201,8 @@ def test_an_engine_with_an_adapter_and_a_draft_model(tiny, tiny_folder, tmp_path
         engine.continue_generation()
         assert_from(new, engine.generate(**BODY))
         assert_from(tuned.model, engine.generate(**BODY, lora_path="a"))
-        for wrong in ({}, {"a": [1.0]}, {"a": torch.ones(1, device="meta")}):
+        without_names = new, new.parameters(), list(new.state_dict())
+        for wrong in ({}, {"a": [1.0]}, {"a": torch.ones(1, device="meta")}, *without_names):
             with pytest.raises(RequestError):
                 engine.update_weights_from_tensor(wrong)
 

@@ -1,4 +1,4 @@
-"""Fits the order of a chat's roles to what its template accepts, for `rendering`.
+"""Fits the order of a chat's roles to what its template accepts, before `rendering` runs it.
 
 A chat that the template accepts is left as it is. Otherwise a message is changed where it stands,
 and never moved to the start, so the prompt before it is still in the prefix cache.
@@ -37,18 +37,21 @@ def fit_roles(chat: Chat, template: "ChatTemplate", *, allow_system: bool = True
     """Rewrite the turns that the template would refuse, move, or show under another role."""
     messages, has_tools = chat.messages, bool(chat.tools)
     leading = _count_leading_system(messages)
-    if leading and not (allow_system and _shows(template, "system user", has_tools)):
+    if leading and not (allow_system and _renders_in_order(template, "system user", has_tools)):
         messages, leading = _replace_system_messages(messages, template), 0
-    elif leading > 1 and not _shows(template, "system system user", has_tools):
+    elif leading > 1 and not _renders_in_order(template, "system system user", has_tools):
         messages, leading = [_join(messages[:leading]), *messages[leading:]], 1
     system, turns = messages[:leading], messages[leading:]
     if any(turn["role"] == "system" for turn in turns) and not (
-        allow_system and _shows(template, "system user system assistant system user", has_tools)
+        allow_system
+        and _renders_in_order(template, "system user system assistant system user", has_tools)
     ):
         turns = _replace_system_messages(turns, template)
     if _needs_first_user_turn(turns, template, has_tools):
         turns = [_EMPTY_USER, *turns]
-    if not alternates(turns) and not _shows(template, "user user assistant assistant", has_tools):
+    if not alternates(turns) and not _renders_in_order(
+        template, "user user assistant assistant", has_tools
+    ):
         turns = _make_alternating(turns)
     return structs.replace(chat, messages=[*system, *turns])
 
@@ -78,7 +81,7 @@ def _join(messages: Sequence[_Message]) -> _Message:
 def _replace_system_messages(
     messages: Sequence[_Message], template: "ChatTemplate"
 ) -> list[_Message]:
-    """Give each system message another role. One that precedes a tool's result follows it."""
+    """Give each system message another role, and move it after any tool results next to it."""
     turns: list[_Message] = []
     waiting: list[_Message] = []
     for message in messages:
@@ -90,17 +93,17 @@ def _replace_system_messages(
             turns.append(_join([*waiting, message]))
             waiting = []
         else:
-            turns += [_stand_in(waiting, turns, template), message]
+            turns += [_system_as_turn(waiting, turns, template), message]
             waiting = []
-    return [*turns, _stand_in(waiting, turns, template)] if waiting else turns
+    return [*turns, _system_as_turn(waiting, turns, template)] if waiting else turns
 
 
-def _stand_in(
+def _system_as_turn(
     system: Sequence[_Message], earlier: Sequence[_Message], template: "ChatTemplate"
 ) -> _Message:
-    """Build the turn that carries system messages which no user's message follows."""
+    """Wrap system messages in a user or tool turn, when no user message follows to join."""
     text = _join(system)["content"]
-    if earlier and not _is_query(earlier[-1]) and _only_results_keep_reasoning(template):
+    if earlier and not _is_query(earlier[-1]) and _only_tool_turns_keep_reasoning(template):
         return {"role": "tool", "content": f"System message:\n{text}"}
     return {"role": "user", "content": text}
 
@@ -111,9 +114,9 @@ def _needs_first_user_turn(
     first_role = turns[0]["role"] if turns else None
     if first_role == "tool":  # Qwen's templates would write the result outside any turn.
         return True
-    if first_role == "assistant" and not _shows(template, "assistant user", has_tools):
+    if first_role == "assistant" and not _renders_in_order(template, "assistant user", has_tools):
         return True
-    return not any(map(_is_query, turns)) and not _shows(template, "system", has_tools)
+    return not any(map(_is_query, turns)) and not _renders_in_order(template, "system", has_tools)
 
 
 def _make_alternating(turns: Sequence[_Message]) -> list[_Message]:
@@ -137,7 +140,7 @@ def _kind(message: _Message) -> str:
 
 
 @lru_cache(maxsize=256)
-def _shows(template: "ChatTemplate", roles: str, has_tools: bool) -> bool:
+def _renders_in_order(template: "ChatTemplate", roles: str, has_tools: bool) -> bool:
     """Return True if the template shows a chat with these space-separated roles, in order."""
     messages = [
         {"role": role, "content": f"97318264{index}"} for index, role in enumerate(roles.split())
@@ -156,7 +159,7 @@ def _shows(template: "ChatTemplate", roles: str, has_tools: bool) -> bool:
 
 
 @lru_cache(maxsize=64)
-def _only_results_keep_reasoning(template: "ChatTemplate") -> bool:
+def _only_tool_turns_keep_reasoning(template: "ChatTemplate") -> bool:
     """Return True if a user turn removes earlier reasoning, and a tool's result does not."""
     reply = {"role": "assistant", "content": "Hello", "reasoning_content": "reasoning_probe"}
     after_user, after_result = (

@@ -134,7 +134,8 @@ async def resume_memory_occupation(context: ServerContext, request: MemoryReques
     if not request.parts:
         return AdminReply(True, _ONLY_GRAPHS)
     if any(frontend.lifecycle.status == "sleeping" for frontend in frontends):
-        return AdminReply(True, "That is resumed. The model waits for its weights or its KV pool.")
+        message = "The memory has been resumed, but the model still needs its weights or KV pool."
+        return AdminReply(True, message)
     return AdminReply(True, "The model is verified and serving.")
 
 

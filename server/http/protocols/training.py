@@ -52,7 +52,9 @@ class InitGroupRequest(GroupRequest):
 
     master_address: _Name
     master_port: int = Field(ge=1, le=65535)
-    rank_offset: int = Field(ge=1, description="The rank of this server's first. The sender is 0.")
+    rank_offset: int = Field(
+        ge=1, description="The group rank of this server's first rank. The sender is rank 0."
+    )
     world_size: int = Field(ge=2, le=2**16)
     backend: Literal["nccl", "gloo"] = "nccl"
 

@@ -26,7 +26,7 @@ def read_input(arguments: str) -> str:
 
 
 class InputDecoder:
-    """Decodes the input while the arguments arrive, if they begin with it.
+    """Decodes the input incrementally, if it is the first key of the streamed arguments.
 
     The texts that `feed` and `finish` return join to the result of `read_input`.
     """

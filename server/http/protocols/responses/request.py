@@ -84,7 +84,7 @@ class ResponsesRequest(ConversationRequest, WithTools):
 
     @property
     def callable_tools(self) -> dict[str, CallableTool]:
-        """Return the tools by the names that the model calls them."""
+        """Return the tools, keyed by the names that the model sees."""
         return self._callable_tools
 
     @property
@@ -118,7 +118,7 @@ class ResponsesRequest(ConversationRequest, WithTools):
         if isinstance(self.input, str):
             conversation.add_text("user", [self.input])
         listed = list(flatten(self.tools))
-        found: dict[str, CallableTool] = {}  # by the client's tool searches
+        found: dict[str, CallableTool] = {}  # the tools that the client's searches returned
         for item in items:
             if isinstance(item, AdditionalTools):
                 listed += flatten(item.tools)

@@ -113,7 +113,7 @@ class WithTools(LenientBody):
 
 
 class CallableTool(Struct, frozen=True):
-    """One function that the model can call, and the tool that the client knows it as."""
+    """A client's tool, presented as one function that the model can call."""
 
     tool: FunctionTool | CustomTool | ToolSearch
     namespace: str | None = None
