@@ -74,6 +74,8 @@ class ServiceThread:
                 poll()
         finally:
             future.cancel()
+            if self.ended.done():  # The loop may have closed before it started the coroutine.
+                coroutine.close()
         if future.cancelled():
             raise self._cause_of_end()
         return future.result()

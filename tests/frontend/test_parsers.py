@@ -1,5 +1,6 @@
 """Each family's output gives the same reasoning, text and calls, however it is cut into tokens."""
 
+import gc
 import json
 import random
 import subprocess
@@ -305,10 +306,12 @@ def test_the_work_for_a_token_does_not_grow(name, head, unit):
         calls = []
         for _ in range(600):
             parser.push(unit)
+        gc.disable()  # The finalizers of other tests' garbage would be counted too.
         sys.setprofile(lambda *_, calls=calls: calls.append(None))
         for _ in range(6):
             parser.push(unit)
         sys.setprofile(None)
+        gc.enable()
         counts.append(len(calls))
         assert len(parser._scanner._text) <= 2 * len(unit)
     assert counts[0] == counts[1]

@@ -50,8 +50,8 @@ async def test_a_bad_adapter_of_a_model_that_is_not_loaded_fails_alone(
         await server.start()
         a, b = server.models.values()
         await (b.model() if how == "evicted" else a.sleep())
-        await a.adapters.load("bad", str(bad))
-        await a.adapters.load("good", str(tuned.folder))
+        await a.adapters.load("bad", str(bad), in_place=False)
+        await a.adapters.load("good", str(tuned.folder), in_place=False)
         if how == "evicted":
             (refusal,) = await ask_adapter(a, "bad")
             assert (refusal.finish, "lora_alpha" in refusal.message) == ("unavailable", True)
@@ -83,7 +83,7 @@ async def test_an_adapter_does_not_outlive_its_base(tiny_folder, tuned, tmp_path
     async with two_ranks(folders, faults, **LORA) as server:
         await server.start()
         a, b = server.models.values()
-        await a.adapters.load("old", str(tuned.folder))
+        await a.adapters.load("old", str(tuned.folder), in_place=False)
         await b.model()
         save_model(other, folders["a"])
         await assert_model_matches(a, other)

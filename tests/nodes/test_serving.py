@@ -82,7 +82,7 @@ def test_a_group_from_start_to_stop(tiny, tiny_folder, tmp_path):
 def test_no_code_that_unpickles_is_near_the_network():
     unpickles = r"\bpickle\b|marshal|torch\.load|_object(_list)?\(|distributed\.rpc"
     patterns = ["launcher/cluster/*.py", "launcher/worker/nodes/*.py", "launcher/ipc/*.py"]
-    patterns.append("server/**/collectives.py")
+    patterns += ["server/**/collectives.py", "launcher/worker/trainer*.py"]
     paths = [path for pattern in patterns for path in ROOT.glob(pattern)]
     assert [path for path in paths if re.search(unpickles, path.read_text())] == []
     sources = [*ROOT.glob("launcher/**/*.py"), *ROOT.glob("server/**/*.py")]
@@ -247,7 +247,14 @@ def test_another_nodes_download_does_not_run_out_the_timeout(tiny, tiny_folder, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("algorithm", ["NGRAM", "STANDALONE", "NEXTN"])
+@pytest.mark.parametrize(
+    "algorithm",
+    [
+        "STANDALONE",
+        pytest.param("NGRAM", marks=pytest.mark.exhaustive),
+        pytest.param("NEXTN", marks=pytest.mark.exhaustive),
+    ],
+)
 def test_speculation_changes_no_answer(algorithm, tiny_folder, tmp_path):
     ReferenceMtp(model := tiny_hybrid()).save(folder := save_model(model, tmp_path / "model"))
     drafts = tiny_folder, copy_checkpoint(tiny_folder, tmp_path / "draft")

@@ -20,7 +20,8 @@ class Bucket:
         from obstore.store import S3Store  # `make gpu-check` loads this module without obstore
 
         self.name, self.proxy = f"b{uuid.uuid4().hex}", proxy
-        httpx.put(f"{endpoint}/{self.name}", trust_env=False, verify=False).raise_for_status()
+        url = f"{endpoint}/{self.name}"  # moto loads its S3 backend at the first request
+        httpx.put(url, trust_env=False, verify=False, timeout=60).raise_for_status()
         self.store = S3Store(self.name, endpoint=endpoint, client_options={"allow_http": True})
 
     def upload(self, folder, prefix="model"):
