@@ -8,12 +8,15 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Literal
 from urllib.parse import urlsplit
 
 from obstore.exceptions import BaseError, GenericError, InvalidPathError
 
 from launcher.checkpoint.sources.retry import is_transient
 from server.errors import LaunchError
+
+Action = Literal["list", "read", "write"]
 
 LIBRARY_ERRORS = (BaseError, OSError, ValueError)
 CREDENTIALS = {
@@ -28,11 +31,12 @@ _ONE_WORD_VARIABLES = {
     "gs": r"GOOGLE_BASE_URL",
     "az": r"AZURE_STORAGE_(ENDPOINT|ACCOUNT\w*|KEY|SAS_TOKEN)",
 }
-# The store only gets GET and HEAD requests, so any other method was a request for credentials.
 _TOKEN_REQUEST = re.compile(
-    r"performing (POST|PUT|token request)|/latest/meta-data/|/computeMetadata/|/oauth2/token"
+    r"performing token request|/latest/(meta-data|api)/|/computeMetadata/|/oauth2/token"
     r"|/v[12]/credentials|token file"
 )
+# Listing and reading use only GET and HEAD, so another method was a request for credentials.
+_OTHER_METHOD = re.compile("performing (POST|PUT)")
 _NETWORK_CAUSES = {
     "ConnectionRefused": "the connection was refused",
     "dns error": "its name is unknown",
@@ -59,11 +63,11 @@ def replaced_error(url: str) -> StoreError:
 
 
 @contextmanager
-def explain_errors(url: str, *, is_listing: bool) -> Iterator[None]:
+def explain_errors(url: str, action: Action) -> Iterator[None]:
     try:
         yield
     except LIBRARY_ERRORS as error:
-        raise _explain(error, url, is_listing=is_listing) from None
+        raise _explain(error, url, action) from None
     except BaseException as error:
         # obstore panics on a malformed URL or header, with a class that cannot be imported.
         if type(error).__name__ != "PanicException":
@@ -86,7 +90,7 @@ def _malformed_variable(scheme: str) -> str:
     return ""
 
 
-def _explain(error: Exception, url: str, *, is_listing: bool) -> StoreError:
+def _explain(error: Exception, url: str, action: Action) -> StoreError:
     if isinstance(error, InvalidPathError):
         return OddNameError(
             f"{url} cannot be listed: a name under it has a doubled slash, a control character, "
@@ -96,7 +100,7 @@ def _explain(error: Exception, url: str, *, is_listing: bool) -> StoreError:
     status = int(_find(r"status code: (\d{3})", text) or 0)
     code = _find(r"<Code>(\w{1,60})</Code>", text)
     answer = f"HTTP {status} {code}".strip()
-    if _TOKEN_REQUEST.search(text):
+    if _TOKEN_REQUEST.search(text) or (action != "write" and _OTHER_METHOD.search(text)):
         return StoreError(
             f"No credentials for {url} could be obtained{f' ({answer})' * bool(status)}. "
             f"Check {CREDENTIALS[scheme]}.",
@@ -105,16 +109,17 @@ def _explain(error: Exception, url: str, *, is_listing: bool) -> StoreError:
     if "incorrectly configured region" in text or code == "AuthorizationHeaderMalformed":
         region = _find(r"<Region>([\w-]{1,40})</Region>", text) or "the bucket's"
         return StoreError(f"The bucket {bucket} is in another region. Set AWS_REGION to {region}.")
-    if status == 404 and is_listing:
+    if status == 404 and action != "read":
         return StoreError(
             f"There is no bucket {bucket} ({answer}). Check its name, and {_ENDPOINTS[scheme]}."
         )
     if status in (404, 412, 416):
         return replaced_error(url)
     if status in (401, 403) or code in ("ExpiredToken", "InvalidToken"):
-        fallback = f"Check {CREDENTIALS[scheme]}, and that it may list the bucket and read objects."
+        needed = "write and delete" if action == "write" else "list the bucket and read"
+        fallback = f"Check {CREDENTIALS[scheme]}, and that it may {needed} objects."
         return StoreError(
-            f"The store refuses to {'list' if is_listing else 'read'} {url} ({answer}). "
+            f"The store refuses to {action} {url} ({answer}). "
             f"{_malformed_variable(scheme) or fallback}"
         )
     if status:
@@ -126,7 +131,7 @@ def _explain(error: Exception, url: str, *, is_listing: bool) -> StoreError:
     fallback = "the connection broke" if broke else "its response is malformed"
     cause = next((cause for mark, cause in _NETWORK_CAUSES.items() if mark in text), fallback)
     return StoreError(
-        f"{url} cannot be fetched from {host}: {cause}. "
+        f"{url} cannot be {'sent to' if action == 'write' else 'fetched from'} {host}: {cause}. "
         f"Check the network, and {_ENDPOINTS[scheme]}.",
         is_transient=broke,
     )

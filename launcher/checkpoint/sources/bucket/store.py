@@ -3,7 +3,7 @@
 import os
 import re
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from obstore import Bytes
@@ -13,6 +13,9 @@ from launcher.checkpoint.sources.bucket import errors
 from launcher.checkpoint.sources.bucket.credentials import client_config, store_config
 from launcher.checkpoint.sources.retry import Backoff, redact
 from server.errors import LaunchError
+
+if TYPE_CHECKING:
+    from obstore.store import ObjectStore
 
 STALL_SECONDS = 20.0
 # obstore's retries resume a broken body where it stopped. They end within seconds, so a wrong
@@ -38,34 +41,40 @@ class Listing(msgspec.Struct, frozen=True):
     folders: list[str]
 
 
+def connect(url: str) -> tuple["ObjectStore", str]:
+    """Return a client for the URL's bucket, and the prefix within it."""
+    scheme, bucket, prefix = re.split("://|/", url + "/", maxsplit=2)
+    config: Any = store_config(scheme)
+    client: Any = client_config(scheme, config) | {
+        "read_timeout": timedelta(seconds=STALL_SECONDS),
+        "timeout": timedelta(minutes=10),
+    }
+    try:
+        store = from_url(
+            f"{scheme}://{bucket}",
+            config=config,
+            client_options=client,
+            retry_config={"max_retries": LIBRARY_RETRIES},
+        )
+    except errors.LIBRARY_ERRORS as error:
+        cause = redact(str(error).partition("\n")[0])
+        for name, value in (*os.environ.items(), *config.items()):
+            if len(value) > 3 and re.search("(KEY|SECRET|TOKEN)$", name.upper()):
+                cause = cause.replace(value, "********")
+        raise LaunchError(
+            f"{url} cannot be opened: {cause.rstrip('.')}. Check {errors.CREDENTIALS[scheme]}."
+        ) from None
+    return store, prefix
+
+
 class Store:
     def __init__(self, url: str) -> None:
         self.url = url
-        scheme, bucket, self._prefix = re.split("://|/", url + "/", maxsplit=2)
-        config: Any = store_config(scheme)
-        client: Any = client_config(scheme, config) | {
-            "read_timeout": timedelta(seconds=STALL_SECONDS),
-            "timeout": timedelta(minutes=10),
-        }
-        try:
-            self._store = from_url(
-                f"{scheme}://{bucket}",
-                config=config,
-                client_options=client,
-                retry_config={"max_retries": LIBRARY_RETRIES},
-            )
-        except errors.LIBRARY_ERRORS as error:
-            cause = redact(str(error).partition("\n")[0])
-            for name, value in (*os.environ.items(), *config.items()):
-                if len(value) > 3 and re.search("(KEY|SECRET|TOKEN)$", name.upper()):
-                    cause = cause.replace(value, "********")
-            raise LaunchError(
-                f"{url} cannot be opened: {cause.rstrip('.')}. Check {errors.CREDENTIALS[scheme]}."
-            ) from None
+        self._store, self._prefix = connect(url)
 
     def list(self, folder: str = "") -> Listing:
         """List one level only, because a whole training run may lie below it."""
-        with errors.explain_errors(self.url, is_listing=True):
+        with errors.explain_errors(self.url, "list"):
             found = self._store.list_with_delimiter(self._prefix + folder)
         skip = len(self._prefix)
         objects = {
@@ -77,7 +86,7 @@ class Store:
 
     def stat(self, name: str) -> StoredObject | None:
         """Return an object's size and ETag, or None if there is no such object."""
-        with errors.explain_errors(f"{self.url}/{name}", is_listing=False):
+        with errors.explain_errors(f"{self.url}/{name}", "read"):
             try:
                 found = self._store.head(self._prefix + name)
             except FileNotFoundError:
@@ -96,7 +105,7 @@ class Store:
 
     def _read_once(self, name: str, listed: StoredObject, start: int, stop: int) -> Bytes:
         url = f"{self.url}/{name}"
-        with errors.explain_errors(url, is_listing=False):
+        with errors.explain_errors(url, "read"):
             result = self._store.get(
                 self._prefix + name,
                 options={"range": (start, stop), "if_match": listed.etag or None},
