@@ -26,6 +26,7 @@ from launcher.settings.device_defaults import apply_device_defaults, check_torch
 from launcher.settings.fields import Settings, each_model, model_names
 from launcher.settings.groups import DEFAULT_MODEL, MOST_LOADED_MODELS
 from launcher.settings.option import flag
+from launcher.tasks.retries import RETRIES
 from launcher.version import __version__
 from server.errors import LaunchError
 from server.frontend.text.options import ChatOptions
@@ -100,6 +101,8 @@ def run_without_ranks(requested: Settings) -> None:
                 if settings.models:
                     error.args = (f"Model {options.name!r}: {error}",)
                 raise
+            finally:
+                RETRIES.log_summary()
 
 
 def model_set_options(

@@ -26,6 +26,7 @@ from launcher.loading.graphs import SERVER
 from launcher.loading.options import ModelOptions
 from launcher.tasks.orchestrator import Orchestrator, Phase, in_thread
 from launcher.tasks.progress import Progress
+from launcher.tasks.retries import RETRIES
 from launcher.tasks.timeline import Operation, Timeline
 from server.errors import LaunchError, UnavailableError
 from server.frontend.lifecycle import ALL_MEMORY, MemoryParts, PublicState, StartupReport, run_all
@@ -81,6 +82,7 @@ class ModelSet:
             mode=first.versions.mode,
             elapsed_s=self._ready_at or self.timeline.now(),
             phases=self.timeline.report(),
+            download_retries=RETRIES.count,
         )
         if first.options.load.on_demand and self.cluster.is_leader:
             report["models"] = [model.report() for model in self._models]

@@ -22,6 +22,7 @@ from launcher.loading.runner import GraphRunner
 from launcher.loading.version import ModelVersion
 from launcher.tasks.orchestrator import Orchestrator, Phase
 from launcher.tasks.progress import Progress
+from launcher.tasks.retries import RETRIES
 from launcher.tasks.timeline import Deadline, Operation
 from server.errors import LaunchError
 
@@ -62,6 +63,12 @@ class ModelLoader:
     async def execute(self, work: Work, run: Run, make_room: MakeRoom | None = None) -> None:
         """Run this node's part of an operation."""
         self._catch_up(work)
+        try:
+            await self._dispatch(work, run, make_room)
+        finally:
+            RETRIES.log_summary()
+
+    async def _dispatch(self, work: Work, run: Run, make_room: MakeRoom | None) -> None:
         versions, call_storage = self.versions, self.runner.call_storage
         match work.operation:
             case Operation.START | Operation.LOAD | Operation.RESUME:

@@ -63,6 +63,7 @@ class StartupReport(TypedDict):
     mode: str
     elapsed_s: float  # fixed once the server is ready
     phases: list[PhaseReport]  # the latest run of each phase
+    download_retries: int  # of all models, since the process was created
     models: NotRequired[list[ModelReport]]  # if they are loaded on demand
     nodes: NotRequired[list[NodeReport]]  # on node 0 of several
 

@@ -61,6 +61,7 @@ def _server(context: ServerContext, report: StartupReport) -> Iterator[Metric]:
     yield build
     yield _gauge("ready", "1 while the server accepts requests.", report["state"] == "ready")
     yield _gauge("startup_seconds", "Time from process creation to ready.", report["elapsed_s"])
+    yield _counter("download_retries", "Downloads tried again.", report["download_retries"])
     responses = {str(status): count for status, count in context.responses_by_status.items()}
     yield _counters("http_responses", "Responses, except those to probes.", "status", responses)
 

@@ -100,7 +100,8 @@ def test_metrics_count_tokens_and_phases(start):
 def test_every_metric_of_a_model_names_it(server):
     page = server.http.get("/metrics").text
     unnamed = re.findall(r'(?m)^launch_server_(\w+)(?!.*model_name="tiny")[ {]', page)
-    assert {*unnamed} - {"http_responses_total"} == {"build_info", "ready", "startup_seconds"}
+    of_the_server = {"build_info", "ready", "startup_seconds", "download_retries_total"}
+    assert {*unnamed} - {"http_responses_total"} == of_the_server
 
 
 def test_sequences_are_counted_by_how_they_finish(start):

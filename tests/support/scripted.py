@@ -144,7 +144,8 @@ class ScriptedLifecycle:
     def report(self):
         phase = {"name": "commit", "state": "done", "executor": "ranks", "start_s": 1.0}
         phase |= {"end_s": 1.5, "bytes_done": 64, "bytes_total": 64}
-        return {"state": self.state, "mode": "overlap", "elapsed_s": 2.0, "phases": [phase]}
+        report = {"state": self.state, "mode": "overlap", "elapsed_s": 2.0, "phases": [phase]}
+        return report | {"download_retries": 0}
 
     async def model(self):
         await self._settled.wait()

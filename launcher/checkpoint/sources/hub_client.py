@@ -16,7 +16,7 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 )
 
 from launcher.checkpoint.sources.hub_cache import HubFile
-from launcher.checkpoint.sources.retry import Backoff, is_transient, redact
+from launcher.checkpoint.sources.retry import Attempts, Throttle, is_transient, redact
 from server.errors import LaunchError
 
 T = TypeVar("T")
@@ -36,6 +36,7 @@ class HubClient:
         self.endpoint = self._api.endpoint
         self.supports_ranges = True  # until a mirror ignores a range
         self._has_answered = False
+        self._throttle = Throttle()
         self._locations: dict[str, str] = {}  # each file's URL after redirects
         for name in _LOGGERS:
             logging.getLogger(name).addFilter(_redact_record)
@@ -62,38 +63,40 @@ class HubClient:
     def read(self, commit: str, name: str, size: int, start: int, stop: int) -> Iterator[bytes]:
         """Yield a span of a file. After a failure, resume from the last byte that was yielded."""
         url = hf_hub_url(self._model, name, revision=commit, endpoint=self.endpoint)
-        backoff = Backoff()
+        attempts = Attempts(self._throttle)
         while start < stop:
-            location = self._locations.get(name, url)
-            try:
-                for content in self._read_once(name, location, size, start, stop):
-                    start += len(content)
-                    backoff = Backoff()
-                    yield content
-            except Exception as error:
-                self._locations.pop(name, None)
-                has_expired = location != url and status_of(error) in range(400, 429)
-                if not (has_expired or self._should_retry(backoff, error)):
-                    raise
+            with attempts.turn():
+                location = self._locations.get(name, url)
+                try:
+                    for content in self._read_once(name, location, size, start, stop):
+                        start += len(content)
+                        attempts.note_progress()
+                        yield content
+                except Exception as error:
+                    self._locations.pop(name, None)
+                    has_expired = location != url and status_of(error) in range(400, 429)
+                    if not (has_expired or self._should_retry(attempts, error)):
+                        raise
 
     def retry(self, request: Callable[[], T]) -> T:
-        backoff = Backoff()
+        attempts = Attempts(self._throttle)
         while True:
-            try:
-                result = request()
-            except Exception as error:
-                if not self._should_retry(backoff, error):
-                    raise
-            else:
-                self._has_answered = True
-                return result
+            with attempts.turn():
+                try:
+                    result = request()
+                except Exception as error:
+                    if not self._should_retry(attempts, error):
+                        raise
+                else:
+                    self._has_answered = True
+                    return result
 
-    def _should_retry(self, backoff: Backoff, error: BaseException) -> bool:
+    def _should_retry(self, attempts: Attempts, error: BaseException) -> bool:
         error = root_cause(error)
         if (response := getattr(error, "response", None)) is not None:
-            cause = f"the hub answered HTTP {response.status_code}"
+            cause = f"The hub answered HTTP {response.status_code}"
             retry_after = response.headers.get("retry-after") or _rate_limit_reset(response.headers)
-            return is_transient(response.status_code) and backoff.wait(cause, retry_after)
+            return is_transient(response.status_code) and attempts.should_retry(cause, retry_after)
         # Compare class names, because the library's HTTP client varies by version.
         kinds = {kind.__name__ for kind in type(error).__mro__}
         if kinds & {"ConnectError", "ConnectTimeout"} and not self._has_answered:
@@ -101,7 +104,8 @@ class HubClient:
         if kinds & {"UnsupportedProtocol", "LocalProtocolError"}:
             return False  # the request itself is malformed
         broke = "TransportError" in kinds or isinstance(error, _ShortBodyError)
-        return broke and backoff.wait(f"the connection to the hub broke ({type(error).__name__})")
+        cause = f"The connection to the hub broke ({type(error).__name__})"
+        return broke and attempts.should_retry(cause)
 
     def _model_info(self, revision: str, *, sizes: bool = False) -> Any:
         timeout = constants.HF_HUB_ETAG_TIMEOUT

@@ -122,19 +122,19 @@ def test_a_failed_request_is_tried_again(bucket, folder, resolve, monkeypatch, f
 
 
 @pytest.mark.parametrize("fault", ["cut", "stall"])
-def test_a_broken_body_goes_on_from_where_it_stopped(bucket, folder, resolve, monkeypatch, fault):
+def test_a_body_that_breaks_again_goes_on_from_where_it_stopped(
+    bucket, folder, resolve, monkeypatch, fault
+):
     monkeypatch.setattr(store, "STALL_SECONDS", 1)
     snapshot, size = resolve(bucket.upload(folder)), (folder / WEIGHTS).stat().st_size
     bucket.proxy.requests.clear()
-    bucket.proxy.fail(WEIGHTS, fault)
+    bucket.proxy.fail(WEIGHTS, fault, fault)
     assert has_the_weights_of(snapshot, stream(snapshot), folder)
-    assert bucket.proxy.weight_spans() == [(WEIGHTS, (0, size)), (WEIGHTS, (size // 2, size))]
+    spans = [span for _, span in bucket.proxy.weight_spans()]
+    assert spans == [(0, size), (0, size), (size // 2, size)]
 
 
-def test_a_read_outlasts_the_librarys_retries_but_not_for_ever(
-    bucket, folder, resolve, monkeypatch
-):
-    monkeypatch.setattr(store, "LIBRARY_RETRIES", 0)
+def test_a_read_is_tried_again_but_not_for_ever(bucket, folder, resolve, monkeypatch):
     snapshot = resolve(bucket.upload(folder))
     bucket.proxy.fail(WEIGHTS, Answer(500), "cut", "drop")
     assert has_the_weights_of(snapshot, stream(snapshot), folder)
@@ -194,7 +194,7 @@ def test_each_mistake_is_named_with_its_remedy_and_no_secret(
         assert "\n" not in str(caught.value)
         return str(caught.value)
 
-    monkeypatch.setattr(store, "LIBRARY_RETRIES", 0)
+    monkeypatch.setattr(store, "LISTING_RETRIES", 0)
     url = bucket.upload(folder)
     assert "There is no bucket absent" in failure("s3://absent/model")
     assert f"Did you mean {url}?" in failure(url[:-1])

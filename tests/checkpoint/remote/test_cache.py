@@ -44,7 +44,7 @@ def test_a_launcher_does_not_take_its_own_threads_for_another(
 def test_the_next_start_needs_only_the_listing_or_nothing(
     bucket, folder, cached, monkeypatch, caplog
 ):
-    monkeypatch.setattr(store, "LIBRARY_RETRIES", 0)
+    monkeypatch.setattr(store, "LISTING_RETRIES", 0)
     add_mtp_layers(folder)
     (first := cached(url := bucket.upload(folder))).load_tokenizer()
     downloader = stream(first)
@@ -134,7 +134,7 @@ def test_a_cache_that_cannot_be_written_fails_only_a_job(bucket, folder, resolve
 
 
 def test_an_update_needs_the_store_and_spares_the_old_version(bucket, folder, cached, monkeypatch):
-    monkeypatch.setattr(store, "LIBRARY_RETRIES", 0)
+    monkeypatch.setattr(store, "LISTING_RETRIES", 0)
     stream(old := cached(url := bucket.upload(folder)))
     flip_last_byte(folder / WEIGHTS)
     stream(new := cached(bucket.upload(folder), is_update=True))
@@ -203,7 +203,7 @@ def test_an_entry_without_a_record_is_compared_with_the_store_once(
 def test_with_the_store_down_only_an_intact_entry_is_used(
     bucket, folder, cached, root, sampled, monkeypatch, has_records
 ):
-    monkeypatch.setattr(store, "LIBRARY_RETRIES", 0)
+    monkeypatch.setattr(store, "LISTING_RETRIES", 0)
     stream(first := cached(url := bucket.upload(folder)))
     if not has_records:
         forget_records(root)

@@ -65,7 +65,7 @@ def cloud(monkeypatch, tmp_path):
     with serving() as server:
         host = f"127.0.0.1:{server.server_port}"
         (token := tmp_path / "token").write_text("POD")
-        monkeypatch.setattr(store, "LIBRARY_RETRIES", 0)
+        monkeypatch.setattr(store, "LISTING_RETRIES", 0)
         monkeypatch.delenv("AWS_ACCESS_KEY_ID")
         monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
         monkeypatch.setenv("HOME", str(tmp_path))

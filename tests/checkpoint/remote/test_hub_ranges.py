@@ -75,7 +75,7 @@ def test_a_malformed_variable_is_named_at_once(hub, resolve, monkeypatch, caplog
     ):
         resolve(NAME)
     assert "HIDDEN" not in str(caught.value)
-    assert "Trying again" not in caplog.text
+    assert "trying again" not in caplog.text
 
 
 def test_a_read_goes_on_where_it_stopped_and_waits_as_it_is_told(

@@ -27,7 +27,7 @@ async def test_a_bucket_takes_turns_with_a_folder(bucket, tiny, tiny_folder, tmp
 async def test_an_outage_of_the_store_only_delays_an_idle_release(
     bucket, tiny_folder, tmp_path, monkeypatch, caplog
 ):
-    monkeypatch.setattr(store, "LIBRARY_RETRIES", 0)
+    monkeypatch.setattr(store, "LISTING_RETRIES", 0)
     monkeypatch.setattr(idle, "_RECHECK_SECONDS", 0.05)
     folders = {"a": bucket.upload(tiny_folder)}
     async with two_ranks(folders, Faults(tmp_path), idle_timeout=0.2) as server:

@@ -46,9 +46,16 @@ _NETWORK_CAUSES = {
 
 
 class StoreError(LaunchError):
-    def __init__(self, message: str, *, is_transient: bool = False) -> None:
+    def __init__(self, message: str, *, is_transient: bool = False, status: int = 0) -> None:
+        """`status` is that of the store's answer, if it gave one."""
         super().__init__(message)
-        self.is_transient = is_transient
+        self.is_transient, self.status = is_transient, status
+        self.is_mid_body = False
+
+    @property
+    def summary(self) -> str:
+        """The cause, without the remedy."""
+        return str(self).partition(". ")[0]
 
 
 class OddNameError(StoreError):
@@ -125,7 +132,7 @@ def _explain(error: Exception, url: str, action: Action) -> StoreError:
     if status:
         remedy = "Try again later" if is_transient(status) else "Check the path and the endpoint"
         message = f"The store answered {answer} for {url}. {remedy}."
-        return StoreError(message, is_transient=is_transient(status))
+        return StoreError(message, is_transient=is_transient(status), status=status)
     host = _find(r"https?://(?:[^/\s]*@)?([\w.:\[\]-]+)", text) or "the store"
     broke = isinstance(error, GenericError) and "HTTP error" in text
     fallback = "the connection broke" if broke else "its response is malformed"

@@ -35,10 +35,10 @@ class _Module(msgspec.Struct):
     path: str = ""
 
 
-def list_folder(store: Store, folder: str = "") -> Listing:
+def list_folder(store: Store, folder: str = "", *, is_patient: bool = False) -> Listing:
     """List a folder of a model's prefix, or else find the files in it that a load can need."""
     try:
-        return store.list(folder)
+        return store.list(folder, is_patient=is_patient)
     except OddNameError as error:
         if folder == TEMPLATE_FOLDER:  # a template may have any name
             raise

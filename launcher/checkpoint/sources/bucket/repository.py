@@ -51,13 +51,13 @@ class BucketRepository(RemoteRepository):
         super().__init__(url, cache.root if cache else None, must_cache=must_cache)
         self._store, self._cache = Store(url), cache
         self._reachable_store: Store | None = self._store
+        fallback = cache.listings() if cache and not refresh else {}
         try:
-            self._listings = {"": list_folder(self._store)}  # by subfolder
+            self._listings = {"": list_folder(self._store, is_patient=not fallback)}  # by subfolder
         except StoreError as error:
-            self._listings = cache.listings() if cache else {}
-            if refresh or not (error.is_transient and self._listings):
+            if not (error.is_transient and fallback):
                 raise
-            self._reachable_store = None
+            self._listings, self._reachable_store = fallback, None
             logger.warning("Using the cached copy, which may be out of date. %s", error)
         if not self.names():
             raise LaunchError(_why_empty(url))
@@ -143,7 +143,7 @@ class BucketRepository(RemoteRepository):
         if subfolder not in self._listings:
             if f"{subfolder.partition('/')[0]}/" not in self._listings[""].folders:
                 return {}
-            self._listings[subfolder] = list_folder(self._store, subfolder)
+            self._listings[subfolder] = list_folder(self._store, subfolder, is_patient=True)
         return self._listings[subfolder].objects
 
 

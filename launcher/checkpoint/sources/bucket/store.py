@@ -2,8 +2,10 @@
 
 import os
 import re
+from collections.abc import Callable
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 from obstore import Bytes
@@ -11,16 +13,20 @@ from obstore.store import from_url
 
 from launcher.checkpoint.sources.bucket import errors
 from launcher.checkpoint.sources.bucket.credentials import client_config, store_config
-from launcher.checkpoint.sources.retry import Backoff, redact
+from launcher.checkpoint.sources.retry import Attempts, Throttle, redact
 from server.errors import LaunchError
 
 if TYPE_CHECKING:
     from obstore.store import ObjectStore
 
 STALL_SECONDS = 20.0
-# obstore's retries resume a broken body where it stopped. They end within seconds, so a wrong
-# endpoint is reported quickly. `Store.read` then retries the whole range.
+# obstore retries each connection on its own, and does not say so. `Store` therefore turns that off,
+# except to read a range whose body has broken, which only obstore can resume.
 LIBRARY_RETRIES = 5
+# These end within seconds, so that a wrong endpoint is reported, or a cached copy used, quickly.
+LISTING_RETRIES = 4
+
+T = TypeVar("T")
 
 
 class StoredObject(msgspec.Struct, frozen=True):
@@ -41,7 +47,7 @@ class Listing(msgspec.Struct, frozen=True):
     folders: list[str]
 
 
-def connect(url: str) -> tuple["ObjectStore", str]:
+def connect(url: str, *, retries: bool = True) -> tuple["ObjectStore", str]:
     """Return a client for the URL's bucket, and the prefix within it."""
     scheme, bucket, prefix = re.split("://|/", url + "/", maxsplit=2)
     config: Any = store_config(scheme)
@@ -54,7 +60,7 @@ def connect(url: str) -> tuple["ObjectStore", str]:
             f"{scheme}://{bucket}",
             config=config,
             client_options=client,
-            retry_config={"max_retries": LIBRARY_RETRIES},
+            retry_config={"max_retries": LIBRARY_RETRIES if retries else 0},
         )
     except errors.LIBRARY_ERRORS as error:
         cause = redact(str(error).partition("\n")[0])
@@ -70,10 +76,50 @@ def connect(url: str) -> tuple["ObjectStore", str]:
 class Store:
     def __init__(self, url: str) -> None:
         self.url = url
-        self._store, self._prefix = connect(url)
+        self._store, self._prefix = connect(url, retries=False)
+        self._throttle = Throttle()
 
-    def list(self, folder: str = "") -> Listing:
-        """List one level only, because a whole training run may lie below it."""
+    @cached_property
+    def _resuming_store(self) -> "ObjectStore":
+        return connect(self.url)[0]
+
+    def list(self, folder: str = "", *, is_patient: bool = False) -> Listing:
+        """List one level only, because a whole training run may lie below it.
+
+        With `is_patient`, wait for a store that is throttling for as long as a read would.
+        """
+        return self._ask(partial(self._list_once, folder), is_patient=is_patient)
+
+    def stat(self, name: str) -> StoredObject | None:
+        """Return an object's size and ETag, or None if there is no such object."""
+        return self._ask(partial(self._stat_once, name), is_patient=False)
+
+    def read(self, name: str, listed: StoredObject, start: int, stop: int) -> Bytes:
+        """Read a range in one call, so that it continues while another thread holds the GIL."""
+        attempts, store = Attempts(self._throttle), self._store
+        while True:
+            with attempts.turn():
+                try:
+                    return self._read_once(store, name, listed, start, stop)
+                except errors.StoreError as error:
+                    if not (error.is_transient and attempts.should_retry(error.summary)):
+                        raise
+                    store = self._resuming_store if error.is_mid_body else self._store
+
+    def _ask(self, request: Callable[[], T], *, is_patient: bool) -> T:
+        attempts = Attempts(self._throttle)
+        while True:
+            with attempts.turn():
+                try:
+                    return request()
+                except errors.StoreError as error:
+                    if attempts.failures >= LISTING_RETRIES and not (is_patient and error.status):
+                        attempts.give_up()
+                        raise
+                    if not (error.is_transient and attempts.should_retry(error.summary)):
+                        raise
+
+    def _list_once(self, folder: str) -> Listing:
         with errors.explain_errors(self.url, "list"):
             found = self._store.list_with_delimiter(self._prefix + folder)
         skip = len(self._prefix)
@@ -84,8 +130,7 @@ class Store:
         }
         return Listing(objects, [f"{path[skip:]}/" for path in found["common_prefixes"]])
 
-    def stat(self, name: str) -> StoredObject | None:
-        """Return an object's size and ETag, or None if there is no such object."""
+    def _stat_once(self, name: str) -> StoredObject | None:
         with errors.explain_errors(f"{self.url}/{name}", "read"):
             try:
                 found = self._store.head(self._prefix + name)
@@ -93,20 +138,12 @@ class Store:
                 return None
         return StoredObject(found["size"], found["e_tag"] or "")
 
-    def read(self, name: str, listed: StoredObject, start: int, stop: int) -> Bytes:
-        """Read a range in one call, so that it continues while another thread holds the GIL."""
-        backoff = Backoff()
-        while True:
-            try:
-                return self._read_once(name, listed, start, stop)
-            except errors.StoreError as error:
-                if not (error.is_transient and backoff.wait(str(error).partition(". ")[0])):
-                    raise
-
-    def _read_once(self, name: str, listed: StoredObject, start: int, stop: int) -> Bytes:
+    def _read_once(
+        self, store: "ObjectStore", name: str, listed: StoredObject, start: int, stop: int
+    ) -> Bytes:
         url = f"{self.url}/{name}"
         with errors.explain_errors(url, "read"):
-            result = self._store.get(
+            result = store.get(
                 self._prefix + name,
                 options={"range": (start, stop), "if_match": listed.etag or None},
             )
@@ -114,7 +151,12 @@ class Store:
             etag = (meta["e_tag"] or listed.etag).strip('"')
             if meta["size"] != listed.size or (listed.etag and etag != listed.etag.strip('"')):
                 raise errors.replaced_error(url)
-            content = result.bytes()
+        try:
+            with errors.explain_errors(url, "read"):
+                content = result.bytes()
+        except errors.StoreError as error:
+            error.is_mid_body = True
+            raise
         if len(content) != stop - start:
             raise errors.StoreError(
                 f"{url} arrived incomplete. Check the network.", is_transient=True
