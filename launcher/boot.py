@@ -94,7 +94,8 @@ def _spawn(settings: Settings, origin: float, listens: bool, stack: ExitStack) -
     if listens:
         listener = stack.enter_context(_listen(settings.host, settings.port))
         address = f"[{settings.host}]" if ":" in settings.host else settings.host
-        url = f"http://{address}:{listener.getsockname()[1]}"
+        scheme = "https" if settings.ssl_certfile else "http"
+        url = f"{scheme}://{address}:{listener.getsockname()[1]}"
     memory = host.available_memory()
     variables, warnings = cache_variables(
         settings.cache_dir, compilers=platform.cache_variables, warming=settings.warm_cache

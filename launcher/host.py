@@ -26,6 +26,12 @@ def process_state(pid: int) -> str:
     return _read(f"/proc/{pid}/stat").rpartition(")")[2].strip()[:1]
 
 
+def resident_bytes(pid: int) -> int:
+    """Return a process's resident memory, with its mapped files, or 0 if it has ended."""
+    _, pages, *_ = (_read(f"/proc/{pid}/statm") or "0 0").split()
+    return int(pages) * os.sysconf("SC_PAGE_SIZE")
+
+
 def usable_cores(root: str = "") -> int:
     """Count the physical cores that we may use, up to the CPU quota: more would be throttled."""
     siblings = root + "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"

@@ -189,12 +189,15 @@ _ROUTER = _LogRouter()
 
 
 class _JsonFormatter(logging.Formatter):
+    """Writes one object for each line. A call adds keys to it with `extra={"fields": {...}}`."""
+
     def format(self, record: logging.LogRecord) -> str:
         entry = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
             "logger": record.name,
             "message": record.getMessage(),
+            **getattr(record, "fields", {}),
         }
         if record.exc_info:
             entry["traceback"] = self.formatException(record.exc_info)

@@ -7,6 +7,7 @@ import logging
 import os
 from contextlib import AbstractContextManager
 from functools import partial
+from importlib import import_module
 
 from msgspec.structs import replace
 
@@ -21,7 +22,7 @@ from launcher.lifecycle.model_set import ModelSet, ModelSetOptions
 from launcher.lifecycle.service import Service, ServiceOptions
 from launcher.loading.options import LoadOptions, ModelOptions
 from launcher.logs import logging_to_stderr
-from launcher.settings import adapters, fields, nodes
+from launcher.settings import adapters, fields, nodes, serving
 from launcher.settings.device_defaults import apply_device_defaults, check_torch_is_installed
 from launcher.settings.fields import Settings, each_model, model_names
 from launcher.settings.groups import DEFAULT_MODEL, MOST_LOADED_MODELS
@@ -30,7 +31,7 @@ from launcher.tasks.retries import RETRIES
 from launcher.version import __version__
 from server.errors import LaunchError
 from server.frontend.text.options import ChatOptions
-from server.http.options import HttpOptions
+from server.http.options import HttpOptions, TlsFiles
 from server.platforms import choose_platform
 
 logger = logging.getLogger(__name__)
@@ -61,7 +62,13 @@ def make_service(settings: Settings, resources: ServerResources) -> Service:
         shutdown_delay=settings.shutdown_delay,
         shutdown_timeout=settings.shutdown_timeout,
     )
-    return Service(options, resources.listener, partial(_make_models, settings, resources))
+    # These two features are loaded by name, so that a start without them imports neither.
+    if options.http.tls and resources.listener:
+        import_module("server.http.certificates").check_tls_files(options.http.tls)
+    tracer = None
+    if serving.wants_traces(settings, os.environ):
+        tracer = import_module("launcher.lifecycle.tracing").Tracer(settings.otlp_traces_endpoint)
+    return Service(options, resources.listener, partial(_make_models, settings, resources), tracer)
 
 
 def _make_models(settings: Settings, resources: ServerResources) -> ModelSet:
@@ -270,6 +277,9 @@ def _node_config(settings: Settings) -> NodeConfig | None:
 
 
 def http_options(settings: Settings) -> HttpOptions:
+    tls = None
+    if settings.ssl_certfile:
+        tls = TlsFiles(settings.ssl_certfile, settings.ssl_keyfile, settings.ssl_ca_certs)
     return HttpOptions(
         version=__version__,
         api_key=settings.api_key,
@@ -284,6 +294,8 @@ def http_options(settings: Settings) -> HttpOptions:
         allowed_origins=fields.allowed_origins(settings),
         access_log=not settings.disable_access_log,
         node_rank=settings.node_rank,
+        tls=tls,
+        root_path=(settings.root_path or "").removesuffix("/"),
     )
 
 

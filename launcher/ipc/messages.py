@@ -288,6 +288,13 @@ class Done(Struct, frozen=True, tag=True):
     facts: dict[str, str] = {}  # about a started rank; they must be the same on every node
 
 
+class DeviceMemory(Struct, frozen=True, tag=True):
+    """Sent when the bytes that a rank's allocator holds have changed."""
+
+    reserved: int
+    capacity: int
+
+
 class Advanced(Struct, frozen=True, tag=True):
     id: int
     bytes_done: int
@@ -317,7 +324,7 @@ def for_model(model_index: int, message: Any) -> Any:
 
 
 ToRank = ModelMessage | Cancel | ModelEnvelope[ModelMessage]
-FromRank = Done | Advanced | Failed | StepResult | ModelEnvelope[StepResult]
+FromRank = Done | Advanced | DeviceMemory | Failed | StepResult | ModelEnvelope[StepResult]
 
 
 class Deframer:

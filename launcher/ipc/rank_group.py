@@ -17,6 +17,7 @@ from server.core.protocol import Abort, FlushCache, StepResult, Submit
 from server.errors import LaunchError
 from server.framing import frame
 from server.frontend.engine_client import EngineClient
+from server.frontend.lifecycle import RankMemory
 
 logger = logging.getLogger(__name__)
 
@@ -77,6 +78,7 @@ class RankGroup:
         self._transports: list[asyncio.Transport] = []
         self._calls: dict[int, _Call] = {}
         self._ids = itertools.count()
+        self._device_memory: dict[int, tuple[int, int]] = {}  # reserved and total bytes, by rank
         self._closed = False
         self._peer_error_delay = _PEER_ERROR_DELAY if len(self.local) > 1 else 0
 
@@ -119,6 +121,12 @@ class RankGroup:
         if self.awaiting_engine_since is None and not isinstance(message, FlushCache):
             self.awaiting_engine_since = host.now()
         self._send(messages.for_model(model_index, message))
+
+    def memory(self) -> list[RankMemory]:
+        return [
+            RankMemory(rank, host.resident_bytes(process.pid), *self._device_memory.get(rank, ()))
+            for rank, (process, _) in self._processes.items()
+        ]
 
     def spans(self) -> list[Span]:
         """Return the timeline spans of all models."""
@@ -165,6 +173,9 @@ class RankGroup:
             self._transports[0].write(frame(message))
 
     def _receive(self, rank: int, report: messages.FromRank) -> None:
+        if isinstance(report, messages.DeviceMemory):  # The watchdog must not take it for progress.
+            self._device_memory[rank] = report.reserved, report.capacity
+            return
         self.last_report = host.now()
         if isinstance(report, StepResult):
             self._receive_step(0, report)

@@ -29,7 +29,14 @@ from launcher.tasks.progress import Progress
 from launcher.tasks.retries import RETRIES
 from launcher.tasks.timeline import Operation, Timeline
 from server.errors import LaunchError, UnavailableError
-from server.frontend.lifecycle import ALL_MEMORY, MemoryParts, PublicState, StartupReport, run_all
+from server.frontend.lifecycle import (
+    ALL_MEMORY,
+    MemoryParts,
+    PublicState,
+    RankMemory,
+    StartupReport,
+    run_all,
+)
 from server.frontend.text.vocabulary.proxy import TokenizerProxy
 
 logger = logging.getLogger(__name__)
@@ -89,6 +96,9 @@ class ModelSet:
         if nodes := self.cluster.node_reports(report):
             report["nodes"] = nodes
         return report
+
+    def rank_memory(self) -> list[RankMemory]:
+        return self.group.memory()
 
     async def start(self, probes: Phase | None = None, api: Phase | None = None) -> None:
         """Run the server's phases and the first model's load, side by side.

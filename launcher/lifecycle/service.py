@@ -21,6 +21,7 @@ from server.http.options import HttpOptions
 from server.platforms.platform import Platform
 
 if TYPE_CHECKING:
+    from launcher.lifecycle.tracing import Tracer
     from server.http.local import LocalClient
     from server.http.serving import HttpServer
 
@@ -52,9 +53,11 @@ class Service:
         options: ServiceOptions,
         listener: socket.socket | None,
         make_models: Callable[[], ModelSet],
+        tracer: "Tracer | None",
     ) -> None:
         """`make_models` is called on the event loop."""
         self._options, self._listener, self._make_models = options, listener, make_models
+        self._tracer = tracer
         self.url = options.url
         self._http: HttpServer | None = None
         self._stop = asyncio.Event()  # the first signal: drain, and then stop
@@ -91,6 +94,8 @@ class Service:
         for warning in options.warnings:
             logger.warning("%s", warning)
         self._models = models = self._make_models()
+        if self._tracer is not None:
+            self._tracer.watch(models)
         if options.trace_path:  # It is written now too, so that a bad path fails at once.
             write_trace(options.trace_path, models.timeline, models.group.local)
         await models.group.connect(models.fail)
@@ -111,6 +116,8 @@ class Service:
             if self._http is not None:
                 await self._http.stop()
             self._write_trace()
+            if self._tracer is not None:
+                await self._tracer.close(models)
         if models.failure.done():
             raise models.failure.result()
 
@@ -119,9 +126,11 @@ class Service:
         options, models = self._options, self._models
         async with show_progress(models.timeline, options.log_format):
             await models.start(*self._http_phases())
-        where = f" at {options.url}" if options.url else ""
-        logger.info("Ready in %.2f s%s", models.report()["elapsed_s"], where)
+        self._log_ready()
         log_timeline(models.timeline)
+        if self._tracer is not None:
+            self._tracer.trace_start(models)
+            models.spawn(self._tracer.send_when_idle(models))
         on_ready()
         self._watchdog = models.spawn(watch(models, options.watchdog_timeout))
         self._write_trace()
@@ -136,6 +145,12 @@ class Service:
         models.spawn(models.read_ahead())
         await self._watchdog
 
+    def _log_ready(self) -> None:
+        url, report = self._options.url, self._models.report()
+        fields = {"event": "ready", "url": url or None, **report}
+        where = f" at {url}" if url else ""
+        logger.info("Ready in %.2f s%s", report["elapsed_s"], where, extra={"fields": fields})
+
     def _http_phases(self) -> tuple[Phase | None, Phase | None]:
         """Return the phases `probes` and `api`. Probes come first, as FastAPI is slow to import."""
         if self._options.warm_cache:
@@ -148,7 +163,7 @@ class Service:
     async def _start_probes(self, _: Progress) -> None:
         assert self._listener is not None
         server_class = await in_thread(_import_http_server)
-        self._http = server_class(self._listener, self._models, self._options.http)
+        self._http = server_class(self._listener, self._models, self._options.http, self._tracer)
         await self._http.start()
 
     async def _load_api(self, _: Progress) -> None:
@@ -159,7 +174,7 @@ class Service:
     def _load_local_client(self) -> None:
         from server.http.local import LocalClient
 
-        self.client = LocalClient(self._models, self._options.http)
+        self.client = LocalClient(self._models, self._options.http, self._tracer)
         self.client.load_app()
 
     async def _drain(self) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from launcher.settings import adapters, groups, models, nodes
+from launcher.settings import adapters, groups, models, nodes, serving
 from launcher.settings.option import Option, as_tuple, check_value, flag
 from launcher.urls import check_url
 from server.errors import UsageError
@@ -60,6 +60,7 @@ class Settings(
         _check_models(self, len(entries))
         _check_combinations(self)
         _check_speculation(self)
+        serving.check(self)
         if self.nnodes > 1 or self.node_rank or self.dist_init_addr:
             nodes.check(self)
         # Shared limits on adapters may be meant for the models that have adapters of their own.

@@ -90,7 +90,10 @@ FOREIGN = (
     Foreign("allowed_methods allowed_headers", '* ["*"]',
             "Leave it out: an origin in --allowed-origins may use any."),
     Foreign("allow_credentials", "false", "Send the key in the Authorization header."),
-    Foreign("ssl_keyfile ssl_certfile ssl_ca_certs", "", "Terminate TLS at a proxy."),
+    Foreign("ssl_cert_reqs", "", "Leave it out: --ssl-ca-certs requires client certificates."),
+    Foreign("ssl_keyfile_password", "", "Decrypt the key with `openssl pkey`."),
+    Foreign("enable_ssl_refresh", "false", "Restart the server to load a new certificate."),
+    Foreign("enable_trace", "", "Leave it out: --otlp-traces-endpoint turns traces on."),
 )
 # fmt: on
 _BY_NAME = {name: row for row in FOREIGN for name in row.names.split()}

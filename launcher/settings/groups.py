@@ -233,6 +233,16 @@ class ServingSettings:
     allowed_origins: str | tuple[str, ...] | None = setting(
         None, str, "The origins that browsers may call from (CORS), or *. It may be a JSON list.",
         many=True)
+    ssl_certfile: str | None = setting(
+        None, str, "Serve only HTTPS, with the certificate and its chain in this PEM file.")
+    ssl_keyfile: str | None = setting(
+        None, str, "The PEM file of the certificate's private key. By default, --ssl-certfile.")
+    ssl_ca_certs: str | None = setting(
+        None, str,
+        "Require a client certificate from a CA in this PEM file, on every route except the "
+        "probes.")
+    root_path: str | None = setting(
+        None, str, "The path prefix under which a proxy offers this server, such as /llm.")
     max_running_requests: int | None = setting(
         None, int, "The most sequences in a batch. By default, 256 on CUDA and 32 on the CPU.",
         low=1)
@@ -267,6 +277,10 @@ class ServingSettings:
     log_format: str = setting(
         "text", str, "Log plain text, or one JSON object per line.", choices=("text", "json"))
     disable_access_log: bool = setting(False, bool, "Do not log a line for each request.")
+    otlp_traces_endpoint: str | None = setting(
+        None, str,
+        "Send OpenTelemetry traces to this OTLP/HTTP receiver, such as http://collector:4318. By "
+        "default, the standard OTEL_* variables decide.")
 
 
 @_group

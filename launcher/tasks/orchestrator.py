@@ -79,6 +79,8 @@ class Orchestrator:
             for span in self._spans.values():
                 if span.state == "pending":
                     span.state = "cancelled"
+            if self._timeline.on_operation_end is not None:
+                self._timeline.on_operation_end(self._operation, list(self._spans.values()))
 
     def start(self, phases: Mapping[str, Phase | None]) -> None:
         """Schedule the phases. A phase that is None is not needed in this run, and is skipped."""

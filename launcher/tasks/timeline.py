@@ -1,5 +1,6 @@
 """Records when each phase ran, for /startup, the log, the trace file and the timeouts."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Literal
@@ -88,6 +89,7 @@ class Timeline:
 
     def __init__(self, origin: float | None = None) -> None:
         self.origin = origin or host.now()
+        self.on_operation_end: Callable[[Operation, list[Span]], None] | None = None  # for traces
         self._spans: dict[str, Span] = {}
 
     def now(self) -> float:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from launcher.ipc import messages
 from launcher.ipc.channel import Channel, Receiver, Sender
+from launcher.worker.memory import MemoryReporter
 from launcher.worker.model_worker import ModelWorker
 from launcher.worker.tasks import report_failure
 from server.core.device import Device
@@ -40,12 +41,14 @@ class Worker:
         self._relay: Relay | None = None
         self._models: dict[int, ModelWorker] = {}  # by index, made at the first message for each
         self._contexts = ExitStack()
+        self._memory = MemoryReporter(front)
 
     def run(self) -> None:
         try:
             with self._contexts:
                 while True:
                     self._run_once()
+                    self._memory.poll()
         except Exception as error:
             report_failure(self._front, None, error)
 
@@ -99,6 +102,7 @@ class Worker:
         self, index: int, message: messages.Command | messages.CaptureNext
     ) -> None:
         """Finish every model's step, since they share the device and collectives, and forward."""
+        self._memory.expect_change()
         for model in self._models.values():
             model.stepper.finish_in_flight()
         self._forward(index, message)
@@ -114,6 +118,7 @@ class Worker:
             config.tp_size // config.local_size,
         )
         self._device = device = open_device(config.device, options)
+        self._memory.device = device
         self._contexts.enter_context(device.ops.inference_mode())
         if config.node is None:
             device.group.connect(config.rendezvous_port, self._listener)

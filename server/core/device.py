@@ -160,5 +160,9 @@ class Device(Protocol[B]):
         """Wait for all work that has been launched."""
         return
 
+    def memory_use(self) -> tuple[int, int] | None:
+        """Return the bytes that the allocator holds and the device has, or None for host memory."""
+        return None
+
     def release_memory(self) -> None:
         """Return the memory that the allocators have cached to the system."""

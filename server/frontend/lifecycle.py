@@ -96,6 +96,15 @@ class LoadedVersion(NamedTuple):
     status: ModelStatus  # of the model when the update ended; only a ready one has the weights yet
 
 
+class RankMemory(NamedTuple):
+    """One rank's memory in bytes. A rank on the CPU has no figures for a device."""
+
+    rank: int
+    resident: int
+    device_reserved: int | None = None
+    device_capacity: int | None = None
+
+
 class Lifecycle(Protocol):
     """The server as a whole."""
 
@@ -108,6 +117,9 @@ class Lifecycle(Protocol):
         """The models by name, in the order given. The names never change."""
 
     def report(self) -> StartupReport: ...
+
+    def rank_memory(self) -> list[RankMemory]:
+        """Return the memory of each rank on this node."""
 
     async def sleep(self, parts: MemoryParts) -> None:
         """Release the memory of every model."""

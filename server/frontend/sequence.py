@@ -3,6 +3,7 @@
 import time
 from array import array
 from collections.abc import Callable
+from typing import NamedTuple
 
 from msgspec import structs
 
@@ -15,6 +16,19 @@ from server.frontend.metrics import RequestMetrics
 from server.frontend.text.detokenizer import Detokenizer, StopStringMatcher
 
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # from SplitMix64; a stride of 1 would overlap nearby seeds
+
+
+class SequenceSummary(NamedTuple):
+    """A sequence's counts, and its times by `time.monotonic`, for the access log and the traces."""
+
+    index_in_batch: int
+    arrived_at: float
+    admitted_at: float  # known only with the first output
+    first_output_at: float | None
+    ended_at: float
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
 
 
 class SequenceState:
@@ -54,8 +68,9 @@ class SequenceState:
         self._engine_id = -1
         self._metrics = metrics
         self._on_update = on_update
-        self._arrived_at = self._updated_at = arrived_at
-        self._has_output = self._start_reported = False
+        self._arrived_at = self._admitted_at = self._updated_at = arrived_at
+        self._first_output_at: float | None = None
+        self._start_reported = False
         self._finish_reason: events.FinishReason | None = None
         # Unread output is stored packed, because a whole reply can have millions of tokens.
         self._prompt_logprobs = PackedLogprobs()
@@ -104,6 +119,19 @@ class SequenceState:
     @property
     def reasoning_tokens(self) -> int:
         return self._parser.reasoning_tokens if self._parser else 0
+
+    def summary(self) -> SequenceSummary:
+        """Summarize the sequence. An unfinished one counts as ending now."""
+        return SequenceSummary(
+            self.index,
+            self._arrived_at,
+            self._admitted_at,
+            self._first_output_at,
+            self._updated_at if self.done and self.error is None else time.monotonic(),
+            len(self.prompt),
+            self.cached_tokens,
+            self.completion_tokens,
+        )
 
     def take_events(self) -> list[events.SequenceEvent]:
         taken: list[events.SequenceEvent] = [] if self._start_reported else [self._started_event()]
@@ -168,10 +196,10 @@ class SequenceState:
 
     def _record_output(self, output: Output) -> None:
         now, metrics = time.monotonic(), self._metrics
-        if self._has_output:
+        if self._first_output_at is not None:
             metrics.inter_token_latency.observe(now - self._updated_at)
         else:
-            self._has_output = True
+            self._admitted_at, self._first_output_at = output.admitted_at, now
             self.cached_tokens, self.pooled = output.cached_tokens, output.pooled
             self.weight_version = self.model.engine.weight_version  # in case an update held it
             self._prompt_logprobs = output.prompt_logprobs or self._prompt_logprobs

@@ -17,6 +17,8 @@ def build_app(context: ServerContext) -> App:
     app = FastAPI(
         openapi_url=None,  # The document is a route of the table, like any other.
         redirect_slashes=False,
+        # FastAPI's own spans and logs would hold paths, queries and the messages of errors.
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
         exception_handlers=dict.fromkeys(
             (*EXPECTED_ERRORS, HTTPException, Exception), _error_response
         ),

@@ -10,6 +10,8 @@ from server.http.routes import ROUTES, Access
 
 
 def authorize(scope: Scope, options: HttpOptions) -> None:
+    if options.tls and options.tls.ca_certs and not scope["has_client_certificate"]:
+        raise ApiError(403, "This server requires a client certificate.")
     # The router's patterns end in `$`, so they also match a path with a trailing newline.
     route = ROUTES.get(scope["path"].removesuffix("\n"))
     access = route.access if route else Access.API

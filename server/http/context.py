@@ -5,13 +5,21 @@ from collections import Counter
 
 from server.frontend.frontends import Frontends
 from server.frontend.lifecycle import Lifecycle
+from server.http.access_log import RequestTracer
 from server.http.options import HttpOptions
 
 
 class ServerContext:
-    def __init__(self, lifecycle: Lifecycle, options: HttpOptions, max_sequences: int) -> None:
+    def __init__(
+        self,
+        lifecycle: Lifecycle,
+        options: HttpOptions,
+        max_sequences: int,
+        tracer: RequestTracer | None,
+    ) -> None:
         self.lifecycle = lifecycle
         self.options = options
+        self.tracer = tracer
         self.frontends = Frontends(lifecycle, max_sequences, options.other_model_names)
         self.created_at = int(time.time())
         # The gateway keeps these two counts for /metrics.

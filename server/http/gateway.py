@@ -16,7 +16,15 @@ from server.http.auth import authorize
 from server.http.connections.pool import ConnectionPool
 from server.http.context import ServerContext
 from server.http.errors import EXPECTED_ERRORS, ApiError, is_anthropic, to_api_error
-from server.http.routes import APP_ROUTES, PROBES, get_handler, import_handlers, is_imported
+from server.http.routes import (
+    APP_ROUTES,
+    PROBES,
+    ROUTES,
+    get_handler,
+    import_handlers,
+    is_imported,
+    route_pattern,
+)
 
 _SHUTTING_DOWN = "The server is shutting down."
 
@@ -36,6 +44,8 @@ class Gateway:
         self._handle = _with_cors(self._answer, origins) if origins else self._answer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["root_path"]:
+            _remove_root_path(scope)
         record = scope["record"] = RequestRecord(scope)
         try:
             await self._handle(scope, receive, partial(self._send_with_headers, scope, send))
@@ -48,6 +58,8 @@ class Gateway:
                 self._context.responses_by_status[record.status] += 1
                 if self._context.options.access_log:
                     record.log(scope)
+                if self._context.tracer is not None:
+                    self._context.tracer.trace_request(record, scope)
 
     async def _send_with_headers(self, scope: Scope, send: Send, message: Message) -> None:
         if message["type"] == "http.response.start":
@@ -116,6 +128,19 @@ class Gateway:
         if self._context.lifecycle.state == "failed":
             await self._context.frontends.first.lifecycle.model()  # This raises the failure.
         raise ApiError(503, _SHUTTING_DOWN)
+
+
+def _remove_root_path(scope: Scope) -> None:
+    """Leave the route's own path in the scope, whether or not the proxy has removed the prefix.
+
+    uvicorn puts the prefix before every path. The scope loses `root_path` too, or the router would
+    remove it once more, and so choose a route other than the one whose key was checked.
+    """
+    root, scope["root_path"] = scope["root_path"], ""
+    scope["raw_path"] = scope["raw_path"][len(root) :]
+    path = scope["path"] = scope["path"][len(root) :]
+    if path not in ROUTES and route_pattern(path.removeprefix(root)):
+        scope["path"] = path.removeprefix(root)
 
 
 async def _replay_body(body: bytes) -> Message:

@@ -12,6 +12,7 @@ import msgspec
 
 from server.errors import LaunchError, RequestError
 from server.frontend.lifecycle import Lifecycle
+from server.http.access_log import RequestRecord, RequestTracer
 from server.http.bodies.replies import to_json
 from server.http.context import ServerContext
 from server.http.errors import EXPECTED_ERRORS, ApiError, ErrorDetail, to_api_error
@@ -26,9 +27,11 @@ _Parameters = Mapping[str, object]
 class LocalClient:
     """Raises `RequestError` if a request is at fault, and `LaunchError` if the server is."""
 
-    def __init__(self, lifecycle: Lifecycle, options: HttpOptions) -> None:
+    def __init__(
+        self, lifecycle: Lifecycle, options: HttpOptions, tracer: RequestTracer | None = None
+    ) -> None:
         # `run_all` limits its own concurrency, so the queue needs no bound.
-        self.context = ServerContext(lifecycle, options, max_sequences=sys.maxsize)
+        self.context = ServerContext(lifecycle, options, max_sequences=sys.maxsize, tracer=tracer)
 
     def load_app(self) -> None:
         """Import the handler that most calls use. This blocks, so call it on a worker thread."""
@@ -118,7 +121,16 @@ class LocalClient:
         return msgspec.json.decode(await self._reply_as_json(handler, content))
 
     async def _reply_as_json(self, handler: Handler, body: bytes) -> bytearray:
-        return await to_json(await handler(self.context, body, {}, has_admin_key=True))
+        if (tracer := self.context.tracer) is None:
+            return await to_json(await handler(self.context, body, {}, has_admin_key=True))
+        record = RequestRecord()
+        try:
+            return await to_json(await handler(self.context, body, {}, has_admin_key=True), record)
+        except Exception as cause:
+            record.note_error(to_api_error(cause))
+            raise
+        finally:
+            tracer.trace_call(record, handler.function.__name__)
 
 
 def _to_builtin(value: Any) -> object:

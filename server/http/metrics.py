@@ -16,7 +16,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from server.frontend.frontend import Frontend
-from server.frontend.lifecycle import ModelReport, PhaseReport, StartupReport
+from server.frontend.lifecycle import ModelReport, PhaseReport, RankMemory, StartupReport
 from server.frontend.metrics import RequestMetrics
 from server.http.asgi import TextReply
 from server.http.context import ServerContext
@@ -62,8 +62,22 @@ def _server(context: ServerContext, report: StartupReport) -> Iterator[Metric]:
     yield _gauge("ready", "1 while the server accepts requests.", report["state"] == "ready")
     yield _gauge("startup_seconds", "Time from process creation to ready.", report["elapsed_s"])
     yield _counter("download_retries", "Downloads tried again.", report["download_retries"])
-    responses = {str(status): count for status, count in context.responses_by_status.items()}
+    yield from _rank_memory(context.lifecycle.rank_memory())
+    # Start the server's own errors at zero, or Prometheus' rate() would miss the first of each.
+    by_status = {200: 0, 500: 0, 503: 0, **context.responses_by_status}
+    responses = {str(status): count for status, count in by_status.items()}
     yield _counters("http_responses", "Responses, except those to probes.", "status", responses)
+
+
+def _rank_memory(ranks: list[RankMemory]) -> Iterator[Metric]:
+    for field, meaning in (
+        ("resident", "Host memory of the rank's process, with its mapped weights."),
+        ("device_reserved", "Device memory that the rank's allocator holds."),
+        ("device_capacity", "Memory that the rank's device has."),
+    ):
+        sizes = {str(rank.rank): getattr(rank, field) for rank in ranks}
+        if known := {rank: size for rank, size in sizes.items() if size is not None}:
+            yield _gauges(f"rank_memory_{field}_bytes", meaning, "rank", known)
 
 
 def _model(context: ServerContext, name: str, report: StartupReport) -> Iterator[Metric]:
@@ -74,6 +88,9 @@ def _model(context: ServerContext, name: str, report: StartupReport) -> Iterator
     is_default = frontend is context.frontends.first
     yield from _engine(frontend, context.requests_awaiting_app if is_default else 0)
     yield from _requests(frontend.metrics)
+    if not context.options.node_rank:  # Only node 0 names the versions.
+        version = {frontend.lifecycle.engine.weight_version: 1}
+        yield _gauges("weight_version_info", "Always 1.", "weight_version", version)
     if (adapters := frontend.lifecycle.adapters) is not None:
         yield from _adapters(adapters)
     if on_demand:

@@ -31,11 +31,14 @@ _SECURITY: dict[Access, list[_Schema]] = {
 
 
 async def document(context: ServerContext) -> _Schema:
-    return await asyncio.to_thread(_build_document, context.options.version)
+    spec = await asyncio.to_thread(_build_document, context.options.version)
+    root_path = context.options.root_path
+    return spec | {"servers": [{"url": root_path}]} if root_path else spec
 
 
 async def swagger_page(context: ServerContext) -> TextReply:
-    page = get_swagger_ui_html(openapi_url="/openapi.json", title="launch-server - Swagger UI")
+    url = f"{context.options.root_path}/openapi.json"
+    page = get_swagger_ui_html(openapi_url=url, title="launch-server - Swagger UI")
     return TextReply(bytes(page.body), "text/html; charset=utf-8")
 
 

@@ -2,6 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class TlsFiles(NamedTuple):
+    certfile: str
+    keyfile: str | None = None  # None if the key is in `certfile`
+    ca_certs: str | None = None  # If set, every route but the probes needs a client certificate.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,3 +26,5 @@ class HttpOptions:
     enable_admin_routes: bool = False  # If True, the admin routes need no key.
     access_log: bool = True
     node_rank: int = 0  # Nodes other than 0 answer only probes.
+    tls: TlsFiles | None = None
+    root_path: str = ""  # with no slash at its end

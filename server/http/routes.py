@@ -123,6 +123,13 @@ PROBES = {path: route for path, route in ROUTES.items() if route.access is Acces
 APP_ROUTES = {path: route for path, route in ROUTES.items() if path not in PROBES}
 
 
+def route_pattern(path: str) -> str | None:
+    """Return the table's entry for a request's path, or None if it has none."""
+    if path in ROUTES:
+        return path
+    return "/v1/models/{name:path}" if path.startswith("/v1/models/") else None
+
+
 class Handler:
     """A route's function, with the arguments that its annotations ask for.
 

@@ -8,6 +8,7 @@ import contextlib
 import socket
 
 from server.frontend.lifecycle import Lifecycle
+from server.http.access_log import RequestTracer
 from server.http.connections import limits
 from server.http.connections.pool import ConnectionPool
 from server.http.context import ServerContext
@@ -21,9 +22,15 @@ _IDLE_CHECK_SECONDS = 1.0
 class HttpServer:
     """Serves a socket that is already listening. The caller handles signals and logging."""
 
-    def __init__(self, sock: socket.socket, lifecycle: Lifecycle, options: HttpOptions) -> None:
+    def __init__(
+        self,
+        sock: socket.socket,
+        lifecycle: Lifecycle,
+        options: HttpOptions,
+        tracer: RequestTracer | None = None,
+    ) -> None:
         max_sequences = options.max_running_requests + options.max_queued_requests
-        self.context = ServerContext(lifecycle, options, max_sequences)
+        self.context = ServerContext(lifecycle, options, max_sequences, tracer)
         self._pool = ConnectionPool(sock, max_sequences + limits.SPARE_CONNECTIONS)
         self._gateway = Gateway(self.context, self._pool)
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -31,7 +38,7 @@ class HttpServer:
     async def start(self) -> None:
         """Start answering probes. Other requests wait until `load_app` has returned."""
         self._loop = asyncio.get_running_loop()
-        self._pool.start(self._gateway)
+        self._pool.start(self._gateway, self.context.options)
 
     def load_app(self) -> None:
         """Import FastAPI and build the app. This blocks, so call it on a worker thread."""

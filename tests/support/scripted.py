@@ -147,6 +147,9 @@ class ScriptedLifecycle:
         report = {"state": self.state, "mode": "overlap", "elapsed_s": 2.0, "phases": [phase]}
         return report | {"download_retries": 0}
 
+    def rank_memory(self):
+        return []
+
     async def model(self):
         await self._settled.wait()
         if self.state in ("failed", "sleeping"):
@@ -197,7 +200,7 @@ class ScriptedServer:
         }
         sock = socket.create_server(("127.0.0.1", 0))
         self.port = sock.getsockname()[1]
-        self.url = f"http://127.0.0.1:{self.port}"
+        self.url = f"{'https' if options.get('tls') else 'http'}://127.0.0.1:{self.port}"
         self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False, verify=False)
         self.server = HttpServer(sock, self.lifecycle, HttpOptions(**defaults | options))
         self._clients = ThreadPoolExecutor(8)

@@ -88,7 +88,7 @@ class PendingReply(Generic[_Body, _Chunk]):
                 yield generation
             finally:
                 if record is not None:
-                    record.note_tokens(generation.sequences)
+                    record.note_sequences(generation.sequences)
 
     async def result(self, record: RequestRecord | None = None) -> object:
         async with self.run(record) as generation:
@@ -96,10 +96,10 @@ class PendingReply(Generic[_Body, _Chunk]):
         return self.formatter.reply(sequences)
 
 
-async def to_json(reply: object) -> bytearray:
+async def to_json(reply: object, record: RequestRecord | None = None) -> bytearray:
     """Encode a whole reply, letting other tasks run between its pieces."""
     body, slicer = bytearray(), TimeSlicer()
-    for piece in encode(await reply.result() if isinstance(reply, PendingReply) else reply):
+    for piece in encode(await reply.result(record) if isinstance(reply, PendingReply) else reply):
         body += piece
         await slicer.yield_if_due()
     return body

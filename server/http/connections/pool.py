@@ -13,6 +13,7 @@ import time
 
 from server.http.asgi import App
 from server.http.connections.protocol import HttpConnection, UvicornState
+from server.http.options import HttpOptions
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +24,7 @@ _EVICTION_GRACE_S = 0.02  # A client needs a moment between connecting and sendi
 _RETRY_S = 0.005
 _WARNING_INTERVAL_S = 60
 _STOP_GRACE_S = 0.3
+_HANDSHAKE_GRACE_S = 1.0  # for a client that connected before a drain to send its first request
 
 
 class ConnectionPool:
@@ -38,6 +40,7 @@ class ConnectionPool:
         # None until a drain begins. Then the connections with a request from before the drain.
         self._draining: set[HttpConnection] | None = None
         self._drained = asyncio.Event()
+        self._waits_for_handshakes = True
         self._retry: asyncio.TimerHandle | None = None
         self._warn_after = 0.0
 
@@ -46,8 +49,8 @@ class ConnectionPool:
         """Return True if one more long request would leave too few connections for probes."""
         return len(self._connections) - len(self._waiting) > self._limit - _PROBE_CONNECTIONS
 
-    def start(self, app: App) -> None:
-        self._uvicorn = UvicornState(app)
+    def start(self, app: App, options: HttpOptions) -> None:
+        self._uvicorn = UvicornState(app, options)
         self._listener.setblocking(False)
         self._listen()
 
@@ -58,9 +61,10 @@ class ConnectionPool:
     def begin_drain(self) -> None:
         """Record every request sent so far, including those still in the kernel's buffers."""
         self._accept(self._limit - len(self._connections))
-        self._draining = set(filter(_has_work, self._connections))
+        self._draining = set(filter(self._has_work, self._connections))
         if not self._draining:
             self._drained.set()
+        asyncio.get_running_loop().call_later(_HANDSHAKE_GRACE_S, self._end_handshake_grace)
 
     async def drained(self) -> None:
         await self._drained.wait()
@@ -87,7 +91,7 @@ class ConnectionPool:
         self._waiting.pop(connection, None)
         if connection.awaits_client and connection in self._connections:
             self._waiting[connection] = time.monotonic()
-        if self._draining and connection in self._draining and not _has_work(connection):
+        if self._draining and connection in self._draining and not self._has_work(connection):
             self._mark_drained(connection)
 
     def lost(self, connection: HttpConnection) -> None:
@@ -97,6 +101,18 @@ class ConnectionPool:
 
     def is_late(self, connection: HttpConnection) -> bool:
         return self._draining is not None and connection not in self._draining
+
+    def _has_work(self, connection: HttpConnection) -> bool:
+        if self._waits_for_handshakes and connection.is_opening_tls:
+            return True
+        return connection.has_request or connection.has_unread_bytes()
+
+    def _end_handshake_grace(self) -> None:
+        """Check every connection again: unread bytes of TLS may not have been a request."""
+        self._waits_for_handshakes = False
+        for connection in list(self._draining or ()):
+            if not self._has_work(connection):
+                self._mark_drained(connection)
 
     def _mark_drained(self, connection: HttpConnection) -> None:
         if self._draining:
@@ -162,7 +178,8 @@ class ConnectionPool:
 
         async def attach() -> None:
             try:
-                await asyncio.get_running_loop().connect_accepted_socket(lambda: connection, sock)
+                loop = asyncio.get_running_loop()
+                await loop.connect_accepted_socket(connection.outer_protocol, sock)
             except OSError:
                 sock.close()
                 self.lost(connection)
@@ -171,7 +188,3 @@ class ConnectionPool:
         task = asyncio.create_task(attach())
         self._opening.add(task)
         task.add_done_callback(self._opening.discard)
-
-
-def _has_work(connection: HttpConnection) -> bool:
-    return connection.has_request or connection.has_unread_bytes()

@@ -1,10 +1,13 @@
 """Adds size and time limits to uvicorn's HTTP/1.1 protocol. The pool makes the connections.
 
-This is the only module that knows uvicorn's internals. A test lists the ones that it uses.
+This is the only module that knows uvicorn's and asyncio's internals.
+A test lists the ones that it uses.
 """
 
 import asyncio
 import socket
+import ssl
+from asyncio.sslproto import SSLProtocol
 from collections import deque
 from email.utils import formatdate
 from typing import Protocol
@@ -22,6 +25,7 @@ from uvicorn.server import ServerState
 from server.http.asgi import LINGER_S, App
 from server.http.connections import limits
 from server.http.errors import ApiError
+from server.http.options import HttpOptions
 
 _READ_BYTES = 2**15  # One read is parsed in one go. asyncio's 256 KiB can be 40,000 tiny chunks.
 _REFUSAL_HEADERS = (
@@ -42,7 +46,8 @@ class ConnectionOwner(Protocol):
 class UvicornState:
     """uvicorn's configuration and state, which all connections share."""
 
-    def __init__(self, app: App) -> None:
+    def __init__(self, app: App, options: HttpOptions) -> None:
+        certfile, keyfile, ca_certs = options.tls or (None, None, None)
         self.state = ServerState()
         self.config = Config(
             app,
@@ -54,6 +59,12 @@ class UvicornState:
             access_log=False,
             proxy_headers=False,
             timeout_keep_alive=limits.IDLE_SECONDS,
+            root_path=options.root_path,
+            ssl_certfile=certfile,
+            ssl_keyfile=keyfile,
+            ssl_ca_certs=ca_certs,
+            # The kubelet has no certificate to show, so the key check requires one instead.
+            ssl_cert_reqs=ssl.CERT_OPTIONAL if ca_certs else ssl.CERT_NONE,
         )
         self.config.load()
 
@@ -63,14 +74,17 @@ class UvicornState:
 
 
 class HttpConnection(HttpToolsProtocol):
-    """One client's connection. It adds two keys to a request's scope, for the gateway.
+    """One client's connection. It adds three keys to a request's scope, for the gateway.
 
     `late` is True if the request arrived after a drain began. `refusal` is an error sent from here.
+    `has_client_certificate` is True if the client has shown a certificate that was verified.
     """
 
     def __init__(self, uvicorn: UvicornState, sock: socket.socket, owner: ConnectionOwner) -> None:
         super().__init__(uvicorn.config, uvicorn.state, {})
         self.url = b""
+        self.tcp_transport: asyncio.Transport | None = None  # With TLS, `transport` wraps it.
+        self._has_client_certificate = False
         self._socket = sock
         self._owner = owner
         self._unanswered: deque[RequestResponseCycle] = deque()
@@ -89,6 +103,15 @@ class HttpConnection(HttpToolsProtocol):
         """Return True if the client is idle, is still sending, or is not reading its reply."""
         return not self._unanswered or self._unanswered[0].more_body or self.flow.write_paused
 
+    @property
+    def is_opening_tls(self) -> bool:
+        """Return True from a TLS connection's accept until its first request has arrived."""
+        return self.config.ssl is not None and self.cycle is None
+
+    def outer_protocol(self) -> asyncio.BaseProtocol:
+        """Return the protocol that reads from the socket."""
+        return _TlsLayer(self, self.config.ssl, self._owner) if self.config.ssl else self
+
     def has_unread_bytes(self) -> bool:
         try:
             return bool(self._socket.recv(1, socket.MSG_PEEK))
@@ -100,12 +123,19 @@ class HttpConnection(HttpToolsProtocol):
         if self.cycle is not None and not self._receiving and not self.has_unread_bytes():
             self.shutdown()
 
+    def shutdown(self) -> None:
+        if self.transport is None:  # The TLS handshake has not finished.
+            self.hang_up()
+        elif not self.transport.is_closing():
+            super().shutdown()
+
     def hang_up(self) -> None:
-        self.transport.abort()
+        (self.tcp_transport or self.transport).abort()
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         transport.max_size = _READ_BYTES  # type: ignore[attr-defined]
+        self._has_client_certificate = bool(transport.get_extra_info("peercert"))
         # uvicorn starts its idle timer only after a response, so start one for a new connection.
         self.timeout_keep_alive_task = self.loop.call_later(limits.IDLE_SECONDS, transport.close)
         self._owner.changed(self)
@@ -150,6 +180,7 @@ class HttpConnection(HttpToolsProtocol):
         self._overhead_bytes = 0
         if not self.parser.should_upgrade():
             self.scope["late"] = self._owner.is_late(self)  # type: ignore[typeddict-unknown-key]
+            self.scope["has_client_certificate"] = self._has_client_certificate  # type: ignore[typeddict-unknown-key]
             super().on_headers_complete()
             self._unanswered.append(self.cycle)
 
@@ -250,3 +281,33 @@ class HttpConnection(HttpToolsProtocol):
             cycle = self._unanswered.pop()
             cycle.disconnected = True
             cycle.message_event.set()
+
+
+class _TlsLayer(SSLProtocol):
+    """asyncio's TLS, which here also keeps a connection within the limits during its handshake."""
+
+    max_size = _READ_BYTES  # asyncio would allocate 256 KiB for each connection.
+
+    def __init__(
+        self, connection: HttpConnection, context: ssl.SSLContext, owner: ConnectionOwner
+    ) -> None:
+        super().__init__(
+            connection.loop,
+            connection,
+            context,
+            waiter=None,  # type: ignore[arg-type]
+            server_side=True,
+            ssl_handshake_timeout=limits.RECEIVE_SECONDS,
+        )
+        self._connection, self._owner = connection, owner
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        assert isinstance(transport, asyncio.Transport)
+        self._connection.tcp_transport = transport
+        self._owner.changed(self._connection)  # The pool can now evict a stalled handshake.
+        super().connection_made(transport)
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        super().connection_lost(exc)
+        if self._connection.transport is None:  # asyncio tells it only after a handshake.
+            self._owner.lost(self._connection)

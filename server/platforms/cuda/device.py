@@ -172,6 +172,14 @@ class CudaDevice(TorchBackedDevice):
     def synchronize(self) -> None:
         torch.cuda.synchronize()
 
+    def memory_use(self) -> tuple[int, int]:
+        return torch.cuda.memory_reserved(self.torch_device), self._capacity
+
+    @cached_property
+    def _capacity(self) -> int:
+        """Not taken from `_memory`, whose free bytes must be read just before the first model."""
+        return torch.cuda.mem_get_info(self.torch_device)[1]
+
     def release_memory(self) -> None:
         super().release_memory()
         internals.empty_caches(keep_workspaces=bool(self._recorders))
