@@ -37,11 +37,42 @@ def usable_cores(root: str = "") -> int:
     siblings = root + "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     cores = len({_read(siblings.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})
     for folder in _cgroups("cpu", root):
-        v1 = _read(f"{folder}/cpu.cfs_quota_us") + " " + _read(f"{folder}/cpu.cfs_period_us")
-        match (_read(f"{folder}/cpu.max") or v1).split():
-            case [quota, period] if quota.isdigit():
-                cores = min(cores, max(1, math.floor(int(quota) / int(period))))
+        if quota := _cpu_quota(folder):
+            cores = min(cores, max(1, math.floor(quota[0] / quota[1])))
     return cores
+
+
+class CpuThrottling:
+    """A reading of the counters of the tightest CPU quota, or the difference between two."""
+
+    def __init__(self, cores: float = 0, stopped: float = 0, periods: float = 0) -> None:
+        """`stopped` is summed over the CPUs. `periods` is the length of the throttled periods."""
+        self.cores, self._stopped, self._periods = cores, stopped, periods
+
+    @property
+    def seconds(self) -> float:
+        return max(0, min(self._stopped, self._periods))
+
+    def since(self, before: "CpuThrottling") -> "CpuThrottling":
+        stopped, periods = self._stopped - before._stopped, self._periods - before._periods
+        return CpuThrottling(self.cores, stopped, periods)
+
+
+def cpu_throttling(root: str = "") -> CpuThrottling:
+    tightest = CpuThrottling()
+    for folder in _cgroups("cpu", root):
+        if quota := _cpu_quota(folder):
+            cores, stat = quota[0] / quota[1], _table(f"{folder}/cpu.stat")
+            stopped = stat.get("throttled_usec", 0) / 1e6 or stat.get("throttled_time", 0) / 1e9
+            if not tightest.cores or cores <= tightest.cores:
+                tightest = CpuThrottling(
+                    cores, stopped, stat.get("nr_throttled", 0) * quota[1] / 1e6
+                )
+    return tightest
+
+
+def disk_bytes_read(pid: int) -> int:
+    return _table(f"/proc/{pid}/io").get("read_bytes:", 0)
 
 
 def available_memory(root: str = "") -> int:
@@ -66,6 +97,15 @@ def format_bytes(count: float) -> str:
         if count >= size:
             return f"{count / size:.{1 if count < 100 * size else 0}f} {unit}"
     return f"{count:.0f} B"
+
+
+def _cpu_quota(folder: str) -> tuple[int, int] | None:
+    """Return a cgroup's quota and its period, in microseconds."""
+    v1 = _read(f"{folder}/cpu.cfs_quota_us") + " " + _read(f"{folder}/cpu.cfs_period_us")
+    match (_read(f"{folder}/cpu.max") or v1).split():
+        case [quota, period] if quota.isdigit():
+            return int(quota), int(period)
+    return None
 
 
 def _cgroups(controller: str, root: str) -> Iterator[str]:

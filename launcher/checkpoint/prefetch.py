@@ -12,6 +12,7 @@ from pathlib import Path
 from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired
 from typing import NamedTuple
 
+from launcher import host
 from launcher.checkpoint.plan import LoadPlan
 from launcher.tasks.progress import Progress
 from server.errors import LaunchError
@@ -83,7 +84,10 @@ def prefetch(
                     in_flight.append(batch.stop - batch.start)
                 else:  # `commit` has already read it
                     progress.advance(batch.stop - batch.start)
+            began, is_idle = host.now(), not in_flight
             progress.advance(sum(in_flight.popleft() for _ in range(reader.count_done())))
+            if is_idle:
+                progress.idle_seconds += host.now() - began
 
 
 class _Reader:

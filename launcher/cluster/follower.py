@@ -209,5 +209,10 @@ class Follower(MultiNode):
             return f"node 0 at {self._leader_address} ({self._why_unreachable})"
         return list_nodes(self._leader.missing) if self._leader and self._leader.missing else None
 
+    def _describe_late(self) -> str | None:
+        # A barrier also lasts while all ranks work together, so being at one is not enough.
+        is_waiting = self._barriers and self._others_are_fetching() and not self._is_fetching()
+        return "another node's download" if is_waiting else None
+
     def _send_shutdown(self, error: str | None) -> None:
         self._send(messages.Shutdown(error))

@@ -5,6 +5,7 @@ that operation's phase graph on its own files, and the nodes meet at barriers. A
 nobody to wait for, so the classes here are also the local implementation, which does nothing.
 """
 
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Protocol
 
@@ -81,6 +82,9 @@ class Cluster:
     has_peers = False
     # Seconds during which only other nodes were downloading. --startup-timeout does not count them.
     excused_seconds = 0.0
+
+    def __init__(self) -> None:
+        self.node_waits = defaultdict[str, float](float)  # seconds, by who was late
 
     async def open(self, node: Node, stop: Callable[[], None]) -> None:
         """Start to talk to the other nodes. `stop` begins a drain, as SIGTERM does."""

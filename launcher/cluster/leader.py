@@ -138,12 +138,20 @@ class Leader(MultiNode):
     def waiting_for(self) -> str | None:
         if missing := self._missing():
             return never_came(missing)
+        late = self._find_late()
+        return f"node {late[0]} is still at {late[1]}." if late else None
+
+    def _describe_late(self) -> str | None:
+        late = self._find_late()
+        return f"node {late[0]}, which was at {late[1]}" if late else None
+
+    def _find_late(self) -> tuple[int, str] | None:
+        """Return the first node that has not reached the awaited barrier, and what it is doing."""
         for run in (self._join_run, *self._runs.values()):
             for rank, member in sorted(self._members.items()):
                 is_late = run.awaited_barrier and member not in run.reached[run.awaited_barrier]
                 if is_late and member.heartbeat:
-                    running = " and ".join(member.heartbeat.running)
-                    return f"node {rank} is still at {running or 'work'}."
+                    return rank, " and ".join(member.heartbeat.running) or "work"
         return None
 
     def explain(self, error: LaunchError) -> LaunchError:

@@ -49,6 +49,7 @@ class MultiNode(Cluster, asyncio.Protocol, ABC):
         self, config: NodeConfig, group: MultiNodeRankGroup, link: socket.socket, facts: Facts
     ) -> None:
         """`facts` are the version and the settings, which all nodes must share."""
+        super().__init__()
         self._config, self._group, self._link, self._facts = config, group, link, facts
         self._deframer = Deframer(relay.FromRelay)
         self._linked: relay.Linked | None = None  # once the relay has reached the leader's store
@@ -110,6 +111,8 @@ class MultiNode(Cluster, asyncio.Protocol, ABC):
             if (absent := self._describe_absent()) and absent not in logged:
                 logged.add(absent)
                 logger.info("Waiting for %s", absent)
+            if late := absent or self._describe_late():
+                self.node_waits[late] += host.now() - began
             if self._others_are_fetching() and not self._is_fetching():
                 self.excused_seconds += host.now() - began
             # If this process was stalled, it has yet to read what the others sent meanwhile.
@@ -137,6 +140,10 @@ class MultiNode(Cluster, asyncio.Protocol, ABC):
     @abstractmethod
     def _describe_absent(self) -> str | None:
         """Name the nodes that have yet to come, for the log."""
+
+    @abstractmethod
+    def _describe_late(self) -> str | None:
+        """Name a node that has come, and that this one is waiting for at a barrier."""
 
 
 def list_nodes(nodes: list[int]) -> str:

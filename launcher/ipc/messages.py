@@ -283,6 +283,8 @@ class Done(Struct, frozen=True, tag=True):
     faulty_adapter: int | None = None  # the id of one that makes the logits overflow
     refusal: str = ""  # why the tensors of a `Receive` must not be written
     deferred: Deferred | None = None
+    compiled_kernels: int = 0  # that a `Capture` did not find in a cache
+    compile_seconds: float = 0.0
     notes: list[str] = []
     warnings: list[str] = []
     facts: dict[str, str] = {}  # about a started rank; they must be the same on every node

@@ -128,6 +128,10 @@ class RankGroup:
             for rank, (process, _) in self._processes.items()
         ]
 
+    @property
+    def pids(self) -> list[int]:
+        return [process.pid for process, _ in self._processes.values()]
+
     def spans(self) -> list[Span]:
         """Return the timeline spans of all models."""
         return [span for timeline in self._timelines for span in timeline.spans()]

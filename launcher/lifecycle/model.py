@@ -94,6 +94,7 @@ class Model:
             loads=self.loads.successes,
             failed_loads=self.loads.failures,
             phases=self.timeline.report(),
+            bottleneck=self.loader.monitor.report(),
         )
 
     # Requests

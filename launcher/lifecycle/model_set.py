@@ -67,6 +67,7 @@ class ModelSet:
         self.phases = Orchestrator(self.timeline, Operation.START, SERVER)
         self._models = list(map(partial(Model, self), options.models, ranks))
         self.models: Mapping[str, Model] = {model.name: model for model in self._models}
+        self.monitor = self._models[0].loader.monitor
         self._rank_facts: Facts = {}
         self._ready_at: float | None = None
         self._proxy: TokenizerProxy | None = None
@@ -89,6 +90,7 @@ class ModelSet:
             mode=first.versions.mode,
             elapsed_s=self._ready_at or self.timeline.now(),
             phases=self.timeline.report(),
+            bottleneck=self.monitor.report(),
             download_retries=RETRIES.count,
         )
         if first.options.load.on_demand and self.cluster.is_leader:
@@ -109,6 +111,7 @@ class ModelSet:
         spawned_at = round(self.group.spawned_at - self.timeline.origin, 4)
         imports = Phase("ranks", self._start_ranks, started_at=spawned_at)
         join = Phase("ranks", self._join) if self.cluster.has_peers else None
+        self.monitor.begin(Operation.START)
         async with self.phases:
             self.phases.guard(self._limit_server_phases())
             self.phases.start({"import": imports, "probes": probes, "api": api, "join": join})
@@ -120,6 +123,7 @@ class ModelSet:
                 raise error
         await self.cluster.wait_for_leader()
         self._ready_at = self.timeline.now()
+        self.monitor.finish()
         if self.cluster.is_leader:
             for model in others:
                 model.machine.apply(Event.ALLOW_LOAD)

@@ -12,7 +12,7 @@ from msgspec import Struct
 from launcher.lifecycle.model_set import ModelSet
 from launcher.lifecycle.watchdog import watch
 from launcher.signals import STOP_SIGNALS, gets_signals
-from launcher.tasks.display import log_timeline, show_progress
+from launcher.tasks.display import log_bottleneck, log_timeline, show_progress
 from launcher.tasks.orchestrator import Phase, in_thread, wait_for_first
 from launcher.tasks.progress import Progress
 from launcher.tasks.trace import write_trace
@@ -124,10 +124,11 @@ class Service:
     async def _start_and_serve(self, on_ready: Callable[[], None]) -> None:
         """Start the server. Return only when --warm-cache is done, or when the ranks hang."""
         options, models = self._options, self._models
-        async with show_progress(models.timeline, options.log_format):
+        async with show_progress(models.timeline, models.monitor, options.log_format):
             await models.start(*self._http_phases())
         self._log_ready()
         log_timeline(models.timeline)
+        log_bottleneck(models.monitor.report(), models.timeline.now())
         if self._tracer is not None:
             self._tracer.trace_start(models)
             models.spawn(self._tracer.send_when_idle(models))

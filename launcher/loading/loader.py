@@ -20,6 +20,8 @@ from launcher.loading.options import ModelOptions
 from launcher.loading.phases import MakeRoom, Phases, reads_weights, verify_ranks
 from launcher.loading.runner import GraphRunner
 from launcher.loading.version import ModelVersion
+from launcher.tasks.display import log_bottleneck
+from launcher.tasks.monitor import LoadMonitor
 from launcher.tasks.orchestrator import Orchestrator, Phase
 from launcher.tasks.progress import Progress
 from launcher.tasks.retries import RETRIES
@@ -30,6 +32,9 @@ if TYPE_CHECKING:
     from launcher.loading.adapters import AdapterLoader
 
 logger = logging.getLogger(__name__)
+
+# `ModelSet` monitors the start, which also has the server's own phases.
+_LATER_LOADS = (Operation.LOAD, Operation.RESUME, Operation.CHECK_UPDATE, Operation.UPDATE)
 
 
 class ModelLoader:
@@ -46,6 +51,7 @@ class ModelLoader:
     ) -> None:
         self.versions = VersionHistory(options, adapters)
         self.runner = GraphRunner(options.load, ranks, cluster, server)
+        self.monitor = LoadMonitor(ranks.timeline, ranks.group.pids, cluster.node_waits)
         self._options, self._ranks, self._cluster = options.load, ranks, cluster
         self._adapters = adapters
 
@@ -63,10 +69,17 @@ class ModelLoader:
     async def execute(self, work: Work, run: Run, make_room: MakeRoom | None = None) -> None:
         """Run this node's part of an operation."""
         self._catch_up(work)
+        if is_monitored := work.operation in _LATER_LOADS:
+            self.monitor.begin(work.operation)
         try:
             await self._dispatch(work, run, make_room)
         finally:
             RETRIES.log_summary()
+            if is_monitored:
+                self.monitor.finish()
+        # The check of a loaded model's update is followed by the update itself.
+        if is_monitored and not (work.operation is Operation.CHECK_UPDATE and work.is_loaded):
+            log_bottleneck(self.monitor.report())
 
     async def _dispatch(self, work: Work, run: Run, make_room: MakeRoom | None) -> None:
         versions, call_storage = self.versions, self.runner.call_storage

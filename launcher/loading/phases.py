@@ -205,8 +205,13 @@ class Phases:
         assert self.version.stream is not None
         await self.version.stream.wait_for_data()
 
-    async def _plan_to_read(self) -> LoadPlan:
-        return await self.version.stream.plan() if self.version.stream else self.version.plan
+    async def _plan_to_read(self, progress: Progress) -> LoadPlan:
+        self._consumer = progress
+        if (stream := self.version.stream) is None:
+            return self.version.plan
+        plan = await stream.plan()
+        progress.source = stream.progress
+        return plan
 
     async def _prefetch(self, progress: Progress) -> None:
         # The window keeps prefetch from evicting pages that the ranks have yet to read. Mapped
@@ -306,12 +311,16 @@ class Phases:
 
     async def _capture_all_ranks(self, progress: Progress) -> None:
         task = messages.Capture(defer=self.version.mode == "stream")
-        for note in (await self.ranks.call(task, progress))[0].notes:
-            logger.info("%s", note)
+        replies = await self.ranks.call(task, progress)
+        seconds, count = max((reply.compile_seconds, reply.compiled_kernels) for reply in replies)
+        progress.compiled_kernels, progress.compile_seconds = count, seconds
+        if count:
+            logger.info(
+                "Compiled %d kernels in %.1f s. --warm-cache does that in advance.", count, seconds
+            )
 
     async def _commit(self, progress: Progress) -> None:
-        self._consumer = progress
-        task = messages.Commit(await self._plan_to_read(), self.version.plain_reads)
+        task = messages.Commit(await self._plan_to_read(progress), self.version.plain_reads)
         await self.ranks.call(task, progress)
 
     async def _verify(self, progress: Progress) -> None:
@@ -325,8 +334,7 @@ class Phases:
     async def _scan(self, progress: Progress) -> None:
         if self.previous is not None and not self.work.is_repair:
             self.version.check_can_replace(self.previous)  # Pickles have been described by now.
-        self._consumer = progress
-        await self.ranks.call(messages.Scan(await self._plan_to_read()), progress)
+        await self.ranks.call(messages.Scan(await self._plan_to_read(progress)), progress)
 
     async def _wait_for_nodes(self, _: Progress) -> None:
         facts = dict(self.version.samples or {})

@@ -11,7 +11,8 @@ from launcher.checkpoint.snapshot import Snapshot
 from launcher.loading.graphs import DOWNLOAD_ONLY
 from launcher.loading.modes import check_memory, choose_mode
 from launcher.loading.options import LoadOptions, ModelOptions
-from launcher.tasks.display import show_progress
+from launcher.tasks.display import log_bottleneck, show_progress
+from launcher.tasks.monitor import LoadMonitor
 from launcher.tasks.orchestrator import Orchestrator, Phase, in_thread
 from launcher.tasks.progress import Progress
 from launcher.tasks.timeline import Deadline, Operation, Timeline
@@ -72,6 +73,9 @@ async def _download(
         "checksums": checksums if options.verify_checksums else None,
     }
     orchestrator = Orchestrator(timeline, Operation.START, DOWNLOAD_ONLY)
-    async with show_progress(timeline, log_format), orchestrator:
+    monitor = LoadMonitor(timeline, [], {})
+    monitor.begin(Operation.START)
+    async with show_progress(timeline, monitor, log_format), orchestrator:
         orchestrator.guard(watch_for_stall())
         orchestrator.start(phases)
+    log_bottleneck(monitor.report())

@@ -8,22 +8,27 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from launcher.host import format_bytes
+from launcher.tasks.monitor import LoadMonitor
 from launcher.tasks.orchestrator import in_thread
 from launcher.tasks.timeline import Operation, Span, Timeline
+from server.frontend.lifecycle import BottleneckReport
 
 logger = logging.getLogger(__name__)
 
 _WIDTH = 32
 _LOG_INTERVAL = 2.0
+_SLOW_START_SECONDS = 3.0
 _DRAW_DELAY = 1.0  # seconds; a quick start ends first, and does not pay for importing rich
 _ERASE_SECONDS = 0.5
 
 
 @asynccontextmanager
-async def show_progress(timeline: Timeline, log_format: str) -> AsyncIterator[None]:
+async def show_progress(
+    timeline: Timeline, monitor: LoadMonitor, log_format: str
+) -> AsyncIterator[None]:
     live = sys.stderr.isatty() and log_format == "text"
     show = _draw_progress if live and logger.isEnabledFor(logging.INFO) else _log_progress
-    task = asyncio.create_task(show(timeline))
+    task = asyncio.create_task(show(timeline, monitor))
     try:
         yield
     finally:
@@ -43,8 +48,22 @@ def log_timeline(timeline: Timeline) -> None:
         line = (
             f"  {span.name:<9} |{bar:<{_WIDTH}}| {end - start:5.2f} s  {_describe_bytes(span, end)}"
         )
-        logger.info("%s", line.rstrip())
+        fields = {"event": "phase", **span.report(), "critical": span in path}
+        logger.info("%s", line.rstrip(), extra={"fields": fields})
     logger.info("  The start waited for (#): %s", ", ".join(span.name for span in path))
+
+
+def log_bottleneck(report: BottleneckReport | None, start_seconds: float = 0) -> None:
+    """Log the bottleneck of a load. That there was none is worth saying only after a slow start."""
+    if report and (report["kind"] != "none" or start_seconds >= _SLOW_START_SECONDS):
+        fields = {"event": "bottleneck", **report}
+        logger.info("%s", _describe_bottleneck(report), extra={"fields": fields})
+
+
+def _describe_bottleneck(report: BottleneckReport) -> str:
+    if report["kind"] == "none":
+        return f"Bottleneck: none. {report['detail']}"
+    return "Bottleneck: {kind} ({seconds:.1f} s). {detail} {advice}".format_map(report)
 
 
 def _describe_bytes(span: Span, now: float) -> str:
@@ -56,7 +75,7 @@ def _describe_bytes(span: Span, now: float) -> str:
     return f"{part}{format_bytes(total)} at {format_bytes(rate)}/s"
 
 
-async def _log_progress(timeline: Timeline) -> None:
+async def _log_progress(timeline: Timeline, monitor: LoadMonitor) -> None:
     """Log the running phases at growing intervals. A quick start ends before the first line."""
     interval = _LOG_INTERVAL
     while True:
@@ -65,15 +84,22 @@ async def _log_progress(timeline: Timeline) -> None:
         running = (
             f"{span.name} {_describe_bytes(span, now)}".rstrip() for span in timeline.running()
         )
-        logger.info("After %.0f s, waiting for: %s", now, "; ".join(running))
+        report = monitor.report()
+        logger.info(
+            "After %.0f s, waiting for: %s%s",
+            now,
+            "; ".join(running),
+            f". {_describe_bottleneck(report)}" if report and report["kind"] != "none" else "",
+            extra={"fields": {"event": "progress", "elapsed_s": now, "bottleneck": report}},
+        )
         interval = min(interval * 1.5, 15)
 
 
-async def _draw_progress(timeline: Timeline) -> None:
+async def _draw_progress(timeline: Timeline, monitor: LoadMonitor) -> None:
     """Draw on a thread, since a write to a terminal can block."""
     await asyncio.sleep(_DRAW_DELAY)
     stop = threading.Event()
-    drawing = asyncio.create_task(in_thread(_draw, timeline, stop))
+    drawing = asyncio.create_task(in_thread(_draw, timeline, monitor, stop))
     try:
         await asyncio.shield(drawing)
     finally:
@@ -82,11 +108,12 @@ async def _draw_progress(timeline: Timeline) -> None:
         drawing.cancel()
 
 
-def _draw(timeline: Timeline, stop: threading.Event) -> None:
-    from rich.console import Console
+def _draw(timeline: Timeline, monitor: LoadMonitor, stop: threading.Event) -> None:
+    from rich.console import Console, Group
     from rich.live import Live
     from rich.progress_bar import ProgressBar
     from rich.table import Table
+    from rich.text import Text
 
     def table() -> Table:
         grid, now = Table.grid(padding=(0, 2)), timeline.now()
@@ -102,5 +129,9 @@ def _draw(timeline: Timeline, stop: threading.Event) -> None:
     console = Console(stderr=True)
     with Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False) as live:
         while not stop.is_set():
-            live.update(table(), refresh=True)
+            report = monitor.report()
+            cause = (
+                [Text(_describe_bottleneck(report))] if report and report["kind"] != "none" else []
+            )
+            live.update(Group(table(), *cause), refresh=True)
             stop.wait(0.1)

@@ -1,4 +1,4 @@
-"""Lets work on a thread report its bytes, and learn that its phase has been cancelled."""
+"""Lets work on a thread report its bytes and waits, and learn that its phase has been cancelled."""
 
 import threading
 
@@ -15,6 +15,11 @@ class Progress:
         self.total = 0
         self.moved_at = 0.0  # when it last showed that it is alive, by `host.now`
         self.idle_seconds = 0.0  # spent waiting for another phase
+        self.source: Progress | None = None  # of the download that this phase reads as it arrives
+        # Of a download: how long the ranks waited for it, or None if they begin only after it.
+        self.awaited_seconds: float | None = None
+        self.cache_seconds = 0.0  # of a download: how long it waited for the cache's disk
+        self.compiled_kernels, self.compile_seconds = 0, 0.0  # of a capture, on its slowest rank
         self.cancelled = threading.Event()
         self._lock = threading.Lock()
 

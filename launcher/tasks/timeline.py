@@ -72,6 +72,20 @@ class Span:
     progress: Progress = field(default_factory=Progress)
     rank_ends: dict[int, float] = field(default_factory=dict)
 
+    @property
+    def phase(self) -> str:
+        """The name without the operation's prefix."""
+        return self.name.removeprefix(self.operation.prefix)
+
+    def seconds(self, now: float) -> float:
+        return self.overlap(self, now)
+
+    def overlap(self, other: "Span", now: float) -> float:
+        """Return the seconds for which both spans have been running."""
+        if self.start is None or other.start is None:
+            return 0
+        return max(0, min(self.end or now, other.end or now) - max(self.start, other.start))
+
     def report(self) -> PhaseReport:
         return PhaseReport(
             name=self.name,
@@ -150,5 +164,14 @@ class Timeline:
         ]
         while candidates:
             path.insert(0, max(candidates, key=lambda span: span.end or 0))
-            candidates = path[0].dependencies
+            candidates = [*path[0].dependencies, *self._awaited_downloads(path[0])]
         return path
+
+    def _awaited_downloads(self, reader: Span) -> list[Span]:
+        """Return the download that `reader` streams from, if it mostly waited while that ran."""
+        return [
+            span
+            for span in self._spans.values()
+            if span.progress is reader.progress.source
+            and (span.progress.awaited_seconds or 0) > span.overlap(reader, self.now()) / 2
+        ]

@@ -15,7 +15,7 @@ from launcher.worker.weights.mapped_files import MappedFiles
 from launcher.worker.weights.open_files import OpenFiles
 from launcher.worker.weights.readers import Reader, open_reader, open_stream_reader
 from launcher.worker.weights.storage import Storage, choose_offloaded
-from server.core.device import Device
+from server.core.device import Compiled, Device
 from server.engine.graphs import DecodeGraphs
 from server.engine.runner import ModelRunner
 from server.errors import LaunchError
@@ -166,12 +166,12 @@ class LoadedModel:
         if self.runner.sampler is not None:
             self.runner.sampler.warm_up()
 
-    def capture(self, *, defer: bool = False) -> list[str]:
-        """Warm up and capture the graphs, and return lines for the log.
+    def capture(self, *, defer: bool = False) -> Compiled:
+        """Warm up and capture the graphs, and return what had to be compiled.
 
         With `defer`, capture only the graphs that serving needs.
         """
-        notes = self._device.load_kernels(self.warm_up)
+        compiled = self._device.load_kernels(self.warm_up)
         if self._device.row_ranges and self.runner.sampler is not None:
             self.runner.sampler.warm_up()  # Its kernels were only loaded, and no canary runs them.
         for graphs in (canary.graphs for canary in self._canaries if canary.graphs):
@@ -180,7 +180,7 @@ class LoadedModel:
             for size in dict.fromkeys(needed):
                 graphs.capture(size)
         self._manifest = Manifest(self.runner)
-        return notes
+        return compiled
 
     def commit(self, plan: LoadPlan, report: OnProgress, *, plain_reads: bool = False) -> None:
         """Write the weights. The first commit maps what it can, and an update copies in place."""

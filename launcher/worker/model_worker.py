@@ -67,8 +67,9 @@ class ModelWorker:
                 self._current().replace_pools(has_pools=has_pools)
             case messages.Capture(defer):
                 # A capture stalls the other models' steps, which can run between deferred ones.
-                notes = self._current().capture(defer=defer or self._config.has_several_models)
-                return messages.Done(id, notes=notes)
+                defer |= self._config.has_several_models
+                kernels, seconds = self._current().capture(defer=defer)
+                return messages.Done(id, compiled_kernels=kernels, compile_seconds=seconds)
             case messages.Commit(plan, plain_reads):
                 plain_reads |= self._config.has_several_models  # A SIGBUS would end them all.
                 self._current().commit(plan, self.tasks.reporter(id), plain_reads=plain_reads)

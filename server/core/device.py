@@ -18,6 +18,11 @@ if TYPE_CHECKING:
 TRANSFER_BYTES = 16 << 20  # the most that a `WeightUploader` takes in one call
 
 
+class Compiled(NamedTuple):
+    kernels: int = 0
+    seconds: float = 0.0
+
+
 class ProcessGroup(Protocol[B]):
     """The collectives of tensor parallelism. With one rank, each returns its argument."""
 
@@ -105,10 +110,10 @@ class Device(Protocol[B]):
     def recorder(self) -> Recorder[B] | None:
         """Return a recorder for one model's graphs, or None if the kernels cannot be captured."""
 
-    def load_kernels(self, warm_up: Callable[[], None]) -> list[str]:
-        """Load the kernels that `warm_up` launches, and return lines for the log."""
+    def load_kernels(self, warm_up: Callable[[], None]) -> Compiled:
+        """Load the kernels that `warm_up` launches, and compile those that no cache has."""
         warm_up()
-        return []
+        return Compiled()
 
     def agrees(self, logits: B, expected: B) -> bool:
         """Compare the same rows' logits from two steps, and allow for the device's noise."""

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 PublicState = Literal["starting", "ready", "sleeping", "draining", "failed"]
 ModelStatus = Literal["unloaded", "loading", "ready", "sleeping", "failed"]
 PhaseState = Literal["pending", "running", "done", "failed", "cancelled"]
+BottleneckKind = Literal["store", "disk", "cpu_quota", "compile", "node", "none"]
 MemoryParts = frozenset[Literal["weights", "kv_cache"]]  # The graphs go with the KV pool.
 ALL_MEMORY: MemoryParts = frozenset({"weights", "kv_cache"})
 
@@ -39,6 +40,17 @@ class PhaseReport(TypedDict):
     bytes_total: int
 
 
+class BottleneckReport(TypedDict):
+    """What a load spent most of its time waiting for."""
+
+    operation: str  # start, load, wake or update
+    kind: BottleneckKind
+    seconds: float
+    bytes_per_second: int | None  # of a store or a disk
+    detail: str
+    advice: str | None
+
+
 class ModelReport(TypedDict):
     name: str
     state: ModelStatus
@@ -46,6 +58,7 @@ class ModelReport(TypedDict):
     loads: int
     failed_loads: int
     phases: list[PhaseReport]
+    bottleneck: BottleneckReport | None  # None until its first load begins
 
 
 class NodeReport(TypedDict):
@@ -63,6 +76,7 @@ class StartupReport(TypedDict):
     mode: str
     elapsed_s: float  # fixed once the server is ready
     phases: list[PhaseReport]  # the latest run of each phase
+    bottleneck: BottleneckReport | None  # of the first model's latest load
     download_retries: int  # of all models, since the process was created
     models: NotRequired[list[ModelReport]]  # if they are loaded on demand
     nodes: NotRequired[list[NodeReport]]  # on node 0 of several

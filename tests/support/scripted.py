@@ -145,7 +145,7 @@ class ScriptedLifecycle:
         phase = {"name": "commit", "state": "done", "executor": "ranks", "start_s": 1.0}
         phase |= {"end_s": 1.5, "bytes_done": 64, "bytes_total": 64}
         report = {"state": self.state, "mode": "overlap", "elapsed_s": 2.0, "phases": [phase]}
-        return report | {"download_retries": 0}
+        return report | {"bottleneck": None, "download_retries": 0}
 
     def rank_memory(self):
         return []

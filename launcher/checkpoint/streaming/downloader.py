@@ -64,7 +64,8 @@ class RangeDownloader:
         self.plan = StreamPlan(paths, tuple(ranges), self._tracker_file.path, readers)
         self._in_memory: set[int] = set()
         self._in_flight: set[int] = set()
-        self._freed_bytes = 0
+        self._freed_bytes = self._seen_waits = 0
+        self._fetched_at = 0.0  # when the last range so far was complete
         self._polled_at = self._synced_at = host.now()
         self._stopped = threading.Event()
 
@@ -82,6 +83,8 @@ class RangeDownloader:
             self._stopped.set()
         for file in self._cache_files():
             file.publish()
+        if self._cache_files() and ranges:
+            progress.cache_seconds += host.now() - self._fetched_at
         ctypes.CDLL(None).malloc_trim(0)  # otherwise each thread's arena keeps its buffers
 
     def discard(self) -> None:
@@ -105,10 +108,14 @@ class RangeDownloader:
         for content in self._repository.read(self._names[part.file], part.start, part.stop):
             if self._stopped.is_set():
                 raise CancelledWorkError
+            began = host.now()
             offset += (written := self.staging[part.file].write(offset, content))
+            if self.staging[part.file].is_cached:  # The other connections go on meanwhile.
+                progress.cache_seconds += (host.now() - began) / len(self._in_flight)
             progress.advance(written)
             on_data()
         self._tracker.mark_downloaded(index)
+        self._fetched_at = host.now()
         self._in_flight.remove(index)
         if self._memory_bytes[index] and self.plan.readers:
             self._in_memory.add(index)
@@ -123,6 +130,9 @@ class RangeDownloader:
         if not self._in_flight:  # waiting for the ranks is not a stalled download
             progress.note_movement()
             progress.idle_seconds += self._polled_at - before
+        if (waits := self._tracker.waits) != self._seen_waits:
+            self._seen_waits = waits
+            progress.awaited_seconds = (progress.awaited_seconds or 0) + self._polled_at - before
         for index in filter(self._tracker.is_released_by_all, list(self._in_memory)):
             part = self.plan.ranges[index]
             self.staging[part.file].free(part.start, part.stop)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from launcher import host
 from launcher.checkpoint.plan import LoadPlan
 from launcher.checkpoint.sources.remote import RemoteRepository
 from launcher.checkpoint.streaming.downloader import RangeDownloader
@@ -28,6 +29,7 @@ class WeightStream:
         self._weights, self._readers, self._window = weights, readers, window
         self.downloader: Future[RangeDownloader] = Future()  # set once the staging files exist
         self.downloader.set_running_or_notify_cancel()  # so that no cancelled waiter cancels it
+        self.progress: Progress | None = None  # set when the download begins
         self._first_data: Future[None] = Future()
         self._first_data.set_running_or_notify_cancel()
 
@@ -37,6 +39,7 @@ class WeightStream:
         return bool(self.downloader.result().plan.readers) or not self._weights.missing_bytes
 
     async def run(self, progress: Progress) -> None:
+        self.progress, progress.awaited_seconds = progress, 0
         await in_thread(self.download, progress)
 
     def download(self, progress: Progress) -> None:
@@ -64,7 +67,10 @@ class WeightStream:
 
     async def plan(self) -> LoadPlan:
         """Return the plan for the ranks. Wait while another launcher is filling the same cache."""
+        began = host.now()
         stream = (await asyncio.wrap_future(self.downloader)).plan
+        if progress := self.progress:
+            progress.awaited_seconds = (progress.awaited_seconds or 0) + host.now() - began
         assert self._weights.plan is not None
         return replace(self._weights.plan, stream=stream if stream.staging_paths else None)
 

@@ -7,14 +7,14 @@ import fcntl
 import mmap
 import os
 
-_JOINED, _WANTED = 0, 1  # indices of the counters; there is a `_WANTED` counter for each reader
+_JOINED, _WAITS, _WANTED = 0, 1, 2  # indices of the counters; each reader has its own `_WANTED`
 _COUNTER_BYTES = 8
 
 
 class RangeTracker:
     """Holds the counters, a downloaded flag per range, and a released flag per range and reader.
 
-    Every cell but `_JOINED` has a single writer, so it needs no lock.
+    Only `_JOINED` needs a lock. For `_WAITS` any change will do, and other cells have one writer.
     """
 
     def __init__(self, descriptor: int, num_ranges: int, readers: int) -> None:
@@ -47,6 +47,14 @@ class RangeTracker:
 
     def release(self, reader: int, index: int) -> None:
         self._memory[self._released_offset + index * self._readers + reader] = 1
+
+    def note_wait(self) -> None:
+        """Say that a rank has nothing to do until a range arrives."""
+        self._counters[_WAITS] += 1
+
+    @property
+    def waits(self) -> int:
+        return self._counters[_WAITS]
 
     @property
     def wanted(self) -> int:

@@ -6,6 +6,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
+from functools import partial
 
 from launcher.checkpoint.plan import StreamPlan, WeightFile
 from launcher.checkpoint.streaming.ranges import RangeIndex
@@ -71,7 +72,7 @@ class ArrivingReader(Reader):
                 futures.extend(pool.submit(self._run, work, *need) for need in needs.items())
                 for transfer, ranges in needs.items():
                     self._want(max(ranges, default=-1) + 1)
-                    self._wait_for(ranges, on_wait)
+                    self._wait_for(ranges, partial(self._note_wait, on_wait))
                     futures.popleft().result()
                     users.subtract(ranges)
                     self._release([index for index in ranges if not users[index]])
@@ -90,6 +91,10 @@ class ArrivingReader(Reader):
                 self._samples[piece] = self._plain.read_ends(
                     piece, self._dtypes[transfer.parameter]
                 )
+
+    def _note_wait(self, on_wait: Callable[[], None]) -> None:
+        self._tracker.note_wait()
+        on_wait()
 
     def _raise_if_ended(self) -> None:
         if self._ended.is_set():

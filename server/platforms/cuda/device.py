@@ -12,7 +12,7 @@ from torch import Tensor
 
 from server.core.buffer import Shape
 from server.core.config import PAGE_SIZE
-from server.core.device import KVBudget, KVBudgetRequest, ReadBack, WeightUploader
+from server.core.device import Compiled, KVBudget, KVBudgetRequest, ReadBack, WeightUploader
 from server.core.kernels import Kernels, Recorder
 from server.core.sampler import Sampler, SamplerLimits
 from server.platforms.cuda import internals, launch, requirements
@@ -109,18 +109,14 @@ class CudaDevice(TorchBackedDevice):
         self._recorders.add(recorder)
         return recorder
 
-    def load_kernels(self, warm_up: Callable[[], None]) -> list[str]:
+    def load_kernels(self, warm_up: Callable[[], None]) -> Compiled:
         if not self._triton:
             return super().load_kernels(warm_up)
         with launch.collect_variants() as variants:
             warm_up()
         began = time.monotonic()
-        if not (compiled := launch.load_variants(variants)):
-            return []
-        seconds = time.monotonic() - began
-        return [
-            f"Compiled {compiled} kernels in {seconds:.1f} s. --warm-cache does that in advance."
-        ]
+        kernels = launch.load_variants(variants)
+        return Compiled(kernels, time.monotonic() - began if kernels else 0)
 
     def zeros(self, shape: Shape, dtype: str) -> Tensor:
         return torch.zeros(shape, dtype=torch_dtype(dtype), device=self.torch_device)

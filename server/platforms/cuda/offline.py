@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from server.core.buffer import Shape
-from server.core.device import WeightUploader
+from server.core.device import Compiled, WeightUploader
 from server.platforms.cuda import CACHE_VARIABLE, launch, requirements
 from server.platforms.cuda.device import CudaDevice
 from server.platforms.cuda.kernel_cache import KernelCache
@@ -33,11 +33,11 @@ class OfflineDevice(CudaDevice):
         self.group = _ShapesOnlyGroup()
         self.group.rank, self.group.size = options.rank, options.tp_size
 
-    def load_kernels(self, warm_up: Callable[[], None]) -> list[str]:
+    def load_kernels(self, warm_up: Callable[[], None]) -> Compiled:
         with self.ops.inference_mode(), launch.collect_variants() as variants:
             warm_up()
         self._variants |= variants
-        return []
+        return Compiled()
 
     def recorder(self) -> None:
         """Return no recorder, since a graph launches the same kernels as the warm-up."""

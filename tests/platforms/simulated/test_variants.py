@@ -152,10 +152,10 @@ def test_what_was_missing_is_saved_and_a_start_says_if_it_compiled(
     assert f"compiled {count} of {count} kernels" in compiler.fill_cache(environment)
     assert f"compiled 0 of {count} kernels" in compiler.fill_cache(environment)
     with Simulator(), monkeypatch.context() as scoped:
-        assert engine.allocate(plan, **CONFIG).capture() == []
+        assert engine.allocate(plan, **CONFIG).capture() == (0, 0)
         scoped.setattr(launch, "load_variants", len)
-        note = engine.allocate(plan, **CONFIG | {"cuda_graph_max_bs": 0}).capture()[0]
-    assert note.startswith(f"Compiled {count} kernels in")
+        compiled = engine.allocate(plan, **CONFIG | {"cuda_graph_max_bs": 0}).capture()
+    assert compiled.kernels == count and compiled.seconds > 0
 
 
 def test_each_ranks_share_has_its_kernels(tiny_folder):
