@@ -14,7 +14,7 @@ CUDA_HITS := $(CURDIR)/.tools/cuda-coverage.txt
 cuda_tests = tests/platforms/cuda $(shell grep -rlE '$(1)' tests --include='test_*.py' --exclude-dir=cuda)
 
 .PHONY: serve test test-ci test-slow sim-check bytecode test-clients test-quantizers test-nodes
-.PHONY: test-router lint format bench gpu-wheels gpu-check
+.PHONY: test-router test-monitoring lint format bench gpu-wheels gpu-check
 .PHONY: test-agents test-templates test-python3.13 slim-size cuda-size
 .PHONY: manifests test-cluster bench-cluster cluster-parts
 
@@ -80,6 +80,22 @@ test-router: .venv/.dev .venv/.built .tools/router/.installed
 .tools/router/.installed:
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/python -m pip install --quiet --no-compile sglang-router==0.3.2
+	touch $@
+
+# Checks the alerts with promtool, the dashboard with Prometheus, and the traces with Phoenix, in a
+# network namespace that has only loopback. This needs Debian 12, whose Prometheus includes promtool.
+test-monitoring: .venv/.dev .venv/.built .tools/prometheus/usr .tools/phoenix/.installed
+	PATH="$(CURDIR)/.tools/prometheus/usr/bin:$$PATH" PHOENIX=.tools/phoenix/bin/phoenix \
+		unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' - \
+		$(BIN)/pytest tests/monitoring/check_programs.py $(ARGS)
+
+.tools/prometheus/usr:
+	mkdir -p $(@D)
+	cd $(@D) && apt-get download prometheus && dpkg --extract prometheus_*.deb .
+
+.tools/phoenix/.installed:
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-compile arize-phoenix==20.26.1
 	touch $@
 
 # Runs the real Codex and Claude Code, in a network namespace that has only loopback.

@@ -80,6 +80,11 @@ def test_no_heavy_module_is_on_the_way_to_the_first_token(tiny_folder):
     assert not [name for name in modules if re.search("qwen|fp8|int4|packed$", name)]
     of_adapters = r"(server|launcher)\.(?!settings).*(lora|adapters)"
     assert not [name for name in modules if re.match(of_adapters, name)]
+    assert not modules & {
+        "opentelemetry.sdk",
+        "launcher.lifecycle.tracing",
+        "server.http.certificates",
+    }
     assert not modules & {"launcher.cluster.multi_node", "launcher.worker.nodes"}
     assert not [name for name in modules if re.match(r"(server|launcher)\..*(pooling|task$)", name)]
 
