@@ -93,9 +93,10 @@ test-monitoring: .venv/.dev .venv/.built .tools/prometheus/usr .tools/phoenix/.i
 	mkdir -p $(@D)
 	cd $(@D) && apt-get download prometheus && dpkg --extract prometheus_*.deb .
 
+# This Phoenix imports a name that later versions of the SDK have dropped.
 .tools/phoenix/.installed:
 	$(PYTHON) -m venv --clear $(@D)
-	$(@D)/bin/python -m pip install --quiet --no-compile arize-phoenix==20.26.1
+	$(@D)/bin/python -m pip install --quiet --no-compile arize-phoenix==20.26.1 opentelemetry-sdk==1.44.0
 	touch $@
 
 # Runs the real Codex and Claude Code, in a network namespace that has only loopback.

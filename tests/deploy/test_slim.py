@@ -15,8 +15,9 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from tests.support.collector import Collector
 from tests.support.manifests import ROOT
-from tests.support.process import ServerProcess
+from tests.support.process import ServerProcess, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -35,9 +36,13 @@ def python(packages, tmp_path_factory):
     folder = tmp_path_factory.mktemp("slim")
     venv.create(folder, symlinks=True)
     (site_packages,) = folder.glob("lib/*/site-packages")
-    for package in map(distribution, packages):
-        for entry in {file.parts[0] for file in package.files} - {"..", "__pycache__"}:
-            (site_packages / entry).symlink_to(package.locate_file(entry))
+    entries = {  # Several packages share a namespace, such as `opentelemetry`.
+        entry: package.locate_file(entry)
+        for package in map(distribution, packages)
+        for entry in {file.parts[0] for file in package.files} - {"..", "__pycache__"}
+    }
+    for entry, target in entries.items():
+        (site_packages / entry).symlink_to(target)
     return folder / "bin/python"
 
 
@@ -66,10 +71,14 @@ def test_the_environment_has_no_torch(python):
     assert b"No module named 'torch'" in result.stderr
 
 
-def test_it_streams_from_a_bucket(python, bucket, tiny_folder):
+def test_it_streams_from_a_bucket_and_sends_traces(python, bucket, tiny_folder):
     command, environment = [python, "-m", "launcher"], {"PYTHONPATH": str(ROOT)}
-    with ServerProcess(bucket.upload(tiny_folder), command=command, env=environment) as server:
-        assert len(server.wait_ready().generate("Hi", ignore_eos=True)["output_ids"]) == 8
+    with Collector() as collector:
+        flags = bucket.upload(tiny_folder), "--otlp-traces-endpoint", collector.url
+        environment["OTEL_BSP_SCHEDULE_DELAY"] = "50"
+        with ServerProcess(*flags, command=command, env=environment) as server:
+            assert len(server.wait_ready().generate("Hi", ignore_eos=True)["output_ids"]) == 8
+            assert wait_for(lambda: collector.spans("download") and collector.spans("decode"))
 
 
 def test_it_completes_a_prompt(server):

@@ -1,4 +1,4 @@
-"""Checks the alerts, the dashboard and the traces with real programs. Run `make test-monitoring`."""
+"""Checks the alerts, dashboard and traces with real programs. Run `make test-monitoring`."""
 
 import json
 import os
@@ -117,6 +117,11 @@ def test_the_rules_read_metrics_that_exist_and_are_quiet_for_a_healthy_server(sc
     assert {(rule["health"], rule["state"]) for rule in group["rules"]} == {("ok", "inactive")}
 
 
+def stored_spans(phoenix):
+    reply = phoenix.get("/v1/projects/default/spans", params={"limit": 1000})
+    return {span["name"]: span for span in reply.json()["data"]}
+
+
 @pytest.mark.timeout(420)
 def test_phoenix_receives_the_spans(tiny_folder, tmp_path):
     port = free_port()
@@ -126,17 +131,14 @@ def test_phoenix_receives_the_spans(tiny_folder, tmp_path):
         "PHOENIX_WORKING_DIR": str(tmp_path),
     }
     env |= {"PHOENIX_TELEMETRY_ENABLED": "false", "PHOENIX_ALLOW_EXTERNAL_RESOURCES": "false"}
-    with running([os.environ["PHOENIX"], "serve"], port, "/healthz", env) as phoenix:
-        with ServerProcess(tiny_folder, "--otlp-traces-endpoint", phoenix.base_url) as server:
-            server.wait_ready().http.headers["traceparent"] = f"00-{TRACE_ID}-{'0f' * 8}-01"
-            server.generate("dear-diary", ignore_eos=True)
-
-            def received():
-                reply = phoenix.get("/v1/projects/default/spans", params={"limit": 1000})
-                spans = {span["name"]: span for span in reply.json()["data"]}
-                return spans if spans.keys() >= {"start", "POST /generate", "decode"} else None
-
-            spans = wait_for(received)
+    with (
+        running([os.environ["PHOENIX"], "serve"], port, "/healthz", env) as phoenix,
+        ServerProcess(tiny_folder, "--otlp-traces-endpoint", phoenix.base_url) as server,
+    ):
+        server.wait_ready().http.headers["traceparent"] = f"00-{TRACE_ID}-{'0f' * 8}-01"
+        server.generate("dear-diary", ignore_eos=True)
+        wait_for(lambda: stored_spans(phoenix).keys() >= {"start", "POST /generate", "decode"})
+        spans = stored_spans(phoenix)
     for parent, children in (
         ("start", "import commit verify"),
         ("POST /generate", "queue prefill decode"),
