@@ -129,7 +129,8 @@ class RangeDownloader:
         before, self._polled_at = self._polled_at, host.now()
         if not self._in_flight:  # waiting for the ranks is not a stalled download
             progress.note_movement()
-            progress.idle_seconds += self._polled_at - before
+            # Freeing memory can delay a poll by seconds, during which ranges went on arriving.
+            progress.idle_seconds += max(0, self._polled_at - max(before, self._fetched_at))
         if (waits := self._tracker.waits) != self._seen_waits:
             self._seen_waits = waits
             progress.awaited_seconds = (progress.awaited_seconds or 0) + self._polled_at - before

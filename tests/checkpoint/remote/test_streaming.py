@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import pytest
 
+from launcher import host
+from launcher.checkpoint.streaming.downloader import RangeDownloader
 from launcher.checkpoint.streaming.ranges import merge_spans, sort_by_use, split_spans, taper
 from launcher.tasks.progress import CancelledWorkError, Progress
 from launcher.worker.weights.arriving import ArrivingReader
@@ -94,3 +96,18 @@ def test_a_rank_that_waits_can_be_cancelled(run):
     reader = ArrivingReader(plan.files, run.downloader.plan, plan.ranks[0], OPS)
     with pytest.raises(CancelledWorkError):
         list(reader.for_each(print, list(transfers(plan.ranks[0])), 2, cancel))
+
+
+def test_a_late_poll_does_not_count_the_download_as_idle(bucket, folder, resolve, monkeypatch):
+    """Otherwise the store's rate would be reported too high."""
+    snapshot, progress = resolve(bucket.upload(folder)), Progress()
+    poll, bucket.proxy.delay = RangeDownloader._poll, 1
+
+    def poll_late(self, progress):
+        wait_for(lambda: self._fetched_at)
+        poll(self, progress)
+
+    monkeypatch.setattr(RangeDownloader, "_poll", poll_late)
+    began = host.now()
+    snapshot.weights.open_stream(readers=0, window=0).download(progress)
+    assert host.now() - began - progress.idle_seconds >= bucket.proxy.delay
