@@ -9,11 +9,11 @@ def check_url(path: str) -> None:
     """Refuse a malformed URL. Do not quote one that may hold a secret, since errors are logged."""
     if re.search(r"\?|://[^/]*@", path):
         raise UsageError(
-            "A model's URL takes no credentials and no query. Give them in the environment, as "
+            "A bucket's URL takes no credentials and no query. Give them in the environment, as "
             "AWS_ACCESS_KEY_ID or AZURE_STORAGE_SAS_TOKEN."
         )
     if not re.fullmatch(r"(s3|gs|az)://[\w.-]+(/(?!\.\.?(/|$))[^/]+)*/*", path):
         raise UsageError(
-            f"{path!r} is not a model's URL. Give s3://BUCKET/PREFIX, gs://BUCKET/PREFIX or "
+            f"{path!r} is not a bucket's URL. Give s3://BUCKET/PREFIX, gs://BUCKET/PREFIX or "
             "az://CONTAINER/PREFIX; for the hub, owner/model."
         )

@@ -16,6 +16,7 @@ from launcher.caches import cache_dir
 from launcher.checkpoint.options import CheckpointOptions, LoraOptions
 from launcher.cluster.interface import Cluster, Facts
 from launcher.ipc.messages import LEADER_MAILBOX, NodeConfig, RankConfig
+from launcher.ipc.prefix_messages import PrefixStoreConfig
 from launcher.ipc.rank_group import RankGroup
 from launcher.ipc.spawn import ServerResources
 from launcher.lifecycle.model_set import ModelSet, ModelSetOptions
@@ -36,6 +37,7 @@ from server.platforms import choose_platform
 
 logger = logging.getLogger(__name__)
 
+_PREFIX_CACHE_GB = 10
 _DRAFT_TOKENS = {None: 0, "NGRAM": 15, "STANDALONE": 4, "NEXTN": 4}
 
 
@@ -144,6 +146,8 @@ def _loads_on_demand(settings: Settings) -> bool:
 def shared_facts(settings: Settings) -> Facts:
     """Return the version and the settings that must be the same on every node."""
     facts = {"launch-server": __version__} | _shared_settings(settings)
+    if settings.prefix_cache_dir:  # Each node may have a folder of its own.
+        facts["--prefix-cache-dir"] = "given"
     if settings.models:  # Paths may differ, but the order of the names gives each model its index.
         models = {model_names(model)[0]: model for model in each_model(settings)}
         facts["--models"] = " ".join(models)
@@ -261,8 +265,18 @@ def rank_config(settings: Settings, host_memory: int, rendezvous_port: int) -> R
         low_priority_first=settings.schedule_low_priority_values_first
         or settings.scheduling_policy != "fcfs",
         prefix_cache=not settings.disable_radix_cache,
+        prefix_store=_prefix_store(settings),
         seed=settings.random_seed,
     )
+
+
+def _prefix_store(settings: Settings) -> PrefixStoreConfig | None:
+    if not (location := settings.prefix_cache_dir):
+        return None
+    if "://" not in location:
+        location = os.path.abspath(os.path.expanduser(location))
+    max_bytes = int((settings.prefix_cache_gb or _PREFIX_CACHE_GB) * 2**30)
+    return PrefixStoreConfig(location, max_bytes, model_names(settings)[0])
 
 
 def _node_config(settings: Settings) -> NodeConfig | None:

@@ -12,6 +12,7 @@ from typing import Any, Generic, Literal, TypeVar
 from msgspec import Struct, msgpack
 
 from launcher.checkpoint.plan import AdapterPlan, LoadPlan, LoraCapacity, StoredTensor
+from launcher.ipc.prefix_messages import PrefixStoreConfig, PrefixTask, PrefixTransfer
 from server.core.config import DType, ModelConfig
 from server.core.protocol import Abort, FlushCache, StepResult, Submit
 from server.engine.batch import SchedulerOutput
@@ -60,6 +61,7 @@ class RankConfig(Struct, frozen=True, kw_only=True):
     draft_tokens: int = 0  # the limit for one sequence in one step; 0 turns speculation off
     low_priority_first: bool = False
     prefix_cache: bool = True
+    prefix_store: PrefixStoreConfig | None = None
     seed: int | None = None
     has_several_models: bool = False
     node: NodeConfig | None = None  # None if there is only one
@@ -232,6 +234,7 @@ Task = (
     | Release
     | HandOver
     | Ping
+    | PrefixTask
 )
 
 
@@ -310,7 +313,9 @@ class Failed(Struct, frozen=True, tag=True):
     expected: bool = True
 
 
-ModelMessage = Command | Submit | Abort | FlushCache | SchedulerOutput | CaptureNext
+ModelMessage = (
+    Command | Submit | Abort | FlushCache | SchedulerOutput | CaptureNext | PrefixTransfer
+)
 _Message = TypeVar("_Message", bound=ModelMessage | StepResult, covariant=True)
 
 

@@ -10,6 +10,7 @@ from functools import partial
 
 from launcher import host
 from launcher.ipc import messages
+from launcher.ipc.prefix_messages import StoreTask
 from launcher.ipc.spawn import RankProcess
 from launcher.tasks.progress import Progress
 from launcher.tasks.timeline import Span, Timeline
@@ -116,6 +117,10 @@ class RankGroup:
             if len(call.done) < len(call.ranks):
                 self._send(messages.Cancel(id))
 
+    def post(self, model_index: int, task: messages.Task) -> None:
+        """Send a task that cannot fail, ahead of any later message, and ignore the answers."""
+        self._send(messages.for_model(model_index, messages.Command(next(self._ids), task)))
+
     def send_to_engine(self, model_index: int, message: Submit | Abort | FlushCache) -> None:
         # The engine answers aborts too, so the watchdog still fires after every client gave up.
         if self.awaiting_engine_since is None and not isinstance(message, FlushCache):
@@ -138,10 +143,9 @@ class RankGroup:
 
     @property
     def awaiting_call_since(self) -> float | None:
-        """When the most overdue call last made progress. An `Inspection` does not count."""
-        calls = (
-            call for call in self._calls.values() if not isinstance(call.task, messages.Inspection)
-        )
+        """When the most overdue call last made progress, apart from those that wait on storage."""
+        excused = messages.Inspection | StoreTask
+        calls = (call for call in self._calls.values() if not isinstance(call.task, excused))
         return min((call.progress.moved_at for call in calls), default=None)
 
     def activity(self, model_index: int | None = None) -> str:

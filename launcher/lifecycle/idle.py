@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _RECHECK_SECONDS = 30.0
+_SAVE_SECONDS = 30.0
 
 
 class IdleTimer:
@@ -25,6 +26,10 @@ class IdleTimer:
     @property
     def _seconds_left(self) -> float:
         return max(self._model.last_used + self._timeout, self._not_before) - host.now()
+
+    @property
+    def _is_due(self) -> bool:
+        return self._model.is_idle and self._seconds_left <= 0
 
     def postpone(self) -> None:
         """Count the timeout from now, as after an admin's operation."""
@@ -51,7 +56,9 @@ class IdleTimer:
                 logger.warning(message, model.name, error)
             # A store or a mount may be out of reach only for a while.
             self._last_warning, self._not_before = str(error), host.now() + _RECHECK_SECONDS
-        if model.is_idle and self._seconds_left <= 0:
+        if model.prefixes and self._is_due:
+            await model.prefixes.save(_SAVE_SECONDS)
+        if self._is_due:
             model.unload(f"after {self._timeout:g} s without a request")
         else:
             self.reset()

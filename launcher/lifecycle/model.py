@@ -9,6 +9,7 @@ import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import cached_property, partial
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from launcher import host
@@ -35,12 +36,14 @@ from server.frontend.lifecycle import (
 if TYPE_CHECKING:
     from launcher.lifecycle.adapters import ModelAdapters
     from launcher.lifecycle.model_set import ModelSet
+    from launcher.lifecycle.prefixes import ModelPrefixes
     from launcher.lifecycle.trainer import ModelTrainer
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_MODEL_PREFIXES = "launcher.lifecycle.prefixes:ModelPrefixes"
 _SHUTTING_DOWN = "The server is shutting down."
 
 
@@ -66,6 +69,9 @@ class Model:
         adapter_loader = self.adapters.loader if self.adapters else None
         self.loader = ModelLoader(options, ranks, server.cluster, server.phases, adapter_loader)
         self.versions, self.loads = self.loader.versions, ModelLoads(self)
+        self.prefixes: ModelPrefixes | None = None
+        if options.ranks.prefix_store is not None:
+            self.prefixes = resolve_name(_MODEL_PREFIXES)(self)
 
         self._waiting_requests = self._submitting_requests = self._pending_operations = 0
         self._is_serving_request = False  # A health check's sequence does not count as a use.
@@ -125,7 +131,10 @@ class Model:
             return model
 
     async def flush_cache(self) -> None:
-        if self.is_loaded:
+        if self.prefixes and not self.machine.has_ended:
+            await self.server.phases.wait("import", "join")
+            await self.prefixes.erase()
+        elif self.is_loaded:
             self.engine.flush_cache()
 
     def refusal(self) -> str:
@@ -217,6 +226,8 @@ class Model:
             **details,
         )
         try:
+            if self.prefixes and operation is Operation.UNLOAD:
+                await self.prefixes.close()
             await self.loader.perform(work, self.loads.make_room)
         finally:
             if self.adapters:
@@ -274,6 +285,8 @@ class Model:
     # Changes
 
     def _on_new_state(self) -> None:
+        if self.prefixes and self.machine.state is State.SERVING and not self.machine.gates:
+            self.prefixes.open(self.versions.resolved)
         self.engine.set_admission(self.machine.rules.sequences, self.refusal())
         self.server.cluster.publish_state()
         self._on_change()

@@ -216,6 +216,9 @@ class ModelSet:
             for model in self._models
         )
 
+    async def save_prefixes(self, seconds: float) -> None:
+        await run_all(model.prefixes.save(seconds) for model in self._models if model.prefixes)
+
     def drain(self) -> None:
         """Take no more operations, and go on serving the requests that were accepted."""
         for model in self._models:

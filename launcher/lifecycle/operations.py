@@ -216,6 +216,8 @@ async def _pause(model: "Model", operation: Operation) -> None:
                 f"Requests were still running after {limit:g} s (--watchdog-timeout). "
                 "End them with /abort_request, and try again."
             ) from None
+    if model.prefixes:
+        await model.prefixes.close()
 
 
 async def _wait_until_unused(model: "Model", _: Progress) -> None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
+from launcher import host
 from launcher.lifecycle.model_set import ModelSet
 from launcher.lifecycle.watchdog import watch
 from launcher.signals import STOP_SIGNALS, gets_signals
@@ -63,6 +64,7 @@ class Service:
         self._stop = asyncio.Event()  # the first signal: drain, and then stop
         self._stop_now = asyncio.Event()  # the second signal: cut the drain short
         self._was_signalled = False  # `_stop` cannot tell, since another node may have set it
+        self._signalled_again = asyncio.Event()  # An `Engine` does not drain, but it does save.
         self._watchdog: asyncio.Task[None] | None = None
 
     async def run_until_signal(self) -> bool:
@@ -86,6 +88,8 @@ class Service:
 
     def _on_signal(self) -> None:
         self.stop(drain=not self._was_signalled)
+        if self._was_signalled:
+            self._signalled_again.set()
         self._was_signalled = True
 
     async def run(self, on_ready: Callable[[], None] = lambda: None) -> None:
@@ -184,13 +188,16 @@ class Service:
         if models.failure.done():
             return
         models.drain()
+        limit, began = self._options.shutdown_timeout, host.now()
         if models.has_started and http is not None:
             http.begin_drain()
-            limit = self._options.shutdown_timeout
             logger.info("Stopping: accepted requests have %g s to finish", limit)
             await wait_for_first(
                 http.drained(), asyncio.sleep(limit), self._stop_now.wait(), models.failure
             )
+        if models.has_started:
+            saving = models.save_prefixes(began + limit - host.now())
+            await wait_for_first(saving, self._signalled_again.wait(), models.failure)
         logger.info("Stopped")
 
     async def _wait_out_shutdown_delay(self) -> None:

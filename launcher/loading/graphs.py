@@ -94,6 +94,9 @@ PAUSE: Graph = {"pause": ()}
 SENT_UPDATE: Graph = {"receive": (), "commit": ("receive",), "verify": ("commit",)}
 REPLACE_POOLS: Graph = {"allocate": (), "capture": ("allocate",), "verify": ("capture",)}
 
+# After every load or update, beside FINISH_LOAD. No later operation waits for this one.
+PREFIXES: Graph = {"prefixes": ()}  # Restore the most valuable saved prefixes.
+
 DOWNLOAD_ONLY: Graph = {"download": (), "adapters": (), "checksums": ("download",)}
 
 GRAPHS: Mapping[Operation, Graph] = {

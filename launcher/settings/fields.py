@@ -160,6 +160,7 @@ def _check_urls(settings: Settings, entries: dict[str, models.ModelEntry]) -> No
         settings.speculative_draft_model_path,
         tuple(entry.path for entry in entries.values()),
         settings.lora_paths,
+        settings.prefix_cache_dir,
     ):
         for entry in as_tuple(value):
             if url := re.search(r'\w*://[^"]*', entry):  # It may follow NAME=, or be inside JSON.
@@ -257,6 +258,10 @@ def _check_combinations(settings: Settings) -> None:
                 f"--enable-admin-routes lets any client replace the weights, so it cannot be used "
                 f"with {flag(name)}. To guard the admin routes, give --admin-api-key instead."
             )
+    if settings.prefix_cache_dir and settings.disable_radix_cache:
+        raise UsageError("--prefix-cache-dir saves the cache that --disable-radix-cache turns off.")
+    if settings.prefix_cache_gb and not settings.prefix_cache_dir:
+        raise UsageError("--prefix-cache-gb needs --prefix-cache-dir.")
     if settings.dequantize and settings.quantization:
         raise UsageError("Give only one of --dequantize and --quantization.")
     if settings.mem_fraction_static and settings.gpu_memory_utilization:

@@ -257,6 +257,12 @@ class ServingSettings:
         None, int, "The most prompt tokens in a step. By default, 4096 on CUDA and 256 on the CPU. "
         "With -1, a step takes whole prompts until it reaches that default.", low=-1)
     disable_radix_cache: bool = setting(False, bool, "Turn off the prefix cache.")
+    prefix_cache_dir: str | None = setting(
+        None, str, "Save cached prefixes in this folder or bucket prefix, and restore them after a "
+        "start. The files reveal prompts.")
+    prefix_cache_gb: float | None = setting(
+        None, float, "The most that --prefix-cache-dir may hold, in GiB. By default, 10.",
+        low=0.001)
     incremental_streaming_output: bool = setting(
         False, bool, "Make /generate stream only the new text, not the whole text so far.")
     random_seed: int | None = setting(

@@ -1,13 +1,16 @@
 """Reads and verifies a model's adapters, and keeps them in the rank's host memory."""
 
+import hashlib
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from io import BufferedReader
 from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec import msgpack
 from numpy.typing import NDArray
 
 from launcher.checkpoint.plan import AdapterPlan, LoadPlan, LoraCapacity, StoredTensor
@@ -47,8 +50,9 @@ def adapter_slot_shape(plan: LoadPlan, lora: LoraCapacity, device: Device) -> Ad
 class AdapterStore:
     """Outlives a release, so that each adapter's file is read only once."""
 
-    def __init__(self, ops: BufferOps) -> None:
-        self._ops = ops
+    def __init__(self, ops: BufferOps, digests: dict[int, bytes] | None = None) -> None:
+        """`digests`, if given, is kept filled with a hash of each adapter's content."""
+        self._ops, self._digests = ops, digests
         self._weights: dict[int, AdapterWeights] = {}
 
     def read(
@@ -60,12 +64,17 @@ class AdapterStore:
     ) -> None:
         done, total = 0, sum(plan.file.size for plan in plans.values())
         for id, plan in plans.items():
-            weights = _read(plan, spec, dtype, self._ops)
+            digest = b"" if self._digests is None else _content_digest(plan)
+            weights = _read(plan, spec, dtype, self._ops)  # This checks that the file is unchanged.
             report(done := done + plan.file.size, total)  # a cancelled read ends here
             self._weights[id] = weights
+            if self._digests is not None:
+                self._digests[id] = digest
 
     def drop(self, id: int, runner: ModelRunner | None) -> None:
         self._weights.pop(id, None)
+        if self._digests:
+            self._digests.pop(id, None)
         if runner and runner.adapters:
             runner.adapters.evict(id)
 
@@ -103,7 +112,7 @@ def _gives_finite_logits(ids: Sequence[int], runner: ModelRunner) -> bool:
 def _read(plan: AdapterPlan, spec: ModelSpec, dtype: str, ops: BufferOps) -> AdapterWeights:
     """Read this rank's shard of an adapter, scaled and cast."""
     weights = {}
-    try:
+    with _explaining_read_errors(plan):
         _check_unchanged(plan)
         # With plain reads, a file that is truncated meanwhile gives an error and not SIGBUS.
         with open(plan.file.path, "rb") as file:
@@ -117,12 +126,25 @@ def _read(plan: AdapterPlan, spec: ModelSpec, dtype: str, ops: BufferOps) -> Ada
                         _cast(plan, stored.b.name, b.T, dtype, ops),
                     )
         _check_unchanged(plan)
+    return weights
+
+
+def _content_digest(plan: AdapterPlan) -> bytes:
+    """Hash the file, and the scales that come from the adapter's config."""
+    with _explaining_read_errors(plan), open(plan.file.path, "rb") as file:
+        content = hashlib.file_digest(file, "sha256").digest()
+    return hashlib.sha256(content + msgpack.encode(plan.modules)).digest()[:16]
+
+
+@contextmanager
+def _explaining_read_errors(plan: AdapterPlan) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise LaunchError(
             f"The adapter {plan.name}: {plan.file.path} cannot be read: {error}. "
             "Load it once it is complete."
         ) from error
-    return weights
 
 
 def _read_matrix(file: BufferedReader, tensor: StoredTensor, ops: BufferOps) -> NDArray[Any]:

@@ -12,6 +12,8 @@ from launcher.worker.memory import MemoryReporter
 from launcher.worker.model_worker import ModelWorker
 from launcher.worker.tasks import report_failure
 from server.core.device import Device
+from server.core.protocol import Abort, FlushCache, Submit
+from server.engine.batch import SchedulerOutput
 from server.platforms.device import DeviceOptions, open_device
 
 if TYPE_CHECKING:
@@ -66,6 +68,8 @@ class Worker:
                 # Captures get at most half of the time while requests are running.
                 if model.capture_due is not None and self._is_busy():
                     model.capture_due = 2 * time.monotonic() - start
+            if model.prefixes and not self._rank and model.prefixes.poll(is_busy=self._is_busy()):
+                model.stepper.publish([])
 
     def _is_busy(self) -> bool:
         return any(model.stepper.busy for model in self._models.values())
@@ -73,7 +77,9 @@ class Worker:
     def _time_to_wait(self) -> float | None:
         if self._is_busy():
             return 0
-        due = [model.capture_due for model in self._models.values() if model.capture_due]
+        models = self._models.values()
+        due = [model.capture_due for model in models if model.capture_due]
+        due += filter(None, (model.prefixes.poll_due for model in models if model.prefixes))
         return min(due) - time.monotonic() if due else None
 
     def _handle(self, index: int, message: messages.ModelMessage | messages.Cancel) -> None:
@@ -95,8 +101,12 @@ class Worker:
             case messages.CaptureNext():
                 self._interrupt_steps(index, message)
                 self._model(index).capture_next()
-            case _:
+            case Submit() | Abort() | FlushCache() | SchedulerOutput():
                 self._model(index).stepper.handle(message)
+            case _:
+                prefixes = self._model(index).prefixes
+                assert prefixes is not None
+                prefixes.execute(message)
 
     def _interrupt_steps(
         self, index: int, message: messages.Command | messages.CaptureNext

@@ -3,12 +3,13 @@
 import time
 from collections.abc import Mapping
 from functools import cached_property
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from launcher.checkpoint.plan import LoadPlan
-from launcher.ipc import messages
+from launcher.ipc import messages, prefix_messages
 from launcher.ipc.channel import Channel, ModelChannel, Sender
 from launcher.worker.footprint import measure
 from launcher.worker.loaded_model import LoadedModel, lay_out
@@ -17,12 +18,15 @@ from launcher.worker.tasks import Tasks
 from launcher.worker.verification.scan import scan
 from launcher.worker.weights.commit import OnProgress
 from server.core.device import Device
+from server.core.protocol import FlushCache
 from server.models.spec import ModelSpec
 
 if TYPE_CHECKING:
     from launcher.worker.adapters import AdapterStore
+    from launcher.worker.prefixes.service import SavedPrefixes
     from launcher.worker.trainer import TrainerLink
 
+_SAVED_PREFIXES = "launcher.worker.prefixes.service:SavedPrefixes"
 _HEAD_START = 0.25  # seconds that deferred work leaves to the requests that waited for the load
 
 
@@ -44,9 +48,15 @@ class ModelWorker:
         self._unmeasured_config = config
         self._config = config  # `Measure` fixes the size of the pools in this one
         self._device, self._rank = device, device.group.rank
-        self._front, self._followers, self._models = front, followers, models
+        self._front, self._models = front, models
         self._shape = ""  # as last measured
         self._capture_rest_id = 0
+        self._follower_channels = [ModelChannel(follower, index) for follower in followers]
+        self._adapter_digests: dict[int, bytes] = {}  # by id, and only for saved prefixes
+        self.prefixes: SavedPrefixes | None = None
+        if config.prefix_store is not None:
+            arguments = config, front, self._follower_channels, self._adapter_digests
+            self.prefixes = resolve_name(_SAVED_PREFIXES)(*arguments)
         self.stepper = self._new_stepper()
 
     def perform(self, id: int, task: messages.Task) -> messages.Done | None:
@@ -106,12 +116,27 @@ class ModelWorker:
                 faulty = self._adapters.check(ids, self._current().runner)
                 return messages.Done(id, faulty_adapter=faulty)
             case messages.DropAdapter(adapter):
+                if self.prefixes and self.prefixes.planner:
+                    self.prefixes.planner.first_pages.cancel()  # It may be using this adapter.
                 self._adapters.drop(adapter, self.loaded.runner if self.loaded else None)
             case messages.Release():
                 self._release()
             case messages.HandOver(model_index):
                 self._hand_over(self._models[model_index])
+            case _ if isinstance(task, prefix_messages.PrefixTask):
+                return self._perform_on_prefixes(id, task)
         return messages.Done(id)
+
+    def _perform_on_prefixes(
+        self, id: int, task: prefix_messages.PrefixTask
+    ) -> messages.Done | None:
+        assert self.prefixes is not None
+        if isinstance(task, prefix_messages.OpenPrefixes):
+            self.stepper.open_prefixes(task.fingerprint)
+        done = self.prefixes.perform(id, task)
+        if isinstance(task, prefix_messages.ErasePrefixes):
+            self.stepper.handle(FlushCache())
+        return done
 
     def _settle_pools(self) -> messages.Allocation:
         """Use only as much of the pools as every node has allocated."""
@@ -137,7 +162,7 @@ class ModelWorker:
     def _adapters(self) -> "AdapterStore":
         from launcher.worker.adapters import AdapterStore
 
-        return AdapterStore(self._device.ops)
+        return AdapterStore(self._device.ops, self._adapter_digests if self.prefixes else None)
 
     @cached_property
     def _trainer(self) -> "TrainerLink":
@@ -150,8 +175,8 @@ class ModelWorker:
             self._trainer.release_memory()
 
     def _new_stepper(self) -> Stepper:
-        front, *followers = (ModelChannel(to, self.index) for to in (self._front, *self._followers))
-        return Stepper(self._rank, front, followers)
+        front = ModelChannel(self._front, self.index)
+        return Stepper(self._rank, front, self._follower_channels, self.prefixes)
 
     def _measure(self, task: messages.Measure) -> messages.Footprint:
         config = self._unmeasured_config

@@ -1,6 +1,9 @@
 """Connects one model's engine to the rank's channels. The worker's loop calls it."""
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from launcher.ipc.channel import ModelChannel
 from launcher.ipc.messages import RankConfig
@@ -12,6 +15,9 @@ from server.engine.core import EngineCore, Executor
 from server.engine.outputs import StepOutputs
 from server.engine.runner import ForwardOutputs, ModelRunner
 from server.engine.scheduler import Scheduler
+
+if TYPE_CHECKING:
+    from launcher.worker.prefixes.service import SavedPrefixes
 
 
 def make_core(
@@ -29,8 +35,15 @@ class Stepper:
     This is the core's `Executor`. The core outlives a release, and so holds no runner itself.
     """
 
-    def __init__(self, rank: int, front: ModelChannel, followers: list[ModelChannel]) -> None:
+    def __init__(
+        self,
+        rank: int,
+        front: ModelChannel,
+        followers: list[ModelChannel],
+        prefixes: "SavedPrefixes | None" = None,
+    ) -> None:
         self._rank, self._front, self._followers = rank, front, followers
+        self._prefixes = prefixes
         self._loaded: LoadedModel | None = None
         self._core: EngineCore | None = None
         self._has_launched = False  # since the last `finish_in_flight`
@@ -61,6 +74,10 @@ class Stepper:
             )
             self._core = make_core(loaded, config, scheduler, self)
 
+    def open_prefixes(self, fingerprint: str) -> None:
+        assert self._prefixes is not None and self._core is not None
+        self._prefixes.open(fingerprint, self._runner, self._core.scheduler)
+
     def release(self) -> None:
         """Drop the model, and the prefixes that were cached in its KV pool."""
         self._loaded = None
@@ -68,14 +85,19 @@ class Stepper:
             self._core.flush()
 
     def handle(self, message: Submit | Abort | FlushCache | SchedulerOutput) -> None:
+        planner = self._prefixes.planner if self._prefixes else None
         match message:
             case SchedulerOutput(for_draft=True):
                 self.launch_draft(message)
             case SchedulerOutput():
                 self.sample(self.launch(message), {})
+            case Submit() if planner:
+                planner.submit(message)
             case Submit() if self._core:
                 self._core.scheduler.submit(message)
             case Abort(id) if self._core:
+                if planner:
+                    planner.restorer.abort(id)
                 self._core.scheduler.remove(id)
                 self.publish([])
             case FlushCache() if self._core:
@@ -99,7 +121,11 @@ class Stepper:
 
     def publish(self, outputs: list[Output]) -> None:
         if self._rank == 0 and self._core is not None:
-            for result in step_results(outputs, self._core.stats()):
+            stats = self._core.stats()
+            if prefixes := self._prefixes:
+                queued = stats.queued + prefixes.num_held
+                stats = replace(stats, queued=queued, saved_prefixes=prefixes.stats())
+            for result in step_results(outputs, stats):
                 self._front.send(result)
 
     def launch(self, batch: SchedulerOutput) -> ForwardOutputs:

@@ -93,6 +93,9 @@ class Device(Protocol[B]):
     shares_cores: ClassVar[bool]  # background threads take time away from the model
     is_asynchronous: bool  # a launch returns before its work is done, so the host can run ahead
 
+    kernels_version: str  # what else, besides our own version, decides the bits of a result
+    typical_flops: float  # of a prefill, within a factor of a few
+
     ops: BufferOps[B]
     group: ProcessGroup[B]
     notes: list[str]  # rank 0 logs these and the warnings once

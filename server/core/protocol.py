@@ -158,6 +158,16 @@ class DraftStats(Struct, frozen=True, array_like=True):
     acceptance: float = 0.0  # the share of those that were accepted
 
 
+class SavedPrefixStats(Struct, frozen=True, array_like=True):
+    """Rank 0's totals since the start, and the size of the store."""
+
+    written_tokens: int = 0
+    restored_tokens: int = 0
+    stored_bytes: int = 0
+    errors: int = 0
+    last_error: str = ""
+
+
 class EngineStats(Struct, frozen=True, array_like=True):
     running: int = 0
     queued: int = 0
@@ -166,6 +176,7 @@ class EngineStats(Struct, frozen=True, array_like=True):
     prefix_hit_tokens: int = 0  # a total since the start
     preemptions: int = 0  # a total since the start
     drafts: DraftStats | None = None  # with speculation
+    saved_prefixes: SavedPrefixStats | None = None  # with --prefix-cache-dir
 
 
 class StepResult(Struct, frozen=True, tag=True):

@@ -2,6 +2,7 @@
 
 from array import array
 from collections import OrderedDict
+from collections.abc import Iterable
 from hashlib import blake2b
 from itertools import islice
 
@@ -17,7 +18,7 @@ def page_hash(parent: bytes, tokens: list[int]) -> bytes:
 
 def root_hash(salt: str, adapter: int = 0) -> bytes:
     """Hash the empty prefix. `person` keeps a crafted salt from colliding with a page's hash."""
-    return blake2b(adapter.to_bytes(8) + salt.encode(), digest_size=16, person=b"salt").digest()
+    return blake2b(adapter.to_bytes(16) + salt.encode(), digest_size=16, person=b"salt").digest()
 
 
 def _common_length(a: list[int], b: list[int]) -> int:
@@ -45,8 +46,24 @@ class PagePool:
     def available(self) -> int:
         return len(self._free) + len(self._evictable)
 
+    @property
+    def num_free(self) -> int:
+        return len(self._free)
+
     def lookup(self, digest: bytes) -> int | None:
         return self._by_hash.get(digest)
+
+    def leading_pages(self, digests: Iterable[bytes]) -> list[int]:
+        """Look up consecutive pages, as far as they are cached."""
+        pages = []
+        for digest in digests:
+            if (page := self._by_hash.get(digest)) is None:
+                break
+            pages.append(page)
+        return pages
+
+    def tokens_of(self, page: int) -> list[int]:
+        return self._children[self._cached[page][0]][page]
 
     def best_partial_match(self, parent: bytes, tokens: list[int]) -> tuple[int, int]:
         """Find the child of `parent` that shares most leading tokens. Return (count, page)."""

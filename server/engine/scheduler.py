@@ -7,7 +7,7 @@ sequence in that order is preempted, so the first always makes progress.
 import itertools
 from bisect import insort
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from operator import attrgetter
 from random import Random
 
@@ -15,7 +15,7 @@ from server.core.config import PAGE_SIZE
 from server.core.protocol import EngineStats, Output, Submit
 from server.core.sampler import MAX_PROCESSED_REQUESTS, needs_logits_processor
 from server.engine.batch import Row, RowResult, SchedulerOutput
-from server.engine.pages import PagePool
+from server.engine.pages import PagePool, root_hash
 from server.engine.sequence import Sequence, WaitingQueue
 from server.engine.states import StatePool
 
@@ -48,7 +48,7 @@ class Scheduler:
     ) -> None:
         self.pool = PagePool(pages)
         # Only a model with recurrent layers has state slots.
-        self._states = StatePool(state_slots, saves_states=prefix_cache) if state_slots else None
+        self.states = StatePool(state_slots, saves_states=prefix_cache) if state_slots else None
         self._chunked_prefill_size = chunked_prefill_size
         self._disable_chunked_prefill = disable_chunked_prefill
         self._prefix_cache = prefix_cache
@@ -63,6 +63,7 @@ class Scheduler:
         self._finished_constrained: list[int] = []
         self._prefix_hit_tokens = self._preemptions = 0
         self.has_drafts = False  # set by the caller that gives any sequence a draft
+        self.on_end: Callable[[Sequence], None] | None = None  # for one that was running
 
     @property
     def has_work(self) -> bool:
@@ -80,14 +81,24 @@ class Scheduler:
 
     def flush(self) -> None:
         self.pool.flush()
-        if self._states:
-            self._states.flush()
+        if self.states:
+            self.states.flush()
 
     def submit(self, request: Submit) -> None:
+        self.enqueue(self.new_sequence(request, root_hash(request.cache_salt, request.adapter)))
+
+    def new_sequence(self, request: Submit, root: bytes) -> Sequence:
+        """Give a request its seed and its place in the order. `root` starts its prefix hashes."""
         seed = request.sampling.seed
         seed = self._seeds.getrandbits(64) if seed is None else seed
         order = self._priority_sign * request.priority, next(self._arrivals)
-        self._waiting.add(Sequence(request, seed, order))
+        return Sequence(request, seed, order, root)
+
+    def enqueue(self, sequence: Sequence) -> None:
+        self._waiting.add(sequence)
+
+    def has(self, sequence_id: int) -> bool:
+        return sequence_id in self._running or sequence_id in self._waiting
 
     def remove(self, sequence_id: int) -> None:
         if sequence := self._running.pop(sequence_id, None):
@@ -95,6 +106,8 @@ class Scheduler:
             if count:
                 self._cache_page(sequence, page, count)
             self._release(sequence)
+            if self.on_end:
+                self.on_end(sequence)
         if (sequence := sequence or self._waiting.pop(sequence_id)) and sequence.request.grammar:
             self._finished_constrained.append(sequence_id)
 
@@ -148,7 +161,7 @@ class Scheduler:
             budget -= self._add_prefill(first, budget, decodes, chunks)
         if not (work := decodes + chunks):
             return None
-        if states := self._states:
+        if states := self.states:
             work = [(sequence, states.assign(sequence, row)) for sequence, row in work]
         if self.has_drafts:
             work, self.has_drafts = self._with_drafts(work), False
@@ -158,7 +171,7 @@ class Scheduler:
 
     def finish(self, results: list[RowResult]) -> list[Output]:
         """Record the results of the oldest batch in flight, and free the sequences that end."""
-        outputs, work, states = [], self._in_flight.popleft(), self._states
+        outputs, work, states = [], self._in_flight.popleft(), self.states
         for (sequence, row), result in zip(work, results, strict=True):
             if self._running.get(sequence.request.id) is not sequence:
                 continue  # it stopped, or was aborted, after this step was scheduled
@@ -200,7 +213,7 @@ class Scheduler:
             extended.append((sequence, row))
             if sequence.draft:
                 rows = sequence.draft_rows()
-                rows = self._states.assign_draft(rows) if self._states else rows
+                rows = self.states.assign_draft(rows) if self.states else rows
                 del sequence.draft[len(rows) :]
                 extended += [(sequence, draft_row) for draft_row in rows]
         return extended
@@ -246,7 +259,7 @@ class Scheduler:
                     return False  # waiting for one step costs less than computing it again
                 break
             shared.append(page)
-        if (states := self._states) is None:
+        if (states := self.states) is None:
             full = len(shared)
             parent, tokens = sequence.prefix_hash(full), sequence.page_tokens(full)
             partial, source = self.pool.best_partial_match(parent, tokens)
@@ -256,7 +269,7 @@ class Scheduler:
             full, partial, source = usable, 0, 0
         if (pages := self.pool.acquire(shared[:full], sequence.pages_needed - full)) is None:
             return False
-        if states and not states.start(sequence, full, len(shared)):
+        if states and not states.start(sequence, full, max(len(shared), sequence.num_saved_pages)):
             self.pool.release(pages)
             return False
         cached = min(full * PAGE_SIZE + partial, max_cached)
@@ -284,8 +297,8 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.pages)
         sequence.pages, sequence.draft = [], []
-        if self._states:
-            self._states.release(sequence)
+        if self.states:
+            self.states.release(sequence)
         insort(self._free_indices, sequence.request_index)
 
     def _cache_page(self, sequence: Sequence, page: int, count: int) -> None:

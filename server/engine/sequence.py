@@ -12,7 +12,7 @@ from server.core.config import PAGE_SIZE
 from server.core.protocol import Output, PackedLogprobs, Submit
 from server.core.sampler import LogprobsRequest, NewRequest, has_penalty
 from server.engine.batch import IN_FLIGHT, Row, RowResult
-from server.engine.pages import page_hash, root_hash
+from server.engine.pages import page_hash
 from server.engine.thinking import closing_mask, is_reasoning_over
 
 _ORDER = attrgetter("order")
@@ -25,7 +25,7 @@ class Sequence:
     `num_computed <= num_scheduled <= length <= len(tokens) + 2`.
     """
 
-    def __init__(self, request: Submit, seed: int, order: tuple[int, int]) -> None:
+    def __init__(self, request: Submit, seed: int, order: tuple[int, int], root: bytes) -> None:
         self.request = request
         self.order = order  # the lowest is served first
         self.tokens = list(request.prompt)
@@ -35,6 +35,7 @@ class Sequence:
         self.pages: list[int] = []
         self.request_index = -1  # in the ranks' tables, while the sequence runs
         self.cached_tokens: int | None = None  # set when it is first admitted
+        self.num_saved_pages = 0  # its leading pages that the saved prefix cache has seen
         self.num_starts = 0  # one more after each preemption
         self.draft: list[int] = []  # guesses at the next tokens, for the next step to verify
         self.may_need_masks = bool(request.grammar or request.thinking_budget)
@@ -47,7 +48,7 @@ class Sequence:
         self._stop_tokens = frozenset(request.sampling.stop_token_ids)
         self._random = Random(seed % 2**64)
         self._uniforms: deque[float] | None = None  # generated early for drafts, and not yet used
-        self._hashes = [root_hash(request.cache_salt, request.adapter)]  # by number of pages
+        self._hashes = [root]  # by number of pages
         self._next_to_score = request.prompt_logprobs_from or self.length
         self._prompt_logprobs = PackedLogprobs()
         self._pooled_sum: list[float] = []  # for mean pooling
@@ -215,6 +216,9 @@ class WaitingQueue:
 
     def __len__(self) -> int:
         return len(self._sorted)
+
+    def __contains__(self, sequence_id: int) -> bool:
+        return sequence_id in self._by_id
 
     def first(self) -> Sequence:
         return self._sorted[0]

@@ -42,11 +42,22 @@ class StatePool:
         self._hashes: dict[int, bytes] = {}  # by state slot
         self._running: dict[Sequence, _SequenceStates] = {}
 
+    def lookup(self, digest: bytes) -> int | None:
+        return self._saved_states.get(digest)
+
+    def add_restored(self, digest: bytes, slot: int) -> None:
+        if digest not in self._saved_states:
+            self._saved_states[digest], self._hashes[slot] = slot, digest
+
+    def pages_up_to_last_state(self, sequence: Sequence, pages: int) -> int:
+        while pages and sequence.prefix_hash(pages) not in self._saved_states:
+            pages -= 1
+        return pages
+
     def usable_pages(self, sequence: Sequence, cached: int) -> int | None:
         """Count the cached pages up to the last saved state, or None if a later one is due."""
-        usable, most = cached, sequence.max_cached_tokens // PAGE_SIZE
-        while usable and sequence.prefix_hash(usable) not in self._saved_states:
-            usable -= 1
+        usable = self.pages_up_to_last_state(sequence, cached)
+        most = sequence.max_cached_tokens // PAGE_SIZE
         is_coming = any(
             usable < pages <= most and other.prefix_hash(pages) == sequence.prefix_hash(pages)
             for other, running in self._running.items()
@@ -62,8 +73,8 @@ class StatePool:
         """
         first = self._saved_states[sequence.prefix_hash(usable)] if usable else EMPTY_STATE
         self._ref_counts[first] += 1
-        if (own_slot := self._acquire()) is None:
-            self._release_slot(first)
+        if (own_slot := self.acquire()) is None:
+            self.release_slot(first)
             return False
         if usable:
             self._saved_states.move_to_end(sequence.prefix_hash(usable))
@@ -82,7 +93,7 @@ class StatePool:
             wanted.add(end)
         writes = {}
         for length in sorted(wanted):
-            if (slot := self._acquire()) is not None:
+            if (slot := self.acquire()) is not None:
                 writes[length - 1 - row.position] = slot
         if (last := len(row.tokens) - 1) not in writes:
             writes[last] = running.own_slot
@@ -94,7 +105,7 @@ class StatePool:
 
     def assign_draft(self, rows: list[Row]) -> list[Row]:
         """Give each row of a draft a state slot, and drop the rows for which there is none."""
-        slots = iter(self._acquire, None)
+        slots = iter(self.acquire, None)
         return [
             replace(row, state=StateSlots(PREVIOUS_ROW, ((0, slot),)))
             for row, slot in zip(rows, slots, strict=False)
@@ -105,7 +116,7 @@ class StatePool:
         assert row.state is not None
         running, ((_, slot),) = self._running[sequence], row.state.writes
         self._ref_counts[slot] += 1
-        self._release_slot(running.latest_slot)
+        self.release_slot(running.latest_slot)
         running.latest_slot = slot
 
     def add_to_cache(self, sequence: Sequence, row: Row) -> None:
@@ -131,20 +142,20 @@ class StatePool:
         """Drop a row's references. Call this even if its sequence has ended."""
         assert row.state is not None
         if row.state.read != PREVIOUS_ROW:
-            self._release_slot(row.state.read)
+            self.release_slot(row.state.read)
         for _, slot in row.state.writes:
-            self._release_slot(slot)
+            self.release_slot(slot)
 
     def release(self, sequence: Sequence) -> None:
         running = self._running.pop(sequence)
-        self._release_slot(running.latest_slot)
-        self._release_slot(running.own_slot)
+        self.release_slot(running.latest_slot)
+        self.release_slot(running.own_slot)
 
     def flush(self) -> None:
         for digest in list(self._saved_states):
             self._evict(digest)
 
-    def _acquire(self) -> int | None:
+    def acquire(self) -> int | None:
         if not self._free:
             idle = (slot for slot in self._saved_states.values() if slot not in self._ref_counts)
             if (victim := next(idle, None)) is None:
@@ -153,7 +164,7 @@ class StatePool:
         self._ref_counts[slot := self._free.pop()] += 1
         return slot
 
-    def _release_slot(self, slot: int) -> None:
+    def release_slot(self, slot: int) -> None:
         self._ref_counts[slot] -= 1
         if not self._ref_counts[slot]:
             del self._ref_counts[slot]

@@ -34,6 +34,7 @@ class EngineClient:
         self.weight_version = "0"  # changes only while the engine is idle
         self.refused_adapters: dict[int, str] = {}  # why each was dropped while requests were held
         self.on_idle: Callable[[], None] = lambda: None
+        self.on_stats: Callable[[EngineStats], None] | None = None
         self._send = send
         self._ids = itertools.count()
         self._callbacks: dict[int, OutputCallback] = {}
@@ -91,6 +92,8 @@ class EngineClient:
 
     def receive(self, result: StepResult) -> None:
         self.stats = result.stats
+        if self.on_stats:
+            self.on_stats(result.stats)
         for output in result.outputs:
             self._deliver(output)
 

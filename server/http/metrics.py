@@ -114,6 +114,11 @@ def _engine(frontend: Frontend, awaiting_app: int) -> Iterator[Metric]:
     yield _gauge("kv_tokens_capacity", "Tokens that the KV pool can hold.", stats.kv_tokens_total)
     yield _counter("prefix_hit_tokens", "Prompt tokens found cached.", stats.prefix_hit_tokens)
     yield _counter("preemptions", "Sequences preempted to free KV pages.", stats.preemptions)
+    if saved := stats.saved_prefixes:
+        yield _counter("saved_prefix_written_tokens", "Tokens saved.", saved.written_tokens)
+        yield _counter("saved_prefix_restored_tokens", "Tokens restored.", saved.restored_tokens)
+        yield _counter("saved_prefix_errors", "Failed reads and writes of the store.", saved.errors)
+        yield _gauge("saved_prefix_bytes", "The size of --prefix-cache-dir.", saved.stored_bytes)
     if drafts := stats.drafts:
         yield _counter("draft_tokens", "Draft tokens that were checked.", drafts.drafted)
         yield _counter("draft_accepted_tokens", "Draft tokens accepted.", drafts.accepted)

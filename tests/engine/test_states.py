@@ -27,7 +27,7 @@ def plan(tmp_path_factory):
 def test_random_traffic_with_few_slots(plan, seed, slots, asynchronous):
     scheduler = check_random_traffic(plan, seed, asynchronous, state_slots=slots)
     scheduler.flush()
-    assert len(set(scheduler._states._free)) == len(scheduler._states._free) == slots
+    assert len(set(scheduler.states._free)) == len(scheduler.states._free) == slots
 
 
 def hit(script, prompt, max_new_tokens=1, **fields):

@@ -39,7 +39,7 @@ def test_short_of_pages_and_of_states(plan):
     core = assert_same_with_drafts(loaded, mixed_requests(), state_slots=slots)
     assert core.stats().preemptions
     if slots:
-        assert not core.scheduler._states._ref_counts
+        assert not core.scheduler.states._ref_counts
 
 
 def test_a_rejected_token_leaves_nothing_in_the_cache(plan):

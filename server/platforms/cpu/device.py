@@ -54,6 +54,7 @@ class CpuDevice(Device):
         self._sdpa = options.attention_backend == "torch_native"
         self._dequantizes = options.dequantize
         self._stream = stream = Stream(library, threads)
+        self.kernels_version, self.typical_flops = library.instruction_set, 1e11 * threads
         self.ops, self.group = HostOps(), SingleRank()
         if options.tp_size > 1:
             self.group = import_optional("cpu_collectives")(options.rank, options.tp_size, stream)

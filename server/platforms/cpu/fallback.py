@@ -38,6 +38,7 @@ class FallbackDevice(TorchBackedDevice):
     canary_tokens = 1
     shares_cores = True
     is_asynchronous = False
+    typical_flops = 1e11
 
     def __init__(self, options: DeviceOptions) -> None:
         super().__init__(options, torch.device("cpu"))

@@ -57,12 +57,14 @@ class CudaDevice(TorchBackedDevice):
     canary_tokens = PAGE_SIZE  # runs both attention kernels, with rows to tell noise from faults
     shares_cores = False
     is_asynchronous = True
+    typical_flops = 2e14
 
     def __init__(
         self, options: DeviceOptions, gpu: torch.device, capability: tuple[int, int]
     ) -> None:
         super().__init__(options, gpu)
         self.capability = capability
+        self.kernels_version += f" on {capability}"
         self._triton = options.attention_backend == "triton"
         self._kernels: Kernels[Tensor] = TorchKernels()
         if self._triton:

@@ -42,6 +42,7 @@ class TorchBackedDevice(Device[Tensor]):
         self.torch_device, self.ops = torch_device, TorchOps()
         rank, size = options.rank, options.tp_size
         self.group = TorchProcessGroup(rank, size, torch_device) if size > 1 else SingleRank()
+        self.kernels_version = f"torch {torch.__version__}"
         self.notes, self.warnings = [], []
 
     def agrees(self, logits: Tensor, expected: Tensor) -> bool:

@@ -3,6 +3,7 @@
 FAULT_DIR is where the two meet. At FAULT_PHASE, the server creates `reached` and waits for `go`.
 Once `fail-reads` exists, every read of weights fails; once `later` does, an hour has passed.
 FAULT_RANK is the rank to hold. If `always-draft` exists, a draft model runs even at a loss.
+If `patient` exists, a request waits for a saved prefix even if computing it would be quicker.
 """
 
 import errno
@@ -123,6 +124,12 @@ if (FOLDER / "mapped").exists():
     patches.append(("launcher.checkpoint.formats.pickle", "_file_mappings", spied))
 if (FOLDER / "always-draft").exists():
     patches.append(("server.engine.speculation.pacing", "DraftPacer.plan", always_drafting))
+if (FOLDER / "patient").exists():
+    for name in ("_MIN_PATIENCE_SECONDS", "_NEGLIGIBLE_SECONDS"):
+        patches.append(("launcher.worker.prefixes.restorer", name, lambda _: 60))
+    patches.append(("launcher.worker.prefixes.index", "_FRESH_SECONDS", lambda _: 0))
+if (FOLDER / "full").exists():
+    patches.append(("launcher.worker.prefixes.folder", "FolderStore.write", full))
 words = sys.orig_argv
 rank = words[words.index("launcher.worker") + 2] if "launcher.worker" in words else None
 if (phase := os.environ.get("FAULT_PHASE")) and rank in (None, os.environ["FAULT_RANK"]):
