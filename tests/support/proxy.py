@@ -91,11 +91,12 @@ class _Handler(BaseHTTPRequestHandler):
         if fault in ("hang", "stall"):
             proxy.closed.wait()
 
-    do_HEAD = do_GET
+    do_HEAD = do_PUT = do_POST = do_DELETE = do_GET
 
     def _forward(self):
         with closing(http.client.HTTPConnection(self.server.upstream)) as upstream:
-            upstream.request(self.command, self.path, headers=dict(self.headers))
+            body = self.rfile.read(int(self.headers["content-length"] or 0)) or None
+            upstream.request(self.command, self.path, body, dict(self.headers))
             response = upstream.getresponse()
             return response.status, response.getheaders(), response.read()
 
@@ -104,7 +105,7 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in headers:
             self.send_header(name, value)
         self.end_headers()
-        for start in range(0, len(body) * (self.command == "GET"), _PIECE):
+        for start in range(0, len(body) * (self.command != "HEAD"), _PIECE):
             self.wfile.write(body[start : start + _PIECE])
             time.sleep(_PIECE / (self.server.bytes_per_second or float("inf")))
 
