@@ -143,16 +143,17 @@ bench: .venv/.dev .venv/.built .tools/openvino/.installed
 	touch $@
 
 manifests: .tools/helm
-	$(PYTHON) charts/render.py
+	$(PYTHON) -m charts.render
 
 .tools/helm:
 	$(CONDA_CREATE) $(CURDIR)/$@ kubernetes-helm=4.2.0
 
 # The cluster targets run a one-node Kubernetes in new namespaces, and need root.
 # See docs/guides/kubernetes.md.
-CLUSTER_PACKAGES := buildah catatonit containerd containernetworking-plugins debootstrap iproute2 \
-	iptables nftables openssl runc
-IN_CLUSTER := PATH="$(CURDIR)/.tools/helm/bin:$(CURDIR)/.tools/cluster/programs/bin:$$PATH" \
+CLUSTER_PACKAGES := buildah catatonit containernetworking-plugins debootstrap iproute2 iptables \
+	nftables openssl runc
+CONTAINERD := .tools/cluster/containerd/usr/bin
+IN_CLUSTER := PATH="$(CURDIR)/.tools/helm/bin:$(CURDIR)/.tools/cluster/programs/bin:$(CURDIR)/$(CONTAINERD):$$PATH" \
 	HF_HUB_OFFLINE=1 tests/deploy/cluster/run.sh .tools/cluster
 
 test-cluster: cluster-parts
@@ -170,7 +171,7 @@ slim-size cuda-size: %-size:
 	@echo "$(IMAGE): $$(($$(gzip --stdout .tools/$*/server.tar | wc --bytes) / 1000000)) MB with gzip"
 
 # The cluster has no network access, so download everything that it needs first.
-cluster-parts: .venv/.dev .venv/.built .tools/helm .tools/cluster/programs
+cluster-parts: .venv/.dev .venv/.built .tools/helm .tools/cluster/programs $(CONTAINERD)
 	@dpkg --status $(CLUSTER_PACKAGES) >/dev/null || { echo "Install $(CLUSTER_PACKAGES)"; exit 1; }
 	$(BIN)/python -c "from benchmarks.checkpoints import model_folder; model_folder('smollm2')"
 	$(BIN)/python -m pip download --quiet --no-deps --python-version 3.11 --dest wheels \
@@ -180,6 +181,9 @@ cluster-parts: .venv/.dev .venv/.built .tools/helm .tools/cluster/programs
 .tools/cluster/programs:
 	$(CONDA_CREATE) $(CURDIR)/$@ kubernetes-server=1.34.3 kubernetes-node=1.34.3 \
 		kubernetes-client=1.34.3 etcd=3.4.16 coredns=1.8.4
+
+$(CONTAINERD):
+	tests/deploy/cluster/containerd.sh .tools/cluster/containerd
 
 .venv/.serve: requirements.txt
 	$(PYTHON) -m venv .venv

@@ -6,6 +6,7 @@ authentication:
   anonymous: {enabled: true}
   webhook: {enabled: false}
 authorization: {mode: AlwaysAllow}
+featureGates: {ImageVolume: true} # on by default from 1.35
 oomScoreAdj: 0
 failSwapOn: false
 volumePluginDir: /run/volume-plugins

@@ -99,6 +99,7 @@ start kube-apiserver --etcd-servers http://127.0.0.1:2379 --service-cluster-ip-r
     --bind-address 127.0.0.1 --advertise-address $NODE --kubelet-preferred-address-types Hostname \
     --tls-cert-file $PKI/crt --tls-private-key-file $PKI/key --token-auth-file $PKI/tokens \
     --authorization-mode RBAC --service-account-issuer https://kubernetes.default.svc \
+    --feature-gates ImageVolume=true \
     --service-account-key-file $PKI/key --service-account-signing-key-file $PKI/key
 await ctr version
 for image in "$folder"/images/*.tar; do ctr --namespace k8s.io images import "$image" >/dev/null; done
