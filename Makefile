@@ -142,8 +142,8 @@ bench: .venv/.dev .venv/.built .tools/openvino/.installed
 	$(@D)/bin/python -m pip install --quiet --no-compile --no-deps --requirement $<
 	touch $@
 
-manifests: .tools/helm
-	$(PYTHON) -m charts.render
+manifests: .venv/.serve .tools/helm
+	$(BIN)/python -m charts.render
 
 .tools/helm:
 	$(CONDA_CREATE) $(CURDIR)/$@ kubernetes-helm=4.2.0
@@ -157,7 +157,7 @@ IN_CLUSTER := PATH="$(CURDIR)/.tools/helm/bin:$(CURDIR)/.tools/cluster/programs/
 	HF_HUB_OFFLINE=1 tests/deploy/cluster/run.sh .tools/cluster
 
 test-cluster: cluster-parts
-	$(IN_CLUSTER) $(BIN)/pytest tests/deploy/cluster/check.py --verbose -rsP $(ARGS)
+	$(IN_CLUSTER) $(BIN)/pytest tests/deploy/cluster/check*.py --verbose -rsP $(ARGS)
 
 bench-cluster: cluster-parts
 	$(IN_CLUSTER) $(BIN)/python -m benchmarks.pod_start $(ARGS)

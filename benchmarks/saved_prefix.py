@@ -81,7 +81,13 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--skip", nargs="+", default=[], choices=[UNSAVED, LLAMA_CPP])
     args = parser.parse_args()
-    names = [SHORT, SHORT_WITH_FLAG, SAVED, UNSAVED, *[LLAMA_CPP] * bool(shutil.which("llama-server"))]
+    names = [
+        SHORT,
+        SHORT_WITH_FLAG,
+        SAVED,
+        UNSAVED,
+        *[LLAMA_CPP] * bool(shutil.which("llama-server")),
+    ]
     runs = {name: [] for name in names if name not in args.skip}
     print(machine())
     HOME.mkdir(parents=True, exist_ok=True)

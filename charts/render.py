@@ -1,4 +1,4 @@
-"""Renders the chart into the plain manifests in configs/kubernetes. `make manifests` runs it."""
+"""Writes the chart's table of flags, and the manifests in configs/kubernetes: `make manifests`."""
 
 import os
 import re
@@ -6,9 +6,12 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from charts.flag_table import flag_table
+
 ROOT = Path(__file__).parents[1]
 CHART = ROOT / "charts" / "launch-server"
 MANIFESTS = ROOT / "configs" / "kubernetes"
+FLAG_TABLE = CHART / "files" / "flags.json"
 HELM = shutil.which("helm", path=f"{ROOT}/.tools/helm/bin{os.pathsep}{os.environ['PATH']}")
 
 VOLUME = "launch-server --values examples/volume.yaml"
@@ -47,6 +50,7 @@ def render(arguments, templates):
 
 
 if __name__ == "__main__":
+    FLAG_TABLE.write_text(flag_table(MANIFESTS.parent))
     for name, source in FILES.items():
         (MANIFESTS / name).parent.mkdir(exist_ok=True)
         (MANIFESTS / name).write_text(render(*source))

@@ -10,10 +10,18 @@ model:
   # hub: each pod downloads the model while it starts.
   # volume: pods read it from a shared volume, and never call the hub.
   # bucket: each pod streams it from S3, GCS or Azure.
+  # image: pods mount it from an image, which each node pulls once.
   source: hub
   preset: qwen3-8b # one of configs/*.yaml, or "" for none
   path: "" # overrides the preset's model: a name on the hub, a folder under /models, or a bucket's URL
   revision: "" # a commit on the hub. Set it in production.
+  image:
+    reference: "" # for `source: image`. The image's root is mounted at /models.
+    pullPolicy: "" # if empty, Kubernetes chooses
+
+# Several models that are loaded on demand, in place of model.preset and model.path. Each entry has
+# a name, a path, and any settings of its own. See examples/several-models.yaml.
+models: []
 
 args: [] # more flags, as strings: [--context-length, "8192"]. See docs/reference/settings.md.
 env: []
@@ -27,7 +35,7 @@ secret:
   hfToken: hf-token # for a gated model; this key may be missing from the Secret
 
 gpus: 1 # in each pod; 0 serves on the CPU
-nodes: 1 # pods that share one copy of the model. More than 1 needs LeaderWorkerSet.
+nodes: 1 # pods that share one copy of the model. More than 1 needs LeaderWorkerSet 0.9 or later.
 replicas: null # copies of the model. If null, an install makes one and upgrades keep the count.
 
 # InfiniBand or RoCE between the nodes. See examples/rdma.yaml.
@@ -60,6 +68,7 @@ volume:
 cache:
   # emptyDir: each pod compiles its own.
   # volume: a Job or the first pod compiles them, and later pods reuse them.
+  # node: the first pod on each node compiles them into nodeCache.
   # image: the image's /cache, which --warm-cache may have filled. The root filesystem is then writable.
   type: emptyDir
   compileFor: [] # compute capabilities, such as [80, 89, 90], for which a Job with no GPU fills the volume
@@ -70,6 +79,33 @@ cache:
   storageClass: ""
   accessMode: ReadWriteMany
   size: 5Gi
+
+# A folder on each node that outlives its pods. Models from the hub or a bucket are downloaded into it.
+nodeCache:
+  path: "" # the folder, which must exist on the nodes. The chart creates a PersistentVolume for it.
+  existingClaim: "" # or a claim for such a volume, if you may not create PersistentVolumes
+  bucketLimitGb: 200 # the space for models from buckets, in GiB. Models from the hub are never evicted.
+
+# Saves the prefix cache, so that a new pod does not compute known prompts again. The saved entries
+# reveal the prompts. See docs/guides/scale-to-zero.md.
+prefixCache:
+  # none: nothing is saved.
+  # node: in nodeCache, for later pods on the same node.
+  # volume: in a volume that all pods share.
+  # bucket: under `url`, with the keys or the identity that the pods have.
+  type: none
+  limitGb: 10
+  url: ""
+  existingClaim: ""
+  storageClass: ""
+  accessMode: ReadWriteMany
+  size: 20Gi
+
+tls:
+  secret: "" # a Secret with tls.crt and tls.key. The server then answers only HTTPS.
+  verifyClients: false # API routes then need a client certificate that the Secret's ca.crt has signed
+rootPath: "" # the prefix under which a proxy serves the API, such as /llm
+otlpTracesEndpoint: "" # a collector's address for OTLP over HTTP, such as http://collector:4318
 
 service:
   type: ClusterIP
@@ -104,6 +140,16 @@ serviceMonitor:
   enabled: false
   interval: 15s
   labels: {} # the labels that your Prometheus selects monitors by
+  tlsConfig: {} # with tls.secret. By default, the certificate must name NAME.NAMESPACE.svc and match the Secret's ca.crt.
+
+# The rules and the dashboard cover every release, so turn them on in only one.
+prometheusRule:
+  enabled: false # ships files/alerts.yaml
+  labels: {} # the labels that your Prometheus selects rules by
+grafanaDashboard:
+  enabled: false # ships files/dashboard.json in a ConfigMap
+  labels: {} # the labels that Grafana's sidecar selects by. If empty, grafana_dashboard: "1".
+  annotations: {}
 
 # For the Gateway API Inference Extension. Install its endpoint picker separately.
 inferencePool:
@@ -128,3 +174,18 @@ affinity: {} # a nodeAffinity here replaces the one that keeps pods off GPUs bef
 topologySpreadConstraints: []
 priorityClassName: ""
 runtimeClassName: ""
+schedulerName: ""
+dnsPolicy: ""
+dnsConfig: {}
+hostAliases: []
+resourceClaims: [] # the pod's claims for dynamic resource allocation, which resources.claims names
+workloadAnnotations: {} # for the Deployment or the LeaderWorkerSet
+
+# The server and the Jobs get these volumes, so `args` may name files on them.
+extraVolumes: []
+extraVolumeMounts: []
+# Only the server's pods get these. They are passed to Kubernetes as written.
+initContainers: [] # one with `restartPolicy: Always` runs until the server has stopped
+sidecars: []
+lifecycle: {} # the server container's hooks
+extraObjects: [] # other resources to install with the release, such as an Ingress or a ConfigMap

@@ -47,12 +47,16 @@ spec:
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
           volumeMounts:
-            - {name: models, mountPath: /models}
-            - {name: cache, mountPath: /cache}
-            - {name: tmp, mountPath: /tmp}
+            - name: models
+              mountPath: /models
+            - name: cache
+              mountPath: /cache
+            - name: tmp
+              mountPath: /tmp
       volumes:
         - name: models
-          persistentVolumeClaim: {claimName: "launch-server-models"}
+          persistentVolumeClaim:
+            claimName: launch-server-models
         - name: cache
           emptyDir: {}
         - name: tmp

@@ -38,7 +38,7 @@ SYNONYMS: dict[str, Mapping[str, str | None]] = {
     "context_length": {"-1": None, "auto": None},
 }
 
-_TOKEN_COUNTS = ("context_length", "max_total_tokens", "chunked_prefill_size")
+TOKEN_COUNTS = ("context_length", "max_total_tokens", "chunked_prefill_size")
 _UNITS = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}  # as in vLLM
 
 
@@ -57,7 +57,7 @@ def read_value(setting: str, spelling: str, option: Option, text: str, where: st
     word = SYNONYMS.get(setting, {}).get(text.lower(), text)
     if word is None:
         return None
-    value = from_text(_expand_size(word) if setting in _TOKEN_COUNTS else word, option, where)
+    value = from_text(_expand_size(word) if setting in TOKEN_COUNTS else word, option, where)
     return not value if spelling in OPPOSITES else value
 
 

@@ -15,7 +15,7 @@ from launcher.settings.option import Option, check_value, flag
 from server.errors import UsageError
 
 # vLLM's short flags.
-_SHORT = {
+SHORT_FLAGS = {
     "-tp": "tp_size",
     "-q": "quantization",
     "-pp": "pipeline_parallel_size",
@@ -71,7 +71,7 @@ class _CommandLine:
             raise UsageError("\n".join(errors))
 
     def _read_flag(self, typed: str, text: str | None) -> None:
-        name = _SHORT.get(typed) or typed.removeprefix("--").replace("-", "_")
+        name = SHORT_FLAGS.get(typed) or typed.removeprefix("--").replace("-", "_")
         if name in ("help", "version"):
             from launcher.settings.usage import print_and_exit
 

@@ -9,7 +9,7 @@ import yaml
 from charts.render import CHART, FILES, HELM, MANIFESTS, render
 from launcher.settings.parse import parse
 from launcher.version import __version__
-from tests.support.helm import NEEDS_HELM, helm_template, rendered
+from tests.support.helm import NEEDS_HELM, example, helm_template, rendered
 from tests.support.manifests import (
     NEWEST,
     arguments,
@@ -23,10 +23,6 @@ from tests.support.manifests import (
 
 pytestmark = NEEDS_HELM
 EXAMPLES = sorted(path.stem for path in (CHART / "examples").glob("*.yaml"))
-
-
-def example(name):
-    return yaml.safe_load((CHART / "examples" / f"{name}.yaml").read_text())
 
 
 def test_the_plain_manifests_are_current():
@@ -52,7 +48,8 @@ def test_helm_lint_finds_nothing():
 @pytest.mark.parametrize("name", [name for name in EXAMPLES if name != "several-nodes"])
 def test_the_server_takes_an_examples_flags(name):
     settings = settings_of(rendered(example(name))["Deployment"])
-    assert settings.device == {"cpu": "cpu", "kernels": "auto"}.get(name, "cuda")
+    devices = {"cpu": "cpu", "kernels": "auto", "several-models": "auto"}
+    assert settings.device == devices.get(name, "cuda")
 
 
 def test_kubernetes_own_settings_reach_the_pod():
@@ -148,6 +145,7 @@ def test_a_group_has_a_rank_for_each_gpu_and_only_its_leader_gets_requests():
         assert not selector.items() <= labels.items()
     assert pool["targetPorts"] == [{"number": settings.port}]
     assert labels["inference.networking.k8s.io/engine-type"] == "sglang"
+    assert labels["llm-d.ai/engine-type"] == "sglang"
     assert resources["HorizontalPodAutoscaler"]["spec"]["scaleTargetRef"] == {
         "apiVersion": group["apiVersion"],
         "kind": group["kind"],
@@ -162,8 +160,9 @@ def test_a_group_has_a_rank_for_each_gpu_and_only_its_leader_gets_requests():
         {"model": {"source": "bucket", "path": "s3://a/b"}},
         {"model": {"source": "volume"}},
         {"model": {"source": "volume", "path": "/models/a"}, "volume": {"download": False}},
+        {"model": {"source": "image", "image": {"reference": "a:1"}}},
     ],
-    ids=["hub", "bucket", "downloading-volume", "filled-volume"],
+    ids=["hub", "bucket", "downloading-volume", "filled-volume", "image"],
 )
 def test_the_kernels_job_has_the_pods_settings_and_no_gpu(source):
     values = {"cache": example("kernels")["cache"], "gpus": 2, "args": ["--quantization", "fp8"]}
@@ -176,6 +175,7 @@ def test_the_kernels_job_has_the_pods_settings_and_no_gpu(source):
     assert different - {"download_dir"} == {
         "warm_cache",
         "cuda_arch",
+        "api_key",
         "host",
         "log_format",
         "shutdown_delay",

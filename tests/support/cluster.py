@@ -10,15 +10,19 @@ import uuid
 from pathlib import Path
 
 import httpx
+import torch
 import yaml
 
 from charts.render import CHART
+from tests.support import fake_hub
 from tests.support.process import wait_for
 
 NAME, KEY = "launch-server", "a-key-from-the-secret"
 IMAGE = "localhost/launch-server"
 LOOPBACK = "10.244.1.1"  # where pods reach our 127.0.0.1
 PATIENCE = 300  # seconds, for anything that Kubernetes does
+TINY = {"preset": "", "path": fake_hub.NAME}
+PROMPT = (10, 20, 30)
 
 
 def run(*command, stdin=None):
@@ -122,12 +126,12 @@ class Release:
         return self.get("service", NAME)["spec"]["clusterIP"]
 
 
-def hold(address):
+def hold(address, port=80):
     """Wait until the Service has a ready pod, as KEDA's proxy does before it sends a request."""
     deadline = time.monotonic() + PATIENCE
     while True:
         try:
-            return socket.create_connection((address, 80), timeout=0.02).close()
+            return socket.create_connection((address, port), timeout=0.02).close()
         except OSError:
             assert time.monotonic() < deadline, "the Service never had a ready pod"
             time.sleep(0.01)
@@ -138,3 +142,25 @@ def client(address):
     headers = {"Authorization": f"Bearer {KEY}"}
     url = f"http://{address}"
     return httpx.Client(base_url=url, headers=headers, timeout=120, trust_env=False)
+
+
+def endpoint(variable, url):
+    """Return an entry of `env` that points pods at a server on our loopback."""
+    return {"name": variable, "value": url.replace("127.0.0.1", LOOPBACK)}
+
+
+def generation(prompt=PROMPT):
+    return {"input_ids": prompt, "sampling_params": {"temperature": 0, "max_new_tokens": 8}}
+
+
+def greedy(release):
+    hold(address := release.address())
+    with client(address) as http:
+        refused = http.post("/generate", json=generation(), headers={"Authorization": ""})
+        assert refused.status_code == 401
+        return http.post("/generate", json=generation()).raise_for_status().json()["output_ids"]
+
+
+def expected(model, prompt=PROMPT):
+    tokens = model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=8)
+    return tokens[0, len(prompt) :].tolist()

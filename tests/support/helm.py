@@ -21,8 +21,16 @@ def helm_template(values, *options):
     return subprocess.run(command, input=values, capture_output=True, text=True, check=False)
 
 
-def rendered(values, *options):
-    """Return the resources by their kind. If two have the same kind, return the last one."""
+def example(name):
+    return yaml.safe_load((CHART / "examples" / f"{name}.yaml").read_text())
+
+
+def all_rendered(values, *options):
     result = helm_template(json.dumps(values), *options)
     assert result.returncode == 0, result.stderr
-    return {resource["kind"]: resource for resource in yaml.safe_load_all(result.stdout)}
+    return list(yaml.safe_load_all(result.stdout))
+
+
+def rendered(values, *options):
+    """Return the resources by their kind. If two have the same kind, return the last one."""
+    return {resource["kind"]: resource for resource in all_rendered(values, *options)}

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import tempfile
 from pathlib import Path
 
 import yaml
@@ -51,7 +52,7 @@ def container_of(workload):
 
 
 def arguments(container):
-    return [argument.replace(PRESETS_IN_IMAGE, str(CONFIGS)) for argument in container["args"]]
+    return [word.replace(f"{PRESETS_IN_IMAGE}/", f"{CONFIGS}/") for word in container["args"]]
 
 
 def variables(container):
@@ -60,5 +61,20 @@ def variables(container):
 
 
 def settings_of(workload):
-    container = container_of(workload)
-    return parse(arguments(container), variables(container))
+    """Give the server's parser what Kubernetes would: flags, variables and the list of models."""
+    container = pod_of(workload)["containers"][0]
+    environment = variables(container)
+    for entry in container["env"]:
+        if "secretKeyRef" in entry.get("valueFrom", {}):
+            environment[entry["name"]] = "a-key"
+    annotations = template_of(workload).get("metadata", {}).get("annotations", {})
+    with tempfile.NamedTemporaryFile("w") as models:
+        print(annotations.get("launch-server/models"), file=models, flush=True)
+        words = arguments(container)
+        for name, value in {
+            "$(NODE_RANK)": "0",
+            "$(LWS_LEADER_ADDRESS)": "leader",
+            "/etc/launch-server-models/models.yaml": models.name,
+        }.items():
+            words = [word.replace(name, value) for word in words]
+        return parse(words, environment)

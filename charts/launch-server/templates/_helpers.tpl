@@ -58,3 +58,30 @@ replicas: {{ int .Values.replicas }}
 {{- define "launch-server.serviceAccount" -}}
 {{ .Values.serviceAccount.name | default (include "launch-server.name" .) }}
 {{- end -}}
+
+{{/* Renders the name of the claim for the node's cache, or nothing. A volume's path is immutable, so the name changes with it. */}}
+{{- define "launch-server.nodeCacheClaim" -}}
+{{- if (.Values.nodeCache).path -}}
+{{ include "launch-server.name" . }}-node-{{ sha256sum .Values.nodeCache.path | trunc 8 }}
+{{- else -}}
+{{ (.Values.nodeCache).existingClaim | default "" }}
+{{- end -}}
+{{- end -}}
+
+{{- define "launch-server.prefixCacheType" -}}
+{{ (.Values.prefixCache).type | default "none" }}
+{{- end -}}
+
+{{- define "launch-server.prefixCacheClaim" -}}
+{{ .Values.prefixCache.existingClaim | default (printf "%s-prefixes" (include "launch-server.name" .)) }}
+{{- end -}}
+
+{{/*
+Renders the annotation that a pod mounts as its config file. With a ConfigMap, a new list would
+not start a rollout, and the Jobs that run before an upgrade would still see the old list.
+*/}}
+{{- define "launch-server.modelsAnnotation" -}}
+{{- with .Values.models -}}
+launch-server/models: {{ dict "models" . | toJson | toJson }}
+{{- end -}}
+{{- end -}}

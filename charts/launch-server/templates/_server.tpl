@@ -6,38 +6,32 @@
 {{- $args = concat $args (list "--nnodes" $nodes "--node-rank" "$(NODE_RANK)") -}}
 {{- $args = concat $args (list "--dist-init-addr" "$(LWS_LEADER_ADDRESS):29500") -}}
 {{- end -}}
+{{- $type := include "launch-server.prefixCacheType" . -}}
+{{- if ne $type "none" -}}
+{{- /* The server creates this folder inside the volume, so that it can keep the folder private. */ -}}
+{{- $folder := get (dict "node" "/node-cache/prefixes" "volume" "/prefix-cache/prefixes") $type -}}
+{{- $args = concat $args (list "--prefix-cache-dir" ($folder | default .Values.prefixCache.url)) -}}
+{{- with .Values.prefixCache.limitGb }}{{ $args = concat $args (list "--prefix-cache-gb" .) }}{{ end -}}
+{{- end -}}
+{{- if (.Values.tls).secret -}}
+{{- $args = concat $args (list "--ssl-certfile" "/etc/launch-server-tls/tls.crt" "--ssl-keyfile" "/etc/launch-server-tls/tls.key") -}}
+{{- if .Values.tls.verifyClients }}{{ $args = concat $args (list "--ssl-ca-certs" "/etc/launch-server-tls/ca.crt") }}{{ end -}}
+{{- end -}}
+{{- with .Values.rootPath }}{{ $args = concat $args (list "--root-path" .) }}{{ end -}}
+{{- with .Values.otlpTracesEndpoint }}{{ $args = concat $args (list "--otlp-traces-endpoint" .) }}{{ end -}}
 {{- with .Values.startupTimeout }}{{ $args = concat $args (list "--startup-timeout" (int .)) }}{{ end -}}
 {{- $args = concat $args (list "--shutdown-delay" (int .Values.shutdownDelay)) -}}
 {{ concat $args (list "--shutdown-timeout" (int .Values.shutdownTimeout)) .Values.args | toStrings | toJson }}
 {{- end -}}
 
-{{/* Renders the pod's volumes as a YAML list. Each entry also has a `mount` for the container. */}}
-{{- define "launch-server.volumes" -}}
-{{- if eq .Values.model.source "volume" }}
-- name: models
-  mount: {mountPath: /models, readOnly: true}
-  persistentVolumeClaim: {claimName: {{ include "launch-server.modelsClaim" . | quote }}, readOnly: true}
-{{- else if eq .Values.model.source "hub" }}
-- {name: models, mount: {mountPath: /models}, emptyDir: {}}
-{{- end }}
-{{- if eq .Values.cache.type "volume" }}
-- name: cache
-  mount: {mountPath: /cache}
-  persistentVolumeClaim: {claimName: {{ include "launch-server.cacheClaim" . | quote }}}
-{{- else if eq .Values.cache.type "emptyDir" }}
-- {name: cache, mount: {mountPath: /cache}, emptyDir: {}}
-{{- end }}
-{{- if ne .Values.cache.type "image" }}
-- {name: tmp, mount: {mountPath: /tmp}, emptyDir: {}} # scratch space for Triton
-{{- end }}
-{{- if gt (mul .Values.nodes .Values.gpus) 1 }}
-- {name: shm, mount: {mountPath: /dev/shm}, emptyDir: {medium: Memory}} # for NCCL
-{{- end }}
-{{- end -}}
-
 {{- define "launch-server.podTemplate" -}}
 {{- $gpus := int .Values.gpus -}}
-{{- $volumes := include "launch-server.volumes" . | fromYamlArray -}}
+{{- $volumes := dict "root" . "volumes" "launch-server.serverVolumes" -}}
+{{- $scheme := ternary "" ", scheme: HTTPS" (empty (.Values.tls).secret) -}}
+{{- $annotations := merge (include "launch-server.modelsAnnotation" . | fromYaml) (.Values.podAnnotations | default dict) -}}
+{{- if and $scheme (hasKey $annotations "prometheus.io/scrape") -}}
+{{- $annotations = merge $annotations (dict "prometheus.io/scheme" "https") -}}
+{{- end -}}
 {{- $resources := deepCopy .Values.resources -}}
 {{- $affinity := .Values.affinity -}}
 {{- if $gpus -}}
@@ -50,19 +44,20 @@ metadata:
   labels:
     {{- include "launch-server.labels" . | nindent 4 }}
     {{- if .Values.inferencePool.enabled }}
-    inference.networking.k8s.io/engine-type: sglang # the endpoint picker then reads SGLang's metric names
+    llm-d.ai/engine-type: sglang # the endpoint picker then reads SGLang's metric names
+    inference.networking.k8s.io/engine-type: sglang # older endpoint pickers read this label
     {{- end }}
     {{- with .Values.podLabels }}
     {{- toYaml . | nindent 4 }}
     {{- end }}
-  {{- with .Values.podAnnotations }}
+  {{- with $annotations }}
   annotations:
     {{- toYaml . | nindent 4 }}
   {{- end }}
 spec:
   terminationGracePeriodSeconds: {{ add .Values.shutdownDelay .Values.shutdownTimeout 10 }} # --shutdown-delay, --shutdown-timeout, and time to exit
   {{- include "launch-server.podSettings" . | nindent 2 }}
-  {{- range $key := list "topologySpreadConstraints" "runtimeClassName" }}
+  {{- range $key := list "topologySpreadConstraints" "runtimeClassName" "resourceClaims" "initContainers" }}
   {{- with get $.Values $key }}
   {{- dict $key . | toYaml | nindent 2 }}
   {{- end }}
@@ -89,10 +84,12 @@ spec:
         {{- include "launch-server.serverArgs" . | fromJsonArray | toYaml | nindent 8 }}
       env:
         - {name: LAUNCH_SERVER_HOST, value: 0.0.0.0}
-        {{- if ne .Values.model.source "bucket" }}
+        {{- if and (include "launch-server.nodeCacheClaim" .) (ne .Values.model.source "volume") }}
+        - {name: LAUNCH_SERVER_DOWNLOAD_DIR, value: /node-cache/models}
+        {{- else if has .Values.model.source (list "hub" "volume") }}
         - {name: LAUNCH_SERVER_DOWNLOAD_DIR, value: /models}
         {{- end }}
-        - {name: LAUNCH_SERVER_CACHE_DIR, value: /cache}
+        - {name: LAUNCH_SERVER_CACHE_DIR, value: {{ ternary "/node-cache/kernels" "/cache" (eq .Values.cache.type "node") }}}
         - {name: LAUNCH_SERVER_LOG_FORMAT, value: json}
         {{- if eq .Values.model.source "volume" }}
         - {name: HF_HUB_OFFLINE, value: "1"}
@@ -115,15 +112,15 @@ spec:
         - {name: http, containerPort: 30000}
       # Probe every second, because a ready pod gets no request until a probe has succeeded.
       startupProbe:
-        httpGet: {path: /readyz, port: http}
+        httpGet: {path: /readyz, port: http{{ $scheme }}}
         periodSeconds: 1
         failureThreshold: {{ add (include "launch-server.startupTimeout" .) 30 }} # longer than --startup-timeout, so that the server can log which phase was stuck
       readinessProbe:
-        httpGet: {path: /readyz, port: http}
+        httpGet: {path: /readyz, port: http{{ $scheme }}}
         periodSeconds: 1
         failureThreshold: 3
       livenessProbe:
-        httpGet: {path: /livez, port: http}
+        httpGet: {path: /livez, port: http{{ $scheme }}}
         periodSeconds: 10
         timeoutSeconds: 5
         failureThreshold: 3
@@ -133,16 +130,17 @@ spec:
         allowPrivilegeEscalation: false
         readOnlyRootFilesystem: {{ ne .Values.cache.type "image" }}
         capabilities: {drop: [ALL]{{ if (.Values.rdma).ipcLock }}, add: [IPC_LOCK]{{ end }}}
-  {{- if $volumes }}
-      volumeMounts:
-        {{- range $volumes }}
-        - name: {{ .name }}
-          {{- toYaml .mount | nindent 10 }}
-        {{- end }}
-  volumes:
-    {{- range $volumes }}
-    - name: {{ .name }}
-      {{- omit . "name" "mount" | toYaml | nindent 6 }}
+      {{- with .Values.lifecycle }}
+      lifecycle:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- with include "launch-server.volumeMounts" $volumes }}
+      {{- . | nindent 6 }}
+      {{- end }}
+    {{- with .Values.sidecars }}
+    {{- toYaml . | nindent 4 }}
     {{- end }}
+  {{- with include "launch-server.podVolumes" $volumes }}
+  {{- . | nindent 2 }}
   {{- end }}
 {{- end -}}

@@ -14,7 +14,7 @@ imagePullSecrets:
 {{- end }}
 securityContext:
   {{- toYaml .Values.podSecurityContext | nindent 2 }}
-{{- range $key := list "nodeSelector" "tolerations" "priorityClassName" }}
+{{- range $key := list "nodeSelector" "tolerations" "priorityClassName" "schedulerName" "dnsPolicy" "dnsConfig" "hostAliases" }}
 {{- with get $.Values $key }}
 {{ dict $key . | toYaml }}
 {{- end }}
@@ -33,7 +33,11 @@ command: [launch-server]
 {{- define "launch-server.modelArgs" -}}
 {{- $args := list -}}
 {{- with .Values.model.preset }}{{ $args = concat $args (list "--config" (printf "/etc/launch-server/%s.yaml" .)) }}{{ end -}}
-{{- with .Values.model.path }}{{ $args = concat $args (list "--model-path" .) }}{{ end -}}
+{{- if .Values.models }}{{ $args = concat $args (list "--config" "/etc/launch-server-models/models.yaml") }}{{ end -}}
+{{- $path := .Values.model.path -}}
+{{- $hasModels := or .Values.models (regexMatch "(?m)^--models(=|$)" (join "\n" .Values.args)) -}}
+{{- if and (eq .Values.model.source "image") (not $hasModels) }}{{ $path = $path | default "/models" }}{{ end -}}
+{{- with $path }}{{ $args = concat $args (list "--model-path" .) }}{{ end -}}
 {{- with .Values.model.revision }}{{ $args = concat $args (list "--revision" .) }}{{ end -}}
 {{- if eq (int .Values.gpus) 0 }}{{ $args = concat $args (list "--device" "cpu") }}{{ end -}}
 {{ toJson $args }}
@@ -43,7 +47,13 @@ command: [launch-server]
 {{- define "launch-server.loadArgs" -}}
 {{- $args := include "launch-server.modelArgs" . | fromJsonArray -}}
 {{- $ranks := mul .Values.nodes (max .Values.gpus 1) -}}
-{{- if eq .Values.model.source "bucket" }}{{ $args = concat $args (list "--object-cache-gb" 0) }}{{ end -}}
+{{- if eq .Values.model.source "bucket" -}}
+{{- if not (include "launch-server.nodeCacheClaim" .) -}}
+{{- $args = concat $args (list "--object-cache-gb" 0) -}}
+{{- else if .Values.nodeCache.bucketLimitGb -}}
+{{- $args = concat $args (list "--object-cache-gb" .Values.nodeCache.bucketLimitGb) -}}
+{{- end -}}
+{{- end -}}
 {{- if gt $ranks 1 }}{{ $args = concat $args (list "--tp-size" $ranks) }}{{ end -}}
 {{ $args | toStrings | toJson }}
 {{- end -}}
@@ -83,10 +93,16 @@ spec:
   backoffLimit: 4
   ttlSecondsAfterFinished: 3600
   template:
-    {{- with .Values.podLabels }}
+    {{- if or .Values.podLabels .Values.models }}
     metadata:
+      {{- with .Values.podLabels }}
       labels:
         {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- with include "launch-server.modelsAnnotation" . }}
+      annotations:
+        {{ . }}
+      {{- end }}
     {{- end }}
     spec:
       restartPolicy: Never

@@ -1,17 +1,37 @@
 {{- /* Refuses combinations of values that the schema cannot rule out. */ -}}
 {{- $model := .Values.model -}}
-{{- $isUrl := regexMatch "^(s3|gs|az)://" $model.path -}}
-{{- if not (or $model.preset $model.path) -}}
-{{ fail "Set model.path or model.preset." }}
+{{- if ne (eq $model.source "image") (not (empty ($model.image).reference)) -}}
+{{ fail "To mount the model from an image, set both model.source: image and model.image.reference." }}
 {{- end -}}
-{{- if and (eq $model.source "bucket") (not $isUrl) -}}
-{{ fail "model.source is bucket, so model.path must begin with s3://, gs:// or az://." }}
+{{- if and (eq $model.source "image") $model.revision -}}
+{{ fail "An image has no revisions. Leave model.revision out, and put a digest in model.image.reference." }}
 {{- end -}}
-{{- if and (eq $model.source "hub") $isUrl -}}
-{{ fail "model.path is in a bucket, so set model.source to bucket." }}
+{{- if and (eq $model.source "image") (semverCompare "<1.31.0-0" .Capabilities.KubeVersion.Version) -}}
+{{ fail (printf "Kubernetes %s has no image volumes. Choose another model.source." .Capabilities.KubeVersion.Version) }}
 {{- end -}}
-{{- if and (hasPrefix "/models" $model.path) (or (ne $model.source "volume") .Values.volume.download) -}}
-{{ fail "model.path is a folder on a volume, so set model.source to volume and volume.download to false." }}
+{{- $prefixes := include "launch-server.prefixCacheType" . -}}
+{{- $hasNodeCache := include "launch-server.nodeCacheClaim" . -}}
+{{- $needsNodeCache := or (eq .Values.cache.type "node") (eq $prefixes "node") -}}
+{{- if and (.Values.nodeCache).path .Values.nodeCache.existingClaim -}}
+{{ fail "Set only one of nodeCache.path and nodeCache.existingClaim." }}
+{{- end -}}
+{{- if and $needsNodeCache (not $hasNodeCache) -}}
+{{ fail "A cache of type node needs nodeCache.path or nodeCache.existingClaim." }}
+{{- end -}}
+{{- if and $hasNodeCache (not $needsNodeCache) (has $model.source (list "volume" "image")) -}}
+{{ fail "Nothing would use nodeCache, because the pods download no model. Set cache.type or prefixCache.type to node." }}
+{{- end -}}
+{{- if ne (eq $prefixes "bucket") (not (empty (.Values.prefixCache).url)) -}}
+{{ fail "To save prefixes in a bucket, set both prefixCache.type: bucket and prefixCache.url." }}
+{{- end -}}
+{{- if and (.Values.prefixCache).existingClaim (ne $prefixes "volume") -}}
+{{ fail "prefixCache.existingClaim needs prefixCache.type: volume." }}
+{{- end -}}
+{{- if and (not (.Values.tls).secret) (or (.Values.tls).verifyClients .Values.serviceMonitor.tlsConfig) -}}
+{{ fail "tls.verifyClients and serviceMonitor.tlsConfig need tls.secret." }}
+{{- end -}}
+{{- if and (.Values.tls).secret (eq .Values.autoscaling.mode "to-zero") -}}
+{{ fail "With autoscaling.mode: to-zero, KEDA's proxy calls the pods over plain HTTP. Leave tls.secret out, and end TLS at your ingress." }}
 {{- end -}}
 {{- if and (ne .Values.autoscaling.mode "none") (not (kindIs "invalid" .Values.replicas)) -}}
 {{ fail "Leave replicas unset with autoscaling, or each upgrade would undo the autoscaler's choice." }}
@@ -54,23 +74,4 @@
 {{- end -}}
 {{- if gt (len (include "launch-server.name" .)) 40 -}}
 {{ fail "The release's name is too long: together with launch-server, it may have at most 40 characters." }}
-{{- end -}}
-
-{{- $owned := dict
-  "--host" "the Service expects all addresses"
-  "--port" "set service.port"
-  "--api-key" "set secret.apiKey"
-  "--admin-api-key" "set secret.adminApiKey"
-  "--startup-timeout" "set startupTimeout"
-  "--shutdown-delay" "set shutdownDelay"
-  "--shutdown-timeout" "set shutdownTimeout"
-  "--nnodes" "set nodes"
-  "--node-rank" "set nodes"
-  "--dist-init-addr" "set nodes"
--}}
-{{- range .Values.args -}}
-{{- $flag := splitList "=" . | first | replace "_" "-" -}}
-{{- with get $owned $flag -}}
-{{ fail (printf "Leave %s out of args: %s." $flag .) }}
-{{- end -}}
 {{- end -}}

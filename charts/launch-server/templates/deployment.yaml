@@ -5,6 +5,10 @@ metadata:
   name: {{ include "launch-server.name" . }}
   labels:
     {{- include "launch-server.labels" . | nindent 4 }}
+  {{- with .Values.workloadAnnotations }}
+  annotations:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
 spec:
   {{ include "launch-server.replicas" . }}
   selector:

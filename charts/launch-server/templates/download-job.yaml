@@ -18,15 +18,7 @@ kind: Job
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
-          volumeMounts:
-            - {name: models, mountPath: /models}
-            - {name: cache, mountPath: /cache}
-            - {name: tmp, mountPath: /tmp}
-      volumes:
-        - name: models
-          persistentVolumeClaim: {claimName: {{ include "launch-server.modelsClaim" . | quote }}}
-        - name: cache
-          emptyDir: {}
-        - name: tmp
-          emptyDir: {}
+          {{- $volumes := dict "root" . "volumes" "launch-server.downloadVolumes" }}
+          {{- include "launch-server.volumeMounts" $volumes | nindent 10 }}
+      {{- include "launch-server.podVolumes" $volumes | nindent 6 }}
 {{- end }}

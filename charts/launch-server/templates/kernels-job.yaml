@@ -25,19 +25,7 @@ kind: Job
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
-          volumeMounts:
-            {{- if $isOnVolume }}
-            - {name: models, mountPath: /models, readOnly: true}
-            {{- end }}
-            - {name: cache, mountPath: /cache}
-            - {name: tmp, mountPath: /tmp}
-      volumes:
-        {{- if $isOnVolume }}
-        - name: models
-          persistentVolumeClaim: {claimName: {{ include "launch-server.modelsClaim" . | quote }}, readOnly: true}
-        {{- end }}
-        - name: cache
-          persistentVolumeClaim: {claimName: {{ include "launch-server.cacheClaim" . | quote }}}
-        - name: tmp
-          emptyDir: {}
+          {{- $volumes := dict "root" . "volumes" "launch-server.kernelsVolumes" }}
+          {{- include "launch-server.volumeMounts" $volumes | nindent 10 }}
+      {{- include "launch-server.podVolumes" $volumes | nindent 6 }}
 {{- end }}

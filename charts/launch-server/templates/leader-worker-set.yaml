@@ -1,4 +1,5 @@
 {{- if gt (int .Values.nodes) 1 -}}
+# This needs LeaderWorkerSet 0.9 or later. Before that, maxUnavailable: 0 creates no pods.
 apiVersion: leaderworkerset.x-k8s.io/v1
 kind: LeaderWorkerSet
 metadata:
@@ -6,6 +7,10 @@ metadata:
   name: {{ include "launch-server.name" . }}-group
   labels:
     {{- include "launch-server.labels" . | nindent 4 }}
+  {{- with .Values.workloadAnnotations }}
+  annotations:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
 spec:
   {{ include "launch-server.replicas" . }}
   startupPolicy: LeaderCreated # node 0 is not ready until the others have joined it

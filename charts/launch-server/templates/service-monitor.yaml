@@ -13,5 +13,18 @@ spec:
     matchLabels:
       {{- include "launch-server.labels" . | nindent 6 }}
   endpoints:
-    - {port: http, path: /metrics, interval: {{ .Values.serviceMonitor.interval }}}
+    - port: http
+      path: /metrics
+      interval: {{ .Values.serviceMonitor.interval }}
+      {{- with (.Values.tls).secret }}
+      scheme: https
+      tlsConfig:
+        {{- if $.Values.serviceMonitor.tlsConfig }}
+        {{- toYaml $.Values.serviceMonitor.tlsConfig | nindent 8 }}
+        {{- else }}
+        # Prometheus calls each pod's address, which is not in the certificate.
+        serverName: {{ include "launch-server.name" $ }}.{{ $.Release.Namespace }}.svc
+        ca: {secret: {name: {{ quote . }}, key: ca.crt}}
+        {{- end }}
+      {{- end }}
 {{- end }}

@@ -15,4 +15,4 @@ spec:
   selector:
     {{- include "launch-server.servingLabels" . | nindent 4 }}
   ports:
-    - {name: http, port: {{ int .Values.service.port }}, targetPort: http}
+    - {name: http, port: {{ int .Values.service.port }}, targetPort: http{{ if (.Values.tls).secret }}, appProtocol: https{{ end }}}

@@ -19,6 +19,7 @@ spec:
             matchLabels:
               app.kubernetes.io/name: launch-server-nodes
 ---
+# This needs LeaderWorkerSet 0.9 or later. Before that, maxUnavailable: 0 creates no pods.
 apiVersion: leaderworkerset.x-k8s.io/v1
 kind: LeaderWorkerSet
 metadata:

@@ -9,44 +9,29 @@ from functools import partial
 
 import openai
 import pytest
-import torch
 import yaml
 
 from charts.render import CHART, MANIFESTS
-from tests.support import fake_hub
-from tests.support.cluster import KEY, LOOPBACK, NAME, PATIENCE, Release, client, hold, run
+from tests.support.cluster import (
+    KEY,
+    NAME,
+    PATIENCE,
+    TINY,
+    client,
+    endpoint,
+    expected,
+    greedy,
+    hold,
+    run,
+)
 from tests.support.manifests import built_in, template_of
 from tests.support.models import save_model, tiny_model
 from tests.support.process import wait_for
-from tests.support.s3 import Bucket
 from tests.support.threads import repeating
 
 pytestmark = pytest.mark.timeout(3 * PATIENCE)
 
 TOKENS = 32
-PROMPT = [10, 20, 30]
-TINY = {"preset": "", "path": fake_hub.NAME}
-
-
-@pytest.fixture
-def release(request):
-    failures = request.session.testsfailed
-    with Release() as release:
-        yield release
-        if request.session.testsfailed > failures:
-            print(release.report())
-
-
-@pytest.fixture
-def hub(tiny_folder):
-    with fake_hub.FakeHub() as hub:
-        hub.token = KEY
-        hub.publish(tiny_folder)
-        yield hub
-
-
-def endpoint(variable, url):
-    return {"name": variable, "value": url.replace("127.0.0.1", LOOPBACK)}
 
 
 def complete(http, stream):
@@ -73,19 +58,6 @@ def complete_with_sdk(sdk, stream):
         reply = create(extra_body={"ignore_eos": True})
     assert reply.usage.completion_tokens == TOKENS
     return reply.model
-
-
-def greedy(release):
-    hold(address := release.address())
-    with client(address) as http:
-        body = {"input_ids": PROMPT, "sampling_params": {"temperature": 0, "max_new_tokens": 8}}
-        assert http.post("/generate", json=body, headers={"Authorization": ""}).status_code == 401
-        return http.post("/generate", json=body).raise_for_status().json()["output_ids"]
-
-
-def expected(model):
-    prompt = torch.tensor([PROMPT])
-    return model.generate(prompt, do_sample=False, max_new_tokens=8)[0, prompt.shape[1] :].tolist()
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # from the SDK's /v1/completions
@@ -154,19 +126,9 @@ def test_a_pod_starts_from_a_gated_model_on_the_hub(release, hub, tiny):
     assert greedy(release) == expected(tiny)
 
 
-def test_a_pod_starts_from_a_bucket(release, s3_endpoint, tiny, tiny_folder, monkeypatch):
-    keys = {"AWS_ACCESS_KEY_ID": "example", "AWS_SECRET_ACCESS_KEY": "example"}
-    for name, value in keys.items():
-        monkeypatch.setenv(name, value)
-    release.add_secret("bucket", keys)
-    url = Bucket(s3_endpoint, None).upload(tiny_folder)
-    release.deploy(
-        {
-            "model": {"source": "bucket", "preset": "", "path": url},
-            "env": [endpoint("AWS_ENDPOINT_URL", s3_endpoint)],
-            "envFrom": [{"secretRef": {"name": "bucket"}}],
-        }
-    )
+def test_a_pod_starts_from_a_bucket(release, bucket, bucket_access, tiny, tiny_folder):
+    model = {"source": "bucket", "preset": "", "path": bucket.upload(tiny_folder)}
+    release.deploy(bucket_access | {"model": model})
     assert greedy(release) == expected(tiny)
 
 
