@@ -210,7 +210,7 @@ $(CONTAINERD):
 # gpu-check runs offline, with the machine's own Python, torch, Triton and transformers. Run
 # gpu-wheels first: it downloads into wheels/gpu the packages that machine learning images lack.
 GPU_PYTHON_VERSION ?= 3.12
-GPU_PACKAGES := fastapi uvicorn pydantic httptools llguidance msgspec prometheus-client \
+GPU_PACKAGES := fastapi uvicorn pydantic httptools llguidance msgspec prometheus-client xxhash \
 	httpx psutil pytest pytest-timeout pytest-xdist
 
 gpu-wheels:

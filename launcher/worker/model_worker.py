@@ -17,6 +17,7 @@ from launcher.worker.stepper import Stepper
 from launcher.worker.tasks import Tasks
 from launcher.worker.verification.scan import scan
 from launcher.worker.weights.commit import OnProgress
+from launcher.worker.weights.mapped_files import MappedFiles
 from server.core.device import Device
 from server.core.protocol import FlushCache
 from server.models.spec import ModelSpec
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
 
 _SAVED_PREFIXES = "launcher.worker.prefixes.service:SavedPrefixes"
 _HEAD_START = 0.25  # seconds that deferred work leaves to the requests that waited for the load
+_MAX_HEAD_START = 2.0  # for a copy of the weights, while those requests are still running
+_HEAD_START_CHECK_SECONDS = 0.05
 
 
 class ModelWorker:
@@ -211,14 +214,20 @@ class ModelWorker:
     def _detach(self, id: int) -> None:
         """Copy the mapped weights. Leave requests half of the time, unless a writer is waiting."""
         mapped, done, report = self._current().mapped, 0, self.tasks.reporter(id)
+        deadline = time.monotonic() + _MAX_HEAD_START
         self.tasks.sleep(id, _HEAD_START)
+        while self._should_yield_to_requests(mapped) and time.monotonic() < deadline:
+            self.tasks.sleep(id, _HEAD_START_CHECK_SECONDS)
         started = time.monotonic()
         for copied in self._current().detach():
             report(done := done + copied, mapped.nbytes)
-            is_busy = any(model.stepper.busy for model in tuple(self._models.values()))
-            if is_busy and not mapped.writer_is_waiting():
+            if self._should_yield_to_requests(mapped):
                 self.tasks.sleep(id, time.monotonic() - started)
             started = time.monotonic()
+
+    def _should_yield_to_requests(self, mapped: MappedFiles) -> bool:
+        is_busy = any(model.stepper.has_requests for model in tuple(self._models.values()))
+        return is_busy and not mapped.writer_is_waiting()
 
     def _release(self) -> None:
         self._forget_storage()

@@ -53,6 +53,11 @@ class Stepper:
         return self._core is not None and self._core.scheduler.has_work
 
     @property
+    def has_requests(self) -> bool:
+        """Unlike `busy`, this counts the requests that wait for a saved prefix."""
+        return self.busy or (self._prefixes is not None and self._prefixes.num_held > 0)
+
+    @property
     def kv_tokens(self) -> int | None:
         """The first load's pool size. Later loads reuse it, to keep the same context length."""
         return self._core.scheduler.pool.size * PAGE_SIZE if self._core else None

@@ -14,6 +14,8 @@ _OPTIONAL_PARTS = {
     "cuda_context": "server.platforms.cuda.driver:create_context",
     "triton_kernels": "server.platforms.cuda.triton_kernels:TritonKernels",
     "triton_hybrid": "server.platforms.cuda.kernels.delta_net:TritonHybrid",
+    "native_hybrid": "server.platforms.cpu.hybrid:NativeHybrid",
+    "native_experts": "server.platforms.cpu.experts:NativeExperts",
     # For adapters.
     "torch_lora": "server.platforms.torch_ops.lora:TorchLora",
     "native_lora": "server.platforms.cpu.lora:NativeLora",

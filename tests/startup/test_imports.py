@@ -77,7 +77,9 @@ def test_no_heavy_module_is_on_the_way_to_the_first_token(tiny_folder):
         assert "libtorch" not in Path(f"/proc/{server.process.pid}/maps").read_text()
     assert {"server.platforms.cpu.kernels", "fastapi"} <= modules
     assert not modules & (NEVER | {"torch", "numpy"})
-    assert not [name for name in modules if re.search("qwen|fp8|int4|packed$", name)]
+    assert not [
+        name for name in modules if re.search("qwen|fp8|int4|packed$|prefixes|xxhash", name)
+    ]
     of_adapters = r"(server|launcher)\.(?!settings).*(lora|adapters)"
     assert not [name for name in modules if re.match(of_adapters, name)]
     assert not modules & {

@@ -4,11 +4,11 @@ A name says which pages a file holds, so one listing is a whole index, and write
 """
 
 import re
-import zlib
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import msgspec
+from xxhash import xxh3_64_digest as checksum_of
 
 from launcher.ipc.prefix_messages import EntryContent
 
@@ -18,7 +18,7 @@ MAX_TRAILER_BYTES = 1 << 16
 PAGES, STATE, REUSED = "pages", "state", "reused"
 
 _SHORT_HASH_BYTES = 6  # A collision costs only a miss: pages are restored under their full hashes.
-_CHECKSUM_BYTES = 4
+_CHECKSUM_BYTES = 8
 _NAME = re.compile(
     rf"({PAGES}|{STATE}|{REUSED})-(\d{{1,9}})-((?:[0-9a-f]{{{2 * _SHORT_HASH_BYTES}}})+)"
 )
@@ -58,7 +58,7 @@ class _Trailer(msgspec.Struct, frozen=True):
     format: str
     path: str  # so that a file that was moved or renamed is a miss
     content: EntryContent
-    checksums: list[int]  # the CRC-32 of each block
+    checksums: list[bytes]  # of each block
 
 
 def split_blocks(memory: memoryview, sizes: list[int]) -> list[memoryview]:
@@ -67,15 +67,15 @@ def split_blocks(memory: memoryview, sizes: list[int]) -> list[memoryview]:
 
 def encode_trailer(path: str, content: EntryContent, blocks: list[memoryview]) -> bytes:
     """Return what follows the blocks in a file: a description of them, and its own checksum."""
-    checksums = list(map(zlib.crc32, blocks))
+    checksums = list(map(checksum_of, blocks))
     trailer = msgspec.msgpack.encode(_Trailer(FORMAT, path, content, checksums))
-    return trailer + zlib.crc32(trailer).to_bytes(_CHECKSUM_BYTES)
+    return trailer + checksum_of(trailer)
 
 
 def decode(path: str, file: memoryview, sizes: list[int]) -> tuple[EntryContent, list[memoryview]]:
     """Check a file whose blocks must have these sizes, and return its content and its blocks."""
     encoded, checksum = file[sum(sizes) : -_CHECKSUM_BYTES], file[-_CHECKSUM_BYTES:]
-    if zlib.crc32(encoded) != int.from_bytes(checksum):
+    if checksum_of(encoded) != checksum:
         raise DamagedEntryError("it is damaged or cut short")
     try:
         trailer = msgspec.msgpack.decode(encoded, type=_Trailer)
@@ -84,6 +84,6 @@ def decode(path: str, file: memoryview, sizes: list[int]) -> tuple[EntryContent,
     if (trailer.format, trailer.path) != (FORMAT, path):
         raise DamagedEntryError("it was written for another model, prefix or version")
     blocks = split_blocks(file, sizes)
-    if list(map(zlib.crc32, blocks)) != trailer.checksums:
+    if list(map(checksum_of, blocks)) != trailer.checksums:
         raise DamagedEntryError("a checksum is wrong")
     return trailer.content, blocks

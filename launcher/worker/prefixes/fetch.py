@@ -8,11 +8,12 @@ from launcher.worker.prefixes.catalog import Parts
 from launcher.worker.prefixes.entries import EntryName
 from launcher.worker.prefixes.first_pages import FirstPages
 from launcher.worker.prefixes.index import StoreIndex
+from launcher.worker.prefixes.storage import READERS
 from launcher.worker.prefixes.transfers import Outcome, Transfers
 from server.engine.pages import page_hash
 from server.engine.scheduler import Scheduler
 
-_READ_AHEAD_ENTRIES = 16
+_READ_AHEAD_ENTRIES = READERS  # More would take fresh memory, which is slow to fault in.
 
 
 class Fetch:

@@ -116,7 +116,8 @@ class SavedPrefixes:
 
     @property
     def num_held(self) -> int:
-        return len(self.planner.restorer.held) if self.planner else 0
+        planner = self.planner  # Another thread may ask.
+        return len(planner.restorer.held) if planner else 0
 
     def stats(self) -> SavedPrefixStats:
         storage, planner = self._storage, self.planner

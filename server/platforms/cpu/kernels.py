@@ -9,10 +9,17 @@ from array import array
 from server.core.buffer import Buffer, dtype_name
 from server.core.config import ExpertsConfig
 from server.core.forward_batch import ForwardBatch
-from server.core.kernels import AddLora, Blocks, HybridKernels, Kernels, Norm, PagedAttention, Rope
+from server.core.kernels import (
+    AddLora,
+    Blocks,
+    HybridKernels,
+    Kernels,
+    Norm,
+    PagedAttention,
+    Rope,
+    RoutedExperts,
+)
 from server.platforms.cpu.buffer import HostBuffer, HostOps, dtype_code
-from server.platforms.cpu.experts import NativeExperts
-from server.platforms.cpu.hybrid import NativeHybrid
 from server.platforms.cpu.stream import Argument, Stream
 from server.platforms.device import import_optional
 
@@ -81,11 +88,15 @@ class NativeKernels(Kernels):
             return sdpa
         return NativeAttention(self._stream, batch, rope, heads, self._matmul_dtype)
 
-    def experts(self, config: ExpertsConfig, gate_up: Blocks, down: Blocks) -> NativeExperts:
-        return NativeExperts(self._stream, config, gate_up, down)
+    def experts(self, config: ExpertsConfig, gate_up: Blocks, down: Blocks) -> RoutedExperts:
+        experts: RoutedExperts = import_optional("native_experts")(
+            self._stream, config, gate_up, down
+        )
+        return experts
 
     def hybrid(self) -> HybridKernels:
-        return NativeHybrid(self._stream, self._matmul_dtype)
+        hybrid: HybridKernels = import_optional("native_hybrid")(self._stream, self._matmul_dtype)
+        return hybrid
 
     def lora(self, adapter_slots: Buffer) -> AddLora:
         add_lora: AddLora = import_optional("native_lora")(self._stream, adapter_slots)
