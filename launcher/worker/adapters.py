@@ -51,8 +51,13 @@ class AdapterStore:
     """Outlives a release, so that each adapter's file is read only once."""
 
     def __init__(self, ops: BufferOps, digests: dict[int, bytes] | None = None) -> None:
-        """`digests`, if given, is kept filled with a hash of each adapter's content."""
-        self._ops, self._digests = ops, digests
+        """`digests`, if given, is kept filled with a hash of each checked adapter's content.
+
+        Rank 0 may run any adapter that is in `digests`. Until its check, another rank may still be
+        reading the adapter, and the runner may have no adapter cache.
+        """
+        self._ops, self._checked_digests = ops, digests
+        self._digests: dict[int, bytes] = {}
         self._weights: dict[int, AdapterWeights] = {}
 
     def read(
@@ -64,17 +69,16 @@ class AdapterStore:
     ) -> None:
         done, total = 0, sum(plan.file.size for plan in plans.values())
         for id, plan in plans.items():
-            digest = b"" if self._digests is None else _content_digest(plan)
+            digest = b"" if self._checked_digests is None else _content_digest(plan)
             weights = _read(plan, spec, dtype, self._ops)  # This checks that the file is unchanged.
             report(done := done + plan.file.size, total)  # a cancelled read ends here
-            self._weights[id] = weights
-            if self._digests is not None:
-                self._digests[id] = digest
+            self._weights[id], self._digests[id] = weights, digest
 
     def drop(self, id: int, runner: ModelRunner | None) -> None:
         self._weights.pop(id, None)
-        if self._digests:
-            self._digests.pop(id, None)
+        self._digests.pop(id, None)
+        if self._checked_digests:
+            self._checked_digests.pop(id, None)
         if runner and runner.adapters:
             runner.adapters.evict(id)
 
@@ -95,6 +99,8 @@ class AdapterStore:
             if not _gives_finite_logits(group, runner):
                 faulty = (id for id in group if not _gives_finite_logits([id], runner))
                 return next(faulty, group[0])
+        if self._checked_digests is not None:
+            self._checked_digests.update({id: self._digests[id] for id in ids})
         return None
 
 

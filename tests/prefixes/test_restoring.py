@@ -8,8 +8,14 @@ from functools import partial
 import pytest
 
 from launcher import Settings
+from launcher.checkpoint.adapters.folder import open_listed
+from launcher.checkpoint.resolve import resolve
+from launcher.tasks.progress import Progress
+from launcher.wiring import checkpoint_options
+from launcher.worker.adapters import AdapterStore
 from server.errors import UsageError
 from tests.support.adapters import RECIPES, tune
+from tests.support.engine import ignore_progress, load
 from tests.support.models import copy_checkpoint, save_model, tiny_hybrid, tiny_model
 from tests.support.prefixes import SYSTEM_TOKENS, ask, entries
 from tests.support.process import wait_for
@@ -96,6 +102,23 @@ def test_an_adapter_is_known_by_its_content(start, tiny, tmp_path):
     with start(lora_paths={"x": two, "y": one}) as engine:
         assert [ask(engine, 0, lora_path=name)[0] for name in (None, "x")] == [0, 0]
         assert ask(engine, 0, lora_path="y") == (416, expected)
+
+
+def test_no_first_page_is_computed_with_an_adapter_before_its_check(tiny, tiny_folder, tmp_path):
+    """Until then the runner may have no adapter cache, and would compute the base model's page."""
+    folder = tune(tiny, tmp_path / "adapter", **RECIPES["all"]).folder
+    settings = Settings(model_path=str(tiny_folder), lora_paths={"x": str(folder)})
+    base = resolve(checkpoint_options(settings))
+    (opened,), capacity = open_listed(base, [("x", str(folder))])
+    plan, digests = base.weights.plan, {}
+    runner = load(plan, lora=capacity, max_total_tokens=1024).runner
+    store = AdapterStore(runner.device.ops, digests)
+    store.read({1: opened.fetch(Progress())}, plan.spec(), plan.dtype, ignore_progress)
+    assert digests == {}
+    store.check([1], runner)
+    assert list(digests) == [1]
+    store.drop(1, runner)
+    assert digests == {}
 
 
 @pytest.mark.parametrize("speculation", [None, "NEXTN"])

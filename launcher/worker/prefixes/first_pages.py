@@ -32,10 +32,10 @@ class FirstPages:
         return page
 
     def compute(self, first_page: FirstPage) -> bool:
-        """Have the page computed. Return False if that has failed, or needs an absent adapter."""
+        """Queue the page. Return False if the last try failed, or its adapter is not loaded."""
         if self.is_computing:
             return True
-        adapters = {b"": 0} | {digest: id for id, digest in [*self._adapter_digests.items()]}
+        adapters = {b"": 0} | {digest: id for id, digest in self._adapter_digests.items()}
         if first_page == self._last_started or first_page.adapter not in adapters:
             self._last_started = None
             return False
