@@ -39,9 +39,8 @@ class ModelPrefixes:
 
     def open(self, version: ModelVersion) -> None:
         """Start to use the saved prefixes of a verified version. Readiness does not wait."""
-        if (
-            self._is_open or version.sent_id is not None
-        ):  # No later process has a trainer's weights.
+        # Weights that a trainer has sent are in no file, so no later process could use the entries.
+        if self._is_open or version.sent_id is not None:
             return
         plan, self._is_open = version.plan, True
         seed = self._model.options.ranks.seed if plan.format == "dummy" else None

@@ -23,7 +23,7 @@ class TraceSpan(NamedTuple):
     attributes: Attributes
     error: str | None = None  # the kind of error, if the span failed
     children: Sequence["TraceSpan"] = ()
-    headers: Mapping[str, str] | None = None  # of an HTTP request; they may name its parent span
+    headers: Mapping[str, str] | None = None  # An HTTP request's headers may name a parent span.
 
 
 def request_span(
@@ -47,7 +47,7 @@ def request_span(
 
 
 def _stages(sequence: SequenceSummary, offset: float) -> list[TraceSpan]:
-    """Return a sequence's queue, prefill and decode, as far as it came."""
+    """Return a sequence's queue, prefill and decode, leaving out those it never reached."""
     index = {"launch_server.sequence": sequence.index_in_batch}
     arrived, ended = sequence.arrived_at + offset, sequence.ended_at + offset
     if sequence.first_output_at is None:  # Only the first output says when the queue was left.

@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 _BACKLOG_TRACES = 2048
 _QUIET_SECONDS = 1.0  # The first requests come just after ready.
 _BUSY_SECONDS = 10.0  # The SDK is imported after this time even if the server is never idle.
-_IMPORT_SECONDS = 5.0  # at the exit of a server that has not imported the SDK yet
+_IMPORT_SECONDS = 5.0  # An exit waits this long for the SDK's import.
 
 
 class Tracer:

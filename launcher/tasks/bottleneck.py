@@ -8,7 +8,7 @@ from launcher.tasks.timeline import Span
 from server.frontend.lifecycle import BottleneckKind, BottleneckReport
 
 MIN_SECONDS = 1.0  # a shorter wait is never named
-_MIN_SHARE = 0.25  # of the load's time
+_MIN_SHARE = 0.25  # nor is a wait that took a smaller share of the load's time
 _PHASES_THAT_FETCH = ("resolve", "download", "tokenizer", "adapters")
 
 _ADVICE = {
@@ -30,7 +30,7 @@ class Counters(NamedTuple):
     retries: int
     backoff_seconds: float
     cpu: CpuThrottling
-    disk_bytes: int  # that the ranks have read from a device, and not from the page cache
+    disk_bytes: int  # what the ranks have read from a device, and not from the page cache
     node_waits: Mapping[str, float]  # seconds, by a description of the nodes that were late
 
     def since(self, before: "Counters") -> "Counters":

@@ -11,7 +11,7 @@ class RetryCounter:
 
     def __init__(self) -> None:
         self.count = 0
-        self.paused_seconds = 0.0  # during which a client let none of its connections send
+        self.paused_seconds = 0.0  # the time for which a client paused all its connections
         self.last_cause = ""
         self._logged_count, self._logged_seconds = 0, 0.0
         self._lock = threading.Lock()

@@ -63,7 +63,7 @@ class Scheduler:
         self._finished_constrained: list[int] = []
         self._prefix_hit_tokens = self._preemptions = 0
         self.has_drafts = False  # set by the caller that gives any sequence a draft
-        self.on_end: Callable[[Sequence], None] | None = None  # for one that was running
+        self.on_end: Callable[[Sequence], None] | None = None  # called as a running one ends
 
     @property
     def has_work(self) -> bool:
@@ -99,6 +99,13 @@ class Scheduler:
 
     def has(self, sequence_id: int) -> bool:
         return sequence_id in self._running or sequence_id in self._waiting
+
+    def lacks_adapter_slot(self, adapter: int) -> bool:
+        """Return True if the running sequences' other adapters leave no slot for this one."""
+        if not adapter:
+            return False
+        others = {other.request.adapter for other in self._running.values()} - {0, adapter}
+        return len(others) >= self._adapter_slots
 
     def remove(self, sequence_id: int) -> None:
         if sequence := self._running.pop(sequence_id, None):
@@ -241,10 +248,8 @@ class Scheduler:
     def _next_waiting(self) -> Sequence | None:
         """Choose the next sequence. If the first waits for an adapter slot, skip all adapters."""
         first = self._waiting.first()
-        if adapter := first.request.adapter:
-            others = {other.request.adapter for other in self._running.values()} - {0, adapter}
-            if len(others) >= self._adapter_slots:
-                return self._waiting.first_without_adapter()
+        if self.lacks_adapter_slot(first.request.adapter):
+            return self._waiting.first_without_adapter()
         return first
 
     def _admit(self, sequence: Sequence, batch: SchedulerOutput) -> bool:

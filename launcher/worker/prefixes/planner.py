@@ -40,7 +40,7 @@ class Planner:
         self.first_pages = FirstPages(scheduler, adapter_digests)
         collaborators = scheduler, storage, self._index, transfers, self.first_pages
         self.restorer, self._saver = Restorer(*collaborators, page_seconds), Saver(*collaborators)
-        self._preload_id: int | None = None  # of the command to answer
+        self._preload_id: int | None = None  # the id of the preload command to answer
         self._preload_deadline: float | None = None  # set once the preload has been planned
         self._save_ids: list[int] = []
         self._busy_at = 0.0

@@ -1,7 +1,8 @@
 """Decides on rank 0 which saved prefixes to restore, and holds the requests that wait for one.
 
-A request waits only if reading is expected to be quicker than computing, and for no longer than
-computing would take. The most valuable prefixes are also preloaded, while the rank is idle.
+A request is held only if reading is expected to be quicker than computing, and it waits for the
+store no longer than computing would take. The most valuable prefixes are also preloaded, while the
+rank is idle.
 """
 
 import time
@@ -24,14 +25,14 @@ _MIN_GAIN_PAGES = 2
 _PRELOADED_PREFIXES = 8
 _MIN_PATIENCE_SECONDS = 0.25  # Even a fast store's first answer needs a connection.
 _NEGLIGIBLE_SECONDS = 0.02
-_RELISTING_SHARE = 0.1  # of its time to compute, a request waits for a listing after the first
+_RELISTING_SHARE = 0.1  # A request waits this share of its compute time for a newer listing.
 
 
 @dataclass
 class _HeldRequest:
     sequence: Sequence
     listing_deadline: float
-    deadline: float
+    patience: float  # the seconds that it may still wait for the store
 
 
 class Restorer:
@@ -54,6 +55,7 @@ class Restorer:
         self._page_seconds = page_seconds
         self._fetch: Fetch | None = None
         self._preloads: deque[Parts] = deque()
+        self._stalled_at: float | None = None  # the time of the last poll, if it had to wait
 
     @property
     def is_fetching(self) -> bool:
@@ -76,7 +78,7 @@ class Restorer:
                 wait = _RELISTING_SHARE * seconds + _NEGLIGIBLE_SECONDS
             now, listing_deadline = time.monotonic(), self._index.listing_began + wait
             if (self._index.is_listing and now < listing_deadline) or self._plan(sequence):
-                request = _HeldRequest(sequence, listing_deadline, now + patience)
+                request = _HeldRequest(sequence, listing_deadline, patience)
                 self.held[sequence.request.id] = request
                 return
         self._scheduler.enqueue(sequence)
@@ -84,6 +86,7 @@ class Restorer:
     def abort(self, id: int) -> Sequence | None:
         if id == next(iter(self.held), None):
             self._end_fetch()
+            self._stalled_at = None
         return self.held.pop(id).sequence if id in self.held else None
 
     def stop(self) -> None:
@@ -118,21 +121,50 @@ class Restorer:
             id, request = next(iter(self.held.items()))
             if self._fetch is None:
                 if self._index.is_listing and time.monotonic() < request.listing_deadline:
+                    self._count_stall()
                     return
+                self._stalled_at = None
                 if parts := self._plan(request.sequence):
                     self._start_fetch(parts, self._cached_pages(request.sequence))
-            if self._fetch is not None and not self._fetch.advance():
-                if self._fetch.is_waiting_for_store:
-                    self._release_overdue()
+            if self._fetch is not None and not self._advance(self._fetch, request.sequence):
                 return
             self._release(id)
 
-    def _release_overdue(self) -> None:
+    def _advance(self, fetch: Fetch, sequence: Sequence) -> bool:
+        """Advance the first held request's fetch. Return True if that fetch is over."""
+        restored_before = fetch.restored_pages
+        if fetch.advance():
+            return True
+        if fetch.restored_pages > restored_before or not fetch.is_waiting_for_store:
+            self._stalled_at = None
+        if fetch.is_waiting_for_store:
+            self._count_stall()
+        else:
+            self._release_other_adapters(sequence)
+        return False
+
+    def _count_stall(self) -> None:
+        """Charge the held requests for waiting on the store, and release those out of patience.
+
+        Only the time between two polls with no progress counts. Other requests' steps may take
+        seconds, and a read that ends during a step has delayed nobody.
+        """
         now = time.monotonic()
-        for id in [id for id, request in self.held.items() if now > request.deadline]:
-            self._release(id)
-            # A read that hangs is never measured, and later requests should not wait for it too.
-            self._storage.read_seconds = max(self._storage.read_seconds, _MIN_PATIENCE_SECONDS)
+        seconds = 0 if self._stalled_at is None else now - self._stalled_at
+        self._stalled_at = now
+        for id, request in list(self.held.items()):
+            request.patience -= seconds
+            if request.patience < 0:
+                self._release(id)
+                # A read that hangs is never measured, and later requests should not wait for it.
+                self._storage.read_seconds = max(self._storage.read_seconds, _MIN_PATIENCE_SECONDS)
+
+    def _release_other_adapters(self, first: Sequence) -> None:
+        """Let requests pass a fetch whose first page must wait for an adapter slot."""
+        if self._scheduler.lacks_adapter_slot(adapter := first.request.adapter):
+            for id, request in list(self.held.items()):
+                if request.sequence.request.adapter != adapter:
+                    self._release(id)
 
     def _release(self, id: int) -> None:
         if sequence := self.abort(id):

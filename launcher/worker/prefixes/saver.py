@@ -36,7 +36,7 @@ _MARKER_SECONDS = 600.0  # A prefix that is reused all the time is marked again 
 @dataclass
 class _UsedPrefix:
     first_page: FirstPage
-    hashes: list[bytes]  # by the number of pages, from none
+    hashes: list[bytes]  # `hashes[n]` is the hash of the first n pages
     is_reused: bool = False
     num_saved: int = 0  # the leading pages that are known to be saved, with their states
 
@@ -149,6 +149,6 @@ class Saver:
 def _add(queue: dict[bytes, _UsedPrefix], prefix: _UsedPrefix) -> None:
     if len(prefix.hashes) > MIN_PAGES:
         key = prefix.hashes[-1]
-        queue[key] = queue.pop(key, prefix)  # An earlier one keeps its progress.
+        queue[key] = queue.pop(key, prefix)  # A prefix that is queued already keeps its progress.
         if len(queue) > _REMEMBERED_PREFIXES:
             del queue[next(iter(queue))]

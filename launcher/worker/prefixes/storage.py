@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 READERS = 4
 _BUCKET_STORE = "launcher.worker.prefixes.bucket:BucketStore"  # Its client is slow to import.
-_TRIM_TO = 0.9  # of the limit, so that not every write has to list the store
+_TRIM_TO = 0.9  # Evict down to this share of the limit, so that few writes list the store.
 _RELIST_SECONDS = 30.0  # Other writers fill the store too.
 _PAUSE_AFTER_FAILURE_SECONDS = 10.0
 
@@ -40,7 +40,7 @@ class EntryStorage:
         self.stored_bytes = 0  # by the last listing, and this server's writes since then
         self.written_tokens = self.errors = 0
         self.last_error = ""
-        self.read_seconds = 0.0  # the recent mean for one entry
+        self.read_seconds = 0.0  # the recent mean time to read one entry
         self._location = f"{config.location.rstrip('/')}/{entries.FORMAT}"
         self._model_folder, self._tp_size = digest_of(config.model_name), tp_size
         self._readers, self._writer = ThreadPoolExecutor(READERS), ThreadPoolExecutor(1)
@@ -93,9 +93,9 @@ class EntryStorage:
     def _attempt(self, function: Callable[..., T], *arguments: object) -> T:
         try:
             return function(*arguments)
-        except FileNotFoundError:  # Another replica has evicted it.
-            raise
         except Exception as error:
+            if isinstance(error, FileNotFoundError) and function == self._read:
+                raise  # Another replica has evicted the entry, which is an ordinary miss.
             cause = error.strerror if isinstance(error, OSError) else None
             self.note_error(f"{self._location}: {cause}." if cause else str(error))
             raise

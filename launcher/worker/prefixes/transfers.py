@@ -24,7 +24,7 @@ _Block = list[Buffer]  # the views of the pools that are stored together, under 
 
 
 class Outcome(IntEnum):
-    """Of an installation. The lowest on any rank counts for all."""
+    """The result of installing an entry. All ranks take the lowest of their results."""
 
     FAILED = 0
     STILL_READING = 1
@@ -56,8 +56,11 @@ class PoolLayout:
 
 
 class Transfers:
-    """An entry's first block is its *witness*: a part of its prefix's first page, as the writer
-    computed it. An entry is installed only if the page that was computed here agrees with that."""
+    """Runs rank 0's transfers on this rank's shard.
+
+    An entry's first block is its *witness*: a part of its prefix's first page, as the writer
+    computed it. An entry is installed only if the page that was computed here agrees with that.
+    """
 
     def __init__(
         self,
