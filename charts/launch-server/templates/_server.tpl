@@ -8,7 +8,6 @@
 {{- end -}}
 {{- $type := include "launch-server.prefixCacheType" . -}}
 {{- if ne $type "none" -}}
-{{- /* The server creates this folder inside the volume, so that it can keep the folder private. */ -}}
 {{- $folder := get (dict "node" "/node-cache/prefixes" "volume" "/prefix-cache/prefixes") $type -}}
 {{- $args = concat $args (list "--prefix-cache-dir" ($folder | default .Values.prefixCache.url)) -}}
 {{- with .Values.prefixCache.limitGb }}{{ $args = concat $args (list "--prefix-cache-gb" .) }}{{ end -}}

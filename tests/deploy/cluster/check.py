@@ -202,4 +202,6 @@ def test_the_api_server_accepts(release, known_kinds, resources):
     if (kind := resources[0]["kind"]) not in known_kinds:
         assert not built_in(resources[0])
         pytest.skip(f"CRDS has no definition of {kind}")
+    for resource in resources:
+        resource["metadata"].pop("namespace", None)  # KEDA's were rendered for `default`
     release.apply(*resources, options=["--dry-run=server", "--validate=strict"])

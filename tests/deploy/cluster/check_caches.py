@@ -59,7 +59,8 @@ def test_a_new_pod_finds_a_hub_model_and_its_prefixes_on_the_node(release, hub, 
     release.scale(1)
     assert ask(release, tiny, [8, 9]) == SAVED
     assert hub.requests == []
-    for path in node_folder / "prefixes", *(node_folder / "prefixes").rglob("*"):
+    saved = node_folder / "prefixes" / "prefixes-v1"
+    for path in saved, *saved.rglob("*"):
         assert (path.stat().st_uid, stat.S_IMODE(path.stat().st_mode) & 0o077) == (10001, 0), path
 
 
