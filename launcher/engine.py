@@ -201,9 +201,9 @@ class Engine:
         """Free an adapter, once the calls that are using it have finished."""
         return self._call("/unload_lora_adapter", {"lora_name": lora_name, "model": model})
 
-    def flush_cache(self) -> None:
+    def flush_cache(self) -> Any:
         """Empty the prefix cache of every model, including the prefixes that have been saved."""
-        self._call("/flush_cache", {})
+        return self._call("/flush_cache", {})
 
     def release_memory_occupation(
         self, tags: Sequence[str] | None = None, *, model: str | None = None

@@ -130,12 +130,13 @@ class Model:
         async with self.use() as model:
             return model
 
-    async def flush_cache(self) -> None:
+    async def flush_cache(self) -> str | None:
         if self.prefixes and not self.machine.has_ended:
             await self.server.phases.wait("import", "join")
-            await self.prefixes.erase()
-        elif self.is_loaded:
+            return await self.prefixes.erase()
+        if self.is_loaded:
             self.engine.flush_cache()
+        return None
 
     def refusal(self) -> str:
         """Return what to tell a request that the current state refuses."""

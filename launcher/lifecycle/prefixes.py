@@ -60,16 +60,21 @@ class ModelPrefixes:
             async with asyncio.timeout(seconds):
                 await self._ranks.call(messages.SavePrefixes(), Progress())
 
-    async def erase(self) -> None:
+    async def erase(self) -> str | None:
+        """Return a warning if the entries could not be deleted."""
         try:
             async with asyncio.timeout(_ERASE_SECONDS):
                 replies = await self._ranks.call(messages.ErasePrefixes(), Progress())
             causes = [warning for reply in replies for warning in reply.warnings]
         except TimeoutError:
             causes = [f"The store gave no answer in {_ERASE_SECONDS:g} s."]
-        if causes:
-            message = "The saved prefixes are not deleted yet, but this server ignores them. %s"
-            logger.warning(message, causes[0])
+        if not causes:
+            return None
+        warning = (
+            f"The saved prefixes are not deleted yet, but this server ignores them. {causes[0]}"
+        )
+        logger.warning("%s", warning)
+        return warning
 
     async def _preload(self) -> None:
         preload = Phase("io", partial(self._ranks.call, messages.PreloadPrefixes()))

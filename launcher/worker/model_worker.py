@@ -121,6 +121,7 @@ class ModelWorker:
             case messages.DropAdapter(adapter):
                 if self.prefixes and self.prefixes.planner:
                     self.prefixes.planner.first_pages.cancel()  # It may be using this adapter.
+                    self.stepper.publish([])
                 self._adapters.drop(adapter, self.loaded.runner if self.loaded else None)
             case messages.Release():
                 self._release()

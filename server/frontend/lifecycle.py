@@ -167,7 +167,8 @@ class ModelLifecycle(Protocol):
     def use(self) -> AbstractAsyncContextManager[ServedModel]:
         """Wait as `model` does. That version stays until the block and its sequences end."""
 
-    async def flush_cache(self) -> None: ...
+    async def flush_cache(self) -> str | None:
+        """Return a warning if saved prefixes could not be deleted."""
 
     async def update_weights(
         self, model_path: str, version: str | None, on_pause: Callable[[], None]

@@ -194,6 +194,7 @@ def test_a_store_that_takes_nothing_costs_only_speed(start, store, faults, plain
         assert ask(engine, 0) == (0, plain[0])
         wait_for(lambda: saved_stats(engine).errors)
         assert ask(engine, 1) == (SYSTEM_TOKENS, plain[1])
+        assert ("not deleted" in engine.flush_cache()["message"]) == (fault != "full")
     cause = "No space left on device" if fault == "full" else "Not a directory"
     assert capfd.readouterr().err.count(f"{cause}. This costs only speed.") == 1
 

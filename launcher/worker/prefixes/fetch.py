@@ -13,8 +13,6 @@ from launcher.worker.prefixes.transfers import Outcome, Transfers
 from server.engine.pages import page_hash
 from server.engine.scheduler import Scheduler
 
-_READ_AHEAD_ENTRIES = READERS  # More would take fresh memory, which is slow to fault in.
-
 
 class Fetch:
     """References the prefix's pages until `close`, so that its later pages evict none of them."""
@@ -38,7 +36,7 @@ class Fetch:
     def advance(self) -> bool:
         """Install the entries that have arrived. Return True if the fetch is over."""
         while self._parts:
-            for name, _ in islice(self._parts, _READ_AHEAD_ENTRIES):
+            for name, _ in islice(self._parts, READERS):
                 if str(name) not in self._transfers.reads:
                     self._transfers.broadcast(ReadEntry(str(name)))
             name, count = self._parts[0]

@@ -9,9 +9,11 @@ from enum import IntEnum
 from functools import partial
 from math import prod
 
+from launcher.checkpoint.threads import map_threads
 from launcher.ipc import prefix_messages as messages
 from launcher.ipc.channel import ModelChannel, Sender
 from launcher.ipc.messages import Done
+from launcher.tasks.progress import Progress
 from launcher.worker.prefixes.entries import MAX_TRAILER_BYTES, STATE, EntryName, split_blocks
 from launcher.worker.prefixes.storage import EntryInMemory, EntryStorage
 from server.core.buffer import Buffer, dtype_name, memory_of
@@ -19,6 +21,7 @@ from server.core.config import PAGE_SIZE
 from server.engine.runner import ModelRunner
 
 _MAX_UNWRITTEN_BYTES = 512 << 20  # Rank 0 paces itself, but another rank's store may be slower.
+_COPY_THREADS = 4
 
 _Block = list[Buffer]  # the views of the pools that are stored together, under one checksum
 
@@ -74,6 +77,9 @@ class Transfers:
         self.reads: dict[str, Future[EntryInMemory]] = {}  # by the entry's name
         self._device, self._storage, self.folder = runner.device, storage, folder
         self._front, self._followers = front, followers
+        # Fresh memory is slow to fault in, so the entries of one fetch reuse each other's.
+        self._read_memory: dict[str, memoryview] = {}
+        self._spare_memory: list[memoryview] = []
 
     def broadcast(self, message: messages.PrefixTransfer) -> Outcome | None:
         """Have every rank run a transfer. Call it on rank 0."""
@@ -89,10 +95,13 @@ class Transfers:
                 outcome = Outcome(self._device.group.all_reduce_min(self._install(message).value))
                 if outcome is not Outcome.STILL_READING:
                     del self.reads[message.name]
+                if outcome is Outcome.INSTALLED:
+                    self._spare_memory.append(self._read_memory.pop(message.name))
                 return outcome
             case messages.DropReads():
                 while self.reads:
                     self.reads.popitem()[1].cancel()
+                self._read_memory, self._spare_memory = {}, []
             case messages.WriteEntry() if self._storage.unwritten_bytes < _MAX_UNWRITTEN_BYTES:
                 self._write(message)
             case messages.WriteMarker(name):
@@ -106,7 +115,9 @@ class Transfers:
         assert name is not None
         sizes = [layout.page_bytes] * len(name.pages) or [layout.state_bytes]
         sizes.insert(0, _size(layout.witness(0)))
-        memory = self._allocate(sum(sizes) + MAX_TRAILER_BYTES)
+        size, spare = sum(sizes) + MAX_TRAILER_BYTES, self._spare_memory
+        memory = spare.pop() if spare and len(spare[-1]) >= size else self._allocate(size)
+        self._read_memory[text] = memory
         self.reads[text] = self._storage.read(f"{self.folder}/{text}", sizes, memory)
 
     def _install(self, message: messages.InstallEntry) -> Outcome:
@@ -120,11 +131,20 @@ class Transfers:
                 "An entry was not used, because its first page differs from the one computed here."
             )
             return Outcome.FAILED
-        for index, target in message.targets.items():
-            block = self._block(message.name, target)
-            for view, saved in zip(block, self._host_views(blocks[index], block), strict=True):
-                view.copy_(saved)
+        targets = message.targets.items()
+        copies = [(self._block(message.name, target), blocks[index]) for index, target in targets]
+        if self._device.shares_cores:  # The model's cores are idle, and its pool is slow to touch.
+            map_threads(self._copy_in, copies, _COPY_THREADS, Progress())
+        else:
+            for copy in copies:
+                self._copy_in(copy)
         return Outcome.INSTALLED
+
+    def _copy_in(self, copy: tuple[_Block, memoryview]) -> None:
+        block, memory = copy
+        with self._device.ops.inference_mode():
+            for view, saved in zip(block, self._host_views(memory, block), strict=True):
+                view.copy_(saved)
 
     def _agrees(self, witness: memoryview, computed: _Block) -> bool:
         (on_host,) = self._host_views(self._copy_out([computed])[0], computed)

@@ -100,9 +100,11 @@ async def flush_cache(
     context: ServerContext, request: FlushCacheRequest, model: str | None = None
 ) -> AdminReply:
     """Empty the prefix cache of one model or of all. Running requests are not interrupted."""
-    for frontend in context.frontends.pick_or_all(request.model or model):
-        await frontend.lifecycle.flush_cache()
-    return AdminReply(True, "The prefix cache has been flushed.")
+    frontends = context.frontends.pick_or_all(request.model or model)
+    warnings = {await frontend.lifecycle.flush_cache() for frontend in frontends}
+    return AdminReply(
+        True, " ".join(["The prefix cache has been flushed.", *filter(None, warnings)])
+    )
 
 
 async def update_weights_from_disk(
