@@ -43,7 +43,7 @@ class Planner:
         self._preload_id: int | None = None  # the id of the preload command to answer
         self._preload_deadline: float | None = None  # set once the preload has been planned
         self._save_ids: list[int] = []
-        self._busy_at = 0.0
+        self._busy_at = time.monotonic()  # The requests that waited for the load are on their way.
         scheduler.on_end = self._remember
         self._index.refresh_if_stale()
 
@@ -79,9 +79,10 @@ class Planner:
                 self.restorer.plan_preload()
             if not self.restorer.is_preloading or now > self._preload_deadline:
                 self._end_preload()
-        self.restorer.poll(is_idle=not is_busy)
+        is_idle = now > self._busy_at + _IDLE_SECONDS
+        self.restorer.poll(is_idle=is_idle)
         if not self.restorer.is_fetching:
-            self._saver.poll(is_idle=bool(self._save_ids) or now > self._busy_at + _IDLE_SECONDS)
+            self._saver.poll(is_idle=is_idle or bool(self._save_ids))
         if not self._saver.has_work:
             self._finish_saves()
 
