@@ -8,6 +8,7 @@ DType = Literal["bfloat16", "float16", "float32"]
 Pooling = Literal["lasttoken", "mean"]  # sentence-transformers' names
 
 PAGE_SIZE = 16  # tokens in a KV page
+MAX_IMAGE_TOKENS = 16384  # Qwen's preprocessor configs allow no more
 
 
 class RopeConfig(Struct, frozen=True, kw_only=True):
@@ -22,6 +23,8 @@ class RopeConfig(Struct, frozen=True, kw_only=True):
     truncate: bool = True  # yarn
     attention_factor: float = 1.0  # scales cos and sin; only yarn sets it
     fraction: float = 1.0  # the share of each head's dimensions, from the first, that rotate
+    # Multimodal RoPE: how many pairs follow an image token's time, row and column. They alternate.
+    sections: tuple[int, ...] = ()
 
 
 class ExpertsConfig(Struct, frozen=True, kw_only=True):
@@ -50,6 +53,28 @@ class DeltaNetConfig(Struct, frozen=True, kw_only=True):
         return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
 
+class VisionConfig(Struct, frozen=True, kw_only=True):
+    """The vision tower that Qwen3-VL and Qwen3.5 share. Every rank holds all of it."""
+
+    depth: int
+    hidden_size: int
+    intermediate_size: int
+    num_heads: int
+    patch_size: int  # in pixels
+    temporal_patch_size: int  # an image is repeated to make this many frames
+    merge_size: int  # a token is made from a square of patches with this side
+    num_positions: int  # in the square grid of learned position embeddings
+    rope_theta: float = 10000.0
+    # The outputs of these blocks are also added to those of the decoder's first layers.
+    deepstack_blocks: tuple[int, ...] = ()
+    image_token_id: int
+
+    @property
+    def token_pixels(self) -> int:
+        """The side of the square of pixels that one token stands for."""
+        return self.patch_size * self.merge_size
+
+
 class ModelConfig(Struct, frozen=True, kw_only=True):
     """Sizes of the whole model, before tensor parallelism divides them."""
 
@@ -73,6 +98,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     tied_head: bool = False
     experts: ExpertsConfig | None = None
     delta_net: DeltaNetConfig | None = None
+    vision: VisionConfig | None = None  # None if the model takes only text
     # Each layer's sliding window, including the query's own token, or 0. Empty if no layer has one.
     windows: tuple[int, ...] = ()
     # What follows the last norm: logits for each token, a classifier's one score, or nothing.

@@ -54,6 +54,31 @@ class ThinkingBudget(Struct, frozen=True, kw_only=True):
         return "".join([self.tag_pieces.get(token, ".") for token in tokens])
 
 
+class Pixels(Struct, frozen=True, kw_only=True):
+    """An image as the vision tower takes it. Both sides are multiples of a token's."""
+
+    height: int
+    width: int
+    rgb: bytes  # [height, width, 3]
+    # The tower's input is `rgb * scale + offset`, for each channel.
+    scale: tuple[float, float, float]
+    offset: tuple[float, float, float]
+
+
+class PromptImage(Struct, frozen=True, kw_only=True):
+    """An image, and the run of `rows * columns` image tokens that stands for it in a prompt."""
+
+    start: int
+    rows: int
+    columns: int
+    digest: bytes  # 16 bytes of a cryptographic hash of all of `pixels`
+    pixels: Pixels
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.rows * self.columns
+
+
 class Submit(Struct, frozen=True, kw_only=True, tag=True):
     """One sequence to generate. The prompt is not empty, and fits the context."""
 
@@ -69,6 +94,7 @@ class Submit(Struct, frozen=True, kw_only=True, tag=True):
     priority: int = 0
     pooling: Pooling | None = None  # for a model that generates no tokens
     adapter: int = 0  # a loaded adapter's id, which is never reused; 0 for none
+    images: tuple[PromptImage, ...] = ()  # in order; only once the vision tower is verified
 
 
 class Abort(Struct, frozen=True, tag=True):

@@ -39,8 +39,11 @@ class Family:
 
     class_prefix: ClassVar[str]  # the "Llama" of LlamaForCausalLM
     defaults: ClassVar[dict[str, Any]] = {}  # transformers' values for keys that a file omits
+    default_theta: ClassVar[float] = 10000.0  # of RoPE
     partial_rotary: ClassVar[bool] = False  # whether transformers applies partial_rotary_factor
     has_mtp: ClassVar[bool] = False  # its checkpoints may have a multi-token-prediction layer
+    # For a family that may have a vision tower: transformers' values for the keys about images.
+    vision_defaults: ClassVar[dict[str, Any]] = {}
 
     def configure(self, config: ModelConfig, content: dict[str, Any], path: Path) -> ModelConfig:
         """Apply the family's own config keys to `config`, which has the common ones."""

@@ -18,7 +18,7 @@ MTP = "mtp."  # the prefix of a multi-token-prediction layer's tensors
 def mtp_config(config: ModelConfig) -> ModelConfig:
     """Return the config of a model's MTP layer, which has the same sizes and full attention."""
     experts = config.experts and replace(config.experts, layers=(0,))
-    return replace(config, num_layers=1, delta_net=None, windows=(), experts=experts)
+    return replace(config, num_layers=1, delta_net=None, windows=(), experts=experts, vision=None)
 
 
 class ModelSpec(NamedTuple):

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
@@ -24,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 MAX_LAYERS = 4096
 _MODELOPT_FILE = "hf_quant_config.json"  # ModelOpt's older exports leave config.json unchanged
+_WITH_VISION = "launcher.checkpoint.configs.vision:with_vision"
 _READ_ELSEWHERE = {"eos_token_id", "_name_or_path"}  # by the tokenizer, and by adapters
 
 # A trainer may save the name of one of these wrapper classes instead of the model's class.
@@ -136,7 +138,7 @@ def _interpret(content: dict[str, Any], path: Path, dummy: bool) -> StoredConfig
         )
     is_classifier = any(name.endswith(_CLASSIFIER) for name in config.architectures)
     content["original_max_position_embeddings"] = config.original_max_position_embeddings
-    rope, positions = read_rope(content, config.max_position_embeddings, path)
+    rope, positions = read_rope(content, config.max_position_embeddings, family.default_theta, path)
     # A window that covers the whole context is the same as no window.
     windows = tuple(size * (size < positions) for size in family.windows(content, path))
     model = ModelConfig(
@@ -169,6 +171,8 @@ def _interpret(content: dict[str, Any], path: Path, dummy: bool) -> StoredConfig
         )
     quantized = None if dummy else config.quantization_config or config.compression_config
     model = family.configure(model, content, path)
+    if family.vision_defaults and content.get("vision_config") and not is_classifier:
+        model = resolve_name(_WITH_VISION)(model, family, content, path)
     unapplied, limit = unapplied_keys(content, model), context_limit(content, model)
     return StoredConfig(
         path=path,

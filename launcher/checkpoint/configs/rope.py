@@ -20,7 +20,7 @@ _BLOCKS = ("rope_parameters", "rope_scaling")
 class _RopeKeys(Struct):
     rope_type: str | None = None
     type: str = "default"
-    rope_theta: Annotated[float, Meta(gt=1, le=1e30)] = 10000.0
+    rope_theta: Annotated[float, Meta(gt=1, le=1e30)] | None = None
     partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1.0
     factor: _Positive | None = None
     original_max_position_embeddings: Annotated[int, Meta(gt=0)] | None = None
@@ -35,7 +35,9 @@ class _RopeKeys(Struct):
     mscale_all_dim: float = 0.0
 
 
-def read_rope(content: dict[str, Any], positions: int, path: Path) -> tuple[RopeConfig, int]:
+def read_rope(
+    content: dict[str, Any], positions: int, default_theta: float, path: Path
+) -> tuple[RopeConfig, int]:
     """Return the RoPE config, and the number of positions that the model has with it."""
     parameters = content.get("rope_parameters") or {}
     block = content.get("rope_scaling") or parameters
@@ -48,7 +50,7 @@ def read_rope(content: dict[str, Any], positions: int, path: Path) -> tuple[Rope
     rope = parse(merged, _RopeKeys, path)
 
     kind = rope.rope_type or rope.type
-    base = RopeConfig(theta=rope.rope_theta, fraction=rope.partial_rotary_factor)
+    base = RopeConfig(theta=rope.rope_theta or default_theta, fraction=rope.partial_rotary_factor)
     if kind in ("default", "dynamic"):  # dynamic RoPE starts to scale only past `positions`
         return base, positions
     if kind not in ("linear", "llama3", "yarn"):

@@ -29,8 +29,6 @@ class _HybridKeys(Struct):
 
 
 class QwenHybrid(Family):
-    """Text has the same position on all three axes of Qwen3.5's RoPE, so plain RoPE applies."""
-
     defaults: ClassVar[dict[str, Any]] = {
         "max_position_embeddings": 32768,
         "num_key_value_heads": 4,
@@ -71,6 +69,10 @@ class QwenHybrid(Family):
 
 class Qwen35(QwenHybrid):
     class_prefix = "Qwen3_5"
+    vision_defaults: ClassVar[dict[str, Any]] = {
+        "image_token_id": 248056,
+        "mrope_section": (11, 11, 10),
+    }
 
 
 def _linear_layers(keys: _HybridKeys, count: int, path: Path) -> tuple[int, ...]:

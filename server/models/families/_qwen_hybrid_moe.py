@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from server.core.config import ModelConfig
 from server.files import parse
-from server.models.families._qwen_hybrid import QwenHybrid
+from server.models.families._qwen_hybrid import Qwen35, QwenHybrid
 from server.models.families._qwen_moe import QwenMoe, read_experts
 
 
@@ -31,6 +31,7 @@ class QwenHybridMoe(QwenHybrid, QwenMoe):
 
 class Qwen35Moe(QwenHybridMoe):
     class_prefix = "Qwen3_5Moe"
+    vision_defaults = Qwen35.vision_defaults
     defaults = QwenHybridMoe.defaults | {"num_experts": 256, "num_experts_per_tok": 8}
 
     def configure(self, config: ModelConfig, content: dict[str, Any], path: Path) -> ModelConfig:

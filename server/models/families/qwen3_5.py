@@ -1,4 +1,4 @@
-"""Dense Qwen3.5 as published. Its vision encoder is not loaded."""
+"""Dense Qwen3.5 as published, with its vision tower."""
 
 from server.models.families._qwen_hybrid import Qwen35
 

@@ -1,4 +1,4 @@
-"""Qwen3.5's mixtures of experts as published. Their vision encoder is not loaded."""
+"""Qwen3.5's mixtures of experts as published, with their vision tower."""
 
 from server.models.families._qwen_hybrid_moe import Qwen35Moe
 
