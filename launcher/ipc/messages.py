@@ -15,7 +15,7 @@ from launcher.checkpoint.plan import AdapterPlan, LoadPlan, LoraCapacity, Stored
 from launcher.ipc.prefix_messages import PrefixStoreConfig, PrefixTask, PrefixTransfer
 from server.core.config import DType, ModelConfig
 from server.core.protocol import Abort, FlushCache, StepResult, Submit
-from server.engine.batch import SchedulerOutput
+from server.engine.batch import EncodeSlice, SchedulerOutput
 from server.framing import LENGTH
 from server.frontend.training import FromFile, FromGroup, GroupOptions, SentTensor
 
@@ -314,7 +314,14 @@ class Failed(Struct, frozen=True, tag=True):
 
 
 ModelMessage = (
-    Command | Submit | Abort | FlushCache | SchedulerOutput | CaptureNext | PrefixTransfer
+    Command
+    | Submit
+    | Abort
+    | FlushCache
+    | SchedulerOutput
+    | EncodeSlice
+    | CaptureNext
+    | PrefixTransfer
 )
 _Message = TypeVar("_Message", bound=ModelMessage | StepResult, covariant=True)
 

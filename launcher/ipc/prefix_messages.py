@@ -44,7 +44,7 @@ class FirstPage(Struct, frozen=True):
 
     root: bytes  # the hash of the salt and the adapter
     adapter: bytes  # the digest of the adapter's content; empty for none
-    tokens: list[int]
+    tokens: list[int]  # An image's tokens are run as text here, so that no pixels are needed.
 
 
 class EntryContent(Struct, frozen=True):

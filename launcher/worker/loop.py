@@ -13,7 +13,7 @@ from launcher.worker.model_worker import ModelWorker
 from launcher.worker.tasks import report_failure
 from server.core.device import Device
 from server.core.protocol import Abort, FlushCache, Submit
-from server.engine.batch import SchedulerOutput
+from server.engine.batch import EncodeSlice, SchedulerOutput
 from server.platforms.device import DeviceOptions, open_device
 
 if TYPE_CHECKING:
@@ -101,7 +101,7 @@ class Worker:
             case messages.CaptureNext():
                 self._interrupt_steps(index, message)
                 self._model(index).capture_next()
-            case Submit() | Abort() | FlushCache() | SchedulerOutput():
+            case Submit() | Abort() | FlushCache() | SchedulerOutput() | EncodeSlice():
                 self._model(index).stepper.handle(message)
             case _:
                 prefixes = self._model(index).prefixes

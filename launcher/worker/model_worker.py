@@ -77,6 +77,7 @@ class ModelWorker:
             case messages.SettlePools():
                 return messages.Done(id, allocation=self._settle_pools())
             case messages.ReplacePools(has_pools):
+                self.stepper.drop_caches()
                 self._current().replace_pools(has_pools=has_pools)
             case messages.Capture(defer):
                 # A capture stalls the other models' steps, which can run between deferred ones.

@@ -1,6 +1,7 @@
 """Connects one model's engine to the rank's channels. The worker's loop calls it."""
 
 from collections.abc import Mapping
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -8,16 +9,20 @@ from msgspec.structs import replace
 from launcher.ipc.channel import ModelChannel
 from launcher.ipc.messages import RankConfig
 from launcher.worker.loaded_model import LoadedModel
-from server.core.config import PAGE_SIZE
+from server.core.config import MAX_IMAGE_TOKENS, PAGE_SIZE
 from server.core.protocol import Abort, FlushCache, Output, Submit, step_results
-from server.engine.batch import SchedulerOutput
+from server.engine.batch import EncodeSlice, SchedulerOutput
 from server.engine.core import EngineCore, Executor
+from server.engine.inputs import NO_IMAGES
 from server.engine.outputs import StepOutputs
 from server.engine.runner import ForwardOutputs, ModelRunner
 from server.engine.scheduler import Scheduler
 
 if TYPE_CHECKING:
     from launcher.worker.prefixes.service import SavedPrefixes
+    from server.engine.images import ImageEncoder
+
+_IMAGES = "server.engine.images"
 
 
 def make_core(
@@ -46,6 +51,7 @@ class Stepper:
         self._prefixes = prefixes
         self._loaded: LoadedModel | None = None
         self._core: EngineCore | None = None
+        self._encoder: ImageEncoder | None = None
         self._has_launched = False  # since the last `finish_in_flight`
 
     @property
@@ -65,7 +71,12 @@ class Stepper:
     def attach(self, loaded: LoadedModel, config: RankConfig) -> None:
         self._loaded = loaded
         if self._core is None:
-            lora = loaded.runner.model.lora
+            lora, images = loaded.runner.model.lora, None
+            if (model := loaded.runner.model.config).vision:
+                module, context = resolve_name(_IMAGES), loaded.allocation.context_length
+                images = module.ImageScheduler(min(MAX_IMAGE_TOKENS, context))
+                chunk_flops = config.chunked_prefill_size * model.flops_per_token / config.tp_size
+                self._encoder = module.ImageEncoder(slice_flops=chunk_flops / 2)
             scheduler = Scheduler(
                 loaded.allocation.kv_tokens // PAGE_SIZE,
                 max_running_requests=config.max_running_requests,
@@ -76,6 +87,7 @@ class Stepper:
                 prefix_cache=config.prefix_cache,
                 seed=config.seed,
                 state_slots=loaded.state_slots,
+                images=images,
             )
             self._core = make_core(loaded, config, scheduler, self)
 
@@ -86,14 +98,24 @@ class Stepper:
     def release(self) -> None:
         """Drop the model, and the prefixes that were cached in its KV pool."""
         self._loaded = None
+        self.drop_caches()
+
+    def drop_caches(self) -> None:
+        """Forget the cached prefixes and images. Every rank calls this, while no sequence runs."""
         if self._core is not None:
             self._core.flush()
+        if self._encoder is not None:
+            self._encoder.clear()
 
-    def handle(self, message: Submit | Abort | FlushCache | SchedulerOutput) -> None:
+    def handle(self, message: Submit | Abort | FlushCache | SchedulerOutput | EncodeSlice) -> None:
         planner = self._prefixes.planner if self._prefixes else None
         match message:
             case SchedulerOutput(for_draft=True):
                 self.launch_draft(message)
+            case SchedulerOutput(rows=[]):
+                self.start_requests(message)
+            case EncodeSlice():
+                self.encode(message)
             case SchedulerOutput():
                 self.sample(self.launch(message), {})
             case Submit() if planner:
@@ -135,7 +157,18 @@ class Stepper:
 
     def launch(self, batch: SchedulerOutput) -> ForwardOutputs:
         self._broadcast(batch)
-        return self._runner.launch(batch)
+        return self._runner.launch(batch, self._encoder.features if self._encoder else NO_IMAGES)
+
+    def start_requests(self, batch: SchedulerOutput) -> None:
+        self._broadcast(batch)
+        self._runner.start_requests(batch)
+
+    def encode(self, work: EncodeSlice) -> bool:
+        assert self._loaded and self._loaded.vision_tower and self._encoder
+        self._broadcast(work)
+        # With no step to wait for, a whole image would be queued ahead of the next request.
+        self._runner.device.synchronize()
+        return self._encoder.run(self._loaded.vision_tower, work)
 
     def sample(self, outputs: ForwardOutputs, masks: Mapping[int, list[bytes]]) -> StepOutputs:
         return self._runner.sample(outputs, masks)
@@ -149,9 +182,9 @@ class Stepper:
         assert self._loaded is not None
         return self._loaded.runner
 
-    def _broadcast(self, batch: SchedulerOutput) -> None:
+    def _broadcast(self, work: SchedulerOutput | EncodeSlice) -> None:
         for follower in self._followers:
-            follower.send(batch)
+            follower.send(work)
         self._has_launched = True
 
     def _deliver(self, outputs: list[Output] | None) -> None:

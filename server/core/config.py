@@ -108,6 +108,15 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     def rotary_dim(self) -> int:
         return int(self.head_dim * self.rope.fraction)
 
+    @property
+    def flops_per_token(self) -> int:
+        """A rough count for a prompt token's matmuls. A recurrent layer counts as attention."""
+        width, experts = self.intermediate_size, self.experts
+        if experts:
+            width = experts.top_k * experts.width + experts.shared_width
+        attention = 2 * (self.num_heads + self.num_kv_heads) * self.head_dim
+        return 2 * self.num_layers * self.hidden_size * (3 * width + attention)
+
     def local_heads(self, tp_size: int) -> tuple[int, int]:
         """Return each rank's query and KV heads. KV heads are replicated if there are too few."""
         return self.num_heads // tp_size, max(1, self.num_kv_heads // tp_size)

@@ -26,9 +26,16 @@ class StateIndices(NamedTuple, Generic[B]):
     writes: B
 
 
+class ImageFeatures(NamedTuple, Generic[B]):
+    """The vision tower's output for consecutive tokens."""
+
+    start: int  # the index of the first token in the batch
+    features: B  # [tokens, n * hidden size]: the embeddings, then what the first layers add
+
+
 @dataclass(frozen=True)
 class ForwardBatch(Generic[B]):
-    """Sequences with one new token come first, then the prefill chunks. Every buffer is int32."""
+    """Sequences with one new token come first, then the prefill chunks. Indices are int32."""
 
     input_ids: B  # [tokens]
     positions: B  # [tokens]
@@ -42,6 +49,12 @@ class ForwardBatch(Generic[B]):
     state_indices: StateIndices[B] | None = None  # only for a model with recurrent layers
     # The most sequences that continue from each other by reading state -1. Unknown in a graph.
     max_state_chain: int = 1
+    # If they differ from `positions`: [tokens] for text, or [tokens, 3] for a batch with images.
+    rope_positions: B | None = None
+    images: tuple[ImageFeatures[B], ...] = ()
+
+    def positions_for_rope(self) -> B:
+        return self.positions if self.rope_positions is None else self.rope_positions
 
     @property
     def num_decodes(self) -> int:

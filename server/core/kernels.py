@@ -26,6 +26,7 @@ class Norm(NamedTuple, Generic[B]):
 class Rope(NamedTuple, Generic[B]):
     frequencies: B
     scale: float  # multiplies the cosines and sines
+    axes: B | None = None  # for multimodal RoPE: which of a token's three positions each pair takes
 
 
 class DeltaWeights(NamedTuple, Generic[B]):
@@ -100,6 +101,10 @@ class Kernels(ABC, Generic[B]):
     @abstractmethod
     def scatter_rows(self, table: B, indices: B, x: B) -> None:
         """Set `table[indices] = x`."""
+
+    @abstractmethod
+    def add(self, target: B, x: B) -> None:
+        """Add `x`, whose rows may have gaps between them, to `target`."""
 
     @abstractmethod
     def add_rms_norm(self, x: B | None, residual: B, norm: Norm[B]) -> B:

@@ -6,7 +6,7 @@ the request's index, from its `NewRequest` until another request is given that i
 
 from msgspec import Struct
 
-from server.core.protocol import TokenLogprobs
+from server.core.protocol import Pixels, TokenLogprobs
 from server.core.sampler import NewRequest
 
 # KV pages that are never given to a sequence.
@@ -30,6 +30,20 @@ class StateSlots(Struct, frozen=True, array_like=True, gc=False):
     writes: tuple[tuple[int, int], ...] = ()  # (offset in the row, state slot to store after it)
 
 
+class ImageSpan(Struct, frozen=True, array_like=True, gc=False):
+    """Consecutive tokens of a row, whose embeddings are features of an encoded image."""
+
+    offset: int  # in the row
+    count: int
+    image_id: int
+    first: int  # among the image's tokens
+
+
+class RowImages(Struct, frozen=True, array_like=True, gc=False):
+    spans: tuple[ImageSpan, ...]
+    rope_positions: list[int]  # the time, the row and the column of each of the row's tokens
+
+
 class Row(Struct, frozen=True, array_like=True, gc=False):
     """One sequence's part of a step, or one draft token to verify."""
 
@@ -47,13 +61,24 @@ class Row(Struct, frozen=True, array_like=True, gc=False):
     state: StateSlots | None = None  # only for a model with recurrent layers
     # The token is a guess at what the previous row samples. If it is wrong, the result is dropped.
     is_draft: bool = False
+    # An image takes fewer of RoPE's positions than it has tokens, which shifts the text after it.
+    rope_offset: int = 0
+    images: RowImages | None = None  # only for a row with image tokens
 
 
 class SchedulerOutput(Struct, frozen=True, tag=True):
-    rows: list[Row]  # rows of one token come first
+    rows: list[Row]  # rows of one token come first; none if its new requests all wait for images
     new_requests: list[NewRequest] = []
     page_copies: list[tuple[int, int]] = []  # (source, target), copied in order before the rows run
     for_draft: bool = False  # the draft model runs this batch, and samples greedily
+
+
+class EncodeSlice(Struct, frozen=True, tag=True):
+    """Run the next slice of an image's encoding. A first slice abandons any earlier image."""
+
+    image_id: int
+    pixels: Pixels | None = None  # only with the first slice
+    dropped: list[int] = []  # the images whose features are no longer needed
 
 
 class RowResult(Struct, gc=False):

@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from typing import Protocol
 
 from server.core.protocol import EngineStats, Output
-from server.engine.batch import RowResult, SchedulerOutput
+from server.engine.batch import EncodeSlice, RowResult, SchedulerOutput
 from server.engine.masks import MaskClient
 from server.engine.outputs import StepOutputs
 from server.engine.runner import ForwardOutputs
@@ -30,6 +30,12 @@ class Executor(Protocol):
     def sample(self, outputs: ForwardOutputs, masks: Mapping[int, list[bytes]]) -> StepOutputs: ...
 
     def launch_draft(self, batch: SchedulerOutput) -> StepOutputs: ...
+
+    def start_requests(self, batch: SchedulerOutput) -> None:
+        """Run a batch that has no rows."""
+
+    def encode(self, work: EncodeSlice) -> bool:
+        """Return True if the image is now encoded."""
 
 
 class EngineCore:
@@ -49,9 +55,14 @@ class EngineCore:
         self.scheduler.flush()
 
     def step(self) -> list[Output] | None:
-        """Launch the next step and finish the oldest. Return None if no step has finished."""
-        if (batch := self.scheduler.schedule()) is None:
-            return self.finish()
+        """Launch the next step and finish the oldest. Return None if nothing has advanced."""
+        is_encoding = self._encode_slice()
+        batch = self.scheduler.schedule(is_encoding=is_encoding)
+        if batch is None or not batch.rows:
+            if batch is not None:
+                self._executor.start_requests(batch)
+            outputs = self.finish()
+            return [] if outputs is None and is_encoding else outputs
         if constrained := self.scheduler.constrained_sequences():
             return self._step_with_masks(batch, constrained)
         forward_outputs = self._launch(batch)
@@ -63,6 +74,14 @@ class EngineCore:
     def finish(self) -> list[Output] | None:
         """Wait for the oldest step in flight, if there is one, and return its outputs."""
         return self.scheduler.finish(self._wait()) if self._in_flight else None
+
+    def _encode_slice(self) -> bool:
+        images = self.scheduler.images
+        if images is None or (work := images.next_slice(self.scheduler.running)) is None:
+            return False
+        if self._executor.encode(work):
+            images.finish_image()
+        return True
 
     def _step_with_masks(self, batch: SchedulerOutput, constrained: list[Sequence]) -> list[Output]:
         """Run a step in which the masks are computed while the model runs.

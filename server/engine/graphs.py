@@ -68,6 +68,7 @@ class DecodeGraphs:
             page_table=buffer(-(-context_length // PAGE_SIZE)),
             adapter_slots=buffer() if runner.model.lora is not None else None,
             state_indices=StateIndices(buffer(), buffer()) if runner.recurrent_layers else None,
+            rope_positions=buffer() if runner.model.config.vision else None,
         )
 
     @property
@@ -87,6 +88,8 @@ class DecodeGraphs:
         static = self._first_rows(rows)
         static.input_ids.copy_(batch.input_ids, non_blocking=True)
         static.positions.copy_(batch.positions, non_blocking=True)
+        if static.rope_positions is not None:
+            static.rope_positions.copy_(batch.positions_for_rope(), non_blocking=True)
         static.slot_mapping.copy_(batch.slot_mapping, non_blocking=True)
         static.seq_lens.copy_(batch.seq_lens, non_blocking=True)
         static.page_table[:, :pages].copy_(batch.page_table, non_blocking=True)
@@ -111,6 +114,9 @@ class DecodeGraphs:
             buffers.page_table[:rows],
             adapter_slots=None if buffers.adapter_slots is None else buffers.adapter_slots[:rows],
             state_indices=states and StateIndices(states.reads[:rows], states.writes[:rows]),
+            rope_positions=None
+            if buffers.rope_positions is None
+            else buffers.rope_positions[:rows],
         )
 
     def _pad(self, start: int, stop: int) -> None:

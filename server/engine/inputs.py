@@ -9,15 +9,18 @@ from msgspec.structs import replace
 from server.core.buffer import Buffer
 from server.core.config import PAGE_SIZE
 from server.core.device import Device, HostArrays
-from server.core.forward_batch import ForwardBatch, PrefillChunk, StateIndices
+from server.core.forward_batch import ForwardBatch, ImageFeatures, PrefillChunk, StateIndices
 from server.engine.batch import (
     EMPTY_STATE,
     IN_FLIGHT,
     PREVIOUS_ROW,
+    ImageSpan,
     Row,
     SchedulerOutput,
     StateSlots,
 )
+
+NO_IMAGES: Mapping[int, Buffer] = {}
 
 
 class BatchShape(NamedTuple):
@@ -27,6 +30,7 @@ class BatchShape(NamedTuple):
     request_indices: list[int]
     seq_lens: list[int]
     max_state_chain: int
+    image_spans: list[ImageSpan]  # with offsets in the batch
 
 
 class RequestTable:
@@ -42,11 +46,12 @@ class RequestTable:
     def nbytes(max_running_requests: int, context_length: int) -> int:
         return 4 * max_running_requests * (-(-context_length // PAGE_SIZE) + 1)
 
+    def start_request(self, request_index: int) -> None:
+        self._pages[request_index] = []
+
     def prepare(self, batch: SchedulerOutput, arrays: HostArrays) -> BatchShape:
         """Record the batch's new pages, and add the model's inputs to `arrays`."""
         rows, ints = batch.rows, arrays.int32
-        for request in batch.new_requests:
-            self._pages[request.index] = []
         input_ids: list[int] = []
         cells = []  # (request index, column, page)
         positions, slots, seq_lens, chunks = [], [], [], []
@@ -76,10 +81,20 @@ class RequestTable:
             ints["in_flight_rows"] = in_flight
             ints["in_flight_requests"] = [indices[number] for number in in_flight]
         max_state_chain = _add_state_indices(rows, arrays) if rows[0].state else 1
-        return BatchShape(tuple(chunks), indices, seq_lens, max_state_chain)
+        has_images = any(row.images or row.rope_offset for row in rows)
+        image_spans = _add_rope_positions(rows, arrays) if has_images else []
+        return BatchShape(tuple(chunks), indices, seq_lens, max_state_chain, image_spans)
 
-    def forward_batch(self, shape: BatchShape, tensors: Mapping[str, Buffer]) -> ForwardBatch:
-        """Write the uploaded pages into the table, and assemble the model's inputs."""
+    def forward_batch(
+        self,
+        shape: BatchShape,
+        tensors: Mapping[str, Buffer],
+        features: Mapping[int, Buffer] = NO_IMAGES,
+    ) -> ForwardBatch:
+        """Write the uploaded pages into the table, and assemble the model's inputs.
+
+        `features` has the encoded images, by id.
+        """
         device = self._device
         if "pages" in tensors:
             cells = tensors["page_requests"], tensors["page_columns"]
@@ -90,6 +105,9 @@ class RequestTable:
         states = None
         if "state_reads" in tensors:
             states = StateIndices(tensors["state_reads"], tensors["state_writes"])
+        rope_positions = tensors.get("rope_positions")
+        if shape.image_spans:
+            rope_positions = tensors["rope_positions"].view((len(tensors["positions"]), 3))
         # A short row ends with stale pages of an earlier request, but `seq_lens` keeps them unread.
         table = self._page_table[:, : -(-max(shape.seq_lens) // PAGE_SIZE)]
         return ForwardBatch(
@@ -104,6 +122,13 @@ class RequestTable:
             adapter_slots=tensors.get("adapter_slots"),
             state_indices=states,
             max_state_chain=shape.max_state_chain,
+            rope_positions=rope_positions,
+            images=tuple(
+                ImageFeatures(
+                    span.offset, features[span.image_id][span.first : span.first + span.count]
+                )
+                for span in shape.image_spans
+            ),
         )
 
     def slot(self, request_index: int, position: int) -> int:
@@ -124,6 +149,22 @@ def build_forward_batch(rows: list[Row], device: Device) -> ForwardBatch:
     table, arrays = RequestTable(device, len(rows), context_length), HostArrays()
     shape = table.prepare(SchedulerOutput(rows), arrays)
     return table.forward_batch(shape, device.upload(arrays))
+
+
+def _add_rope_positions(rows: list[Row], arrays: HostArrays) -> list[ImageSpan]:
+    """Add RoPE's positions to `arrays`, and return the batch's image spans."""
+    axes = 3 if any(row.images for row in rows) else 1
+    positions, spans = list[int](), list[ImageSpan]()
+    for row in rows:
+        if row.images:
+            start = len(positions) // axes
+            spans += (replace(span, offset=start + span.offset) for span in row.images.spans)
+            positions += row.images.rope_positions
+        else:
+            first = row.position + row.rope_offset
+            positions += (at for at in range(first, first + len(row.tokens)) for _ in range(axes))
+    arrays.int32["rope_positions"] = positions
+    return spans
 
 
 def _add_state_indices(rows: list[Row], arrays: HostArrays) -> int:

@@ -13,7 +13,13 @@ _SIBLINGS_SEARCHED = 8  # the newest; thousands of pages may follow one system p
 
 def page_hash(parent: bytes, tokens: list[int]) -> bytes:
     """Hash every token up to a page's end. A collision would leak one user's prompt to another."""
-    return blake2b(parent + array("i", tokens).tobytes(), digest_size=16).digest()
+    return blake2b(parent + array("q", tokens).tobytes(), digest_size=16).digest()
+
+
+def image_keys(digest: bytes, count: int) -> list[int]:
+    """Return what stands for an image's tokens in the cache: its digest, as negative numbers."""
+    halves = [-1 - int.from_bytes(half) // 2 for half in (digest[:8], digest[8:])]
+    return (halves * count)[:count]
 
 
 def root_hash(salt: str, adapter: int = 0) -> bytes:

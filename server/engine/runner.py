@@ -18,7 +18,7 @@ from server.core.forward_batch import ForwardBatch
 from server.core.sampler import LogprobsRequest, SamplerLimits, SamplerOutput, SamplingBatch
 from server.engine.batch import Row, SchedulerOutput
 from server.engine.graphs import BaseRunner
-from server.engine.inputs import BatchShape, RequestTable
+from server.engine.inputs import NO_IMAGES, BatchShape, RequestTable
 from server.engine.outputs import OutputLayout, PromptSpan, StepOutputs
 
 if TYPE_CHECKING:
@@ -76,19 +76,29 @@ class ModelRunner(BaseRunner):
     def all_runners(self) -> list[BaseRunner]:
         return [self, self.draft] if self.draft else [self]
 
-    def launch(self, batch: SchedulerOutput) -> ForwardOutputs:
+    def launch(
+        self, batch: SchedulerOutput, features: Mapping[int, Buffer] = NO_IMAGES
+    ) -> ForwardOutputs:
         """Start a step. The caller passes the result to `sample` once it has any grammar masks."""
-        return self.forward(self.prepare(batch))
+        return self.forward(self.prepare(batch, features))
 
-    def prepare(self, batch: SchedulerOutput) -> StepInputs:
-        """Gather the step's host arrays, upload them once, and update the device's tables."""
-        rows, arrays = batch.rows, HostArrays()
+    def start_requests(self, batch: SchedulerOutput) -> None:
         for request in batch.new_requests:
+            self.table.start_request(request.index)
             self._logprobs.pop(request.index, None)
             if request.logprobs is not None:
                 self._logprobs[request.index] = request.logprobs
             if self.sampler:
                 self.sampler.add_request(request)
+        for source, target in batch.page_copies:
+            self._copy_page(source, target)
+
+    def prepare(
+        self, batch: SchedulerOutput, features: Mapping[int, Buffer] = NO_IMAGES
+    ) -> StepInputs:
+        """Gather the step's host arrays, upload them once, and update the device's tables."""
+        rows, arrays = batch.rows, HostArrays()
+        self.start_requests(batch)
         shape = self.table.prepare(batch, arrays)
         if self.adapters:
             self.adapters.prepare(rows, arrays)
@@ -97,7 +107,7 @@ class ModelRunner(BaseRunner):
         sampling_batch, graph_size, plan = self._sampling_batch(rows, shape, sampled), None, None
         layout = OutputLayout(len(rows), sampled, {}, [], [])
         # A row of one token that samples is past the prompt's targets, so it needs no other output.
-        if self.graphs and len(sampled) == len(rows) and not shape.chunks:
+        if self.graphs and len(sampled) == len(rows) and not (shape.chunks or shape.image_spans):
             graph_size = self.graphs.size_for(len(rows))
         if graph_size is None:
             self._prepare_eager_outputs(rows, layout, arrays)
@@ -108,9 +118,7 @@ class ModelRunner(BaseRunner):
             arrays.int32["sampled_requests"] = sampling_batch.request_indices
 
         tensors = self.device.upload(arrays)
-        for source, target in batch.page_copies:
-            self._copy_page(source, target)
-        forward_batch = self.table.forward_batch(shape, tensors)
+        forward_batch = self.table.forward_batch(shape, tensors, features)
         return StepInputs(rows, forward_batch, tensors, graph_size, plan, layout)
 
     def forward(self, inputs: StepInputs) -> ForwardOutputs:

@@ -10,14 +10,18 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from operator import attrgetter
 from random import Random
+from typing import TYPE_CHECKING
 
 from server.core.config import PAGE_SIZE
 from server.core.protocol import EngineStats, Output, Submit
 from server.core.sampler import MAX_PROCESSED_REQUESTS, needs_logits_processor
-from server.engine.batch import Row, RowResult, SchedulerOutput
+from server.engine.batch import ImageSpan, Row, RowResult, SchedulerOutput
 from server.engine.pages import PagePool, root_hash
 from server.engine.sequence import Sequence, WaitingQueue
 from server.engine.states import StatePool
+
+if TYPE_CHECKING:
+    from server.engine.images import ImageScheduler
 
 _ScheduledRows = list[tuple[Sequence, Row]]
 
@@ -26,7 +30,7 @@ class Scheduler:
     """Holds no tensors, and keeps these invariants:
 
     - A running sequence has a *request index*, its row in the tables that the ranks keep.
-    - Each batch from `schedule` gets one call of `finish`, oldest first.
+    - Each batch from `schedule` that has rows gets one call of `finish`, oldest first.
     - A batch may be scheduled while the previous one is in flight. A sequence that stops in the
       earlier one runs one extra row, whose result is dropped. Its pages and request index can be
       reused at once, because the device runs steps in order.
@@ -45,7 +49,9 @@ class Scheduler:
         prefix_cache: bool,
         seed: int | None,
         state_slots: int = 0,
+        images: "ImageScheduler | None" = None,
     ) -> None:
+        self.images = images
         self.pool = PagePool(pages)
         # Only a model with recurrent layers has state slots.
         self.states = StatePool(state_slots, saves_states=prefix_cache) if state_slots else None
@@ -83,6 +89,8 @@ class Scheduler:
         self.pool.flush()
         if self.states:
             self.states.flush()
+        if self.images:
+            self.images.flush(self.running)
 
     def submit(self, request: Submit) -> None:
         self.enqueue(self.new_sequence(request, root_hash(request.cache_salt, request.adapter)))
@@ -151,14 +159,18 @@ class Scheduler:
         ended, self._finished_constrained = self._finished_constrained, []
         return ended
 
-    def schedule(self) -> SchedulerOutput | None:
-        """Return the next batch, or None if nothing can run before the one in flight finishes."""
+    def schedule(self, *, is_encoding: bool = False) -> SchedulerOutput | None:
+        """Return the next batch, or None if nothing can run before the one in flight finishes.
+
+        With `is_encoding`, a slice of an image's encoding has taken half of this step's time.
+        """
         if not self._grow_running():
             return None
         batch, decodes, chunks = SchedulerOutput([]), _ScheduledRows(), _ScheduledRows()
-        budget = self._chunked_prefill_size  # only prompts count: a decode always runs
+        # Only prompts count: a decode always runs.
+        budget = -(-self._chunked_prefill_size // (2 if is_encoding else 1))
         for sequence in self._running.values():
-            if sequence.length - sequence.num_scheduled == 1:
+            if sequence.length - sequence.num_scheduled == 1 and not sequence.has_images_left:
                 decodes.append((sequence, sequence.next_row(1)))
             else:
                 budget -= self._add_prefill(sequence, budget, decodes, chunks)
@@ -167,7 +179,7 @@ class Scheduler:
                 break
             budget -= self._add_prefill(first, budget, decodes, chunks)
         if not (work := decodes + chunks):
-            return None
+            return batch if batch.new_requests else None
         if states := self.states:
             work = [(sequence, states.assign(sequence, row)) for sequence, row in work]
         if self.has_drafts:
@@ -209,8 +221,13 @@ class Scheduler:
         count = remaining = sequence.length - sequence.num_scheduled
         if remaining > 1 and not self._disable_chunked_prefill:
             count = min(remaining, budget)
+        spans: tuple[ImageSpan, ...] = ()
+        if sequence.has_images_left:
+            assert self.images is not None
+            count = min(count, self.images.ready_tokens(sequence))
+            spans = self.images.spans(sequence, count)
         if count:
-            (decodes if count == 1 else chunks).append((sequence, sequence.next_row(count)))
+            (decodes if count == 1 else chunks).append((sequence, sequence.next_row(count, spans)))
         return count if remaining > 1 else 0
 
     def _with_drafts(self, work: _ScheduledRows) -> _ScheduledRows:
@@ -262,6 +279,8 @@ class Scheduler:
             if (page := self.pool.lookup(sequence.prefix_hash(len(shared) + 1))) is None:
                 if self._is_in_flight(sequence, len(shared) + 1):
                     return False  # waiting for one step costs less than computing it again
+                if self._waits_for_image(sequence, len(shared) + 1):
+                    return False  # as when one prompt with an image is sampled many times
                 break
             shared.append(page)
         if (states := self.states) is None:
@@ -297,6 +316,15 @@ class Scheduler:
             and other.prefix_hash(pages) == sequence.prefix_hash(pages)
             for work in self._in_flight
             for other, row in work
+        )
+
+    def _waits_for_image(self, sequence: Sequence, pages: int) -> bool:
+        """Return True if a running sequence will complete those pages once it has its images."""
+        return (self._prefix_cache and bool(sequence.request.images)) and any(
+            other.has_images_left
+            and other.num_scheduled < pages * PAGE_SIZE <= len(other.tokens)
+            and other.prefix_hash(pages) == sequence.prefix_hash(pages)
+            for other in self._running.values()
         )
 
     def _release(self, sequence: Sequence) -> None:

@@ -8,11 +8,13 @@ from collections import deque
 from operator import add, attrgetter
 from random import Random
 
+from msgspec.structs import replace
+
 from server.core.config import PAGE_SIZE
-from server.core.protocol import Output, PackedLogprobs, Submit
+from server.core.protocol import Output, PackedLogprobs, PromptImage, Submit
 from server.core.sampler import LogprobsRequest, NewRequest, has_penalty
-from server.engine.batch import IN_FLIGHT, Row, RowResult
-from server.engine.pages import page_hash
+from server.engine.batch import IN_FLIGHT, ImageSpan, Row, RowImages, RowResult
+from server.engine.pages import image_keys, page_hash
 from server.engine.thinking import closing_mask, is_reasoning_over
 
 _ORDER = attrgetter("order")
@@ -49,6 +51,10 @@ class Sequence:
         self._random = Random(seed % 2**64)
         self._uniforms: deque[float] | None = None  # generated early for drafts, and not yet used
         self._hashes = [root]  # by number of pages
+        self._image_keys: list[int] = []  # the prompt up to its last image, as the cache sees it
+        for image in request.images:
+            self._image_keys += request.prompt[len(self._image_keys) : image.start]
+            self._image_keys += image_keys(image.digest, image.stop - image.start)
         self._next_to_score = request.prompt_logprobs_from or self.length
         self._prompt_logprobs = PackedLogprobs()
         self._pooled_sum: list[float] = []  # for mean pooling
@@ -82,6 +88,13 @@ class Sequence:
         """True once it has generated a token, and at most its last token is unscheduled."""
         return len(self.tokens) > self._prompt_length and self.length - self.num_scheduled <= 1
 
+    @property
+    def has_images_left(self) -> bool:
+        return self.num_scheduled < len(self._image_keys)
+
+    def images_left(self) -> list[PromptImage]:
+        return [image for image in self.request.images if image.stop > self.num_scheduled]
+
     def needs_mask(self) -> bool:
         """Return True if a grammar or a spent budget may limit the token that is scheduled last."""
         generated, budget = self.num_scheduled - self._prompt_length, self._budget
@@ -100,7 +113,10 @@ class Sequence:
         return masks if mask is None else [mask]
 
     def page_tokens(self, page: int) -> list[int]:
-        return self.tokens[page * PAGE_SIZE : (page + 1) * PAGE_SIZE]
+        """Return a page's tokens, with each image's content in place of its tokens."""
+        start, stop = page * PAGE_SIZE, (page + 1) * PAGE_SIZE
+        keys = self._image_keys[start:stop]
+        return keys + self.tokens[start + len(keys) : stop]
 
     def prefix_hash(self, num_pages: int) -> bytes:
         hashes = self._hashes
@@ -125,7 +141,7 @@ class Sequence:
         new_pages, self._pages_sent = self.pages[self._pages_sent :], len(self.pages)
         return new_pages
 
-    def next_row(self, count: int) -> Row:
+    def next_row(self, count: int, spans: tuple[ImageSpan, ...] = ()) -> Row:
         start = self.num_scheduled
         end = self.num_scheduled = start + count
         uniform, targets_offset, num_pooled = 1.0, 0, 0
@@ -139,7 +155,7 @@ class Sequence:
         elif (first := self._next_to_score) < self._prompt_length:
             targets, targets_offset = tuple(self.request.prompt[first : end + 1]), first - 1 - start
             self._next_to_score += len(targets)
-        return Row(
+        row = Row(
             self.tokens[start:end] or [IN_FLIGHT],
             start,
             self.take_new_pages(),
@@ -151,6 +167,11 @@ class Sequence:
             num_pooled,
             self.request.adapter,
         )
+        if not (images := self.request.images):
+            return row
+        if spans:
+            return replace(row, images=RowImages(spans, _rope_positions(images, start, end)))
+        return replace(row, rope_offset=_rope_offset(images, start))
 
     def draft_rows(self) -> list[Row]:
         """Make a row for each draft token, with the uniform that `next_row` would give it."""
@@ -159,8 +180,19 @@ class Sequence:
         uniforms.extend(1 - self._random.random() for _ in range(len(draft) - len(uniforms)))
         index, adapter = self.request_index, self.request.adapter
         self._draft_start = self.num_scheduled
+        offset = _rope_offset(self.request.images, self.num_scheduled)
         return [
-            Row([token], position, [], index, True, uniform, adapter=adapter, is_draft=True)
+            Row(
+                [token],
+                position,
+                [],
+                index,
+                True,
+                uniform,
+                adapter=adapter,
+                is_draft=True,
+                rope_offset=offset,
+            )
             for position, (token, uniform) in enumerate(
                 zip(draft, uniforms, strict=False), self._draft_start
             )
@@ -207,6 +239,27 @@ class Sequence:
         if self.num_computed < self.length:
             return b""
         return array("f", [total / self.length for total in self._pooled_sum]).tobytes()
+
+
+def _rope_offset(images: tuple[PromptImage, ...], position: int) -> int:
+    """Return what RoPE adds to a position. An image takes as many positions as its longer side."""
+    earlier = (image for image in images if image.stop <= position)
+    return sum(max(image.rows, image.columns) - image.rows * image.columns for image in earlier)
+
+
+def _rope_positions(images: tuple[PromptImage, ...], start: int, stop: int) -> list[int]:
+    """Return the time, row and column of these tokens. For text, all three are the same."""
+    positions, at = list[int](), start
+    for image in (*(image for image in images if image.stop > start), None):
+        offset, text_stop = _rope_offset(images, at), min(image.start if image else stop, stop)
+        positions += (position + offset for position in range(at, text_stop) for _ in range(3))
+        if image is None or image.start >= stop:
+            break
+        corner = image.start + offset
+        for token in range(max(at, image.start), at := min(image.stop, stop)):
+            row, column = divmod(token - image.start, image.columns)
+            positions += corner, corner + row, corner + column
+    return positions
 
 
 class WaitingQueue:

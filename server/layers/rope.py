@@ -2,12 +2,22 @@
 
 import math
 from array import array
+from itertools import repeat
 
 from server.core.config import RopeConfig
 
 
 def inverse_frequencies(rope: RopeConfig, rotary_dim: int) -> "array[float]":
     return array("f", [_frequency(rope, rotary_dim, pair) for pair in range(rotary_dim // 2)])
+
+
+def position_axes(rope: RopeConfig, rotary_dim: int) -> "array[int]":
+    """Return the axis that each pair follows: 0 for time, 1 for the row and 2 for the column.
+
+    The axes take turns, and time also gets the turns of an axis whose section is used up.
+    """
+    turns = map(divmod, range(rotary_dim // 2), repeat(3))
+    return array("i", [axis if turn < rope.sections[axis] else 0 for turn, axis in turns])
 
 
 def _frequency(rope: RopeConfig, rotary_dim: int, pair: int) -> float:

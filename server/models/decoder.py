@@ -10,7 +10,7 @@ from server.core.buffer import Buffer
 from server.core.config import ModelConfig
 from server.core.forward_batch import ForwardBatch
 from server.core.kernels import PagedAttention, Rope
-from server.layers.rope import inverse_frequencies
+from server.layers.rope import inverse_frequencies, position_axes
 from server.layers.weights import Weights
 from server.models.family import LayerSpec
 from server.models.spec import ModelSpec
@@ -55,7 +55,10 @@ class Decoder:
         head = "embed" if config.tied_head else "head"
         self.head = None if config.head == "none" else weights.linear(head)
         frequencies = weights.device.constant(inverse_frequencies(config.rope, config.rotary_dim))
-        self.rope = Rope(frequencies, float(config.rope.attention_factor))
+        axes = None
+        if config.vision:
+            axes = weights.device.constant(position_axes(config.rope, config.rotary_dim))
+        self.rope = Rope(frequencies, float(config.rope.attention_factor), axes)
         self._kernels, self._group = weights.kernels, weights.device.group
         self.lora = weights.lora
         self.outputs: Buffer | None = None  # hidden states by KV slot, kept only for an MTP layer
@@ -67,8 +70,12 @@ class Decoder:
             self.lora.select(batch.adapter_slots)
         attend = self._kernels.attention(batch, self.rope, self._heads)
         x, residual = self._inputs(batch)
-        for layer, cache in zip(self.layers, caches, strict=False):
+        for start, features in batch.images:
+            residual[start : start + len(features)].copy_(features[:, : self.config.hidden_size])
+        for depth, (layer, cache) in enumerate(zip(self.layers, caches, strict=False), 1):
             x = layer(x, residual, cache, attend, batch)
+            if batch.images:
+                self._add_deepstack(batch, depth, residual)
         hidden = self._kernels.add_rms_norm(x, residual, self.norm)
         if self.outputs is not None:
             self._kernels.scatter_rows(self.outputs, batch.slot_mapping, hidden)
@@ -82,6 +89,13 @@ class Decoder:
         if self.config.head == "tokens":
             x = self._group.all_gather_columns(x, self.config.vocab_size)
         return self._kernels.to_float32(x)
+
+    def _add_deepstack(self, batch: ForwardBatch, depth: int, residual: Buffer) -> None:
+        """Add the features of an earlier block of the tower, after each of the first layers."""
+        columns = slice(depth * self.config.hidden_size, (depth + 1) * self.config.hidden_size)
+        for start, features in batch.images:
+            if columns.stop <= features.shape[1]:
+                self._kernels.add(residual[start : start + len(features)], features[:, columns])
 
     def _inputs(self, batch: ForwardBatch) -> tuple[Buffer | None, Buffer]:
         """Return the first layer's `x` and `residual`."""

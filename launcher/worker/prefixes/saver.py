@@ -73,7 +73,9 @@ class Saver:
         """Note the pages of a sequence that has ended. They stay cached until they are evicted."""
         count = min(sequence.num_computed // PAGE_SIZE, self._max_pages)
         hashes = [sequence.prefix_hash(pages) for pages in range(max(count, 0) + 1)]
-        prefix = _UsedPrefix(FirstPage(hashes[0], adapter_digest, sequence.page_tokens(0)), hashes)
+        prefix = _UsedPrefix(
+            FirstPage(hashes[0], adapter_digest, sequence.tokens[:PAGE_SIZE]), hashes
+        )
         num_reused = (sequence.cached_tokens or 0) // PAGE_SIZE
         _add(self._recent, prefix)
         _add(self._reused, replace(prefix, hashes=hashes[: num_reused + 1], is_reused=True))

@@ -14,7 +14,7 @@ from launcher.version import __version__
 from launcher.worker.prefixes.planner import Planner
 from launcher.worker.prefixes.storage import EntryStorage
 from launcher.worker.prefixes.transfers import PoolLayout, Transfers
-from server.core.config import PAGE_SIZE, ModelConfig
+from server.core.config import PAGE_SIZE
 from server.core.protocol import SavedPrefixStats
 from server.engine.runner import ModelRunner
 from server.engine.scheduler import Scheduler
@@ -74,7 +74,7 @@ class SavedPrefixes:
         )
         self._transfers = Transfers(runner, self._storage, folder, self._front, self._followers)
         if device.group.rank == 0:
-            flops = PAGE_SIZE * _flops_per_token(runner.model.config) / config.tp_size
+            flops = PAGE_SIZE * runner.model.config.flops_per_token / config.tp_size
             self.planner = Planner(
                 scheduler,
                 self._storage,
@@ -133,15 +133,3 @@ class SavedPrefixes:
     def _answer_erase(self, command_id: int, erasure: Future[Any]) -> None:
         warnings = [self._storage.last_error] if erasure.exception() else []
         self._front.send(Done(command_id, warnings=warnings))
-
-
-def _flops_per_token(config: ModelConfig) -> int:
-    """Estimate a prompt token's matmuls. A recurrent layer is counted as attention."""
-    experts = config.experts
-    width = (
-        experts.top_k * experts.width + experts.shared_width
-        if experts
-        else config.intermediate_size
-    )
-    attention = 2 * (config.num_heads + config.num_kv_heads) * config.head_dim
-    return 2 * config.num_layers * config.hidden_size * (3 * width + attention)

@@ -45,6 +45,9 @@ class NativeKernels(Kernels):
     def scatter_rows(self, table: Buffer, indices: Buffer, x: Buffer) -> None:
         self._stream.launch("scatter_rows", len(x), *_typed(table), indices, *_typed(x), x.shape[1])
 
+    def add(self, target: Buffer, x: Buffer) -> None:
+        self._stream.launch("add_rows", len(x), target, x[0], x.shape[1], x.stride()[0])
+
     def add_rms_norm(self, x: Buffer | None, residual: Buffer, norm: Norm) -> Buffer:
         rows, width = residual.shape
         out = self._stream.empty(rows, width, dtype=self._matmul_dtype)
@@ -117,9 +120,10 @@ class NativeAttention:
         self._stream, self._batch, self._heads, self._dtype = stream, batch, heads, dtype
         rows, pairs = len(batch.input_ids), len(rope.frequencies)
         self._cos_sin = stream.empty(rows, 2 * pairs)
-        stream.launch(
-            "rope_table", rows, self._cos_sin, batch.positions, rope.frequencies, pairs, rope.scale
-        )
+        positions = batch.positions_for_rope()
+        axes = rope.axes if len(positions.shape) > 1 else None
+        table = rope.frequencies, pairs, rope.scale, axes
+        stream.launch("rope_table", rows, self._cos_sin, positions, *table)
         self._partials: Buffer | None = None
         self._seq_ids = None
         if batch.chunks:

@@ -22,8 +22,12 @@ class HostSdpaAttention:
             as_tensor(batch.page_table),
             batch.chunks,
             host_seq_lens=batch.host_seq_lens,
+            rope_positions=as_tensor(batch.positions_for_rope()),
         )
-        self._attend = SdpaAttention(tensors, Rope(as_tensor(rope.frequencies), rope.scale), heads)
+        axes = None if rope.axes is None else as_tensor(rope.axes)
+        self._attend = SdpaAttention(
+            tensors, Rope(as_tensor(rope.frequencies), rope.scale, axes), heads
+        )
 
     def __call__(
         self, qkv: Buffer, cache: Buffer, q_norm: Norm | None, k_norm: Norm | None, window: int = 0

@@ -55,7 +55,7 @@ class TritonAttention:
         capability: tuple[int, int],
     ) -> None:
         self._batch, self._heads, self._capability = batch, heads, capability
-        self._cos, self._sin = rope_cos_sin(rope, batch.positions)
+        self._cos, self._sin = rope_cos_sin(rope, batch.positions_for_rope())
         # An eager step is bound by the host's time, so layers with the same window share the setup.
         self._by_window: dict[int, list[DecodeAttention | PrefillAttention]] = {}
 

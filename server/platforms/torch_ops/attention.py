@@ -28,7 +28,11 @@ def rms_norm(x: Tensor, norm: Norm[Tensor]) -> Tensor:
 
 
 def rope_cos_sin(rope: Rope[Tensor], positions: Tensor) -> tuple[Tensor, Tensor]:
-    angles = positions[:, None] * rope.frequencies
+    if positions.ndim == 1:
+        angles = positions[:, None] * rope.frequencies
+    else:
+        assert rope.axes is not None
+        angles = positions.index_select(1, rope.axes) * rope.frequencies
     return angles.cos() * rope.scale, angles.sin() * rope.scale
 
 
@@ -36,7 +40,7 @@ class SdpaAttention:
     def __init__(self, batch: ForwardBatch[Tensor], rope: Rope[Tensor], heads: int) -> None:
         self._heads = heads
         self._slot_mapping = batch.slot_mapping.long()
-        cos, sin = rope_cos_sin(rope, batch.positions)
+        cos, sin = rope_cos_sin(rope, batch.positions_for_rope())
         self._cos = torch.cat((cos, cos), 1)[:, None]
         self._sin = torch.cat((-sin, sin), 1)[:, None]
         table = batch.page_table

@@ -31,6 +31,9 @@ class TorchKernels(Kernels[Tensor]):
     def scatter_rows(self, table: Tensor, indices: Tensor, x: Tensor) -> None:
         table.index_copy_(0, indices.long(), x.to(table.dtype))
 
+    def add(self, target: Tensor, x: Tensor) -> None:
+        target.add_(x)
+
     def add_rms_norm(self, x: Tensor | None, residual: Tensor, norm: Norm[Tensor]) -> Tensor:
         return rms_norm(residual if x is None else residual.add_(x), norm)
 

@@ -83,6 +83,28 @@ static void rms_norm(void *out, i64 out_dtype, const float *x, i64 width, struct
     }
 }
 
+struct add_rows {
+    float *target;
+    const float *x;
+    i64 width;
+    i64 x_stride;
+};
+
+static struct plan add_rows_plan(const struct launch *launch) {
+    return elementwise_plan(launch->rows, ((const struct add_rows *)launch->args)->width);
+}
+
+static void add_rows_run(const struct launch *launch, i64 first, i64 stop) {
+    const struct add_rows args = *(const struct add_rows *)launch->args;
+    for (i64 row = first; row < stop; row++) {
+        for (i64 i = 0; i < args.width; i++) {
+            args.target[row * args.width + i] += args.x[row * args.x_stride + i];
+        }
+    }
+}
+
+KERNEL(add_rows);
+
 // Add x, unless it is NULL, to the residual in place, and write the RMS norm of the sum.
 struct add_rms_norm {
     char *out;
@@ -149,6 +171,8 @@ struct rope_table {
     const float *inv_freq;
     i64 pairs;
     double scale;
+    const int32_t
+        *axes;  // if not NULL, a row has three positions, and this picks one for each pair
 };
 
 static struct plan rope_table_plan(const struct launch *launch) {
@@ -160,7 +184,8 @@ static void rope_table_run(const struct launch *launch, i64 first, i64 stop) {
     for (i64 row = first; row < stop; row++) {
         float *out = args.out + row * 2 * args.pairs;
         for (i64 i = 0; i < args.pairs; i++) {
-            const float angle = (float)args.positions[row] * args.inv_freq[i];
+            const i64 index = args.axes ? 3 * row + args.axes[i] : row;
+            const float angle = (float)args.positions[index] * args.inv_freq[i];
             out[i] = cosf(angle) * (float)args.scale;
             out[args.pairs + i] = sinf(angle) * (float)args.scale;
         }
