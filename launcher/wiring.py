@@ -185,6 +185,7 @@ def checkpoint_options(settings: Settings) -> CheckpointOptions:
             special_tokens_in_messages=settings.allow_special_tokens_in_messages,
         ),
         is_embedding=settings.is_embedding,
+        must_pool=settings.runner == "pooling",
         load_format=settings.load_format,
         dtype=settings.dtype,
         quantization=settings.quantization,

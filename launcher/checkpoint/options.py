@@ -31,6 +31,7 @@ class CheckpointOptions(Struct, frozen=True, kw_only=True):
     chat_template: str | None
     chat: ChatOptions
     is_embedding: bool
+    must_pool: bool  # refuses a model that is neither an embedding model nor a reranker
     load_format: str
     dtype: str
     quantization: str | None

@@ -10,6 +10,7 @@ from launcher.checkpoint.options import CheckpointOptions
 from launcher.checkpoint.sources.small_files import SmallFiles
 from launcher.checkpoint.weights import WeightSet
 from server.core.config import ModelConfig, PoolingTask
+from server.errors import LaunchError
 from server.frontend.text.vocabulary.proxy import start_proxy
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ class Snapshot:
         from server.frontend.text.tokenizer import load_tokenizer
 
         try:
-            return load_tokenizer(
+            tokenizer = load_tokenizer(
                 self.folder,
                 self.tokenizer_folder,
                 self.options.chat_template,
@@ -59,12 +60,24 @@ class Snapshot:
                 generates=self.task is None and not self.options.is_draft,
                 proxy=proxy,
             )
+            self._check_answer_tokens(tokenizer)
+            return tokenizer
         except BaseException:
             if proxy is not None:
                 proxy.close()
             raise
         finally:  # after reading, to catch a write during the load too
             _check_unchanged(self.tokenizer_files)
+
+    def _check_answer_tokens(self, tokenizer: "Tokenizer") -> None:
+        for token in (self.task and self.task.answers) or ():
+            if isinstance(token, str):
+                token_id = tokenizer.backend.token_to_id(token)
+                if token_id is None or token_id >= self.config.vocab_size:
+                    raise LaunchError(
+                        f"classifier_from_token names {token!r}, which is not a token of "
+                        f"{self.options.model_path}. Spell it as its tokenizer.json does."
+                    )
 
     def tokenizer_digest(self) -> str:
         """Hash the tokenizer's files and options, to compare two snapshots of one process."""

@@ -10,6 +10,7 @@ PREFIX = "LAUNCH_SERVER_"  # of every environment variable
 ALIASES = {
     "model_path": ("model",),
     "tokenizer_path": ("tokenizer",),
+    "runner": ("task", "convert"),
     "context_length": ("max_model_len",),
     "json_model_override_args": ("hf_overrides",),
     "lora_paths": ("lora_modules",),
@@ -33,6 +34,7 @@ OPPOSITES = {"enable_prefix_caching"}  # aliases that are true when their settin
 # Other servers' words for a value. None means the default, as if the setting were not given.
 SYNONYMS: dict[str, Mapping[str, str | None]] = {
     "dtype": {"float": "float32"},
+    "runner": {"generate": "auto", "score": "pooling", "classify": "pooling"},
     "load_format": {"runai_streamer": "auto"},
     "tool_call_parser": {"auto": None},
     "context_length": {"-1": None, "auto": None},

@@ -49,7 +49,6 @@ FOREIGN = (
     Foreign("tokenizer_mode", "auto hf", "Give --tokenizer-path a folder with a tokenizer.json."),
     Foreign("config_format", "auto hf", "--load-format mistral reads params.json."),
     Foreign("model_impl", "auto", "Leave it out: there is one implementation of each family."),
-    Foreign("task runner", "auto generate", "Leave it out. For embeddings, give --is-embedding."),
     Foreign("generation_config", "auto", "Send the sampling parameters with each request."),
     Foreign("sampling_defaults", "model", "Send the sampling parameters with each request."),
     Foreign("override_generation_config preferred_sampling_params", "",

@@ -65,6 +65,9 @@ class ModelSettings:
         False, bool, "Treat a special token in a user's or tool's message as a token, not as text.")
     is_embedding: bool = setting(
         False, bool, "Serve embeddings instead of text. A model's modules.json can imply this.")
+    runner: str = setting(
+        "auto", str, "With pooling, fail unless the model is an embedding model or a reranker.",
+        choices=("auto", "pooling"))
     served_model_name: str | tuple[str, ...] | None = setting(
         None, str, "The model's names in the API. Replies use the first. By default, its path.",
         many=True)

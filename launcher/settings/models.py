@@ -18,6 +18,7 @@ PER_MODEL = (
     "reasoning_parser",
     "allow_special_tokens_in_messages",
     "is_embedding",
+    "runner",
     "dtype",
     "context_length",
     "json_model_override_args",

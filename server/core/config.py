@@ -133,7 +133,9 @@ class PoolingTask(Struct, frozen=True, kw_only=True):
     default_prompt: str = ""
     uses_chat_template: bool = False
     add_generation_prompt: bool = False
-    answers: tuple[int | None, int | None] | None = None  # a causal reranker's yes and no
+    # A causal reranker's tokens for yes and no, as ids or as the vocabulary spells them.
+    answers: tuple[int | str | None, int | str | None] | None = None
+    concatenates: bool = False  # the prompt is the query and then the document, with no template
     pad_token_id: int | None = None  # a classifier scores the last token that is not this
 
 

@@ -77,15 +77,21 @@ class RerankJob(Struct, frozen=True, kw_only=True):
         self, requests: Sequence[GenerationRequest], model: ServedModel, tokenizer: AsyncTokenizer
     ) -> list[GenerationRequest]:
         task, template = _rerank_task(model), model.tokenizer.chat_template
-        answer_ids = tuple(token for token in task.answers or () if token is not None)
+        to_id = model.tokenizer.backend.token_to_id
+        answers = (
+            to_id(token) if isinstance(token, str) else token for token in task.answers or ()
+        )
+        answer_ids = tuple(token for token in answers if token is not None)
         if task.answers and len(answer_ids) != 2:
             raise InvalidRequestError(None, "This model lacks a token for yes or one for no.")
         documents = await self._documents(requests, tokenizer)
         uses_template, takes_system = task.uses_chat_template, True
         if template is not None and template.is_for_reranking:
             uses_template, takes_system = True, template.names_rerank_roles
-        prompts: Sequence[Chat | Pair]
-        if uses_template:
+        prompts: Sequence[Chat | Pair | str]
+        if task.concatenates:
+            prompts = [(self.instruct or "") + self.query + document for document in documents]
+        elif uses_template:
             probe = RerankJob(query="query_probe", instruct=self.instruct and "instruct_probe")
             parts = ["query", "document", "instruct"] if self.instruct else ["query", "document"]
             probe_chat = probe._chat(task, "document_probe", takes_system)
@@ -149,8 +155,7 @@ def _rerank_task(model: ServedModel) -> PoolingTask:
     """Return the model's rerank task. A language model with a reranker's template has one too."""
     task, template = model.task, model.tokenizer.chat_template
     if task is None and template is not None and template.is_for_reranking:
-        yes, no = map(model.tokenizer.backend.token_to_id, ("yes", "no"))
-        return PoolingTask(kind="rerank", answers=(yes, no))
+        return PoolingTask(kind="rerank", answers=("yes", "no"))
     if task is None or task.kind != "rerank":
         remedy = "Use /v1/embeddings." if task else "A reranker needs its --chat-template."
         raise InvalidRequestError(None, f"This model does not rerank. {remedy}")

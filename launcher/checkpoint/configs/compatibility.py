@@ -15,6 +15,12 @@ def check_options(options: CheckpointOptions, stored: StoredConfig) -> None:
     _check_quantization(options.quantization, stored)
     if stored.unapplied_keys and not options.is_draft:
         raise _unapplied_error(stored, options)
+    if options.must_pool and stored.task is None and not options.is_draft:
+        raise LaunchError(
+            f"--runner pooling is for an embedding model or a reranker, and {stored.path} "
+            "describes neither. Add --is-embedding, or a reranker's classifier_from_token in "
+            "--hf-overrides, or leave --runner out."
+        )
     model = stored.model
     if options.context_length and options.context_length > model.max_positions:
         remedy = "Lower it, or add RoPE scaling with --rope-scaling."

@@ -26,6 +26,9 @@ logger = logging.getLogger(__name__)
 MAX_LAYERS = 4096
 _MODELOPT_FILE = "hf_quant_config.json"  # ModelOpt's older exports leave config.json unchanged
 _WITH_VISION = "launcher.checkpoint.configs.vision:with_vision"
+_READ_ANSWER_TASK = "launcher.checkpoint.configs.answer_tokens:read_answer_task"
+# vLLM needs these keys beside classifier_from_token, which implies them here.
+_BESIDE_ANSWER_TOKENS = {"architectures", "is_original_qwen3_reranker", "method"}
 _READ_ELSEWHERE = {"eos_token_id", "_name_or_path"}  # by the tokenizer, and by adapters
 
 # A trainer may save the name of one of these wrapper classes instead of the model's class.
@@ -108,8 +111,9 @@ def read_config(path: Path, overrides: Mapping[str, Any], *, dummy: bool = False
             path,
             stored.model.rope.theta,
         )
+    exempt = _READ_ELSEWHERE | (_BESIDE_ANSWER_TOKENS if stored.task else set())
     # A null may clear a key of another file, such as generation_config.json.
-    for key in {key for key, value in overrides.items() if value is not None} - _READ_ELSEWHERE:
+    for key in {key for key, value in overrides.items() if value is not None} - exempt:
         others = {name: value for name, value in overrides.items() if name != key}
         with suppress(LaunchError):
             if _interpret(_override(content, others), path, dummy) == stored:
@@ -137,6 +141,9 @@ def _interpret(content: dict[str, Any], path: Path, dummy: bool) -> StoredConfig
             f"{path} has the activation {config.hidden_act!r}. Use a model with silu."
         )
     is_classifier = any(name.endswith(_CLASSIFIER) for name in config.architectures)
+    has_answer_tokens = content.get("classifier_from_token") is not None
+    scores_by_tokens = has_answer_tokens or content.get("is_original_qwen3_reranker")
+    task = resolve_name(_READ_ANSWER_TASK)(content, path) if scores_by_tokens else None
     content["original_max_position_embeddings"] = config.original_max_position_embeddings
     rope, positions = read_rope(content, config.max_position_embeddings, family.default_theta, path)
     # A window that covers the whole context is the same as no window.
@@ -155,7 +162,7 @@ def _interpret(content: dict[str, Any], path: Path, dummy: bool) -> StoredConfig
         rope=rope,
         windows=windows if any(windows) else (),
         tied_head=config.tie_word_embeddings,
-        head="score" if is_classifier else "tokens",
+        head="score" if is_classifier and task is None else "tokens",
     )
     if model.num_heads % model.num_kv_heads or model.head_dim % 2 or not model.head_dim:
         raise LaunchError(
@@ -179,6 +186,7 @@ def _interpret(content: dict[str, Any], path: Path, dummy: bool) -> StoredConfig
         model=replace(model, max_positions=limit.length) if limit else model,
         dtype=config.dtype or config.torch_dtype,
         quantization=read_quantization(quantized, path),
+        task=task,
         unapplied_keys=unapplied,
         custom_keys=custom_keys(content) if "auto_map" in unapplied else (),
         context_key=limit.key if limit else None,

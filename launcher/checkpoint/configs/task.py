@@ -105,7 +105,8 @@ def with_task(
             task = previous
         task = replace(task, pooling=previous.pooling, normalize=previous.normalize)
         if previous.answers:
-            return replace(stored, task=replace(task, kind="rerank", answers=previous.answers))
+            task = replace(task, answers=previous.answers, concatenates=previous.concatenates)
+            return replace(stored, task=replace(task, kind="rerank"))
     if not (previous or is_classifier or options.is_embedding or "Pooling" in modules.kinds):
         return stored
 
