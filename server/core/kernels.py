@@ -5,11 +5,15 @@ The layers call `Kernels`, and the model runner calls `Recorder`.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Generic, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Generic, NamedTuple, Protocol
 
 from server.core.buffer import B, split_rows
-from server.core.config import DeltaNetConfig, ExpertsConfig
+from server.core.config import DeltaNetConfig, ExpertsConfig, VisionConfig
 from server.core.forward_batch import ForwardBatch
+from server.core.protocol import Pixels
+
+if TYPE_CHECKING:
+    from server.core.vision_kernels import ImageKernels
 
 # A weight as a stack of row blocks. A mapped file stores Q, K and V, or the experts, separately.
 Blocks = Sequence[B]
@@ -132,6 +136,10 @@ class Kernels(ABC, Generic[B]):
 
     @abstractmethod
     def hybrid(self) -> HybridKernels[B]: ...
+
+    @abstractmethod
+    def vision(self, config: VisionConfig, pixels: Pixels, position_table: B) -> "ImageKernels[B]":
+        """Prepare to encode one image, given the tower's learned position embeddings."""
 
     @abstractmethod
     def lora(self, adapter_slots: B) -> AddLora[B]:

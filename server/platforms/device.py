@@ -16,6 +16,9 @@ _OPTIONAL_PARTS = {
     "triton_hybrid": "server.platforms.cuda.kernels.delta_net:TritonHybrid",
     "native_hybrid": "server.platforms.cpu.hybrid:NativeHybrid",
     "native_experts": "server.platforms.cpu.experts:NativeExperts",
+    # For images.
+    "torch_vision": "server.platforms.torch_ops.vision:TorchImageKernels",
+    "native_vision": "server.platforms.cpu.vision:NativeImageKernels",
     # For adapters.
     "torch_lora": "server.platforms.torch_ops.lora:TorchLora",
     "native_lora": "server.platforms.cpu.lora:NativeLora",

@@ -19,6 +19,8 @@ _TILE_ELEMENTS = 1 << 20
 
 
 class FallbackKernels(TorchKernels):
+    activation_dtype = torch.float32
+
     def embedding(self, input_ids: Tensor, table: Tensor, vocab_start: int) -> Tensor:
         return super().embedding(input_ids, table, vocab_start).float()
 

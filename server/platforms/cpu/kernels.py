@@ -5,9 +5,10 @@ are bfloat16 and the CPU has AVX512-BF16.
 """
 
 from array import array
+from typing import TYPE_CHECKING
 
 from server.core.buffer import Buffer, dtype_name
-from server.core.config import ExpertsConfig
+from server.core.config import ExpertsConfig, VisionConfig
 from server.core.forward_batch import ForwardBatch
 from server.core.kernels import (
     AddLora,
@@ -19,9 +20,13 @@ from server.core.kernels import (
     Rope,
     RoutedExperts,
 )
+from server.core.protocol import Pixels
 from server.platforms.cpu.buffer import HostBuffer, HostOps, dtype_code
 from server.platforms.cpu.stream import Argument, Stream
 from server.platforms.device import import_optional
+
+if TYPE_CHECKING:
+    from server.core.vision_kernels import ImageKernels
 
 _MAX_BLOCKS = 4  # MAX_BLOCKS in matmul.h
 _PANEL_MIN_ROWS = 16  # PANEL_MIN_ROWS in matmul.h
@@ -100,6 +105,14 @@ class NativeKernels(Kernels):
     def hybrid(self) -> HybridKernels:
         hybrid: HybridKernels = import_optional("native_hybrid")(self._stream, self._matmul_dtype)
         return hybrid
+
+    def vision(
+        self, config: VisionConfig, pixels: Pixels, position_table: Buffer
+    ) -> "ImageKernels":
+        image: ImageKernels = import_optional("native_vision")(
+            self._stream, self._matmul_dtype, config, pixels, position_table
+        )
+        return image
 
     def lora(self, adapter_slots: Buffer) -> AddLora:
         add_lora: AddLora = import_optional("native_lora")(self._stream, adapter_slots)

@@ -1,10 +1,12 @@
 """`Kernels` in plain torch: the portable path, and the reference for the other platforms."""
 
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor
 from torch.nn.functional import linear, silu
 
-from server.core.config import ExpertsConfig
+from server.core.config import ExpertsConfig, VisionConfig
 from server.core.forward_batch import ForwardBatch
 from server.core.kernels import (
     AddLora,
@@ -16,13 +18,19 @@ from server.core.kernels import (
     Rope,
     RoutedExperts,
 )
+from server.core.protocol import Pixels
 from server.platforms.device import import_optional
 from server.platforms.torch_ops.attention import SdpaAttention, rms_norm
 from server.platforms.torch_ops.experts import TorchExperts
 from server.platforms.torch_ops.hybrid import TorchHybrid
 
+if TYPE_CHECKING:
+    from server.core.vision_kernels import ImageKernels
+
 
 class TorchKernels(Kernels[Tensor]):
+    activation_dtype: torch.dtype | None = None  # None for that of the weights
+
     def embedding(self, input_ids: Tensor, table: Tensor, vocab_start: int) -> Tensor:
         rows = input_ids - vocab_start
         clamped = rows.clamp(0, len(table) - 1)
@@ -60,6 +68,14 @@ class TorchKernels(Kernels[Tensor]):
 
     def hybrid(self) -> HybridKernels[Tensor]:
         return TorchHybrid()
+
+    def vision(
+        self, config: VisionConfig, pixels: Pixels, position_table: Tensor
+    ) -> "ImageKernels[Tensor]":
+        image: ImageKernels[Tensor] = import_optional("torch_vision")(
+            config, pixels, position_table, self.activation_dtype or position_table.dtype
+        )
+        return image
 
     def lora(self, adapter_slots: Tensor) -> AddLora[Tensor]:
         add_lora: AddLora[Tensor] = import_optional("torch_lora")(adapter_slots)
