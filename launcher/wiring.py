@@ -186,6 +186,7 @@ def checkpoint_options(settings: Settings) -> CheckpointOptions:
         ),
         is_embedding=settings.is_embedding,
         must_pool=settings.runner == "pooling",
+        language_model_only=settings.language_model_only,
         load_format=settings.load_format,
         dtype=settings.dtype,
         quantization=settings.quantization,

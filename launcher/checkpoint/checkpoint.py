@@ -5,11 +5,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from launcher.checkpoint.configs.config import StoredConfig
-from launcher.checkpoint.formats.names import TensorNames
+from launcher.checkpoint.configs.config import StoredConfig, without_vision
+from launcher.checkpoint.formats.names import TOWER, TensorNames
 from launcher.checkpoint.formats.safetensors import read_header
 from launcher.checkpoint.formats.selection import Selection
 from launcher.checkpoint.group_indices import detect_act_order
@@ -29,6 +31,11 @@ from launcher.checkpoint.threads import IO_THREADS, map_threads
 from launcher.tasks.progress import Progress
 from server.errors import LaunchError
 
+if TYPE_CHECKING:
+    from launcher.checkpoint.tower import TowerCheckpoint
+
+_TOWER_CHECKPOINT = "launcher.checkpoint.tower:TowerCheckpoint"
+
 
 class Checkpoint:
     """Weight files that are planned from their headers. Creating one blocks, and reads no weight.
@@ -37,6 +44,7 @@ class Checkpoint:
     - `files` has one entry for each of `selection.names`, in the same order.
     - A `LocalFile` keeps the size and time that it was first seen with, so a later write shows.
     - `plan` is None only for a `PickledCheckpoint` whose tensors no rank has listed yet.
+    - Once there is a plan, it has a vision config and a tower's plan if and only if `tower` is set.
     """
 
     def __init__(
@@ -51,13 +59,16 @@ class Checkpoint:
         self.files = self._stat_files()
         self.converted_files: dict[LocalFile, str] = {}  # npcache's files, with their SHA-256
         self.skipped_tensors: Counter[str] = Counter()  # by reason
+        self.planned_tensors: list[list[StoredTensor]] = []  # of each file, until the plan is final
+        self.tower: TowerCheckpoint | None = None
+        self.tower_error = stored.tower_error  # why the model's vision tower cannot be served
         self._tensor_names = TensorNames(selection.format == "mistral", options.draft_model_idx)
-        self._headers = self._read_headers()
+        self.headers = self._read_headers()
         self.plan = self._plan_from_headers()
         if self.can_stream:
             self._skip_unused_bytes()
         if self.plan:  # last, so that it reads from the cache if it can
-            self.plan = detect_act_order(self.plan, self.peek)
+            self._finish_plan(self.plan)
 
     @property
     def format(self) -> Format:
@@ -94,7 +105,7 @@ class Checkpoint:
             self.locate_files()
             headers = self._read_headers()
         for index, file in enumerate(self.files):
-            if file.size != planned[index].size or headers[index] != self._headers[index]:
+            if file.size != planned[index].size or headers[index] != self.headers[index]:
                 raise LaunchError(
                     f"{file.path} is not the file that the hub described a moment ago. "
                     f"Delete it and {os.path.realpath(file.path)}, and start again."
@@ -145,6 +156,21 @@ class Checkpoint:
         if self.plan and not self.converted_files:
             self.plan = replace(self.plan, files=self.files)
 
+    def _finish_plan(self, plan: LoadPlan) -> None:
+        plan = detect_act_order(plan, self.peek)
+        self.plan = self._add_tower(plan) if plan.config.vision else plan
+        self.planned_tensors = []
+
+    def _add_tower(self, plan: LoadPlan) -> LoadPlan:
+        """Plan the vision tower. If it is faulty, note why, and plan a model for text alone."""
+        try:
+            self.tower = tower = resolve_name(_TOWER_CHECKPOINT)(self, plan)
+        except LaunchError as error:
+            self.tower_error = str(error)
+            return replace(plan, config=without_vision(plan.config))
+        del self.skipped_tensors[TOWER]
+        return replace(plan, tower=tower.plan)
+
     def _stat_files(self) -> tuple[WeightFile, ...]:
         stat, names = self.repository.stat, self.selection.names
         if self.repository.is_remote and len(names) > 1:  # checking a cached file takes reads
@@ -164,13 +190,13 @@ class Checkpoint:
     def _plan_from_headers(self) -> LoadPlan | None:
         if self.selection.format == "dummy":
             return make_dummy_plan(self.stored, self.options)
-        return self._make_plan(self.selection.format, self.files, self._apply_index(self._headers))
+        return self._make_plan(self.selection.format, self.files, self._apply_index(self.headers))
 
     def _make_plan(
         self, format: Format, files: Sequence[WeightFile], tensors: list[list[StoredTensor]]
     ) -> LoadPlan:
         inventory = Inventory(self.stored, self._tensor_names, files, tensors)
-        self.skipped_tensors = inventory.skipped
+        self.skipped_tensors, self.planned_tensors = inventory.skipped, tensors
         return make_plan(self.options, format, files, inventory)
 
     def _apply_index(self, tensors: list[list[StoredTensor]]) -> list[list[StoredTensor]]:
@@ -196,7 +222,7 @@ class Checkpoint:
         assert self.plan
         spans = [
             [(0, header[0].offset if header else file.size)]
-            for file, header in zip(self.files, self._headers, strict=True)
+            for file, header in zip(self.files, self.headers, strict=True)
         ]
         for index, span in self.plan.used_spans():
             spans[index].append(span)

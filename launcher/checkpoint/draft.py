@@ -37,6 +37,7 @@ def draft_options(served: CheckpointOptions) -> CheckpointOptions:
         config_overrides={},
         draft_model_path=None,
         lora=None,
+        language_model_only=True,
         is_draft=True,
     )
 

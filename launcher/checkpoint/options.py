@@ -32,6 +32,7 @@ class CheckpointOptions(Struct, frozen=True, kw_only=True):
     chat: ChatOptions
     is_embedding: bool
     must_pool: bool  # refuses a model that is neither an embedding model nor a reranker
+    language_model_only: bool
     load_format: str
     dtype: str
     quantization: str | None

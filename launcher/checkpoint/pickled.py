@@ -6,7 +6,6 @@ from functools import partial
 from launcher.checkpoint.checkpoint import Checkpoint
 from launcher.checkpoint.formats import npcache
 from launcher.checkpoint.formats.pickle import check_archive
-from launcher.checkpoint.group_indices import detect_act_order
 from launcher.checkpoint.plan import LoadPlan, StoredTensor
 from launcher.tasks.progress import Progress
 from server.errors import LaunchError
@@ -26,7 +25,7 @@ class PickledCheckpoint(Checkpoint):
         plan = self._make_plan("pt", self.files, tensors)
         if self.selection.format == "npcache":
             self._convert(tensors, progress)
-        self.plan = detect_act_order(self._plan_from_headers() or plan, self.peek)
+        self._finish_plan(self._plan_from_headers() or plan)
 
     def _read_header(self, index: int) -> list[StoredTensor]:
         check_archive(self.files[index], partial(self.repository.head, self.selection.names[index]))
@@ -45,7 +44,7 @@ class PickledCheckpoint(Checkpoint):
         if self.repository.has_files_in_memory:
             logger.warning("Reading the pickled files: npcache needs them in a --download-dir")
             return
-        why_unused = self._tensor_names.why_unused
+        why_unused = self._tensor_names._replace(tower=True).why_unused  # for any later start
         used = [[tensor for tensor in file if not why_unused(tensor.name)] for file in tensors]
         try:
             npcache.convert(self.options.cache_dir, self.files, used, progress)

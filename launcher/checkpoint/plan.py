@@ -102,6 +102,8 @@ class LoadPlan(Struct, frozen=True, kw_only=True):
     ranks: tuple[tuple[Parameter, ...], ...]  # each rank's parameters, in order of use
     stream: StreamPlan | None = None
     draft: Draft | None = None
+    # The stage that is committed after the model is ready. It is set if `config.vision` is.
+    tower: "LoadPlan | None" = None
 
     def spec(self, rank: int = 0) -> ModelSpec:
         return ModelSpec(self.config, rank, len(self.ranks))

@@ -52,7 +52,7 @@ def make_dummy_plan(stored: StoredConfig, options: CheckpointOptions) -> LoadPla
     config, dtype = stored.model, _choose_dtype(options, stored)
     draft = _mtp_draft(config, dtype, stored, options)
     ranks = tuple(
-        tuple(_dummy_parameter(spec, dtype) for spec in specs)
+        tuple(dummy_parameter(spec, dtype) for spec in specs)
         for specs in specs_by_rank(config, draft, options.tp_size, EMBEDDING)
     )
     return LoadPlan(config=config, dtype=dtype, format="dummy", ranks=ranks, draft=draft)
@@ -66,7 +66,7 @@ def specs_by_rank(
         yield [*ModelSpec(config, rank, tp_size).parameters(embedding), *mtp]
 
 
-def _dummy_parameter(spec: ParameterSpec, dtype: DType) -> Parameter:
+def dummy_parameter(spec: ParameterSpec, dtype: DType) -> Parameter:
     pieces = tuple(
         Piece(Source(part.name, -1, dtype, part.shape, 0, row_major(part.shape)), part.spans)
         for part in spec.parts

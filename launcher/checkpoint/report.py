@@ -26,6 +26,7 @@ def dry_run_report(snapshot: Snapshot) -> str:
     form = "as stored" if plan.quantization else f"in {plan.dtype}"
     state = f"{format_bytes(state_bytes)} a request or snapshot{per_rank}"
     experts, quantization = config.experts, plan.quantization or served.stored.quantization
+    skipped, tower_files = served.selection.skipped, served.tower.own_files if served.tower else {}
     sections: dict[str, list[str]] = {
         "model": [options.model_path],
         "commit": [snapshot.commit] if snapshot.commit else [],
@@ -43,7 +44,9 @@ def dry_run_report(snapshot: Snapshot) -> str:
         "tokenizer": [str(snapshot.tokenizer_folder) if snapshot.has_tokenizer else "none"],
         "format": [weights.format],
         "files taken": [f"{name} ({format_bytes(file.size)})" for name, file in taken],
-        "files skipped": [f"{name}: {why}" for name, why in served.selection.skipped.items()],
+        "files skipped": [
+            f"{name}: {why}" for name, why in skipped.items() if name not in tower_files
+        ],
         "to download": [format_bytes(weights.missing_bytes)] if weights.missing_bytes else [],
         "tensors": [_describe_tensors(weights.plan)],
         "tensors skipped": [f"{count}: {why}" for why, count in served.skipped_tensors.items()],
@@ -53,6 +56,7 @@ def dry_run_report(snapshot: Snapshot) -> str:
         "quantization": [quant_method(quantization).describe(plan.ranks[0])],
         "group indices": _describe_group_indices(served),
         "weights": [f"{format_bytes(plan.weight_bytes(0))} {form}{per_rank}"],
+        "vision tower": _describe_tower(snapshot),
         "KV cache": [
             f"{format_bytes(kv_bytes)} a token{per_rank}; "
             f"{format_bytes(kv_bytes * context)} for a context of {context}"
@@ -64,6 +68,15 @@ def dry_run_report(snapshot: Snapshot) -> str:
         for title, lines in sections.items()
         for number, line in enumerate(lines)
     )
+
+
+def _describe_tower(snapshot: Snapshot) -> list[str]:
+    if snapshot.tower_error:
+        return [f"not served. {snapshot.tower_error}"]
+    if (tower := snapshot.tower) is None or tower.plan is None:
+        return []
+    size = format_bytes(tower.plan.weight_bytes(0))
+    return [f"{size} more on each rank, loaded after the model is ready", *tower.own_files]
 
 
 def _describe_draft(draft: Checkpoint) -> str:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from launcher.checkpoint.checkpoint import Checkpoint, as_launch_error
 from launcher.checkpoint.configs.compatibility import check_adapter_beside_weights, check_options
-from launcher.checkpoint.configs.config import read_config
+from launcher.checkpoint.configs.config import read_config, without_vision
 from launcher.checkpoint.draft import check_can_draft, draft_options
 from launcher.checkpoint.formats.selection import Selection, select_files
 from launcher.checkpoint.options import CheckpointOptions
@@ -66,7 +66,8 @@ def _resolve_model(options: CheckpointOptions) -> Snapshot:
         options = replace(options, refresh=False, pinned_commit=repository.commit)
     config_files = [SmallFiles(repository, MODEL_FILES)]
     selection, config_path = _select(repository, options)
-    stored = read_config(config_path, options.config_overrides, dummy=selection.format == "dummy")
+    is_dummy, text_only = selection.format == "dummy", options.language_model_only
+    stored = read_config(config_path, options.config_overrides, dummy=is_dummy, text_only=text_only)
     pools = options.is_embedding or options.previous_task is not None
     may_pool = pools or stored.model.head == "score" or repository.has("modules.json")
     if stored.task is not None:  # Like vLLM, read neither the folder's modules nor its template.
@@ -82,6 +83,8 @@ def _resolve_model(options: CheckpointOptions) -> Snapshot:
         modules = read_modules(repository.folder)
         config_files.append(SmallFiles(repository, names=modules.config_names))
         stored = with_task(stored, options, modules)
+    if stored.task is not None:  # An embedding model or a reranker takes only text.
+        stored = replace(stored, model=without_vision(stored.model), tower_error=None)
     check_options(options, stored)
     if repository.has("adapter_config.json") or "adapter_config.json" in repository.gaps:
         check_adapter_beside_weights(options)
@@ -103,6 +106,7 @@ def _resolve_model(options: CheckpointOptions) -> Snapshot:
 
         checkpoint_class = PickledCheckpoint
     checkpoint = checkpoint_class(options, repository, selection, stored)
+    weight_names = [*selection.names, *(checkpoint.tower.own_files if checkpoint.tower else ())]
     return Snapshot(
         options=options,
         config=checkpoint.plan.config if checkpoint.plan else stored.model,
@@ -112,7 +116,7 @@ def _resolve_model(options: CheckpointOptions) -> Snapshot:
         tokenizer_folder=tokenizer.folder,
         has_tokenizer=vocabulary_file(tokenizer.has) is not None,
         fingerprint=digest_of(
-            [(name, repository.version(name)) for name in selection.names],
+            [(name, repository.version(name)) for name in weight_names],
             [files.version for files in (*config_files, *tokenizer_files)],
         ),
         weights=WeightSet([checkpoint]),

@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from pkgutil import resolve_name
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from launcher.checkpoint.formats.names import TensorNames
+from launcher.checkpoint.formats.names import TensorNames, is_in_tower
 from launcher.checkpoint.plan import IN_MEMORY, LoadPlan
 from launcher.checkpoint.planner import specs_by_rank
 from launcher.checkpoint.snapshot import Snapshot
@@ -16,6 +17,8 @@ from server.frontend.training import SentTensor
 from server.layers.parameters import Parameter, ParameterSpec, Source
 from server.layers.quantization.registry import quant_method
 from server.models.spec import EMBEDDING, HEAD, MTP
+
+_VISION_PARAMETERS = "server.models.vision:vision_parameters"
 
 
 class PieceId(NamedTuple):
@@ -28,6 +31,7 @@ class PieceId(NamedTuple):
 class SentPlan(NamedTuple):
     plan: LoadPlan  # only the parameters that change; only their `IN_MEMORY` pieces are written
     pieces: set[PieceId]
+    tower_pieces: set[PieceId]
 
 
 class _SentTensors:
@@ -61,16 +65,45 @@ class SentPlanner:
     """Plans each call. It indexes the model only once, since a step may have hundreds of calls."""
 
     def __init__(self, snapshot: Snapshot) -> None:
-        assert snapshot.weights.plan is not None
-        self._base = base = snapshot.weights.plan
+        base = snapshot.weights.plan
+        assert base is not None
         mtp = base.draft if base.draft and base.draft.is_mtp else None
-        self._specs = list(specs_by_rank(base.config, mtp, len(base.ranks), EMBEDDING))
-        self._parameters = [{p.name: p for p in parameters} for parameters in base.ranks]
-        self._method = quant_method(base.quantization)
-        self._names = TensorNames(draft=snapshot.options.draft_model_idx)
+        specs = list(specs_by_rank(base.config, mtp, len(base.ranks), EMBEDDING))
+        names = TensorNames(draft=snapshot.options.draft_model_idx)
         # Some tied models also store the head, but their trainers send only the embedding.
         is_tied = snapshot.weights.checkpoints[0].stored.model.tied_head
-        self._head_follows_embedding = is_tied and not base.config.tied_head
+        self._decoder = _StagePlanner(base, specs, names, is_tied and not base.config.tied_head)
+        # Text needs none of the vision tower, and a trainer that has frozen it sends none.
+        self.required = self._decoder.required
+        self._tower, self.tower_size = None, 0  # in pieces
+        if base.tower is not None:
+            specs = [list(resolve_name(_VISION_PARAMETERS)(base.config))] * len(base.ranks)
+            self._tower = _StagePlanner(base.tower, specs, TensorNames(tower=True), False)
+            self.tower_size = len(self._tower.required)
+
+    def plan(self, tensors: Sequence[SentTensor]) -> SentPlan:
+        """Plan one call, or raise `LaunchError` if any of its tensors does not fit the model."""
+        tower, tower_pieces = None, set[PieceId]()
+        if self._tower and (visual := [tensor for tensor in tensors if is_in_tower(tensor.name)]):
+            tower, tower_pieces = self._tower.plan(visual)
+        plan, pieces = self._decoder.plan(tensors)
+        return SentPlan(replace(plan, tower=tower), pieces, tower_pieces)
+
+
+class _StagePlanner:
+    """Plans the tensors of the decoder, or those of the vision tower."""
+
+    def __init__(
+        self,
+        base: LoadPlan,
+        specs: list[list[ParameterSpec]],
+        names: TensorNames,
+        head_follows_embedding: bool,
+    ) -> None:
+        self._base, self._specs, self._names = base, specs, names
+        self._head_follows_embedding = head_follows_embedding
+        self._parameters = [{p.name: p for p in parameters} for parameters in base.ranks]
+        self._method = quant_method(base.quantization)
         self._pieces_of = defaultdict[str, list[PieceId]](list)
         # The pieces that the model needs to serve, each with its tensor's name in a checkpoint.
         # A trainer need not send an MTP layer, which only drafts.
@@ -83,8 +116,7 @@ class SentPlanner:
                         name = self._names.stored(part.name)
                         self.required.setdefault(PieceId(number, index), name)
 
-    def plan(self, tensors: Sequence[SentTensor]) -> SentPlan:
-        """Plan one call, or raise `LaunchError` if any of its tensors does not fit the model."""
+    def plan(self, tensors: Sequence[SentTensor]) -> tuple[LoadPlan, set[PieceId]]:
         sent = self._index(tensors)
         pieces = [piece for name in sent.sources for piece in self._pieces_of.get(name, ())]
         if len(set(pieces)) < len(pieces):
@@ -100,7 +132,7 @@ class SentPlanner:
                 "names, merge any adapter, and send a scale in the same call as its weight."
             )
         self._head_follows_embedding &= not any(self._canonical(t.name) == HEAD for t in tensors)
-        return SentPlan(replace(self._base, files=(), ranks=ranks, stream=None), set(pieces))
+        return replace(self._base, files=(), ranks=ranks, stream=None), set(pieces)
 
     def _canonical(self, name: str) -> str:
         return self._method.canonical(self._names.canonical(name))

@@ -14,6 +14,7 @@ from server.errors import LaunchError
 from server.frontend.text.vocabulary.proxy import start_proxy
 
 if TYPE_CHECKING:
+    from launcher.checkpoint.tower import TowerCheckpoint
     from server.frontend.text.tokenizer import Tokenizer
 
 
@@ -36,6 +37,16 @@ class Snapshot:
     weights: WeightSet
     config_files: tuple[SmallFiles, ...]  # includes all of the draft model's small files
     tokenizer_files: tuple[SmallFiles, ...]  # everything that `load_tokenizer` reads
+
+    @property
+    def tower(self) -> "TowerCheckpoint | None":
+        """The vision tower's weights and preprocessor config. A pickle must be described first."""
+        return self.weights.checkpoints[0].tower
+
+    @property
+    def tower_error(self) -> str | None:
+        """Why the plan leaves out a vision tower that the config describes."""
+        return self.weights.checkpoints[0].tower_error
 
     def load_tokenizer(
         self, previous: "Tokenizer | None" = None, *, use_proxy: bool = False
@@ -91,6 +102,8 @@ class Snapshot:
     def check_unchanged(self) -> None:
         """Raise `LaunchError` if any file has changed, appeared or vanished since `resolve`."""
         self.weights.check_unchanged()
+        if self.tower and self.tower.own_files:
+            self.tower.check_unchanged()
         _check_unchanged(self.config_files + self.tokenizer_files)
 
     def make_current(self) -> None:

@@ -121,12 +121,15 @@ class WeightSet:
 
     def release(self) -> None:
         """Free the files that were downloaded into memory. The next load downloads them again."""
-        for checkpoint in self.checkpoints:
+        for checkpoint in self._with_tower():
             checkpoint.release()
 
     def drop_cache(self) -> None:
         """Evict the weight files from the page cache."""
-        for checkpoint in self.checkpoints:
+        for checkpoint in self._with_tower():
             for file in checkpoint.local_files:
                 with suppress(OSError), open(file.path, "rb") as opened:
                     os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def _with_tower(self) -> list[Checkpoint]:
+        return [*self.checkpoints, *filter(None, [self.checkpoints[0].tower])]

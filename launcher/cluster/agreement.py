@@ -25,7 +25,8 @@ _MAX_TENSORS = 1024
 _MAX_REMOTE_TENSORS = 32  # each sample is a request
 _ADAPTER_SAMPLES = 256
 # Every other field of a plan counts. A draft is its own checkpoint, or follows from the settings.
-_NOT_COMPARED = ("files", "format", "ranks", "stream", "draft")
+# A vision tower has no collectives, and its own stage compares its tensors.
+_NOT_COMPARED = ("files", "format", "ranks", "stream", "draft", "tower")
 _OWNERS = ("the checkpoint's", "the draft model's")
 
 

@@ -41,6 +41,7 @@ class Work(Struct, frozen=True, kw_only=True):
     model_path: str = ""  # for CHECK_UPDATE
     weight_version: str | None = None  # for CHECK_UPDATE
     is_repair: bool = False  # for CHECK_UPDATE: the model cannot be loaded, so any may replace it
+    scans_tower: bool = False  # for CHECK_UPDATE: the model has a working vision tower to lose
     adapter: AdapterSource | None = None  # for LOAD_ADAPTER
     reuse_target: int | None = None  # for UNLOAD: the model that gets the storage and the graphs
 

@@ -148,6 +148,18 @@ class Scan(Struct, frozen=True, tag=True):
     """Look for values that are not finite in another checkpoint, without touching the model."""
 
     plan: LoadPlan
+    is_tower: bool = False
+
+
+class CommitTower(Struct, frozen=True, tag=True):
+    """Write the vision tower's weights, while the model serves text."""
+
+    plan: LoadPlan
+    is_urgent: bool  # something is waiting for it, so it may take cores from the steps
+
+
+class CheckTower(Struct, frozen=True, tag=True):
+    """Compare samples of the vision tower with its files, and encode a tiny image."""
 
 
 class JoinTrainer(Struct, frozen=True, tag=True):
@@ -223,6 +235,8 @@ Task = (
     | CaptureRest
     | Detach
     | Scan
+    | CommitTower
+    | CheckTower
     | JoinTrainer
     | LeaveTrainer
     | Receive
@@ -242,12 +256,12 @@ Task = (
 # own operation.
 Inspection = Describe | Scan | ReadAdapters | JoinTrainer | LeaveTrainer | Receive
 # These run on a thread of their own, while the rank goes on with other work, and can be cancelled.
-BackgroundTask = Inspection | Commit | CommitReceived | Detach
+BackgroundTask = Inspection | Commit | CommitTower | CommitReceived | Detach
 # These have collectives. A rank that fails in one may leave the others waiting for ever, so it ends
 # the server. After any other task, the front hears from every rank before it sends the next.
 CollectiveTask = Join | SettlePools | Capture | CheckValues | CheckAdapters
 # These name one node's files or addresses, so they never leave that node.
-LocalTask = Start | Join | Describe | Allocate | Commit | Scan | ReadAdapters
+LocalTask = Start | Join | Describe | Allocate | Commit | CommitTower | Scan | ReadAdapters
 
 
 class Command(Struct, frozen=True, tag=True):

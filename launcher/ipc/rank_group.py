@@ -144,7 +144,7 @@ class RankGroup:
     @property
     def awaiting_call_since(self) -> float | None:
         """When the most overdue call last made progress, apart from those that wait on storage."""
-        excused = messages.Inspection | StoreTask
+        excused = messages.Inspection | messages.CommitTower | StoreTask
         calls = (call for call in self._calls.values() if not isinstance(call.task, excused))
         return min((call.progress.moved_at for call in calls), default=None)
 

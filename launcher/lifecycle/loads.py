@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 from launcher import host
@@ -13,11 +14,13 @@ from server.errors import LaunchError
 
 if TYPE_CHECKING:
     from launcher.lifecycle.model import Model
+    from launcher.lifecycle.tower import ModelTower
 
 logger = logging.getLogger(__name__)
 
 _FIRST_RETRY_SECONDS, _MAX_RETRY_SECONDS = 1.0, 30.0
 _MAX_PROTECTED_SECONDS = 10.0
+_MODEL_TOWER = "launcher.lifecycle.tower:ModelTower"
 
 
 class ModelLoads:
@@ -28,6 +31,7 @@ class ModelLoads:
         self.error: LaunchError | None = None  # of the last load
         self.retry_at = 0.0  # until then, a model that has failed to load refuses requests
         self.protected_until = 0.0  # until then it admits requests, even if another model waits
+        self.tower: ModelTower | None = None  # if the version that last served has one
         self._model, self._cache = model, model.server.cache
         self._began = self._retry_seconds = 0.0
         self._deferred_task: asyncio.Task[None] | None = None
@@ -81,7 +85,13 @@ class ModelLoads:
     def serve(self) -> None:
         """Admit requests to the current version, which `verify` has just passed."""
         model, version = self._model, self._model.versions.resolved
-        model.current_model = version.served_model(model.name, model.engine)
+        if version.plan.tower is None:
+            self.tower = None
+        else:
+            self.tower = tower = self.tower or resolve_name(_MODEL_TOWER)(model)
+            if not model.machine.has_ended:  # A drain serves the images that it has accepted.
+                tower.start()
+        model.current_model = version.served_model(model.name, model.engine, self.tower)
         model.engine.weight_version = version.name
         model.engine.flush_cache()
         model.machine.apply(Event.VERIFIED)
@@ -92,11 +102,22 @@ class ModelLoads:
         if self._deferred_task is not None:
             await asyncio.wait([self._deferred_task])
 
+    async def finish_deferred_work(self) -> None:
+        """Wait as `wait_for_deferred_work` does, but have the vision tower give way to nothing."""
+        if self.tower is not None:
+            self.tower.hurry()
+            await self.tower.wait()
+        await self.wait_for_deferred_work()
+
     def cancel_deferred_work(self) -> None:
+        if self.tower is not None:
+            self.tower.cancel()
         if self._deferred_task is not None:
             self._deferred_task.cancel()
 
     async def _run_deferred_work(self) -> None:
         """Do what the load has left for after ready. Requests are served meanwhile."""
         await self._model.loader.run_deferred_work()
+        if self.tower is not None:
+            await self.tower.wait()
         await self._model.perform(Operation.FINISH_LOAD)

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from launcher.lifecycle.model_set import ModelSet
     from launcher.lifecycle.prefixes import ModelPrefixes
     from launcher.lifecycle.trainer import ModelTrainer
+    from launcher.loading.tower import GiveWay
 
 logger = logging.getLogger(__name__)
 
@@ -195,7 +196,7 @@ class Model:
             async with self._operation_lock:
                 if await self.machine.admits_operation():
                     await self.server.cache.wait_for_releases()
-                    await self.loads.wait_for_deferred_work()
+                    await self.loads.finish_deferred_work()
                 if not await self.machine.admits_operation():  # A drain may have begun meanwhile.
                     raise UnavailableError(_SHUTTING_DOWN)
                 return await self._run_or_fail(operation)
@@ -216,7 +217,9 @@ class Model:
                 self.server.fail(error)
             raise
 
-    async def perform(self, operation: Operation, **details: Any) -> None:
+    async def perform(
+        self, operation: Operation, give_way: "GiveWay | None" = None, **details: Any
+    ) -> None:
         """Run the operation's phases on every node."""
         work = Work(
             operation=operation,
@@ -229,7 +232,7 @@ class Model:
         try:
             if self.prefixes and operation is Operation.UNLOAD:
                 await self.prefixes.close()
-            await self.loader.perform(work, self.loads.make_room)
+            await self.loader.perform(work, self.loads.make_room, give_way)
         finally:
             if self.adapters:
                 self.adapters.unload_rejected()

@@ -38,20 +38,26 @@ async def update(
        are written back and verified, and the held requests get the old version.
     4. If that restore fails too, the storage may hold a mix of both, so the server exits.
 
+    A vision tower is scanned in step 1, and written after step 3 while text is served again.
+
     With several ranks, a failure inside the canary's collectives also ends the server, because
     the other ranks may be left waiting there for ever. With several nodes, a failure on any node
     counts as the leader's own, so all of them keep or restore the old version.
     """
     if not model_path.strip():
         raise UsageError(f"--model-path must be text that is not empty, not {model_path!r}.")
+    is_repair, tower = await _is_broken(model), model.loads.tower
     await model.perform(
         Operation.CHECK_UPDATE,
         model_path=model_path,
         weight_version=weight_version,
-        is_repair=await _is_broken(model),
+        is_repair=is_repair,
+        scans_tower=not is_repair and tower is not None and tower.is_verified,
     )
     if model.is_loaded:
         await _write(model, on_pause)
+        if tower is not None:  # The caller may delete the files as soon as this returns.
+            await model.loads.finish_deferred_work()
         logger.info("Now serving the weights of %r", model_path)
     else:
         model.versions.accept_update()

@@ -73,6 +73,8 @@ class ModelTrainer:
     def lose_weights(self, cause: str) -> None:
         """Refuse requests until every tensor has been sent, or a checkpoint has been loaded."""
         self._received = set()
+        if tower := self._model.loads.tower:
+            tower.lose_sent_weights()
         self._machine.close_gate(Gate.NO_WEIGHTS, f"{cause} {_SEND_AGAIN}")
 
     async def _pause(self, on_pause: Callable[[], None]) -> None:
@@ -163,6 +165,7 @@ class ModelTrainer:
         if self._machine.can(Event.LOAD):
             self._machine.apply(Event.LOAD)
             await model.loads.load_on_demand()
+            await model.loads.finish_deferred_work()  # The files' tower must not be written last.
         if not model.is_loaded:
             raise LaunchError(model.refusal())
 
@@ -223,6 +226,8 @@ class ModelTrainer:
         )
         versions.accept_sent_weights(version or same_version)
         self._is_unverified = is_paused
+        if sent.tower_pieces and (tower := self._model.loads.tower):
+            tower.note_sent(sent.tower_pieces, self._current_planner().tower_size)
         await self._model.ranks.call(messages.CommitReceived(), progress)
         self._received |= sent.pieces
 

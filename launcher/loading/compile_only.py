@@ -43,7 +43,8 @@ def find_kernels(plan: LoadPlan, config: RankConfig, lora: LoraCapacity | None, 
     for rank in range(config.tp_size):  # The shares may differ in size.
         options = DeviceOptions("triton", rank, config.tp_size, dequantize=config.dequantize)
         device = compiler.open_device(options)
-        device.load_kernels(
-            LoadedModel(plan, config, device, kv_tokens=kv_tokens, lora=lora).warm_up
-        )
+        loaded = LoadedModel(plan, config, device, kv_tokens=kv_tokens, lora=lora)
+        device.load_kernels(loaded.warm_up)
+        if loaded.vision_tower is not None:
+            device.load_kernels(loaded.vision_tower.warm_up)
     return compiler

@@ -75,7 +75,8 @@ _CHECK_UPDATE: Graph = {
     **_FETCH,
     "tokenizer": ("resolve",),
     "scan": ("resolve", "download", "checksums", "describe"),  # Look for NaN and infinity.
-    "nodes": ("scan", "identify", "stream"),
+    "scan_tower": ("scan", "stream"),  # The same for the vision tower, if the old one works.
+    "nodes": ("scan", "scan_tower", "identify", "stream"),
 }
 
 # Writes weights in place, under the graphs that were captured at the load.
@@ -85,6 +86,16 @@ _REWRITE: Graph = {
     "commit": ("download",),
     "verify": ("commit",),
     "nodes": ("verify", "stream"),
+}
+
+# After a load or an update of a model that takes images, beside FINISH_LOAD. Text is being served,
+# and goes on if this fails.
+_LOAD_TOWER: Graph = {
+    "wait": (),  # Let the first requests go ahead, unless something is waiting for the tower.
+    "download": ("wait",),
+    "checksums": ("wait", "download"),
+    "commit": ("wait", "download", "checksums"),
+    "verify": ("commit",),
 }
 
 # On the leader, before an update or a release: wait for the requests that are running.
@@ -97,7 +108,12 @@ REPLACE_POOLS: Graph = {"allocate": (), "capture": ("allocate",), "verify": ("ca
 # After every load or update, beside FINISH_LOAD. No later operation waits for this one.
 PREFIXES: Graph = {"prefixes": ()}  # Restore the most valuable saved prefixes.
 
-DOWNLOAD_ONLY: Graph = {"download": (), "adapters": (), "checksums": ("download",)}
+DOWNLOAD_ONLY: Graph = {
+    "download": (),
+    "tower": ("download",),
+    "adapters": (),
+    "checksums": ("download",),
+}
 
 GRAPHS: Mapping[Operation, Graph] = {
     Operation.START: _START,
@@ -111,6 +127,7 @@ GRAPHS: Mapping[Operation, Graph] = {
     Operation.LOAD_ADAPTER: {"read": (), "verify": ("read",), "nodes": ("read", "verify")},
     Operation.SLEEP: {"release": ()},
     Operation.UNLOAD: {"release": ()},
+    Operation.LOAD_TOWER: _LOAD_TOWER,
     # Copy mapped weights out of their files, or capture the remaining graphs between steps.
     Operation.FINISH_LOAD: {"detach": (), "capture_rest": ()},
 }

@@ -100,6 +100,8 @@ class VersionHistory:
             refresh=True,
             previous_task=serving.snapshot.task if serving else None,
         )
+        if serving is not None and serving.plan.tower is None:  # No memory is reserved for one.
+            source = replace(source, language_model_only=True)
         if serving is not None:  # A failed update is undone from these files.
             await in_thread(serving.snapshot.weights.keep_cached)
         snapshot = await in_thread(resolve, source)

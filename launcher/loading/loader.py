@@ -7,6 +7,7 @@ with `execute`, so a follower has no loading code of its own.
 import logging
 from contextlib import suppress
 from functools import partial
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -17,7 +18,7 @@ from launcher.ipc.ranks import ModelRanks
 from launcher.loading.graphs import GRAPHS, REPLACE_POOLS
 from launcher.loading.history import VersionHistory
 from launcher.loading.options import ModelOptions
-from launcher.loading.phases import MakeRoom, Phases, reads_weights, verify_ranks
+from launcher.loading.phases import TOWER_PHASES, MakeRoom, Phases, reads_weights, verify_ranks
 from launcher.loading.runner import GraphRunner
 from launcher.loading.version import ModelVersion
 from launcher.tasks.display import log_bottleneck
@@ -30,11 +31,13 @@ from server.errors import LaunchError
 
 if TYPE_CHECKING:
     from launcher.loading.adapters import AdapterLoader
+    from launcher.loading.tower import GiveWay
 
 logger = logging.getLogger(__name__)
 
 # `ModelSet` monitors the start, which also has the server's own phases.
 _LATER_LOADS = (Operation.LOAD, Operation.RESUME, Operation.CHECK_UPDATE, Operation.UPDATE)
+_BEFORE_TOWER = (Operation.START, Operation.LOAD, Operation.RESUME, Operation.UPDATE)
 
 
 class ModelLoader:
@@ -55,24 +58,32 @@ class ModelLoader:
         self._options, self._ranks, self._cluster = options.load, ranks, cluster
         self._adapters = adapters
 
-    async def perform(self, work: Work, make_room: MakeRoom | None = None) -> None:
+    async def perform(
+        self, work: Work, make_room: MakeRoom | None = None, give_way: "GiveWay | None" = None
+    ) -> None:
         """Run an operation on every node. Call it on the leader."""
         adapter_ids = self._adapters.ids if self._adapters else ()
         work = replace(work, updates=self.versions.accepted_updates, adapter_ids=adapter_ids)
         run = self._cluster.broadcast(work)
         try:
-            await self.execute(work, run, make_room)
+            await self.execute(work, run, make_room, give_way)
         except BaseException:
             run.cancel()
             raise
 
-    async def execute(self, work: Work, run: Run, make_room: MakeRoom | None = None) -> None:
+    async def execute(
+        self,
+        work: Work,
+        run: Run,
+        make_room: MakeRoom | None = None,
+        give_way: "GiveWay | None" = None,
+    ) -> None:
         """Run this node's part of an operation."""
         self._catch_up(work)
         if is_monitored := work.operation in _LATER_LOADS:
             self.monitor.begin(work.operation)
         try:
-            await self._dispatch(work, run, make_room)
+            await self._dispatch(work, run, make_room, give_way)
         finally:
             RETRIES.log_summary()
             if is_monitored:
@@ -81,7 +92,9 @@ class ModelLoader:
         if is_monitored and not (work.operation is Operation.CHECK_UPDATE and work.is_loaded):
             log_bottleneck(self.monitor.report())
 
-    async def _dispatch(self, work: Work, run: Run, make_room: MakeRoom | None) -> None:
+    async def _dispatch(
+        self, work: Work, run: Run, make_room: MakeRoom | None, give_way: "GiveWay | None"
+    ) -> None:
         versions, call_storage = self.versions, self.runner.call_storage
         match work.operation:
             case Operation.START | Operation.LOAD | Operation.RESUME:
@@ -96,10 +109,13 @@ class ModelLoader:
             case Operation.UPDATE:
                 update = await self._run_graph(work, run, versions.candidate)
                 await call_storage(update.snapshot.make_current)  # only now that it is verified
+                update.tower_is_due = True
             case Operation.RESTORE:
                 await call_storage(versions.resolved.snapshot.weights.check_unchanged)
                 versions.resolved.plain_reads = True
                 await self._run_graph(work, run, versions.resolved)
+            case Operation.LOAD_TOWER:
+                await self._load_tower(run, give_way)
             case Operation.LOAD_ADAPTER:
                 await self._load_adapter(work, run)
             case Operation.SLEEP | Operation.UNLOAD:
@@ -153,7 +169,18 @@ class ModelLoader:
             raise
         if self._cluster.is_leader and not version.has_served:
             _warn_about_short_context(version)
-        version.has_served = True
+        if version.snapshot.tower_error and not version.has_served:
+            logger.warning("Serving text, but no images. %s", version.snapshot.tower_error)
+        version.has_served = version.tower_is_due = True
+
+    async def _load_tower(self, run: Run, give_way: "GiveWay | None") -> None:
+        version = self.versions.resolved
+        phases = resolve_name(TOWER_PHASES)(run, version, self._options, self._ranks, self._cluster)
+        try:
+            async with self.runner.orchestrate(Operation.LOAD_TOWER, run) as orchestrator:
+                orchestrator.start(phases.for_load(give_way))
+        finally:
+            version.release_downloads()
 
     async def _reusable(self, work: Work) -> ModelVersion | None:
         """Return the current version if its files are unchanged, or None to resolve them again."""
@@ -175,6 +202,7 @@ class ModelLoader:
     ) -> ModelVersion:
         """Run the operation's graph over `version`, or over a new one if that is None."""
         graph, previous, keeps_downloads = GRAPHS[work.operation], self.versions.current, False
+        keeps_files = False
         try:
             async with self.runner.orchestrate(work.operation, run) as orchestrator:
                 if version is None:
@@ -197,10 +225,13 @@ class ModelLoader:
             # An update of a loaded model reads its files again at once, to commit them.
             if work.operation is Operation.CHECK_UPDATE and work.is_loaded:
                 keeps_downloads = version.stream is None or not version.stream.is_spent
+            # The vision tower's stage reads whole files that are in memory, and then frees them.
+            is_read = work.operation in _BEFORE_TOWER or (work.scans_tower and work.is_loaded)
+            keeps_files = is_read and version.snapshot.tower is not None
             return version
         finally:
             if version is not None and not keeps_downloads:
-                version.release_downloads()
+                version.release_downloads(keeps_files=keeps_files)
 
     async def _load_adapter(self, work: Work, run: Run) -> None:
         adapters, source = self._adapters, work.adapter
@@ -223,6 +254,8 @@ class ModelLoader:
             orchestrator.start({"nodes": nodes if self._cluster.has_peers else None})
 
     async def _release(self, work: Work, run: Run) -> None:
+        if (version := self.versions.current) is not None:  # Its tower's stage may not have begun.
+            version.release_downloads()
         target = work.reuse_target
         task = messages.Release() if target is None else messages.HandOver(target)
 

@@ -70,7 +70,8 @@ def host_bytes_needed(options: LoadOptions, weights: WeightSet) -> int:
     pinned = 2 * options.offload_bytes  # torch rounds each pinned tensor up to a power of two.
     needed = (RUNTIME_BYTES + pinned) * len(options.ranks)
     if options.platform.weights_on_host and (plan := weights.plan) is not None:
-        needed += sum(map(plan.weight_bytes, options.ranks))
+        for stage in filter(None, (plan, plan.tower)):
+            needed += sum(map(stage.weight_bytes, options.ranks))
     return needed
 
 

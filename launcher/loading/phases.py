@@ -5,6 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 from launcher import host
@@ -29,6 +30,7 @@ logger = logging.getLogger(__name__)
 _MIN_READ_AHEAD_BYTES = 64 << 20
 _WEIGHT_PHASES = {"download", "checksums", "prefetch", "identify", "commit", "verify"}
 _GATHER_SECONDS = 2.0
+TOWER_PHASES = "launcher.loading.tower:TowerPhases"
 _QUICK_READ_BYTES = 2 << 30  # about what a fast disk reads while the front starts
 
 
@@ -139,6 +141,7 @@ class Phases:
             "commit": (True, Phase("ranks", self._commit)),
             "verify": (True, Phase("ranks", self._verify)),
             "scan": (True, Phase("ranks", self._scan, Deadline.PROGRESS)),
+            "scan_tower": (self.work.scans_tower, Phase("io", self._scan_tower, Deadline.PROGRESS)),
             "nodes": (has_peers, Phase("front", self._wait_for_nodes, Deadline.NONE)),
         }
 
@@ -335,6 +338,10 @@ class Phases:
         if self.previous is not None and not self.work.is_repair:
             self.version.check_can_replace(self.previous)  # Pickles have been described by now.
         await self.ranks.call(messages.Scan(await self._plan_to_read(progress)), progress)
+
+    async def _scan_tower(self, progress: Progress) -> None:
+        arguments = self.run, self.version, self.options, self.ranks, self.cluster
+        await resolve_name(TOWER_PHASES)(*arguments).scan(progress)
 
     async def _wait_for_nodes(self, _: Progress) -> None:
         facts = dict(self.version.samples or {})

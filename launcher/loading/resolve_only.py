@@ -25,6 +25,8 @@ def download_only(options: ModelOptions, log_format: str) -> None:
     snapshot, adapters = _resolve_everything(options)
     asyncio.run(_download(snapshot, adapters, options.load, log_format))
     snapshot.make_current()
+    if snapshot.tower_error:
+        logger.warning("The model will serve text, but no images. %s", snapshot.tower_error)
     print(snapshot.folder)
 
 
@@ -35,6 +37,8 @@ def dry_run(options: ModelOptions) -> None:
         logger.warning("No checksum was compared: the weights have not been downloaded")
     elif options.load.verify_checksums:
         snapshot.weights.verify_checksums(Progress())
+        if snapshot.tower and not snapshot.tower.missing_bytes:
+            snapshot.tower.verify_checksums(Progress())
     print(dry_run_report(snapshot))
     for adapter in adapters:
         print(f"{'adapter':<17}{adapter.describe()}")
@@ -61,6 +65,13 @@ async def _download(
         for adapter in adapters:
             await in_thread(adapter.fetch, progress)
 
+    async def fetch_tower(progress: Progress) -> None:
+        assert snapshot.tower is not None
+        await in_thread(snapshot.tower.locate_files)
+        await in_thread(snapshot.tower.download, progress)
+        if options.verify_checksums:
+            await in_thread(snapshot.tower.verify_checksums, progress)
+
     async def watch_for_stall() -> None:
         while True:
             await asyncio.sleep(0.25)
@@ -69,6 +80,7 @@ async def _download(
     checksums = Phase("io", partial(in_thread, weights.verify_checksums))
     phases = {
         "download": Phase("io", partial(in_thread, weights.download), Deadline.PROGRESS),
+        "tower": Phase("io", fetch_tower, Deadline.PROGRESS) if snapshot.tower else None,
         "adapters": Phase("io", fetch_adapters, Deadline.PROGRESS) if adapters else None,
         "checksums": checksums if options.verify_checksums else None,
     }

@@ -12,7 +12,7 @@ from launcher.ipc.messages import Allocation, Deferred, Footprint
 from server.core.config import ModelConfig
 from server.errors import LaunchError
 from server.frontend.engine_client import EngineClient
-from server.frontend.lifecycle import ServedModel
+from server.frontend.lifecycle import ServedModel, ServedVision, TowerStage
 from server.frontend.text.vocabulary.proxy import TokenizerProxy
 
 if TYPE_CHECKING:
@@ -50,6 +50,7 @@ class ModelVersion:
     deferred_work: Deferred | None = None  # that its last load has left for after ready
     stream: "WeightStream | None" = None  # while a download that the ranks read is open
     has_served: bool = False
+    tower_is_due: bool = False  # the decoder has been written, and the vision tower has not
 
     @property
     def plan(self) -> LoadPlan:
@@ -85,16 +86,19 @@ class ModelVersion:
             path = old.path
         self.tokenizer, self.inherited = LoadedTokenizer(tokenizer, path, digest), None
 
-    def release_downloads(self) -> None:
+    def release_downloads(self, *, keeps_files: bool = False) -> None:
         """Free the downloaded bytes that are held in memory. Another load fetches them again."""
         if self.stream is not None:
             self.stream.discard()
             self.stream = None
-        self.snapshot.weights.release()
+        if not keeps_files:
+            self.snapshot.weights.release()
 
     def check_can_replace(self, serving: "ModelVersion") -> None:
         """Refuse this update unless its weights fit the storage and the graphs of `serving`."""
         plan = self.snapshot.weights.plan
+        if serving.plan.tower and (error := self.snapshot.tower_error):
+            raise LaunchError(f"The new vision tower cannot replace the old one. {error}")
         if plan is None:  # Only its tensors show whether a pickled model's head is tied.
             tied_head = serving.plan.config.tied_head
             self._check_config(structs.replace(self.snapshot.config, tied_head=tied_head), serving)
@@ -113,7 +117,9 @@ class ModelVersion:
                 "Start a new server for it."
             )
 
-    def served_model(self, name: str, engine: EngineClient) -> ServedModel:
+    def served_model(
+        self, name: str, engine: EngineClient, tower: TowerStage | None
+    ) -> ServedModel:
         """Return what requests bind to. Call it only when `verify` has passed for this version."""
         assert self.tokenizer is not None and self.allocation is not None
         plan, context_length = self.plan, self.allocation.context_length
@@ -137,6 +143,9 @@ class ModelVersion:
         if self.sent_id is not None:
             info |= {"commit": None, "fingerprint": self.sent_id, "load_format": "memory"}
             info["dummy_weights"] = False
+        vision = None
+        if plan.config.vision and self.snapshot.tower and tower:
+            vision = ServedVision(plan.config.vision, self.snapshot.tower.preprocessor, tower)
         return ServedModel(
             name,
             engine,
@@ -146,4 +155,6 @@ class ModelVersion:
             info,
             self.snapshot.task,
             plan.config.hidden_size,
+            vision=vision,
+            vision_error=self.snapshot.tower_error,
         )

@@ -68,6 +68,8 @@ class ModelSettings:
     runner: str = setting(
         "auto", str, "With pooling, fail unless the model is an embedding model or a reranker.",
         choices=("auto", "pooling"))
+    language_model_only: bool = setting(
+        False, bool, "Serve only text. The vision tower is not read, and takes no memory.")
     served_model_name: str | tuple[str, ...] | None = setting(
         None, str, "The model's names in the API. Replies use the first. By default, its path.",
         many=True)

@@ -19,6 +19,7 @@ PER_MODEL = (
     "allow_special_tokens_in_messages",
     "is_embedding",
     "runner",
+    "language_model_only",
     "dtype",
     "context_length",
     "json_model_override_args",

@@ -28,6 +28,7 @@ class Operation(Enum):
     SLEEP = auto()
     UNLOAD = auto()  # after an eviction, an idle timeout or a failed load
     FINISH_LOAD = auto()  # does what a load has left for after ready
+    LOAD_TOWER = auto()  # commits and verifies the vision tower, after a load or an update
 
     @property
     def prefix(self) -> str:
@@ -46,6 +47,7 @@ _PREFIXES = {
     Operation.LOAD_ADAPTER: "adapter.",
     Operation.SLEEP: "sleep.",
     Operation.UNLOAD: "unload.",
+    Operation.LOAD_TOWER: "tower.",
 }
 
 

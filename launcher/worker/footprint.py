@@ -11,7 +11,8 @@ from msgspec.structs import replace
 from launcher.checkpoint.plan import LoadPlan, LoraCapacity
 from launcher.ipc.messages import Footprint, RankConfig
 from launcher.worker import kv_pool
-from launcher.worker.loaded_model import lay_out, resident_bytes
+from launcher.worker.loaded_model import resident_bytes
+from launcher.worker.weights.storage import lay_out
 from server.core.config import PAGE_SIZE
 from server.core.device import Device
 from server.engine.runner import request_state_bytes
@@ -37,7 +38,8 @@ def measure(
         share = device.group.all_reduce_min(sizes.tokens_within(capacity // shares - fixed))
         tokens = min(tokens, max(share - share % PAGE_SIZE, context + -context % PAGE_SIZE))
     # A graph holds the config's numbers, such as the norms' epsilon, as well as addresses.
-    forms = sorted((parameter.name, parameter.shape, parameter.dtype) for parameter in layout)
+    stored = layout + (lay_out(plan.tower, device) if plan.tower else [])
+    forms = sorted((parameter.name, parameter.shape, parameter.dtype) for parameter in stored)
     sized = replace(config, max_total_tokens=tokens, context_length=context)
     facts = plan.config, plan.dtype, plan.quantization, plan.draft, forms, lora, sized
     shape = blake2b(msgpack.encode(facts))

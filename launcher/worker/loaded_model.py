@@ -1,7 +1,8 @@
 """A model in a rank's memory. The worker calls its methods for the phases of a load."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 from launcher.checkpoint.plan import DRAFT_MODEL, LoadPlan, LoraCapacity
@@ -14,36 +15,30 @@ from launcher.worker.weights.commit import OnProgress, Transfer, transfers
 from launcher.worker.weights.mapped_files import MappedFiles
 from launcher.worker.weights.open_files import OpenFiles
 from launcher.worker.weights.readers import Reader, open_reader, open_stream_reader
-from launcher.worker.weights.storage import Storage, choose_offloaded
+from launcher.worker.weights.storage import (
+    Storage,
+    check_fits,
+    choose_offloaded,
+    lay_out,
+    target_parameters,
+)
 from server.core.device import Compiled, Device
 from server.engine.graphs import DecodeGraphs
 from server.engine.runner import ModelRunner
-from server.errors import LaunchError
 from server.layers.parameters import Parameter
 from server.layers.quantization.registry import quant_method
 from server.layers.weights import Weights
 from server.models.decoder import Decoder
 
 if TYPE_CHECKING:
+    from server.models.vision import VisionTower
+
     from launcher.worker.adapters import AdapterSlotShape
     from launcher.worker.speculation import Speculation
+    from launcher.worker.tower import LoadedTower
 
+_LOADED_TOWER = "launcher.worker.tower:LoadedTower"
 _MIN_COPY_RATE = 250e6  # bytes a second; a virtual machine may fill new memory at only 500e6
-
-
-def lay_out(plan: LoadPlan, device: Device) -> list[Parameter]:
-    """List this rank's parameters in the form in which the device stores them."""
-    parameters, method = plan.ranks[device.group.rank], quant_method(plan.quantization)
-    if plan.draft is None:
-        return method.lay_out(parameters, device)
-    target = _target_parameters(parameters)
-    drafts = quant_method(plan.draft.quantization).lay_out(parameters[len(target) :], device)
-    return method.lay_out(target, device) + drafts
-
-
-def _target_parameters(parameters: Sequence[Parameter]) -> list[Parameter]:
-    """Leave out the draft model's parameters, which come last."""
-    return [parameter for parameter in parameters if not parameter.name.startswith(DRAFT_MODEL)]
 
 
 def resident_bytes(
@@ -53,9 +48,11 @@ def resident_bytes(
     device: Device,
     lora: LoraCapacity | None,
 ) -> int:
-    """Compute the device memory of the weights and the adapter slots."""
+    """Compute the device memory of the weights, the vision tower and the adapter slots."""
     offloaded = choose_offloaded(layout, config.offload_bytes)
     weights = sum(parameter.nbytes for parameter in layout if parameter.name not in offloaded)
+    if plan.tower is not None:
+        weights += sum(parameter.nbytes for parameter in lay_out(plan.tower, device))
     return weights + (0 if lora is None else _adapter_slot_shape(plan, lora, device).nbytes())
 
 
@@ -87,7 +84,7 @@ class LoadedModel:
         self._plan, self._dtype = plan, plan.dtype
         self._layout = layout = lay_out(plan, device)
         quantization = quant_method(plan.quantization, layout)
-        target_layout = _target_parameters(layout)
+        target_layout = target_parameters(layout)
         notes = quantization.summarize(target_layout, required=config.require_quantization)
         if kv_tokens is None:
             resident = resident_bytes(plan, layout, config, device, lora)
@@ -111,12 +108,20 @@ class LoadedModel:
             adapter_slots = _adapter_slot_shape(plan, lora, device).allocate(device, kernels)
             weights = weights._replace(lora=adapter_slots)
         self._weights = weights
+        self.tower: LoadedTower | None = None
+        if plan.tower is not None:
+            self.tower = resolve_name(_LOADED_TOWER)(plan.tower, config, device)
         self._build_runners(has_pools=has_pools)
         self._uploader = device.uploader(config.commit_threads)
         self._holds_placeholders = True
         self._written: list[Transfer] = []  # from files
         self._has_received = False  # from a trainer, since the last commit from files
         self._reader: Reader | None = None  # open while the checks may still need the files
+
+    @property
+    def vision_tower(self) -> "VisionTower | None":
+        """The front submits no image until this has been committed and verified."""
+        return self.tower.model if self.tower else None
 
     def replace_pools(self, *, has_pools: bool) -> None:
         """Free the pools and the graphs, and keep the weights. `capture` must follow."""
@@ -200,6 +205,10 @@ class LoadedModel:
         files.check_unchanged()
         self._has_received = False
 
+    def commit_tower(self, plan: LoadPlan, threads: int, report: OnProgress) -> None:
+        assert self.tower is not None
+        self.tower.commit(plan, self._uploader, threads, report)
+
     def commit_received(self, reader: Reader, work: list[Transfer], report: OnProgress) -> None:
         """Write some of the weights from a trainer's tensors, and check their content at once."""
         list(self.detach())
@@ -260,12 +269,7 @@ class LoadedModel:
     def layout_of_update(self, plan: LoadPlan, *, is_partial: bool = False) -> list[Parameter]:
         """Lay out another checkpoint's plan, and refuse it if it does not fit this storage."""
         layout = lay_out(plan, self._device)
-        new, old = _storage_forms(layout), _storage_forms(self._layout)
-        if differing := new - old if is_partial else new ^ old:
-            raise LaunchError(
-                f"{min(name for name, _ in differing)} is quantized differently in the new "
-                "weights, so it cannot be written in place. Start a new server for it."
-            )
+        check_fits(layout, self._layout, is_partial=is_partial)
         return layout
 
     def _open_readers(self, plan: LoadPlan, plain_reads: bool) -> tuple[Reader, Reader]:
@@ -307,7 +311,3 @@ class LoadedModel:
         if self._reader is not None:
             for transfer in written:
                 verify.check_finite(transfer, self.storage.target(transfer), self._reader)
-
-
-def _storage_forms(layout: Sequence[Parameter]) -> set[tuple[str, object]]:
-    return {(param.name, (param.shape, param.dtype, param.packing)) for param in layout}

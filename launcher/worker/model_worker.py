@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from launcher.checkpoint.plan import LoadPlan
 from launcher.ipc import messages, prefix_messages
 from launcher.ipc.channel import Channel, ModelChannel, Sender
 from launcher.worker.footprint import measure
-from launcher.worker.loaded_model import LoadedModel, lay_out
+from launcher.worker.loaded_model import LoadedModel
 from launcher.worker.stepper import Stepper
 from launcher.worker.tasks import Tasks
 from launcher.worker.verification.scan import scan
 from launcher.worker.weights.commit import OnProgress
 from launcher.worker.weights.mapped_files import MappedFiles
+from launcher.worker.weights.storage import lay_out
 from server.core.device import Device
 from server.core.protocol import FlushCache
 from server.models.spec import ModelSpec
@@ -100,8 +100,13 @@ class ModelWorker:
                 return None
             case messages.Detach():
                 self._detach(id)
-            case messages.Scan(plan):
-                self._scan(plan, self.tasks.reporter(id))
+            case messages.CommitTower(plan, is_urgent):
+                threads = self._config.commit_threads if is_urgent else self._spare_threads
+                self._current().commit_tower(plan, threads, self.tasks.reporter(id))
+            case messages.CheckTower() if tower := self._current().tower:
+                tower.verify()
+            case messages.Scan():
+                self._scan(task, self.tasks.reporter(id))
             case messages.JoinTrainer():
                 self._trainer.join(task)
             case messages.LeaveTrainer(group_name):
@@ -206,12 +211,20 @@ class ModelWorker:
             self.stepper.attach(self.loaded, self._config)
         return self.loaded.allocation
 
-    def _scan(self, plan: LoadPlan, report: OnProgress) -> None:
-        loaded = self.loaded  # None while the model is released
+    @property
+    def _spare_threads(self) -> int:
+        """How many threads may read weights while requests are running."""
+        return 1 if self._device.shares_cores else self._config.commit_threads
+
+    def _scan(self, task: messages.Scan, report: OnProgress) -> None:
+        # There is nothing to compare the layout with while the model is released.
+        plan, loaded = (
+            task.plan,
+            self.loaded and (self.loaded.tower if task.is_tower else self.loaded),
+        )
         layout = loaded.layout_of_update(plan) if loaded else lay_out(plan, self._device)
         del loaded  # A scan that stalls must not keep the model's memory from being freed.
-        threads = 1 if self._device.shares_cores else self._config.commit_threads
-        scan(plan, layout, self._device.ops, threads, report)
+        scan(plan, layout, self._device.ops, self._spare_threads, report)
 
     def _detach(self, id: int) -> None:
         """Copy the mapped weights. Leave requests half of the time, unless a writer is waiting."""

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 class _Received(NamedTuple):
     reader: ReceivedReader
     work: list[Transfer]
+    tower_work: list[Transfer]
 
 
 class TrainerLink:
@@ -59,16 +60,23 @@ class TrainerLink:
         try:
             layout = loaded.layout_of_update(task.plan, is_partial=True)
             work = list(filter(_is_sent, transfers(layout, loaded.mapped.blocks)))
-            reader.check(layout, work, self._config.commit_threads, report)
+            tower_work: list[Transfer] = []
+            if task.plan.tower and loaded.tower:
+                tower_layout = loaded.tower.layout_of_update(task.plan.tower, is_partial=True)
+                layout += tower_layout
+                tower_work += filter(_is_sent, transfers(tower_layout))
+            reader.check(layout, work + tower_work, self._config.commit_threads, report)
         except LaunchError as refusal:
             return str(refusal)
-        self._received = _Received(reader, work)
+        self._received = _Received(reader, work, tower_work)
         return ""
 
     def commit(self, loaded: LoadedModel, report: OnProgress) -> None:
         received, self._received = self._received, None
         assert received is not None
-        loaded.commit_received(*received, report)
+        loaded.commit_received(received.reader, received.work, report)
+        if loaded.tower and received.tower_work:
+            loaded.tower.commit_received(received.reader, received.tower_work, report)
 
     def release_memory(self) -> None:
         """Free the buffers, which the calls of one pause reuse."""

@@ -5,10 +5,10 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Literal, NamedTuple, NotRequired, Protocol, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NotRequired, Protocol, TypedDict
 
 if TYPE_CHECKING:
-    from server.core.config import PoolingTask
+    from server.core.config import PoolingTask, VisionConfig
     from server.frontend.adapters import Adapters
     from server.frontend.engine_client import EngineClient
     from server.frontend.text.tokenizer import Tokenizer
@@ -82,6 +82,25 @@ class StartupReport(TypedDict):
     nodes: NotRequired[list[NodeReport]]  # on node 0 of several
 
 
+class TowerStage(Protocol):
+    """The stage of a load that brings up the vision tower, after the model is ready for text."""
+
+    async def wait_until_verified(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class ServedVision:
+    """What image requests need of one version of a model."""
+
+    config: "VisionConfig"
+    preprocessor: Mapping[str, Any]  # the image processor's keys; empty if the model has none
+    stage: TowerStage
+
+    async def wait_until_verified(self) -> None:
+        """Wait for the tower, within `use`. Raise `UnavailableError` if it has failed."""
+        await self.stage.wait_until_verified()
+
+
 @dataclass(frozen=True)
 class ServedModel:
     """One verified version of a model. A request binds to one, and uses nothing else."""
@@ -94,6 +113,8 @@ class ServedModel:
     info: Mapping[str, object]  # the body of `/model_info`
     task: "PoolingTask | None" = None  # of an embedding model or a reranker
     hidden_size: int = 0
+    vision: ServedVision | None = None  # None if the model takes only text
+    vision_error: str | None = None  # why `vision` is None, if the model's own tower is faulty
 
     @property
     def generates(self) -> bool:

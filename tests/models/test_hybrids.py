@@ -133,7 +133,7 @@ def test_a_multimodal_checkpoint_serves_its_text_model(family, tmp_path):
     checkpoint = resolve(checkpoint_options(Settings(model_path=str(tmp_path))))
     plan, report = checkpoint.weights.plan, dry_run_report(checkpoint)
     assert sum(stop - start for _, start, stop in planned_ranges(plan)) == plan.weight_bytes(0)
-    assert "the vision encoder" in report and "recurrent state" in report
+    assert "vision tower" in report and "recurrent state" in report
     assert 200 in checkpoint.load_tokenizer().end_token_ids
     assert_matches(engine.load(plan, mapped=True), model)
 

@@ -60,7 +60,7 @@ def refusal(line):
             f"serve --enable-auto-tool-choice {MODEL} --language-model-only --no-enforce-eager "
             """--limit-mm-per-prompt '{"image": 0}' --enable-chunked-prefill True """
             "--no-enable-log-requests --api-key=--a_b",
-            {"api_key": "--a_b"},
+            {"api_key": "--a_b", "language_model_only": True},
         ),
         (
             f"serve {MODEL} --served-model-name a b --gpu-memory-utilization 0.9 "

@@ -51,6 +51,7 @@ class StoredConfig(Struct, frozen=True):
     unapplied_keys: tuple[str, ...] = ()  # they would change the results
     custom_keys: tuple[str, ...] = ()  # for the code that `auto_map` names, if it names any
     context_key: str | None = None  # the key that has shortened `model.max_positions`
+    tower_error: str | None = None  # why its vision_config was left out of `model`
 
 
 class _CommonKeys(Struct):
@@ -86,9 +87,14 @@ class _ArchitectureKeys(Struct):
     architectures: list[str] = []
 
 
-def read_config(path: Path, overrides: Mapping[str, Any], *, dummy: bool = False) -> StoredConfig:
+def read_config(
+    path: Path, overrides: Mapping[str, Any], *, dummy: bool = False, text_only: bool = False
+) -> StoredConfig:
     """Read and validate a config. With `dummy`, ignore its quantization method."""
     content, overrides = text_model_keys(read_json(path)), text_model_keys(overrides)
+    if text_only:
+        content.pop("vision_config", None)
+        overrides.pop("vision_config", None)
     if path.name == "params.json":
         content = params_as_config(content, path)
     if not content.get("quantization_config") and (side := path.with_name(_MODELOPT_FILE)).exists():
@@ -119,6 +125,10 @@ def read_config(path: Path, overrides: Mapping[str, Any], *, dummy: bool = False
             if _interpret(_override(content, others), path, dummy) == stored:
                 logger.warning("The override of %s changes nothing in %s", key, path)
     return stored
+
+
+def without_vision(model: ModelConfig) -> ModelConfig:
+    return replace(model, vision=None, rope=replace(model.rope, sections=()))
 
 
 def _modelopt_config(path: Path) -> dict[str, Any] | None:
@@ -178,8 +188,12 @@ def _interpret(content: dict[str, Any], path: Path, dummy: bool) -> StoredConfig
         )
     quantized = None if dummy else config.quantization_config or config.compression_config
     model = family.configure(model, content, path)
+    tower_error = None
     if family.vision_defaults and content.get("vision_config") and not is_classifier:
-        model = resolve_name(_WITH_VISION)(model, family, content, path)
+        try:
+            model = resolve_name(_WITH_VISION)(model, family, content, path)
+        except LaunchError as error:  # The model still serves text.
+            tower_error = str(error)
     unapplied, limit = unapplied_keys(content, model), context_limit(content, model)
     return StoredConfig(
         path=path,
@@ -190,6 +204,7 @@ def _interpret(content: dict[str, Any], path: Path, dummy: bool) -> StoredConfig
         unapplied_keys=unapplied,
         custom_keys=custom_keys(content) if "auto_map" in unapplied else (),
         context_key=limit.key if limit else None,
+        tower_error=tower_error,
     )
 
 

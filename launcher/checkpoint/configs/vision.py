@@ -14,7 +14,7 @@ from server.models.family import Family
 
 _Size = Annotated[int, Meta(gt=0, le=2**20)]
 _Index = Annotated[int, Meta(ge=0)]
-_REMEDY = "Use the config saved with the weights, or serve only text with --language-model-only."
+_REMEDY = "Use the config that was saved with the weights."
 
 
 class _TowerRope(Struct):

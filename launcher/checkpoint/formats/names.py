@@ -30,11 +30,13 @@ _FROM_MISTRAL = {
     "qscale_act": "input_scale",
 }
 VALUE_HEAD = "a value head, which only training uses"
+TOWER = "the vision encoder, since only text is served"
 
 
 class TensorNames(NamedTuple):
     mistral: bool = False
     draft: int | None = None  # the multi-token-prediction layer to keep
+    tower: bool = False  # whether to keep the vision tower
 
     def canonical(self, stored: str) -> str:
         name = _unwrap(stored)
@@ -57,12 +59,16 @@ class TensorNames(NamedTuple):
             return "RoPE tables, which are computed"
         if "_head." in stored and _unwrap(stored).startswith(("v_head.", "value_head.")):
             return VALUE_HEAD
-        if "visual." in stored and _unwrap(stored).startswith("visual."):
-            return "the vision encoder, since only text is served"
+        if not self.tower and is_in_tower(stored):
+            return TOWER
         mtp = _MTP.fullmatch(_unwrap(stored)) if "mtp" in stored else None
         if mtp and (self.draft is None or mtp[1] not in (None, str(self.draft))):
             return "multi-token prediction"
         return None
+
+
+def is_in_tower(stored: str) -> bool:
+    return "visual." in stored and _unwrap(stored).startswith("visual.")
 
 
 def _unwrap(name: str) -> str:

@@ -7,7 +7,7 @@ from typing import cast
 
 from msgspec import Struct
 
-from launcher.checkpoint.formats.names import TensorNames
+from launcher.checkpoint.formats.names import TensorNames, is_in_tower
 from launcher.checkpoint.plan import Format
 from launcher.checkpoint.sources.folder import Repository
 from launcher.checkpoint.sources.locate import GGUF_REMEDY
@@ -117,9 +117,10 @@ def _select_by_index(
         return None  # the index is left over from an earlier save
 
     tensors = TensorNames(mistral=format == "mistral", draft=draft)
-    taken = tuple(
-        sorted({file for name, file in weight_map.items() if not tensors.why_unused(name)})
-    )
+    used = {file for name, file in weight_map.items() if not tensors.why_unused(name)}
+    if format in _SUFFIXES:  # A rank lists the tensors of all pickles at once, the tower's too.
+        used.update(filter(repository.has, {f for n, f in weight_map.items() if is_in_tower(n)}))
+    taken = tuple(sorted(used))
     for name in taken:
         if not repository.has(name):
             raise LaunchError(

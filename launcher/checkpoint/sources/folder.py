@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 from launcher.checkpoint.plan import LocalFile, WeightFile
 from launcher.tasks.progress import Progress
@@ -71,6 +71,10 @@ class Repository:
     def peek(self, name: str, start: int, stop: int) -> bytes | None:
         """Read a span of a remote file. Return None if the store ignores range requests."""
         return None
+
+    def fork(self) -> Self:
+        """Return a view of the same version, which downloads other spans of the files."""
+        return self
 
     def limit_downloads(self, spans: Mapping[str, Sequence[Span]]) -> None:
         """Download only these spans of each file, and treat a copy that has them as complete."""

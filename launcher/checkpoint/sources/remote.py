@@ -1,11 +1,12 @@
 """The base of the bucket and hub sources: reads files by range, into a cache or into memory."""
 
+import copy
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Self, cast
 
 from launcher import host
 from launcher.checkpoint.plan import RemoteFile, WeightFile
@@ -111,6 +112,11 @@ class RemoteRepository(Repository, ABC):
         """Read small files in parallel, except the vocabulary: `resolve` does not need it."""
         names = [name for name in names if not any(name in form for form in VOCABULARY_FILES)]
         map_threads(self.read_small_file, names, IO_THREADS, Progress())
+
+    def fork(self) -> Self:
+        forked = copy.copy(self)
+        forked._wanted_spans, forked._in_memory = {}, {}
+        return forked
 
     def limit_downloads(self, spans: Mapping[str, Sequence[Span]]) -> None:
         self._wanted_spans = {name: merge_spans(spans[name]) for name in spans}

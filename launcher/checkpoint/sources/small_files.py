@@ -19,12 +19,17 @@ _FORMAT_NAMES = ("params.json", "adapter_config.json", "hf_quant_config.json")
 # sentence-transformers writes these.
 TASK_FILE_NAMES = ("modules.json", "config_sentence_transformers.json", "sentence_bert_config.json")
 _MODEL_NAMES = ("config.json", "generation_config.json", *TASK_FILE_NAMES)
+# Only images need these. They are not in `SMALL_FILE_NAMES`, so that a hub cache which does not
+# record whether a model has them is complete all the same.
+PREPROCESSOR_FILE_NAMES = ("processor_config.json", "preprocessor_config.json")
 SMALL_FILE_NAMES = frozenset({*_TOKENIZER_NAMES, *_FORMAT_NAMES, *_MODEL_NAMES})
 
 # Each of these is a regular expression for a file's name within its repository.
 TOKENIZER_FILES = "|".join([*map(re.escape, _TOKENIZER_NAMES), rf"{TEMPLATE_FOLDER}/[^/]+\.jinja"])
 FORMAT_FILES = "|".join([*map(re.escape, _FORMAT_NAMES), r"[^/]+\.index\.json"])
-MODEL_FILES = "|".join([*map(re.escape, _MODEL_NAMES), FORMAT_FILES, r"\d+_\w+/config\.json"])
+MODEL_FILES = "|".join(
+    [*map(re.escape, _MODEL_NAMES + PREPROCESSOR_FILE_NAMES), FORMAT_FILES, r"\d+_\w+/config\.json"]
+)
 
 
 def select_small_files(names: Iterable[str], pattern: str) -> list[str]:

@@ -1,13 +1,16 @@
-"""Allocates a rank's parameters before their values are read."""
+"""Lays out and allocates a rank's parameters before their values are read."""
 
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
+from launcher.checkpoint.plan import DRAFT_MODEL, LoadPlan
 from launcher.worker.weights.commit import Transfer
 from server.core.buffer import Buffer
 from server.core.device import Device
+from server.errors import LaunchError
 from server.layers.parameters import MATRICES, Parameter
+from server.layers.quantization.registry import quant_method
 
 
 class Storage:
@@ -53,3 +56,32 @@ def choose_offloaded(layout: Sequence[Parameter], budget: int) -> frozenset[str]
                 break
             chosen.append(parameter.name)
     return frozenset(chosen)
+
+
+def lay_out(plan: LoadPlan, device: Device) -> list[Parameter]:
+    """List this rank's parameters in the form in which the device stores them."""
+    parameters, method = plan.ranks[device.group.rank], quant_method(plan.quantization)
+    if plan.draft is None:
+        return method.lay_out(parameters, device)
+    target = target_parameters(parameters)
+    drafts = quant_method(plan.draft.quantization).lay_out(parameters[len(target) :], device)
+    return method.lay_out(target, device) + drafts
+
+
+def target_parameters(parameters: Sequence[Parameter]) -> list[Parameter]:
+    """Leave out the draft model's parameters, which come last."""
+    return [parameter for parameter in parameters if not parameter.name.startswith(DRAFT_MODEL)]
+
+
+def check_fits(update: Sequence[Parameter], old: Sequence[Parameter], *, is_partial: bool) -> None:
+    """Refuse an update's layout unless it can be written into the storage of the old one."""
+    new_forms, old_forms = _storage_forms(update), _storage_forms(old)
+    if differing := new_forms - old_forms if is_partial else new_forms ^ old_forms:
+        raise LaunchError(
+            f"{min(name for name, _ in differing)} is quantized differently in the new "
+            "weights, so it cannot be written in place. Start a new server for it."
+        )
+
+
+def _storage_forms(layout: Sequence[Parameter]) -> set[tuple[str, object]]:
+    return {(param.name, (param.shape, param.dtype, param.packing)) for param in layout}
