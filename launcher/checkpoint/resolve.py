@@ -12,13 +12,13 @@ from launcher.checkpoint.checkpoint import Checkpoint, as_launch_error
 from launcher.checkpoint.configs.compatibility import check_adapter_beside_weights, check_options
 from launcher.checkpoint.configs.config import read_config, without_vision
 from launcher.checkpoint.draft import check_can_draft, draft_options
-from launcher.checkpoint.formats.selection import Selection, select_files
+from launcher.checkpoint.formats.selection import Selection, select_files, tower_files
 from launcher.checkpoint.options import CheckpointOptions
 from launcher.checkpoint.snapshot import Snapshot, digest_of
 from launcher.checkpoint.sources.folder import Repository
 from launcher.checkpoint.sources.gaps import check_model_gaps, check_tokenizer_gaps
 from launcher.checkpoint.sources.locate import open_repository
-from launcher.checkpoint.sources.small_files import MODEL_FILES, TOKENIZER_FILES, SmallFiles
+from launcher.checkpoint.sources.small_files import MODEL_FILES, MULTIMODAL_FILES, PREPROCESSOR_FILE_NAMES, TOKENIZER_FILES, SmallFiles
 from launcher.checkpoint.weights import WeightSet
 from server.errors import LaunchError
 from server.files import vocabulary_file
@@ -54,17 +54,19 @@ def resolve(options: CheckpointOptions) -> Snapshot:
 def _resolve_model(options: CheckpointOptions) -> Snapshot:
     tokenizer_path = options.tokenizer_path or options.model_path
     has_tokenizer_path = tokenizer_path != options.model_path
+    model_files = MODEL_FILES if options.language_model_only else MULTIMODAL_FILES
     repository = open_repository(
         options.model_path,
         options,
         revision=options.revision if options.refresh else options.pinned_commit or options.revision,
         refresh=options.refresh,
-        small_files=MODEL_FILES if has_tokenizer_path else f"{MODEL_FILES}|{TOKENIZER_FILES}",
+        small_files=model_files if has_tokenizer_path else f"{model_files}|{TOKENIZER_FILES}",
         is_usable=partial(_has_weights_and_config, options),
+        is_complete=partial(_has_tower_files, options),
     )
     if options.refresh:  # a reload must find this version, even if the cache names another
         options = replace(options, refresh=False, pinned_commit=repository.commit)
-    config_files = [SmallFiles(repository, MODEL_FILES)]
+    config_files = [SmallFiles(repository, model_files)]
     selection, config_path = _select(repository, options)
     is_dummy, text_only = selection.format == "dummy", options.language_model_only
     stored = read_config(config_path, options.config_overrides, dummy=is_dummy, text_only=text_only)
@@ -150,6 +152,14 @@ def _select(repository: Repository, options: CheckpointOptions) -> tuple[Selecti
         f"{repository.folder} has no config.json. Copy it from the model that these weights "
         "belong to."
     )
+
+
+def _has_tower_files(options: CheckpointOptions, repository: Repository) -> bool:
+    """Return False if a shard that only the vision tower needs has yet to be downloaded."""
+    if options.language_model_only or not any(map(repository.has, PREPROCESSOR_FILE_NAMES)):
+        return True
+    selection, _ = _select(repository, options)
+    return all(map(repository.has, tower_files(selection.weight_map)))
 
 
 def _has_weights_and_config(options: CheckpointOptions, repository: Repository) -> bool:

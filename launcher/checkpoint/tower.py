@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from msgspec.structs import replace
-from server.models.vision import vision_parameters
 
 from launcher.checkpoint.checkpoint import Checkpoint, as_launch_error
 from launcher.checkpoint.formats.names import TensorNames, is_in_tower
+from launcher.checkpoint.formats.selection import tower_files
 from launcher.checkpoint.inventory import Inventory
 from launcher.checkpoint.plan import Format, LoadPlan, StoredTensor, WeightFile
 from launcher.checkpoint.planner import dummy_parameter
@@ -19,6 +19,7 @@ from server.errors import LaunchError
 from server.files import read_json
 from server.layers.parameters import Parameter
 from server.layers.quantization.registry import quant_method
+from server.models.vision import vision_parameters
 
 
 class TowerCheckpoint(Checkpoint):
@@ -124,7 +125,7 @@ def _find_files(decoder: Checkpoint) -> tuple[str, ...]:
     if not selection.weight_map:
         named = zip(selection.names, decoder.headers, strict=True)
         return tuple(name for name, header in named if any(is_in_tower(t.name) for t in header))
-    names = sorted({file for name, file in selection.weight_map.items() if is_in_tower(name)})
+    names = tower_files(selection.weight_map)
     for name in names:
         if not repository.has(name):
             raise LaunchError(

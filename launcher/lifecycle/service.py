@@ -141,8 +141,11 @@ class Service:
         self._write_trace()
         if options.warm_cache:
             # With no compiler, what a load leaves for after ready puts nothing on disk.
-            if options.platform.cache_variables or len(models.models) > 1:
+            first, *others = models.models.values()
+            if options.platform.cache_variables or others:
                 await models.load_each_in_turn()
+            elif first.loads.tower is not None:  # except a vision tower's download
+                await first.loads.finish_deferred_work()
             return
         models.spawn_critical(models.load_vocabulary_when_idle())
         await models.finish_start()

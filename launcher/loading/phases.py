@@ -340,8 +340,9 @@ class Phases:
         await self.ranks.call(messages.Scan(await self._plan_to_read(progress)), progress)
 
     async def _scan_tower(self, progress: Progress) -> None:
-        arguments = self.run, self.version, self.options, self.ranks, self.cluster
-        await resolve_name(TOWER_PHASES)(*arguments).scan(progress)
+        if self.version.snapshot.tower is not None:  # A pickle has only now been planned.
+            arguments = self.run, self.version, self.options, self.ranks, self.cluster
+            await resolve_name(TOWER_PHASES)(*arguments).scan(progress)
 
     async def _wait_for_nodes(self, _: Progress) -> None:
         facts = dict(self.version.samples or {})

@@ -31,11 +31,10 @@ from server.layers.weights import Weights
 from server.models.decoder import Decoder
 
 if TYPE_CHECKING:
-    from server.models.vision import VisionTower
-
     from launcher.worker.adapters import AdapterSlotShape
     from launcher.worker.speculation import Speculation
     from launcher.worker.tower import LoadedTower
+    from server.models.vision import VisionTower
 
 _LOADED_TOWER = "launcher.worker.tower:LoadedTower"
 _MIN_COPY_RATE = 250e6  # bytes a second; a virtual machine may fill new memory at only 500e6

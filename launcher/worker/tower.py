@@ -3,8 +3,6 @@
 from functools import partial
 from typing import Any
 
-from server.models.vision import VisionTower
-
 from launcher.checkpoint.plan import LoadPlan
 from launcher.ipc.messages import RankConfig
 from launcher.worker.verification import verify
@@ -18,6 +16,7 @@ from server.errors import LaunchError
 from server.layers.parameters import Parameter
 from server.layers.quantization.registry import quant_method
 from server.layers.weights import Weights
+from server.models.vision import VisionTower
 
 
 class LoadedTower:
@@ -43,7 +42,9 @@ class LoadedTower:
         check_fits(layout, self._layout, is_partial=is_partial)
         return layout
 
-    def commit(self, plan: LoadPlan, uploader: WeightUploader[Any], threads: int, report: OnProgress) -> None:
+    def commit(
+        self, plan: LoadPlan, uploader: WeightUploader[Any], threads: int, report: OnProgress
+    ) -> None:
         """Write every weight, and look for values that are not finite on the way."""
         self._unchecked = None
         work, files = list(transfers(self.layout_of_update(plan))), OpenFiles(plan.files)
@@ -57,6 +58,7 @@ class LoadedTower:
 
     def commit_received(self, reader: Reader, work: list[Transfer], report: OnProgress) -> None:
         """Write some of the weights from a trainer's tensors, and check their content at once."""
+        self._unchecked = None  # A commit from files may have failed on another rank.
         reader.run(partial(self._copy_received, reader), work, self._config.commit_threads, report)
         verify.check_content(self.storage, work, reader)
 

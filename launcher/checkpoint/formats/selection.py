@@ -68,6 +68,11 @@ def select_files(repository: Repository, load_format: str, draft: int | None) ->
     raise LaunchError(_why_no_weights(repository, names, load_format))
 
 
+def tower_files(weight_map: dict[str, str]) -> list[str]:
+    """Return the files in which a shard index places any of the vision tower's tensors."""
+    return sorted({file for name, file in weight_map.items() if is_in_tower(name)})
+
+
 def _select_from(
     repository: Repository, format: Format, files: list[str], draft: int | None
 ) -> Selection | None:
@@ -119,7 +124,7 @@ def _select_by_index(
     tensors = TensorNames(mistral=format == "mistral", draft=draft)
     used = {file for name, file in weight_map.items() if not tensors.why_unused(name)}
     if format in _SUFFIXES:  # A rank lists the tensors of all pickles at once, the tower's too.
-        used.update(filter(repository.has, {f for n, f in weight_map.items() if is_in_tower(n)}))
+        used.update(filter(repository.has, tower_files(weight_map)))
     taken = tuple(sorted(used))
     for name in taken:
         if not repository.has(name):

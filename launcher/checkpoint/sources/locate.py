@@ -35,11 +35,13 @@ def open_repository(
     refresh: bool = False,
     small_files: str,
     is_usable: Callable[[Repository], bool],
+    is_complete: Callable[[Repository], bool] = lambda _: True,
 ) -> Repository:
     """Open a repository, and make the files that match `small_files` readable in its `folder`.
 
     The hub is asked only with `refresh` or --download-only, or if the cached copy has gaps or
-    fails `is_usable`. With `refresh` or --download-only, an unreachable store is an error.
+    fails `is_usable` or `is_complete`. A usable copy serves if the hub cannot be reached, but with
+    `refresh` or --download-only, an unreachable store is an error.
     """
     options = replace(options, refresh=refresh or options.download_only)
     if "://" in name:
@@ -59,7 +61,7 @@ def open_repository(
     if cached is None or not is_usable(cached):
         _check_online(cache, revision)
         return _open_remote("hub", name, options, revision, small_files)
-    if cached.gaps and not is_offline():
+    if not is_offline() and (cached.gaps or not is_complete(cached)):
         try:
             return _open_remote("hub", name, options, cached.commit, small_files)
         except LaunchError as error:  # `resolve` refuses the gaps that matter

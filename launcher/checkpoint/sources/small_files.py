@@ -27,9 +27,8 @@ SMALL_FILE_NAMES = frozenset({*_TOKENIZER_NAMES, *_FORMAT_NAMES, *_MODEL_NAMES})
 # Each of these is a regular expression for a file's name within its repository.
 TOKENIZER_FILES = "|".join([*map(re.escape, _TOKENIZER_NAMES), rf"{TEMPLATE_FOLDER}/[^/]+\.jinja"])
 FORMAT_FILES = "|".join([*map(re.escape, _FORMAT_NAMES), r"[^/]+\.index\.json"])
-MODEL_FILES = "|".join(
-    [*map(re.escape, _MODEL_NAMES + PREPROCESSOR_FILE_NAMES), FORMAT_FILES, r"\d+_\w+/config\.json"]
-)
+MODEL_FILES = "|".join([*map(re.escape, _MODEL_NAMES), FORMAT_FILES, r"\d+_\w+/config\.json"])
+MULTIMODAL_FILES = "|".join([MODEL_FILES, *map(re.escape, PREPROCESSOR_FILE_NAMES)])
 
 
 def select_small_files(names: Iterable[str], pattern: str) -> list[str]:
