@@ -29,6 +29,25 @@ HYBRID_SHAPES = {
     "tiny-qwen3.5": (256, 4, 2, 1, 512, 1024, 2),
     "qwen3.5-2b": (2048, 24, 8, 2, 6144, 248320, 16),
 }
+# The same with a vision tower: depth, hidden, heads, MLP
+HYBRID_SHAPES |= {
+    "tiny-qwen3.5-vision": (*HYBRID_SHAPES["tiny-qwen3.5"], (2, 128, 2, 256)),
+    "qwen3.5-2b-vision": (*HYBRID_SHAPES["qwen3.5-2b"], (24, 1024, 16, 4096)),
+}
+# These come just before the end token, which has the last id.
+VISION_TOKENS = {
+    "vision_start_token_id": "<|vision_start|>",
+    "vision_end_token_id": "<|vision_end|>",
+    "image_token_id": "<|image_pad|>",
+    "video_token_id": "<|video_pad|>",
+}
+CHAT_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|end|>{% endfor %}"
+VISION_CHAT_TEMPLATE = CHAT_TEMPLATE.replace(
+    "{{ m.content }}",
+    "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
+    "{% if part.type == 'text' %}{{ part.text }}"
+    "{% else %}<|vision_start|><|image_pad|><|vision_end|>{% endif %}{% endfor %}{% endif %}",
+)
 
 
 def model_folder(name):
@@ -107,8 +126,8 @@ def generate(
     save_tokenizer(folder, vocab)
 
 
-def generate_hybrid(folder, hidden, layers, heads, kv_heads, mlp, vocab, linear_heads):
-    """Laid out as Qwen3.5 is published, less the tensors that no server here would read."""
+def generate_hybrid(folder, hidden, layers, heads, kv_heads, mlp, vocab, linear_heads, tower=None):
+    """Laid out as Qwen3.5 is published, but with no MTP layer, and with a tower only if given."""
     folder.mkdir(parents=True)
     kinds = ["linear_attention" if (i + 1) % 4 else "full_attention" for i in range(layers)]
     rope = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
@@ -137,7 +156,6 @@ def generate_hybrid(folder, hidden, layers, heads, kv_heads, mlp, vocab, linear_
     }
     config = {"architectures": ["Qwen3_5ForConditionalGeneration"], "model_type": "qwen3_5"}
     config |= {"text_config": text, "tie_word_embeddings": True}
-    (folder / "config.json").write_text(json.dumps(config))
     width = linear_heads * 128
     mixers = {
         "linear_attention": {
@@ -170,8 +188,63 @@ def generate_hybrid(folder, hidden, layers, heads, kv_heads, mlp, vocab, linear_
     shapes = {"embed_tokens.weight": (vocab, hidden), "norm.weight": (hidden,)}
     for index, kind in enumerate(kinds):
         shapes |= {f"layers.{index}.{name}": s for name, s in (common | mixers[kind]).items()}
-    save_weights(folder, {f"model.language_model.{name}": s for name, s in shapes.items()})
-    save_tokenizer(folder, vocab)
+    shapes = {f"model.language_model.{name}": shape for name, shape in shapes.items()}
+    if tower:
+        config["vision_config"], tower_shapes = describe_tower(*tower, hidden)
+        config |= dict(zip(VISION_TOKENS, itertools.count(vocab - 1 - len(VISION_TOKENS))))
+        shapes |= {f"model.visual.{name}": shape for name, shape in tower_shapes.items()}
+        save_preprocessor(folder)
+    (folder / "config.json").write_text(json.dumps(config))
+    save_weights(folder, shapes)
+    save_tokenizer(folder, vocab, has_images=bool(tower))
+
+
+def describe_tower(depth, hidden, heads, mlp, output):
+    """Return a tower's part of the config, and the shapes of its tensors."""
+    config = {
+        "depth": depth,
+        "hidden_size": hidden,
+        "num_heads": heads,
+        "intermediate_size": mlp,
+        "out_hidden_size": output,
+        "patch_size": 16,
+        "temporal_patch_size": 2,
+        "spatial_merge_size": 2,
+        "num_position_embeddings": 2304,
+    }
+    block = {
+        "norm1": (hidden,),
+        "attn.qkv": (3 * hidden, hidden),
+        "attn.proj": (hidden, hidden),
+        "norm2": (hidden,),
+        "mlp.linear_fc1": (mlp, hidden),
+        "mlp.linear_fc2": (hidden, mlp),
+    }
+    layers = {
+        "patch_embed.proj": (hidden, 3, 2, 16, 16),
+        **{f"blocks.{i}.{name}": shape for i in range(depth) for name, shape in block.items()},
+        "merger.norm": (hidden,),
+        "merger.linear_fc1": (4 * hidden, 4 * hidden),
+        "merger.linear_fc2": (output, 4 * hidden),
+    }
+    shapes = {"pos_embed.weight": (2304, hidden)}
+    for name, shape in layers.items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    return config, shapes
+
+
+def save_preprocessor(folder):
+    config = {
+        "size": {"shortest_edge": 256**2, "longest_edge": 4096**2},
+        "patch_size": 16,
+        "temporal_patch_size": 2,
+        "merge_size": 2,
+        "image_mean": [0.5] * 3,
+        "image_std": [0.5] * 3,
+        "processor_class": "Qwen3VLProcessor",
+        "image_processor_type": "Qwen2VLImageProcessorFast",
+    }
+    (folder / "preprocessor_config.json").write_text(json.dumps(config))
 
 
 def save_weights(folder, shapes):
@@ -241,7 +314,7 @@ def save_headers(folder, shapes):
     return shards
 
 
-def save_tokenizer(folder, size):
+def save_tokenizer(folder, size, has_images=False):
     """A byte-level BPE with a merge for each id, so that it takes a real one's time to load."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -250,16 +323,17 @@ def save_tokenizer(folder, size):
     words = (
         w for n in itertools.count(2) for w in map("".join, itertools.product(letters, repeat=n))
     )
-    merged = list(itertools.islice(words, size - len(alphabet) - 1))
+    special = [*(VISION_TOKENS.values() if has_images else ()), "<|end|>"]
+    merged = list(itertools.islice(words, size - len(alphabet) - len(special)))
     vocab = {token: index for index, token in enumerate(alphabet + merged)}
     tokenizer = Tokenizer(models.BPE(vocab, [(word[:-1], word[-1]) for word in merged]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<|end|>"])
+    tokenizer.add_special_tokens(special)
     tokenizer.save(str(folder / "tokenizer.json"))
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "eos_token": "<|end|>",
-        "chat_template": "{% for m in messages %}{{ m.role }}: {{ m.content }}<|end|>{% endfor %}",
+        "chat_template": VISION_CHAT_TEMPLATE if has_images else CHAT_TEMPLATE,
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
