@@ -73,9 +73,8 @@ def _resolve_model(options: CheckpointOptions) -> Snapshot:
     pools = options.is_embedding or options.previous_task is not None
     may_pool = pools or stored.model.head == "score" or repository.has("modules.json")
     if stored.task is not None:  # Like vLLM, read neither the folder's modules nor its template.
-        may_pool, has_template = False, bool(options.chat_template)
-        task = replace(stored.task, uses_chat_template=has_template, concatenates=not has_template)
-        stored = replace(stored, task=task)
+        task = replace(stored.task, uses_chat_template=bool(options.chat_template))
+        stored, may_pool = replace(stored, task=task), False
     affects_replies = not options.is_draft and selection.format != "dummy"
     if affects_replies:
         check_model_gaps(repository, may_pool=may_pool)

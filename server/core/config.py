@@ -135,7 +135,7 @@ class PoolingTask(Struct, frozen=True, kw_only=True):
     add_generation_prompt: bool = False
     # A causal reranker's tokens for yes and no, as ids or as the vocabulary spells them.
     answers: tuple[int | str | None, int | str | None] | None = None
-    concatenates: bool = False  # the prompt is the query and then the document, with no template
+    follows_vllm: bool = False  # a reranker from classifier_from_token has vLLM's prompt and reply
     pad_token_id: int | None = None  # a classifier scores the last token that is not this
 
 

@@ -89,7 +89,7 @@ class RerankJob(Struct, frozen=True, kw_only=True):
         if template is not None and template.is_for_reranking:
             uses_template, takes_system = True, template.names_rerank_roles
         prompts: Sequence[Chat | Pair | str]
-        if task.concatenates:
+        if task.follows_vllm and not task.uses_chat_template:
             prompts = [(self.instruct or "") + self.query + document for document in documents]
         elif uses_template:
             probe = RerankJob(query="query_probe", instruct=self.instruct and "instruct_probe")

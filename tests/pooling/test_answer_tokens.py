@@ -55,6 +55,15 @@ def converted_scores(model, tokenizer, tokens=("no", "yes"), prompts=None):
     return torch.cat([classifier(torch.tensor([e.ids])).logits[0].sigmoid() for e in encodings])
 
 
+def scores(server, query=QUERY):
+    """Post as vLLM's clients do, check the reply's shape, and return the scores in order."""
+    reply = server.http.post("/v1/rerank", json={"query": query, "documents": TEXTS}).json()
+    assert reply.keys() == {"id", "model", "usage", "results"}
+    results = sorted(reply["results"], key=lambda result: result["index"])
+    assert [result["document"]["text"] for result in results] == TEXTS
+    return [result["relevance_score"] for result in results]
+
+
 @pytest.mark.parametrize(
     ("family", "overrides", "tied"),
     [("qwen3", QWEN, True), ("qwen3", QWEN, False), ("qwen2", MXBAI, False)],
@@ -63,7 +72,7 @@ def test_the_scores_are_those_of_the_converted_model(family, overrides, tied, tm
     tokenizer = save_reranker(model := tiny_model(family, tie_word_embeddings=tied), tmp_path)
     expected = converted_scores(model, tokenizer, overrides["classifier_from_token"])
     with LocalServer(tmp_path, json_model_override_args=overrides, runner="pooling") as server:
-        assert_close(server.scores(QUERY, TEXTS), expected)
+        assert_close(scores(server), expected)
     assert "changes nothing" not in caplog.text
 
 
@@ -74,7 +83,7 @@ def test_only_a_template_that_the_flag_names_is_applied(tmp_path):
     write_json(tmp_path / "config_sentence_transformers.json", usage)
     (tmp_path / "chat_template.jinja").write_text(QWEN_TEMPLATE.read_text())
     with LocalServer(tmp_path, json_model_override_args=QWEN, is_embedding=True) as server:
-        assert_close(server.scores(QUERY, TEXTS), converted_scores(model, tokenizer))
+        assert_close(scores(server), converted_scores(model, tokenizer))
 
     (template := tmp_path / "score.jinja").write_text(
         '{% for m in messages %}{{ "Q" if m.role == "query" else "D" if m.role == "document" }}'
@@ -84,7 +93,7 @@ def test_only_a_template_that_the_flag_names_is_applied(tmp_path):
     with LocalServer(
         tmp_path, json_model_override_args=QWEN, chat_template=str(template)
     ) as server:
-        assert_close(server.scores("Why?", TEXTS), expected)
+        assert_close(scores(server, "Why?"), expected)
 
 
 @pytest.fixture(scope="module")
@@ -128,13 +137,8 @@ def test_the_whole_line_on_two_ranks_through_updates(tmp_path):
     flags = ["--runner", "pooling", "--convert", "classify", "--task", "score", *ADMIN_FLAGS]
     flags += ["--hf_overrides", json.dumps(QWEN), "--max-model-len", 512, "-tp", 2]
 
-    def assert_scores(expected):
-        reply = server.http.post("/rerank", json={"query": QUERY, "documents": TEXTS}).json()
-        results = sorted(reply["results"], key=lambda result: result["index"])
-        assert_close([result["relevance_score"] for result in results], expected)
-
     with ServerProcess(tmp_path / "old", *flags) as server:
         assert "names 'yes'" in update(server.wait_ready(), tmp_path / "bad").text
-        assert_scores(converted_scores(old, old_tokenizer))
+        assert_close(scores(server), converted_scores(old, old_tokenizer))
         update(server, tmp_path / "new").raise_for_status()
-        assert_scores(converted_scores(new, new_tokenizer))
+        assert_close(scores(server), converted_scores(new, new_tokenizer))

@@ -36,4 +36,4 @@ def read_answer_task(content: Mapping[str, Any], path: Path) -> PoolingTask:
             'for an irrelevant document first, as in ["no", "yes"].'
         )
     no, yes = tokens
-    return PoolingTask(kind="rerank", answers=(yes, no))
+    return PoolingTask(kind="rerank", answers=(yes, no), follows_vllm=True)

@@ -101,12 +101,12 @@ def with_task(
         return replace(stored, task=replace(task, kind="rerank", answers=answers))
     previous = None if modules.kinds else options.previous_task
     if previous is not None:
-        if task == PoolingTask(kind="embed"):  # The folder has no prompts either.
+        has_prompts = task != PoolingTask(kind="embed")
+        if previous.follows_vllm or not has_prompts:
             task = previous
         task = replace(task, pooling=previous.pooling, normalize=previous.normalize)
         if previous.answers:
-            task = replace(task, answers=previous.answers, concatenates=previous.concatenates)
-            return replace(stored, task=replace(task, kind="rerank"))
+            return replace(stored, task=replace(task, kind="rerank", answers=previous.answers))
     if not (previous or is_classifier or options.is_embedding or "Pooling" in modules.kinds):
         return stored
 

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 from msgspec import Struct
 from pydantic import Field
 
+from server.core.config import PoolingTask
 from server.frontend.pooling import RerankJob, relevance_of
 from server.frontend.sequence import SequenceState
 from server.http.bodies.encoding import one_at_a_time
@@ -95,8 +96,11 @@ class VllmRanking(Struct):
 async def rerank(
     context: ServerContext, request: RerankRequest
 ) -> PendingReply[list[RankedDocument] | CohereRanking, None]:
-    """Sort the documents, most relevant first. A body that names a model gets Cohere's shape."""
-    return _rerank(context, request, "sglang" if request.model is None else "cohere")
+    """Sort the documents, most relevant first. A body that names a model gets Cohere's shape.
+
+    A model that was launched with vLLM's classifier_from_token replies as /rerank does.
+    """
+    return _rerank(context, request, None)
 
 
 async def rerank_v2(
@@ -114,7 +118,7 @@ async def rerank_vllm(
 
 
 def _rerank(
-    context: ServerContext, request: RerankRequest, shape: _Shape
+    context: ServerContext, request: RerankRequest, shape: _Shape | None
 ) -> PendingReply[Any, None]:
     texts = [doc if isinstance(doc, str) else doc.text for doc in request.documents]
     job = RerankJob(
@@ -130,24 +134,31 @@ def _rerank(
 class _RerankFormatter(PoolingFormatter):
     request: RerankRequest
     texts: list[str]
-    shape: _Shape
+    shape: _Shape | None  # None lets the model and the request decide
 
     def body(self, sequences: Sequence[SequenceState]) -> object:
         scored = [(sequence, relevance_of(sequence)) for sequence in sequences]
         best = sorted(scored, key=lambda pair: -pair[1])[: self.request.top_n or None]
-        if self.shape == "sglang":
+        shape = self.shape or self._default_shape(sequences[0].model.task)
+        if shape == "sglang":
             return one_at_a_time((self._sglang_item(*pair) for pair in best), len(best))
-        results = one_at_a_time((self._cohere_item(*pair) for pair in best), len(best))
+        results = one_at_a_time((self._cohere_item(*pair, shape) for pair in best), len(best))
         rid, tokens = self.request.rid, count_prompt_tokens(sequences)
-        if self.shape == "vllm":
+        if shape == "vllm":
             return VllmRanking(rid, sequences[0].model.name, VllmUsage(tokens, tokens), results)
         return CohereRanking(rid, results, CohereMeta(CohereTokens(tokens)))
+
+    def _default_shape(self, task: PoolingTask | None) -> _Shape:
+        if task is not None and task.follows_vllm:
+            return "vllm"
+        return "sglang" if self.request.model is None else "cohere"
 
     def _sglang_item(self, sequence: SequenceState, score: float) -> RankedDocument:
         text = None if self.request.return_documents is False else self.texts[sequence.index]
         return RankedDocument(sequence.index, score, text, {"prompt_tokens": len(sequence.prompt)})
 
-    def _cohere_item(self, sequence: SequenceState, score: float) -> CohereResult:
-        text = self.texts[sequence.index]
-        document = CohereDocument(text) if self.request.return_documents else None
+    def _cohere_item(self, sequence: SequenceState, score: float, shape: _Shape) -> CohereResult:
+        text, asked = self.texts[sequence.index], self.request.return_documents
+        has_document = shape == "vllm" if asked is None else asked
+        document = CohereDocument(text) if has_document else None
         return CohereResult(sequence.index, score, document)
