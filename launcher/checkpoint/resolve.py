@@ -18,7 +18,13 @@ from launcher.checkpoint.snapshot import Snapshot, digest_of
 from launcher.checkpoint.sources.folder import Repository
 from launcher.checkpoint.sources.gaps import check_model_gaps, check_tokenizer_gaps
 from launcher.checkpoint.sources.locate import open_repository
-from launcher.checkpoint.sources.small_files import MODEL_FILES, MULTIMODAL_FILES, PREPROCESSOR_FILE_NAMES, TOKENIZER_FILES, SmallFiles
+from launcher.checkpoint.sources.small_files import (
+    MODEL_FILES,
+    MULTIMODAL_FILES,
+    PREPROCESSOR_FILE_NAMES,
+    TOKENIZER_FILES,
+    SmallFiles,
+)
 from launcher.checkpoint.weights import WeightSet
 from server.errors import LaunchError
 from server.files import vocabulary_file

@@ -7,19 +7,24 @@ from tempfile import TemporaryDirectory
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from launcher.checkpoint.configs.config import read_config
+from launcher.loading.compile_only import find_kernels
 from server.core.protocol import Pixels
+from server.errors import LaunchError
 from server.layers.quantization.method import QuantMethod
 from server.layers.weights import Weights
 from server.models.vision import VisionTower, encoder_bytes, vision_parameters
 from server.platforms.cpu.device import CpuDevice
 from server.platforms.cpu.library import Library, usable_instruction_sets
 from server.platforms.device import DeviceOptions, open_device
-from tests.simulator import Simulator
+from tests.simulator import CUDA, Simulator
+from tests.support import engine
 from tests.support.buffers import to_tensors
 from tests.support.devices import device_with
-from tests.support.vision import TOKEN_PIXELS, tiny_vision_model
+from tests.support.int4 import Scheme, to_int4
+from tests.support.vision import TOKEN_PIXELS, save_vision_model, tiny_vision_model
 
 pytestmark = pytest.mark.usefixtures("inference_mode")
 BUILDS = usable_instruction_sets()
@@ -59,7 +64,7 @@ def image(rows, columns):
     )
 
 
-def expected_features(pixels, family="qwen3_vl"):
+def expected_features(pixels, visual=None):
     from transformers import Qwen2VLImageProcessor
 
     rgb = torch.frombuffer(bytearray(pixels.rgb), dtype=torch.uint8)
@@ -68,7 +73,7 @@ def expected_features(pixels, family="qwen3_vl"):
     inputs = Qwen2VLImageProcessor(patch_size=TOKEN_PIXELS // 2, **steps)(
         [values.permute(2, 0, 1)], return_tensors="pt", input_data_format="channels_first"
     )
-    output = reference(family)[1](inputs["pixel_values"], inputs["image_grid_thw"])
+    output = (visual or reference()[1])(inputs["pixel_values"], inputs["image_grid_thw"])
     return torch.cat([output.pooler_output, *getattr(output, "deepstack_features", ())], 1)
 
 
@@ -101,7 +106,8 @@ def test_features_equal_transformers(kernels, dtype):
 
 def test_a_tower_without_deepstack():
     pixels, tower = image(3, 4), build(device_with(BUILDS[-1]), family="qwen3_5")
-    assert_close(encode(tower, pixels)[0], expected_features(pixels, "qwen3_5"), "float32")
+    expected = expected_features(pixels, reference("qwen3_5")[1])
+    assert_close(encode(tower, pixels)[0], expected, "float32")
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -113,6 +119,45 @@ def test_on_the_simulated_gpu(dtype):
         assert features.dtype == getattr(torch, dtype) and slices > 3
         assert tower.check() and not gpu.variants
         assert_close(features.cpu(), expected, dtype)
+
+
+@pytest.fixture(scope="module")
+def quantized(tmp_path_factory):
+    """Return the plan of a model whose tower has 4-bit weights, and the tower they stand for."""
+    model = tiny_vision_model(hidden_size=32, intermediate_size=48)
+    folder = save_vision_model(model, tmp_path_factory.mktemp("quantized"))
+    layers = ("qkv.weight", "attn.proj.weight", "fc1.weight", "fc2.weight")
+    model.load_state_dict(to_int4(folder, Scheme("awq", 16), suffixes=(*layers, "_proj.weight")))
+    return engine.plan_for(folder), model.model.visual
+
+
+def load_tower(plan, **config):
+    loaded = engine.load(plan, **config)
+    loaded.commit_tower(plan.tower, 1, engine.ignore_progress)
+    loaded.tower.verify()
+    return loaded.vision_tower
+
+
+def test_a_quantized_tower_stays_packed(quantized):
+    (plan, visual), pixels = quantized, image(5, 7)
+    tower = load_tower(plan)
+    assert "Packed" in type(tower.blocks[0].qkv.weight).__name__
+    features, _ = encode(tower, pixels)
+    assert_close(features, expected_features(pixels, visual), "float32")
+    assert torch.equal(features, encode(tower, pixels, 1)[0])
+
+
+def test_no_image_loads_a_variant_of_a_quantized_towers_kernels(quantized):
+    (plan, visual), config = quantized, CUDA | {"cuda_graph_max_bs": 0}
+    offline = find_kernels(plan, replace(engine.CONFIG, **config), None, 90).variants
+    images = [image(1, 1), image(1, 5), image(3, 7), image(9, 9), image(17, 16)]
+    expected = [expected_features(pixels, visual) for pixels in images]
+    with Simulator() as gpu:
+        tower = load_tower(plan, **config)
+        assert gpu.variants == set(offline)
+        for pixels, features in zip(images, expected, strict=True):
+            assert_close(encode(tower, pixels)[0].cpu(), features, "float32")
+        assert gpu.variants == set(offline)
 
 
 @pytest.mark.parametrize("kernels", BUILDS)
@@ -180,3 +225,12 @@ def test_encoder_bytes_bounds_what_the_gpu_allocates():
 )
 def test_the_check_finds_a_nan(kernels, poisoned):
     assert build(device_with(kernels), "bfloat16", poisoned=poisoned).check() == (not poisoned)
+
+
+def test_a_head_size_past_the_kernels_limit_is_refused(tmp_path):
+    from transformers import Qwen3VLConfig
+
+    tower = {"hidden_size": 520, "num_heads": 2, "out_hidden_size": 4096}
+    Qwen3VLConfig(vision_config=tower).save_pretrained(tmp_path)
+    with pytest.raises(LaunchError, match="more than 256 dimensions"):
+        read_config(tmp_path / "config.json", {})

@@ -14,6 +14,7 @@ from server.models.family import Family
 
 _Size = Annotated[int, Meta(gt=0, le=2**20)]
 _Index = Annotated[int, Meta(ge=0)]
+_MAX_HEAD_DIM = 256  # the CPU's attention keeps a head's sums on the stack
 _REMEDY = "Use the config that was saved with the weights."
 
 
@@ -79,6 +80,8 @@ def _find_problem(vision: VisionConfig, output_size: int, model: ModelConfig) ->
         return f"out_hidden_size is {output_size}, not the decoder's {model.hidden_size}"
     if vision.hidden_size % (4 * vision.num_heads):
         return "heads do not each have a multiple of 4 dimensions"
+    if vision.hidden_size > _MAX_HEAD_DIM * vision.num_heads:
+        return f"heads each have more than {_MAX_HEAD_DIM} dimensions"
     if isqrt(vision.num_positions) ** 2 != vision.num_positions:
         return "num_position_embeddings is not a square"
     if list(blocks) != sorted({*blocks} & {*range(vision.depth)}) or len(blocks) > model.num_layers:
