@@ -1,9 +1,9 @@
-"""Perplexity of a model in bf16, in FP8 and in 4 bits, measured through the server.
+"""Perplexity of a model in bf16, in 8 bits and in 4 bits, measured through the server.
 
     python -m benchmarks.perplexity [--model FOLDER_OR_NAME] [--text FILE] [server flags]
 
-The FP8 checkpoints are made on the spot by the compressed-tensors library, with no calibration.
-The 4-bit ones are rounded to the nearest, so they show each format and not its usual algorithm.
+The compressed-tensors library makes the FP8, INT8 and NVFP4 checkpoints, with no calibration.
+The INT4 ones are rounded to the nearest, so they show each format and not its usual algorithm.
 """
 
 import argparse
@@ -23,6 +23,7 @@ from tests.support.library_fp8 import SCHEMES, save_fp8
 from tests.support.process import ServerProcess
 
 WINDOW = 512
+FORMATS = [*SCHEMES, *VARIANTS]
 # Prose that every Python installation has: sections of its language reference.
 TOPICS = ("objects", "naming", "exceptions", "calls", "comparisons", "assignment", "function")
 
@@ -51,6 +52,7 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL, help="an unquantized model")
     parser.add_argument("--text", type=Path, help="Python's language reference if not given")
     parser.add_argument("--tokens", type=int, default=8 * WINDOW, help="how much of it to score")
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
     args, flags = parser.parse_known_args()
     text = args.text.read_text("utf-8-sig") if args.text else "\n".join(map(topics.get, TOPICS))
 
@@ -60,8 +62,10 @@ def main() -> None:
         baseline, count = perplexity(checkpoint.folder, text, args.tokens, flags)
         print(f"{args.model}, {count} tokens scored\n")
         print(f"| Weights | Perplexity | Change |\n|---|---|---|\n| bf16 | {baseline:.2f} | |")
-        rows = [(f"FP8, per {strategy}", save_fp8, strategy) for strategy in SCHEMES]
-        for label, save, kind in rows + [(name, save_variant, name) for name in VARIANTS]:
+        for kind in args.formats:
+            label, save = (
+                (f"FP8, per {kind}", save_fp8) if kind in SCHEMES else (kind, save_variant)
+            )
             save(checkpoint.folder, folder := Path(scratch, kind), kind)
             value, _ = perplexity(folder, text, args.tokens, flags)
             print(f"| {label} | {value:.2f} | {value / baseline - 1:+.1%} |", flush=True)

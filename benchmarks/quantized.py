@@ -1,4 +1,4 @@
-"""Makes 4-bit variants of the benchmark models, such as `qwen3-1.7b-awq`, and llama.cpp's Q4_0."""
+"""Makes quantized variants of the benchmark models, such as `qwen3-1.7b-awq`, and Q4_0 files."""
 
 import json
 import math
@@ -10,12 +10,14 @@ from benchmarks.checkpoints import HOME
 from benchmarks.gguf_copy import gguf_copy
 
 # These follow published checkpoints: AWQ has zero points, and the others are symmetric.
-VARIANTS = {
+INT4_SCHEMES = {
     "awq": {"layout": "awq"},
     "gptq": {"layout": "gptq", "symmetric": True},
     "gptq-act-order": {"layout": "gptq", "symmetric": True, "act_order": True},
     "w4a16": {"layout": "w4a16", "symmetric": True},
 }
+PRESETS = {"int8": "W8A8", "nvfp4": "NVFP4"}  # which compressed-tensors quantizes
+VARIANTS = [*INT4_SCHEMES, *PRESETS]
 
 
 def base_of(name):
@@ -43,26 +45,31 @@ def model_folder(name):
 
 
 def save_variant(source, folder, variant):
-    """Quantize all but the head, in the largest groups up to 128 that divide the hidden size."""
+    """Quantize all but the head, with INT4 in the largest groups up to 128 that fit evenly."""
     from safetensors.torch import load_file, save_file
 
     from tests.support.int4 import Scheme, quantize
+    from tests.support.library_formats import PROJECTIONS, compress
 
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors*"))
     config = json.loads((folder / "config.json").read_text())
     hidden = config.get("text_config", config)["hidden_size"]
-    scheme, places = Scheme(group_size=math.gcd(128, hidden), **VARIANTS[variant]), {}
+    places = {}
+    if variant in INT4_SCHEMES:
+        scheme = Scheme(group_size=math.gcd(128, hidden), **INT4_SCHEMES[variant])
+        config["quantization_config"] = scheme.config()
+        (folder / "config.json").write_text(json.dumps(config))
     for file in (files := sorted(source.glob("*.safetensors"))):
         tensors = load_file(file)
-        for _ in quantize(tensors, scheme, ("proj.weight", "proj_qkv.weight", "proj_z.weight")):
-            pass
+        if variant in PRESETS:
+            compress(tensors, PRESETS[variant], folder)
+        else:
+            for _ in quantize(tensors, scheme, PROJECTIONS):
+                pass
         save_file(tensors, folder / file.name, {"format": "pt"})
         places |= dict.fromkeys(tensors, file.name)
     if len(files) > 1:
         (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
-    (folder / "config.json").write_text(
-        json.dumps(config | {"quantization_config": scheme.config()})
-    )
 
 
 def gguf_for(name, *, same_head=False):

@@ -60,6 +60,8 @@ def _with_act_order(parameter: Parameter) -> Parameter:
 
 
 def _apply_indices(piece: Piece) -> Piece:
-    if not (piece.int4 and piece.ordered and piece.ordered.source.dtype == "int32"):
+    if not (piece.four_bit and piece.ordered and piece.ordered.source.dtype == "int32"):
         return piece  # The kernels take only int32, so the ranks refuse others that are shuffled.
-    return replace(piece, int4=replace(piece.int4, indices=piece.ordered.source), ordered=None)
+    return replace(
+        piece, four_bit=replace(piece.four_bit, indices=piece.ordered.source), ordered=None
+    )

@@ -22,6 +22,7 @@ from launcher.worker.weights.storage import (
     lay_out,
     target_parameters,
 )
+from server.core.buffer import INTEGERS
 from server.core.device import Compiled, Device
 from server.engine.graphs import DecodeGraphs
 from server.engine.runner import ModelRunner
@@ -296,7 +297,7 @@ class LoadedModel:
 
     def _needs_scan(self, parameter: Parameter) -> bool:
         """Return True if the parameter could hold a bad value that the canary would not read."""
-        if parameter.dtype == "int32":  # every 4-bit value is valid, but not every index
+        if parameter.dtype in INTEGERS:  # every packed value is valid, but not every index
             return bool(parameter.pieces[0].bound)
         if parameter.kind == "experts":  # the canary reads few of these
             blocks = self.storage.blocks[parameter.name]

@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager
 from math import isfinite
 from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
 
+INTEGERS = ("int32", "int8", "uint8")  # the types of weights that are finite whatever their bits
 ITEMSIZE = {  # keyed by torch's names, which are the project's names for dtypes
     **dict.fromkeys(("float64", "int64"), 8),
     **dict.fromkeys(("float32", "int32"), 4),

@@ -18,7 +18,8 @@ from server.core.buffer import ITEMSIZE, Shape, extent
 Kind = Literal["linear", "experts", "embedding", "vector"]
 MATRICES = ("linear", "experts")  # the kinds that kernels accept as several blocks
 Span = tuple[int, int]  # start, stop
-Layout = Literal["awq", "gptq", "w4a16", "fp8"]  # how a file arranges a quantized matrix
+# How a file arranges a quantized matrix.
+Layout = Literal["awq", "gptq", "w4a16", "fp8", "int8", "nvfp4"]
 WORD = 8  # 4-bit values in an int32
 
 
@@ -78,12 +79,14 @@ class Source(Struct, frozen=True, array_like=True):
     shape: tuple[int, ...]
     offset: int
     stride: tuple[int, ...]
+    start: int = 0  # for a view of part of the tensor: the elements before the view's first
 
     def byte_span(self, rows: Span) -> Span:
         """Return the range of file bytes that holds these rows."""
         step, itemsize = self.stride[0], ITEMSIZE[self.dtype]
         stop = (rows[1] - 1) * step + _row_extent(self.shape, self.stride)
-        return self.offset + rows[0] * step * itemsize, self.offset + stop * itemsize
+        origin = self.offset + self.start * itemsize
+        return origin + rows[0] * step * itemsize, origin + stop * itemsize
 
 
 @lru_cache(256)  # A mixture of experts has thousands of tensors, but only a few shapes.
@@ -98,13 +101,14 @@ class Scale(Struct, frozen=True, array_like=True):
     block: tuple[int, ...]
 
 
-class Int4(Struct, frozen=True, array_like=True):
-    """Marks a source as packed 4-bit values, from which each group's zero point is subtracted."""
+class FourBit(Struct, frozen=True, array_like=True):
+    """Marks a source as packed 4-bit values: integers less their group's zero point, or floats."""
 
     layout: Layout
-    zeros: Source | None  # None if every zero point is 8
-    indices: Source | None  # g_idx: each input's group, with act-order
-    zero_bias: int  # added to each stored zero point
+    zeros: Source | None = None  # None if every integer's zero point is 8
+    indices: Source | None = None  # g_idx: each input's group, with act-order
+    zero_bias: int = 0  # added to each stored zero point
+    global_scale: "Piece | None" = None  # one more factor, for the whole matrix
 
 
 class OrderedIndices(Struct, frozen=True, array_like=True):
@@ -152,9 +156,10 @@ class Piece(Struct, frozen=True, array_like=True):
     scale: Scale | None = None
     # The head size, if the rows of each head are stored as RoPE pairs (0, d/2, 1, d/2 + 1, ...).
     interleaved: int = 0
-    int4: Int4 | None = None  # if set, `spans` are (outputs, inputs) whatever the layout
+    four_bit: FourBit | None = None  # if set, `spans` are (outputs, inputs) whatever the layout
     bound: int = 0  # for group indices: every value must be below this
     ordered: OrderedIndices | None = None  # checked whenever this piece is read
+    reciprocal: bool = False  # for a float32 scale: loading takes one over the stored value
 
     @property
     def rows(self) -> Span:
@@ -177,12 +182,16 @@ class Piece(Struct, frozen=True, array_like=True):
     @property
     def nbytes(self) -> int:
         """Return the size in the file, without scales."""
-        return prod(self.shape) * ITEMSIZE[self.source.dtype] // (WORD if self.int4 else 1)
+        count = prod(self.shape)
+        return count // 2 if self.four_bit else count * ITEMSIZE[self.source.dtype]
 
     @property
     def sources(self) -> list[Source]:
         """Return every tensor that is read to load this piece."""
-        extras = (self.int4.zeros, self.int4.indices) if self.int4 else ()
+        extras: tuple[Source | None, ...] = ()
+        if four_bit := self.four_bit:
+            global_scale = four_bit.global_scale.source if four_bit.global_scale else None
+            extras = four_bit.zeros, four_bit.indices, global_scale
         scales = self.scale.source if self.scale else None
         ordered = self.ordered.source if self.ordered else None
         return [source for source in (scales, *extras, ordered, self.source) if source]

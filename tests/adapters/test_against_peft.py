@@ -12,6 +12,7 @@ from tests.support import engine
 from tests.support.adapters import RECIPES, assert_scores, generate, load, requests_for, tune_all
 from tests.support.editing import to_fp8
 from tests.support.int4 import to_int4
+from tests.support.library_formats import library_quantized
 from tests.support.models import save_model, save_multimodal, tiny_hybrid, tiny_model, tiny_moe
 from tests.support.packed import SCHEMES
 
@@ -118,6 +119,13 @@ def test_over_a_quantized_base(tmp_path, kind, place):
         options |= CUDA | {"cuda_graph_max_bs": 2} if place == "simulator" else {"mapped": True}
         rounds_inputs = is_fp8 and place == "simulator"  # to 8 bits too
         assert_as_peft(load(folder, tuned, **options), base, tuned, 0.5 if rounds_inputs else 1e-3)
+
+
+@pytest.mark.parametrize("preset", ["W8A8", "NVFP4"])
+def test_over_an_int8_or_nvfp4_base(tmp_path, preset):
+    base = library_quantized(tiny_model("qwen2"), folder := tmp_path / "base", preset)
+    tuned = tune_all(base, tmp_path)
+    assert_as_peft(load(folder, tuned, require_quantization=True), base, tuned, 1e-3)
 
 
 def test_no_batch_changes_a_bit(tiny_folder, tuned):

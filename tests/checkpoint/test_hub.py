@@ -121,9 +121,9 @@ def test_a_faulty_model_is_refused_before_its_download(hub, folder, resolve):
 
 
 def test_modelopts_own_config_is_read_before_any_download(hub, folder, resolve):
-    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "MXFP4"}}')
     hub.publish(folder)
-    with pytest.raises(LaunchError, match="quantized with modelopt NVFP4"):
+    with pytest.raises(LaunchError, match="quantized with modelopt MXFP4"):
         resolve(NAME)
     assert hub.downloads() == []
 

@@ -131,7 +131,7 @@ def compressed(**weights):
         ({"quantization_config": {"load_in_8bit": True}}, "bitsandbytes"),
         ({"quantization_config": {"quant_method": "fp8", "fmt": "e5m2"}}, "fp8 e5m2"),
         ({"quantization_config": {"quant_method": "fp8", "expert_dtype": "fp4"}}, "fp4 experts"),
-        (compressed(type="int", num_bits=8), "compressed-tensors int8"),
+        (compressed(type="int", num_bits=8, symmetric=False), "asymmetric int8"),
         (compressed(type="float", num_bits=8, symmetric=False), "asymmetric"),
     ],
 )

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from tests.support import engine
 from tests.support.editing import edit_config
 from tests.support.int4 import Scheme, pack, quantized
-from tests.support.models import save_model, tiny_model
+from tests.support.models import save_model, tiny_model, tiny_moe
 from tests.support.reference import assert_loaded_matches
 
 
@@ -84,4 +84,38 @@ def test_what_modelopt_exports(recipe, in_config, tmp_path):
             weight.data = (blocks * scale.view(down, 1, across, 1)).view_as(weight)
     with torch.inference_mode():
         loaded = engine.load(engine.plan_for(tmp_path), mapped=True, require_quantization=True)
+        assert_loaded_matches(loaded, model)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("recipe", ["NVFP4_DEFAULT_CFG", "W4A16_NVFP4_CFG"])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe"])
+@pytest.mark.parametrize("in_config", [True, False], ids=["config", "side-file"])
+def test_what_modelopt_exports_in_nvfp4(recipe, family, in_config, tmp_path):
+    from modelopt.torch import export, quantization
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+    from transformers import AutoModelForCausalLM
+
+    is_dense = family == "qwen2"
+    model = tiny_model(family) if is_dense else tiny_moe(family, moe_intermediate_size=32)
+    source = AutoModelForCausalLM.from_pretrained(save_model(model, tmp_path))
+    config = getattr(quantization, recipe)
+    quantization.quantize(source, config, lambda model: model(torch.arange(200)[None]))
+    export.export_hf_checkpoint(source, export_dir=tmp_path)
+    if not in_config:
+        edit_config(tmp_path, quantization_config=None)
+    tensors = load_file(tmp_path / "model.safetensors")
+    restored = {name: tensor for name, tensor in tensors.items() if "_scale" not in name}
+    for name, values in restored.items():
+        if values.dtype == torch.uint8:
+            shape = torch.Size((len(values), 2 * values.shape[1]))
+            restored[name] = NVFP4QTensor(shape, torch.float32, values).dequantize(
+                scale=tensors[f"{name}_scale"],
+                double_scale=tensors[f"{name}_scale_2"],
+                block_sizes={-1: 16},
+            )
+    model = type(model).from_pretrained(None, config=model.config, state_dict=restored)
+    with torch.inference_mode():
+        loaded = engine.load(engine.plan_for(tmp_path), mapped=True, require_quantization=True)
+        assert " 0 are dequantized" in loaded.allocation.notes[0]
         assert_loaded_matches(loaded, model)

@@ -155,3 +155,13 @@ def zero_after(path, length):
     """Damage a file as a crash can: it keeps its size, and ends in zeros."""
     content = path.read_bytes()
     path.write_bytes(content[:length].ljust(len(content), b"\0"))
+
+
+def stack_experts(folder, model, *, transposed):
+    """Store each layer's experts as two stacks, however `save_pretrained` stored them."""
+    with edit_tensors(folder) as tensors:
+        for name in [name for name in tensors if ".experts." in name]:
+            del tensors[name]
+        for name, stack in model.state_dict().items():
+            if ".experts." in name:
+                tensors[name] = (stack.mT if transposed else stack).contiguous()

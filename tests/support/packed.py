@@ -17,18 +17,40 @@ SCHEMES = {
     "w4a16-zeros": Scheme("w4a16"),
     "w4a16-act-order": Scheme("w4a16", 64, symmetric=True, act_order=True),
 }
-FP8_BLOCKS = {"fp8-by-row": (1, 1 << 20), "fp8-blocks": (32, 128)}
-KINDS = [*SCHEMES, *FP8_BLOCKS]
+BLOCKS = {
+    "fp8-by-row": (1, 1 << 20),
+    "fp8-blocks": (32, 128),
+    "int8-by-row": (1, 1 << 20),
+    "int8-blocks": (32, 128),
+}
+KINDS = [*SCHEMES, *BLOCKS, "nvfp4"]
+E2M1 = torch.tensor([sign * x for sign in (1, -1) for x in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
+
+
+def _random_nvfp4(height, width, place):
+    codes = torch.randint(16, (height, width))
+    scales = (torch.rand(height, -(-width // 16)) * 400).to(torch.float8_e4m3fn)
+    global_scale = ((torch.rand(1, 1) + 0.5) / (700 * width**0.5)).bfloat16().float()
+    values = (codes[:, ::2] | codes[:, 1::2] << 4).to(torch.uint8)
+    spread = scales.double().repeat_interleave(16, 1)[:, :width] * global_scale
+    packing = Packing("nvfp4", height, width, 1, 16)
+    matrix = PackedMatrix(packing, place(values), place(scales), global_scale=place(global_scale))
+    return matrix, E2M1[codes] * spread
 
 
 def random_matrix(kind, height, width, place=lambda tensor: tensor):
+    if kind == "nvfp4":
+        return _random_nvfp4(height, width, place)
     weight = torch.randn(height, width) / width**0.5
-    if kind in FP8_BLOCKS:
-        tall, wide = map(min, FP8_BLOCKS[kind], (height, width))
+    if kind in BLOCKS:
+        tall, wide = map(min, BLOCKS[kind], (height, width))
         scales = (torch.rand(-(-height // tall), -(-width // wide)) + 0.5) / 64
         values = (weight * 64).to(torch.float8_e4m3fn)
+        if (layout := kind.partition("-")[0]) == "int8":
+            values = torch.randint(-128, 128, (height, width), dtype=torch.int8)
+            scales /= width**0.5
         spread = scales.repeat_interleave(tall, 0).repeat_interleave(wide, 1)[:height, :width]
-        packing = Packing("fp8", height, width, tall, wide)
+        packing = Packing(layout, height, width, tall, wide)
         return PackedMatrix(packing, place(values), place(scales)), values.double() * spread
     scheme = SCHEMES[kind]
     tensors = pack(rounded := round_to_nearest(weight, scheme), scheme)

@@ -16,6 +16,7 @@ from tests.simulator import CUDA
 from tests.support import engine
 from tests.support.editing import edit_config, edit_tensors, to_fp8
 from tests.support.int4 import Scheme, to_int4
+from tests.support.library_formats import library_quantized
 from tests.support.models import reference_logprobs, save_model, tiny_hybrid, tiny_model, tiny_moe
 
 pytestmark = pytest.mark.usefixtures("inference_mode")
@@ -98,6 +99,30 @@ def test_quantized_tensors_give_what_their_files_give(tmp_path, quantize, dequan
     if not dequantize:
         with pytest.raises(LaunchError, match="is quantized differently"):
             rank.send(tiny_model().state_dict())
+
+
+@pytest.mark.parametrize("dequantize", [False, True])
+@pytest.mark.parametrize("preset", ["W8A8", "NVFP4"])
+def test_int8_and_nvfp4_tensors(tmp_path, preset, dequantize):
+    _, new = (
+        library_quantized(tiny_moe("qwen3_moe", seed, moe_intermediate_size=32), folder, preset)
+        for seed, folder in enumerate([tmp_path / "old", tmp_path / "new"])
+    )
+    rank = Rank(tmp_path / "old", dequantize=dequantize, mapped=True)
+    rank.send(tensors := load_file(tmp_path / "new" / "model.safetensors"))
+    scale = "weight_global_scale" if preset == "NVFP4" else "weight_scale"
+    tensors[f"model.layers.1.self_attn.k_proj.{scale}"].fill_(torch.inf)
+    with pytest.raises(LaunchError, match=r"k_proj\.weight.* not finite"):
+        rank.send(tensors)
+    rank.assert_is(new)
+
+
+def test_experts_in_transposed_stacks(tmp_path):
+    old, new = (tiny_moe("qwen3_moe", seed, moe_intermediate_size=32) for seed in (0, 1))
+    rank = Rank(save_model(old, tmp_path))
+    state = new.state_dict().items()
+    rank.send({name: x.mT.contiguous() if x.dim() == 3 else x for name, x in state})
+    rank.assert_is(new)
 
 
 def test_on_a_gpu_with_fp8_and_new_pools(tmp_path, simulator):

@@ -56,8 +56,8 @@ INT4_SWEEPS = [
     _sweep("irregular", 16, ["gptq act-order"], _IRREGULAR),
 ]
 FP8_SWEEPS = [
-    _sweep("fp8", 16, ["fp8 blocks"], _NARROW | _DECODE, _WIDE | _DECODE),
-    _sweep("fp8", 64, ["fp8 blocks"], _NARROW | _BATCH, _WIDE | _BATCH),
+    _sweep("8-bit", 16, ["fp8 blocks"], _NARROW | _DECODE, _WIDE | _DECODE),
+    _sweep("8-bit", 64, ["fp8 blocks"], _NARROW | _BATCH, _WIDE | _BATCH),
 ]
 INT4_SHAPES = _shapes(["awq"], [1, 16, 64, 256, 512, 4096])
 INT4_SHAPES += _shapes(["gptq", "w4a16", "gptq act-order"], [1, 16, 64, 256, 2048], _SWEPT[:2])

@@ -10,6 +10,8 @@ from server.core.config import ModelConfig, shard
 from server.errors import LaunchError
 from server.layers.quantization.registry import MODULES
 
+_ALIASES = {"modelopt_fp8": "modelopt", "modelopt_fp4": "modelopt"}
+
 
 def check_options(options: CheckpointOptions, stored: StoredConfig) -> None:
     _check_quantization(options.quantization, stored)
@@ -89,7 +91,7 @@ def _can_split(model: ModelConfig, size: int) -> bool:
 def _check_quantization(flag: str | None, stored: StoredConfig) -> None:
     method = stored.quantization.method if stored.quantization else None
     # vLLM's names for its kernels, such as awq_marlin, describe the same files.
-    named = flag and flag.removesuffix("_marlin").replace("modelopt_fp8", "modelopt")
+    named = flag and _ALIASES.get(flag, flag.removesuffix("_marlin"))
     if named is None or named == method:
         return
     if named not in MODULES:

@@ -8,7 +8,7 @@ from operator import attrgetter
 from launcher.worker.weights.commit import Transfer, ends_of
 from launcher.worker.weights.readers import Reader
 from launcher.worker.weights.storage import Storage
-from server.core.buffer import Buffer, dtype_name, split_rows
+from server.core.buffer import INTEGERS, Buffer, dtype_name, split_rows
 from server.errors import LaunchError
 from server.layers.parameters import Piece
 
@@ -67,14 +67,14 @@ def _ends_match(storage: Storage, transfers: list[Transfer], reader: Reader) -> 
 
 
 def check_finite(transfer: Transfer, values: Buffer, reader: Reader) -> None:
-    if dtype_name(values) == "int32" or not reader.ops.is_finite(values):
+    if dtype_name(values) in INTEGERS or not reader.ops.is_finite(values):
         heights = [piece.height for piece in transfer.pieces]
         for piece, rows in zip(transfer.pieces, split_rows(values, heights), strict=True):
             _check_piece(piece, rows, reader)
 
 
 def _check_piece(piece: Piece, values: Buffer, reader: Reader) -> None:
-    if dtype_name(values) == "int32":
+    if dtype_name(values) in INTEGERS:
         _check_indices(piece, values, reader)
     elif not reader.ops.is_finite(values):
         source = piece.source

@@ -5,12 +5,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from server.core.buffer import Buffer, BufferOps, dtype_name
+from server.core.buffer import INTEGERS, Buffer, BufferOps, dtype_name
 
 
 def to_numpy(ops: BufferOps, buffer: Buffer) -> NDArray[Any]:
-    """Return a copy: int32 stays as it is, and every float type becomes float32."""
-    values = np.empty(buffer.shape, np.int32 if dtype_name(buffer) == "int32" else np.float32)
+    """Return a copy: integers stay as they are, and every float type becomes float32."""
+    dtype = dtype_name(buffer)
+    values = np.empty(buffer.shape, dtype if dtype in INTEGERS else "float32")
     from_numpy(ops, values).copy_(buffer)
     return values
 

@@ -77,7 +77,7 @@ def _cut_pieces(parameter: Parameter) -> Iterator[tuple[Piece, int]]:
         # Scaling goes through float32.
         itemsize = 4 if piece.scale else max(ITEMSIZE[source.dtype], ITEMSIZE[parameter.dtype])
         unit = piece.interleaved or 1  # a head is reordered as a whole
-        row_bytes = prod((piece if piece.int4 else source).shape[1:]) * itemsize
+        row_bytes = prod((piece if piece.four_bit else source).shape[1:]) * itemsize
         step = max(1, TRANSFER_BYTES // (row_bytes * unit)) * unit
         for start in range(0, height, step):
             stop = min(start + step, height)

@@ -1,7 +1,7 @@
-"""Dequantizes a piece of an FP8 or 4-bit matrix that the device cannot keep quantized."""
+"""Dequantizes a piece of an 8-bit or 4-bit matrix that the device cannot keep quantized."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from msgspec.structs import replace
@@ -13,12 +13,13 @@ from server.layers.parameters import WORD, Piece
 from server.layers.quantization.packed import INPUT_MAJOR, packing_of, stored_pieces
 
 Read = Callable[[Piece], Buffer]
+_E2M1 = np.array([sign * x for sign in (1, -1) for x in (0, 0.5, 1, 1.5, 2, 3, 4, 6)], np.float32)
 
 
 def dequantize(piece: Piece, read_values: Read, read_others: Read, ops: BufferOps) -> Buffer:
     """Return the piece in float32. `read_others` reads its scales, zero points and indices."""
-    if piece.int4:
-        return from_numpy(ops, _dequantize_int4(piece, read_values, read_others, ops))
+    if piece.four_bit:
+        return from_numpy(ops, _dequantize_4_bit(piece, read_values, read_others, ops))
     assert piece.scale is not None
     values, source = to_numpy(ops, read_values(piece)), piece.scale.source
     scales = to_numpy(ops, read_others(Piece(source, tuple((0, size) for size in source.shape))))
@@ -27,17 +28,16 @@ def dequantize(piece: Piece, read_values: Read, read_others: Read, ops: BufferOp
         if scales.shape[axis] > 1:
             scales = scales.take(np.arange(*span) // block, axis)
     with np.errstate(all="ignore"):  # verification names a weight that is not finite
-        values *= scales
-    return from_numpy(ops, values)
+        return from_numpy(ops, values * scales)
 
 
-def _dequantize_int4(
+def _dequantize_4_bit(
     piece: Piece, read_values: Read, read_others: Read, ops: BufferOps
 ) -> NDArray[Any]:
     (top, bottom), (left, right) = piece.spans  # the piece may begin inside a packed word
     whole = replace(piece, spans=((top - top % WORD, bottom), (left - left % WORD, right)))
     packing, (stored, *others) = packing_of(whole), stored_pieces(whole)
-    scales, zeros, groups = (
+    scales, zeros, groups, global_scale = (
         None if role is None else to_numpy(ops, read_others(role)) for role in others
     )
     assert stored is not None and scales is not None
@@ -46,8 +46,15 @@ def _dequantize_int4(
         words, scales, zeros = words.T, scales.T, None if zeros is None else zeros.T
     if groups is None:
         groups = (np.arange(packing.width) + packing.skip) // packing.group_size
-    elif (indices := others[-1]) and (groups.min() < 0 or groups.max() >= indices.bound):
+    elif (indices := others[2]) and (groups.min() < 0 or groups.max() >= indices.bound):
         raise ValueError(f"{indices.source.name} names a group that does not exist.")
+    if (factor := others[3]) and global_scale is not None:
+        codes = np.stack((words & 15, words >> 4), 2).reshape(len(words), -1)
+        with np.errstate(all="ignore"):
+            if factor.reciprocal:
+                global_scale = np.where(np.isinf(global_scale), np.nan, 1 / global_scale)
+            weights = _E2M1[codes[:, : packing.width]] * (scales * global_scale)[:, groups]
+        return cast(NDArray[Any], weights[top % WORD :, left % WORD :])
     is_awq = packing.layout == "awq"
     nibbles = _nibbles(words, is_awq) if is_awq else _nibbles(words.T, is_awq).T
     values = nibbles[: packing.height, : packing.width].astype(np.float32)

@@ -1,6 +1,8 @@
 """Readers that copy a piece of the load plan into a host buffer. All of them are thread-safe."""
 
+import math
 import mmap
+import struct
 import threading
 from collections.abc import Callable, Generator, Sequence
 from functools import lru_cache, partial
@@ -13,6 +15,8 @@ from server.core.buffer import ITEMSIZE, Buffer, BufferOps, Shape, dtype_name, m
 from server.errors import LaunchError
 from server.layers.parameters import OrderedIndices, Parameter, Piece, Source, Span
 
+_MIN_DIVISOR = 2.0**-127  # the reciprocal of a much smaller float32 overflows
+
 
 def is_verbatim(piece: Piece, dtype: str) -> bool:
     """Return True if the piece is one range of the file's bytes that needs no conversion."""
@@ -22,6 +26,7 @@ def is_verbatim(piece: Piece, dtype: str) -> bool:
         and source.dtype == dtype
         and piece.scale is None
         and not piece.interleaved
+        and not piece.reciprocal
         and _has_whole_rows(source.shape, source.stride, piece.spans[1:])
     )
 
@@ -31,6 +36,13 @@ def _has_whole_rows(shape: Shape, stride: Shape, inner_spans: tuple[Span, ...]) 
     steps = zip(shape, stride, row_major(shape), strict=True)
     is_contiguous = all(size == 1 or step == packed for size, step, packed in steps)
     return is_contiguous and inner_spans == tuple((0, size) for size in shape[1:])
+
+
+def invert(scale: Buffer) -> None:
+    """Replace a float32 on the host by its reciprocal, or by NaN, which verification names."""
+    (value,) = struct.unpack("f", memory := memory_of(scale))
+    is_valid = _MIN_DIVISOR <= abs(value) < math.inf
+    struct.pack_into("f", memory, 0, 1 / value if is_valid else math.nan)
 
 
 class Reader:
@@ -147,6 +159,8 @@ class Reader:
             values = dequantize(piece, self._block, self._scale_block, self.ops)
         if not (head_size := piece.interleaved):
             out.copy_(values)
+            if piece.reciprocal:
+                invert(out)
             return
         for head in range(0, len(out), head_size):
             middle, stop = head + head_size // 2, head + head_size

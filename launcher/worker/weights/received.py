@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from math import prod
 
 from launcher.checkpoint.plan import IN_MEMORY
 from launcher.worker.weights.commit import OnProgress, Transfer
 from launcher.worker.weights.open_files import OpenFiles
 from launcher.worker.weights.readers import Reader
-from server.core.buffer import Buffer, BufferOps, dtype_name
+from server.core.buffer import INTEGERS, Buffer, BufferOps, dtype_name, extent, row_major
 from server.errors import LaunchError
 from server.layers.parameters import OrderedIndices, Parameter, Piece, Source
 
@@ -31,11 +32,11 @@ class ReceivedReader(Reader):
     def _check_transfer(self, dtypes: Mapping[str, str], transfer: Transfer) -> None:
         dtype = dtypes[transfer.parameter]
         for piece in transfer.pieces:
-            if piece.scale or piece.ordered:
+            if piece.scale or piece.ordered or piece.reciprocal:
                 self.fill(piece, values := self.ops.empty(piece.shape, dtype))
             else:
                 values = self._block(piece)
-            if dtype == "int32":
+            if dtype in INTEGERS:
                 indices = self.ops.value_range(values) if piece.bound else ()
                 if not all(0 <= index < piece.bound for index in indices):
                     raise LaunchError(f"{piece.source.name} names a group that does not exist.")
@@ -55,10 +56,13 @@ class ReceivedReader(Reader):
         source, tensor = piece.source, self._tensors[piece.source.name]
         assert source.file == IN_MEMORY
         spans = tuple(slice(*span) for span in piece.spans)
-        if any(source.stride):
+        count = prod(tensor.shape)
+        if source.stride == row_major(source.shape) and prod(source.shape) == count:
             return tensor.view(source.shape)[spans]
-        scale = self.ops.to_bytes(tensor)  # one for the whole tensor, repeated for each row
-        return self.ops.wrap(bytearray(scale), source.dtype, source.shape, source.stride)[spans]
+        # This is one expert of a transposed stack, or one scale that is repeated for each row.
+        stop = source.start + extent(source.shape, source.stride)
+        content = bytearray(self.ops.to_bytes(tensor.view((count,))[source.start : stop]))
+        return self.ops.wrap(content, source.dtype, source.shape, source.stride)[spans]
 
     def _scale_block(self, piece: Piece) -> Buffer:
         return self._block(piece)

@@ -16,10 +16,9 @@ from server.errors import LaunchError
 from server.files import parse
 from server.layers.parameters import (
     WORD,
-    Int4,
+    FourBit,
     OrderedIndices,
     Parameter,
-    ParameterSpec,
     Part,
     Piece,
     Scale,
@@ -31,10 +30,9 @@ from server.layers.quantization.method import (
     take_typed,
     unsupported,
 )
-from server.layers.quantization.packed import INPUT_MAJOR, PER_ELEMENT, PackedMethod, keep_packed
+from server.layers.quantization.packed import INPUT_MAJOR, PER_ELEMENT, UNUSED_SCALES, FourBitMethod
 
 if TYPE_CHECKING:
-    from server.core.device import Device
     from server.layers.parameters import Source
 
 _CANONICAL_NAMES = {
@@ -44,9 +42,7 @@ _CANONICAL_NAMES = {
     "qzeros": "weight_zero_point",
     "g_idx": "weight_g_idx",
 }
-_FUSED_SUFFIXES = ("", "_packed", ".weight")  # quantizers name a stack of experts in several ways
 _ZERO_BIASES = {"gptq": 1, "gptq_v2": 0}  # version 1 stores each zero point minus one
-_UNUSED_SCALES = tuple(f".{kind}_scale" for kind in ("input", "output", "q", "k", "v"))
 _GroupSize = Annotated[int, Meta(ge=-1)]
 
 
@@ -97,7 +93,9 @@ def read_config(method: str, content: dict[str, Any], path: Path) -> QuantConfig
     return QuantConfig(method, blocks, "gptq", act_order=act_order, zero_bias=_ZERO_BIASES[format])
 
 
-class Int4Method(PackedMethod):
+class Int4Method(FourBitMethod):
+    label = "INT4"
+
     def canonical(self, name: str) -> str:
         module, dot, last = name.rpartition(".")
         return module + dot + _CANONICAL_NAMES.get(last, last)
@@ -107,16 +105,7 @@ class Int4Method(PackedMethod):
             return "zero points of symmetric weights"
         if name.endswith(".weight_shape"):
             return "shapes, which the config gives"
-        return "activation and KV scales" if name.endswith(_UNUSED_SCALES) else None
-
-    def plan(self, spec: ParameterSpec, stored: StoredTensors, dtype: str) -> list[Parameter]:
-        for name in (part.name + end for part in spec.fused[:1] for end in _FUSED_SUFFIXES):
-            if stored.has(name) and stored.take(name).dtype not in FLOATS:
-                raise LaunchError(
-                    f"{stored.where(name)} has a layer's quantized experts in one tensor, which is "
-                    "not supported in 4 bits. Use a checkpoint that stores them one by one."
-                )
-        return super().plan(spec, stored, dtype)
+        return "activation and KV scales" if name.endswith(UNUSED_SCALES) else None
 
     def plan_piece(self, part: Part, stored: StoredTensors) -> Piece:
         name, layout = part.name, self.config.layout
@@ -144,27 +133,13 @@ class Int4Method(PackedMethod):
             ordered = OrderedIndices(source, group_size)
         if layout == "gptq" and stored.has(bias := name.removesuffix("weight") + "bias"):
             stored.take(bias)  # AutoGPTQ saved a bias of zeros for each layer that had none
-        int4 = Int4(layout, zeros, indices if groups > 1 else None, self.config.zero_bias)
-        return Piece(values, part.spans, scale, int4=int4, ordered=ordered)
+        four_bit = FourBit(layout, zeros, indices if groups > 1 else None, self.config.zero_bias)
+        return Piece(values, part.spans, scale, four_bit=four_bit, ordered=ordered)
 
     def describe(self, parameters: Sequence[Parameter]) -> str:
         sizes = " and ".join(str(size) for _, size in dict.fromkeys(self.config.blocks))
         groups = f"groups of {sizes}" if sizes else "per-channel scales"
         return f"{self.config.method}, 4 bits, {groups}" + ", act-order" * self.config.act_order
-
-    def lay_out(self, parameters: Sequence[Parameter], device: Device) -> list[Parameter]:
-        kept = keep_packed(parameters) if device.quantized_kernels("packed") else {}
-        return [role for weight in parameters for role in kept.get(weight.name, [weight])]
-
-    def summarize(self, layout: Sequence[Parameter], *, required: bool) -> list[str]:
-        kept = self.count_packed(layout)
-        dequantized, dtype = self.count_dequantized(layout), layout[0].dtype
-        if required and not kept:
-            raise LaunchError(
-                f"--quantization {self.config.method} finds no matrix that can stay 4-bit. "
-                f"Leave the flag out to dequantize to {dtype}."
-            )
-        return [f"INT4: {kept} matrices stay 4-bit, {dequantized} are dequantized to {dtype}"]
 
     def _group_size(self, scales: str, width: int, stored: StoredTensors) -> int:
         """Infer the group size from the number of scales: a configured size, or the full width."""

@@ -85,7 +85,8 @@ class QuantMethod:
                     f"{stored.where(name)} is quantized, but {stored.config_name} has no "
                     "quantization_config. Copy it there from the quantizer's own config file."
                 )
-        source = take_part(part, stored)
+        piece = take_part(part, stored)
+        source = piece.source
         if source.dtype.startswith("float8") and self.config is None:
             raise LaunchError(
                 f"{stored.where(part.name)} is FP8, but {stored.config_name} has no "
@@ -94,7 +95,7 @@ class QuantMethod:
             )
         if source.dtype not in FLOATS:
             raise unsupported_type(stored.where(part.name), source.dtype)
-        return Piece(source, part.spans)
+        return piece
 
     def describe(self, parameters: Sequence[Parameter]) -> str:
         """Describe the quantization for `--dry-run`."""
@@ -115,9 +116,38 @@ class QuantMethod:
         return weights.kernels.experts(config, weights.blocks("gate_up"), weights.blocks("down"))
 
 
-def take_part(part: Part, stored: StoredTensors) -> Source:
-    source = stored.take(part.name, part.shape)
-    return as_matrix(source, part.name, stored) if part.rows else source
+def take_part(part: Part, stored: StoredTensors) -> Piece:
+    """Return the block of a stored tensor that `part` describes, with no scale."""
+    if not is_transposed(part, stored):
+        source = stored.take(part.name, part.shape)
+        return Piece(as_matrix(source, part.name, stored) if part.rows else source, part.spans)
+    (count, height, width), ((start, stop), columns) = part.shape, part.spans
+    source = transposed_expert(stored.take(part.name, (count, width, height)), part)
+    return Piece(source, ((start % height, start % height + stop - start), columns))
+
+
+def is_transposed(part: Part, stored: StoredTensors) -> bool:
+    """Return True for a stack of experts that is stored as [experts, inputs, outputs].
+
+    Qwen3-VL's published mixtures are, and only the shapes say so. A stack of square matrices
+    follows the layer's other stack, whose matrices then cannot be square.
+    """
+    if not part.rows:
+        return False
+    name, (count, height, width) = part.name, part.shape
+    if height == width:
+        layer, _, last = name.rpartition(".")
+        if last == "down_proj":
+            name, height = f"{layer}.gate_up_proj", 2 * height
+        else:
+            name, width = f"{layer}.down_proj", width // 2
+    return stored.has(name) and stored.take(name).shape == (count, width, height)
+
+
+def transposed_expert(stack: Source, part: Part) -> Source:
+    """View the expert that `part` lies in as [outputs, inputs], in a transposed stack."""
+    start = part.spans[0][0] // part.shape[1] * stack.stride[0]
+    return replace(stack, shape=stack.shape[:0:-1], stride=stack.stride[:0:-1], start=start)
 
 
 def take_typed(
@@ -146,8 +176,8 @@ def as_matrix(stack: Source, name: str, stored: StoredTensors) -> Source:
 def unsupported(path: Path, what: str) -> LaunchError:
     return LaunchError(
         f"{path} is quantized with {what}, which is not supported. "
-        "Use the model's 4-bit AWQ, GPTQ or W4A16 checkpoint, its FP8 (e4m3) one, or the "
-        "unquantized one."
+        "Use the model's 4-bit AWQ, GPTQ, W4A16 or NVFP4 checkpoint, its FP8 (e4m3) or W8A8 one, "
+        "or the unquantized one."
     )
 
 

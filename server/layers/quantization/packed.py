@@ -1,7 +1,8 @@
 """Quantized matrices that stay in their files' layout, so that the files can be mapped.
 
-Part `i` of a weight becomes the parameters `NAME.i` and `NAME.i.scales`, and sometimes `.zeros` and
-`.indices`. These four tensors are its roles. For a layer's experts, each role is one stack of them.
+Part `i` of a weight becomes the parameters `NAME.i` and `NAME.i.scales`, and sometimes `.zeros`,
+`.indices` or `.global_scale`. These tensors are its roles. For a layer's experts, each role is one
+stack of them.
 """
 
 from __future__ import annotations
@@ -13,23 +14,40 @@ from msgspec.structs import replace
 
 from server.core.buffer import B
 from server.core.kernels import Blocks, RoutedExperts, split_matrices
-from server.layers.parameters import MATRICES, WORD, Layout, Packing, Parameter, Piece, Source, Span
-from server.layers.quantization.method import QuantConfig, QuantMethod
+from server.errors import LaunchError
+from server.layers.parameters import (
+    MATRICES,
+    WORD,
+    Layout,
+    Packing,
+    Parameter,
+    ParameterSpec,
+    Piece,
+    Source,
+    Span,
+)
+from server.layers.quantization.method import FLOATS, QuantConfig, QuantMethod, StoredTensors
 
 if TYPE_CHECKING:
     from server.core.config import ExpertsConfig
+    from server.core.device import Device
     from server.layers.linear import LinearWeight
     from server.layers.weights import Weights
 
 INPUT_MAJOR = ("awq", "gptq")  # the layouts that are stored as [inputs, outputs]
-ROLES = ("", ".scales", ".zeros", ".indices")
+ROLES = ("", ".scales", ".zeros", ".indices", ".global_scale")
 # How many outputs and inputs one stored element holds.
 PER_ELEMENT: dict[Layout, tuple[int, int]] = {
     "awq": (WORD, 1),
     "gptq": (1, WORD),
     "w4a16": (1, WORD),
     "fp8": (1, 1),
+    "int8": (1, 1),
+    "nvfp4": (1, 2),
 }
+NVFP4_GROUP = 16  # inputs that share a scale
+UNUSED_SCALES = tuple(f".{kind}_scale" for kind in ("input", "output", "q", "k", "v"))
+_FUSED_SUFFIXES = ("", "_packed", ".weight")  # quantizers name a stack of experts in several ways
 SCRATCH_BYTES = 128 << 20  # the most that a GPU dequantizes at a time, for a step with many tokens
 _CPU_LANES = 16  # outputs that share a scale must fill whole vectors in the CPU's kernels
 _MAX_ACT_ORDER_GROUPS = 1024  # the CPU's kernels keep a table of the groups on the stack
@@ -41,6 +59,7 @@ class PackedMatrix(NamedTuple, Generic[B]):
     scales: B
     zeros: B | None = None
     indices: B | None = None
+    global_scale: B | None = None
 
 
 class PackedStack(NamedTuple, Generic[B]):
@@ -74,6 +93,28 @@ class PackedMethod(QuantMethod):
     """The base of the methods whose matrices can stay packed."""
 
     config: QuantConfig
+    label: str  # the format's name in the log
+    bits: int
+
+    def lay_out(self, parameters: Sequence[Parameter], device: Device) -> list[Parameter]:
+        kept = keep_packed(parameters) if device.quantized_kernels("packed") else {}
+        return [role for weight in parameters for role in kept.get(weight.name, [weight])]
+
+    def summarize(self, layout: Sequence[Parameter], *, required: bool) -> list[str]:
+        kept, dtype, bits = self.count_quantized(layout), layout[0].dtype, self.bits
+        widened = sum(any(piece.scale for piece in parameter.pieces) for parameter in layout)
+        if required and not kept:
+            raise LaunchError(
+                f"--quantization {self.config.method} finds no matrix that can stay {bits}-bit. "
+                f"Leave the flag out to dequantize to {dtype}."
+            )
+        return [
+            f"{self.label}: {kept} matrices stay {bits}-bit, {widened} are dequantized to {dtype}"
+        ]
+
+    def count_quantized(self, layout: Sequence[Parameter]) -> int:
+        """Count the quantized weights. A fused matrix counts once, and so do a layer's experts."""
+        return len({_owner(parameter) for parameter in layout if parameter.packing})
 
     def linear_weight(self, weights: Weights, name: str) -> LinearWeight:
         if not (stacks := self._stacks(weights, name)):
@@ -87,15 +128,6 @@ class PackedMethod(QuantMethod):
         kernels: PackedKernels = weights.device.quantized_kernels("packed")
         return kernels.experts(config, self._stacks(weights, "gate_up")[0], down[0])
 
-    @staticmethod
-    def count_packed(layout: Sequence[Parameter]) -> int:
-        """Count the packed weights. A fused matrix counts once, and so do a layer's experts."""
-        return len({_owner(parameter) for parameter in layout if parameter.packing})
-
-    @staticmethod
-    def count_dequantized(layout: Sequence[Parameter]) -> int:
-        return sum(any(piece.scale for piece in parameter.pieces) for parameter in layout)
-
     def _stacks(self, weights: Weights, name: str) -> list[PackedStack]:
         stacks: list[PackedStack] = []
         while (part := f"{weights.prefix}{name}.{len(stacks)}") in self.packings:
@@ -104,8 +136,25 @@ class PackedMethod(QuantMethod):
         return stacks
 
 
+class FourBitMethod(PackedMethod):
+    """The base of the methods that pack several values into each stored element."""
+
+    bits = 4
+
+    def plan(self, spec: ParameterSpec, stored: StoredTensors, dtype: str) -> list[Parameter]:
+        for name in (part.name + end for part in spec.fused[:1] for end in _FUSED_SUFFIXES):
+            if stored.has(name) and stored.take(name).dtype not in FLOATS:
+                raise LaunchError(
+                    f"{stored.where(name)} has a layer's quantized experts in one tensor, which is "
+                    "not supported in 4 bits. Use a checkpoint that stores them one by one."
+                )
+        return super().plan(spec, stored, dtype)
+
+
 def layout_of(piece: Piece) -> Layout:
-    return piece.int4.layout if piece.int4 else "fp8"
+    if piece.four_bit:
+        return piece.four_bit.layout
+    return "int8" if piece.source.dtype == "int8" else "fp8"
 
 
 def packing_of(piece: Piece) -> Packing:
@@ -113,11 +162,11 @@ def packing_of(piece: Piece) -> Packing:
     (height, width), (left, right) = piece.shape, piece.spans[1]
     block_height, group_size = piece.scale.block
     skip = left % group_size
-    if piece.int4 and piece.int4.indices:
+    if piece.four_bit and piece.four_bit.indices:
         skip = 0
     elif left // group_size == (right - 1) // group_size:
         group_size, skip = width, 0
-    bias = piece.int4.zero_bias if piece.int4 else 0
+    bias = piece.four_bit.zero_bias if piece.four_bit else 0
     block_height = min(block_height, height)
     return Packing(layout_of(piece), height, width, block_height, group_size, skip, bias)
 
@@ -127,7 +176,9 @@ def stored_pieces(piece: Piece) -> list[Piece | None]:
     assert piece.scale is not None
     layout, (outputs, inputs) = layout_of(piece), piece.spans
     block_height, group_size = piece.scale.block
-    zeros, indices = (piece.int4.zeros, piece.int4.indices) if piece.int4 else (None, None)
+    zeros, indices = (
+        (piece.four_bit.zeros, piece.four_bit.indices) if piece.four_bit else (None, None)
+    )
     # With act-order, any input may be in any group.
     groups = _covering((0, indices.shape[0]) if indices else inputs, group_size)
 
@@ -140,6 +191,7 @@ def stored_pieces(piece: Piece) -> list[Piece | None]:
         replace(scales, ordered=piece.ordered) if piece.ordered else scales,
         block(zeros, _covering(outputs, WORD), groups) if zeros else None,
         Piece(indices, (inputs,), bound=groups[1]) if indices else None,
+        piece.four_bit.global_scale if piece.four_bit else None,
     ]
 
 
@@ -167,11 +219,11 @@ def _packed_parameters(parameter: Parameter) -> list[Parameter]:
     if parameter.kind not in MATRICES or not all(map(_is_packable, pieces)):
         return []
     packings, stored = list(map(packing_of, pieces)), list(map(stored_pieces, pieces))
-    if len({indices is None for *_, indices in stored}) > 1:
+    if len({indices is None for _, _, _, indices, _ in stored}) > 1:
         return []
     if parameter.kind == "linear":
         parts = [[roles] for roles in stored]
-    elif len(set(packings)) == len({zeros is None for _, _, zeros, _ in stored}) == 1:
+    elif len(set(packings)) == len({zeros is None for _, _, zeros, *_ in stored}) == 1:
         parts = [stored]
     else:
         return []
@@ -180,7 +232,8 @@ def _packed_parameters(parameter: Parameter) -> list[Parameter]:
         for role, column in zip(ROLES, zip(*stack, strict=True), strict=True):
             if column[0] is not None:
                 dtypes = {piece.source.dtype for piece in column}
-                dtype = dtypes.pop() if len(dtypes) == 1 and "float64" not in dtypes else "float32"
+                is_kept = len(dtypes) == 1 and "float64" not in dtypes and role != ".global_scale"
+                dtype = dtypes.pop() if is_kept else "float32"
                 name, packing = f"{parameter.name}.{index}{role}", None if role else packings[index]
                 packed.append(
                     replace(parameter, name=name, dtype=dtype, pieces=column, packing=packing)
@@ -193,10 +246,14 @@ def _is_packable(piece: Piece) -> bool:
     if piece.scale is None or piece.interleaved:
         return False
     (first, stop), (block_height, _) = piece.rows, piece.scale.block
-    group_size, int4 = packing_of(piece).group_size, piece.int4
-    if int4 and int4.indices and int4.indices.shape[0] > _MAX_ACT_ORDER_GROUPS * group_size:
+    group_size, four_bit = packing_of(piece).group_size, piece.four_bit
+    if (
+        four_bit
+        and four_bit.indices
+        and four_bit.indices.shape[0] > _MAX_ACT_ORDER_GROUPS * group_size
+    ):
         return False
-    edges = [*piece.spans[1], group_size, *(piece.rows if int4 and int4.zeros else ())]
+    edges = [*piece.spans[1], group_size, *(piece.rows if four_bit and four_bit.zeros else ())]
     is_aligned = block_height == 1 or first % block_height == block_height % _CPU_LANES == 0
     in_one_block = first // block_height == (stop - 1) // block_height
     return (is_aligned or in_one_block) and not any(edge % WORD for edge in edges)

@@ -14,7 +14,13 @@ MODULES = {  # the module whose `read_config` reads each `quant_method`
     "compressed-tensors": "compressed_tensors",
     "fp8": "fp8",
     "fbgemm_fp8": "fp8",
-    "modelopt": "fp8",
+    "modelopt": "modelopt",
+}
+_METHODS = {  # the module and the class that handle each layout
+    **dict.fromkeys(("awq", "gptq", "w4a16"), ("int4", "Int4Method")),
+    "fp8": ("fp8", "Fp8Method"),
+    "int8": ("int8", "Int8Method"),
+    "nvfp4": ("nvfp4", "Nvfp4Method"),
 }
 
 
@@ -35,8 +41,8 @@ def quant_method(config: QuantConfig | None, layout: Sequence[Parameter] = ()) -
     """Create the method for `config`. `layout` is needed only to build a model."""
     if config is None:
         return QuantMethod()
-    is_fp8 = config.layout == "fp8"
-    method: type[QuantMethod] = _load("fp8").Fp8Method if is_fp8 else _load("int4").Int4Method
+    module, name = _METHODS[config.layout]
+    method: type[QuantMethod] = getattr(_load(module), name)
     return method(config, layout)
 
 

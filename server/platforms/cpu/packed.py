@@ -1,4 +1,4 @@
-"""Matmuls by 4-bit and FP8 weights, implemented by `csrc/packed.c`."""
+"""Matmuls by 4-bit and 8-bit weights, implemented by `csrc/packed.c`."""
 
 from array import array
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from server.platforms.cpu.buffer import dtype_code
 from server.platforms.cpu.experts import NativeExperts
 from server.platforms.cpu.stream import AddressTable, Argument, Stream
 
-_LAYOUTS = ("awq", "gptq", "w4a16", "fp8")  # `enum layout`
+_LAYOUTS = ("awq", "gptq", "w4a16", "fp8", "int8", "nvfp4")  # `enum layout`
 _MAX_K_BLOCK = 128
 _BLOCK_SCALE_BYTES = 8  # sizeof(struct block_scale)
 _MAX_TILE = 128  # the largest TILE_OUTPUTS of any instruction set

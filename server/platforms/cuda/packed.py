@@ -1,4 +1,4 @@
-"""Multiplies by 4-bit and FP8 weights that stay in their files' layouts, with Triton kernels.
+"""Multiplies by 4-bit and 8-bit weights that stay in their files' layouts, with Triton kernels.
 
 A step with few tokens waits on memory, so its kernel reads the packed weights directly. A larger
 step dequantizes each matrix into scratch memory, and cuBLAS multiplies by that.
@@ -36,9 +36,12 @@ TILES = {
     ("4-bit", 16): Tile(16, 128, 128, 8, 4, 400),
     ("4-bit", 64): Tile(64, 128, 128, 8, 3, 140),
     ("4-bit", 256): Tile(128, 128, 64, 8, 3, 140),
-    ("fp8", 16): Tile(16, 64, 128, 4, 4, 400),
-    ("fp8", 64): Tile(64, 64, 128, 4, 3, 260),
-    ("fp8", 256): Tile(64, 64, 128, 4, 3, 260),
+    ("8-bit", 16): Tile(16, 64, 128, 4, 4, 400),
+    ("8-bit", 64): Tile(64, 64, 128, 4, 3, 260),
+    ("8-bit", 256): Tile(64, 64, 128, 4, 3, 260),
+    ("nvfp4", 16): Tile(16, 64, 128, 4, 4, 400),
+    ("nvfp4", 64): Tile(64, 64, 64, 4, 3, 260),
+    ("nvfp4", 256): Tile(64, 64, 64, 4, 3, 260),
     ("irregular", 16): Tile(16, 64, 32, 4, 2, 1000),
     ("irregular", 64): Tile(64, 64, 32, 4, 2, 500),
     ("irregular", 256): Tile(64, 64, 32, 4, 2, 500),
@@ -51,10 +54,12 @@ EXPERT_TILES = {
 }
 DEQUANTIZE_TILES = {"regular": Tile(0, 128, 64, 4, 1), "irregular": Tile(0, 64, 32, 4, 1)}
 
+_KINDS = {"fp8": "8-bit", "int8": "8-bit", "nvfp4": "nvfp4"}
 _FLOAT32_TILE = Tile(16, 32, 32, 4, 2, 1000)  # a larger one spills registers
 _MAX_PARTS = 3
 _MAX_SPLITS = 16
 _SUM_BLOCK = 128
+_MAX_NVFP4_INPUTS = 128
 _MIN_INPUTS = 32  # in a tile of a regular matrix
 
 
@@ -77,6 +82,8 @@ class TritonPackedKernels:
         """View FP8 as bytes if the GPU cannot convert it."""
         if matrix.packing.layout == "fp8" and self._capability < FP8_CAPABILITY:
             return matrix._replace(values=matrix.values.view(torch.uint8))
+        if matrix.packing.layout == "nvfp4" and self._capability < FP8_CAPABILITY:
+            return matrix._replace(scales=matrix.scales.view(torch.uint8))
         return matrix
 
 
@@ -135,7 +142,7 @@ class _FusedMatrices:
 
     def _plan(self, tokens: int, dtype: torch.dtype) -> tuple[int, int, int, dict[str, Any]]:
         """Return the output tiles, the splits, each split's input tiles, and the constants."""
-        kind = "fp8" if self._format.layout == "fp8" else "4-bit"
+        kind = _KINDS.get(self._format.layout, "4-bit")
         kind = kind if self._format.is_regular(dtype) else "irregular"
         tile = _FLOAT32_TILE if dtype == torch.float32 else TILES[kind, tokens]
         constants = self._format.constants(tile, dtype) | {"BLOCK_M": tile.rows}
@@ -210,7 +217,7 @@ class _Format:
     """What the matrices of one launch have in common. Each of `parts` stacks `count` of them."""
 
     def __init__(self, parts: Sequence[PackedMatrix[Tensor]], count: int) -> None:
-        packing, _, scales, zeros, indices = parts[0]
+        packing, _, scales, zeros, indices, _ = parts[0]
         self.layout, self.width = packing.layout, packing.width
         groups = scales.shape[0] // count if self.layout in INPUT_MAJOR else scales.shape[1]
         block_height = max(part.packing.block_height for part in parts)
@@ -219,6 +226,8 @@ class _Format:
         self._zero_bias = 0 if zeros is None else packing.zero_bias
         # The most inputs that a tile can have without crossing the edge of a group.
         self._inputs = gcd(self.width, 1 << shift, packing.skip)
+        if self.layout == "nvfp4":  # its tiles span several whole groups instead
+            self._inputs = 0 if packing.skip else gcd(self.width, _MAX_NVFP4_INPUTS)
         self._is_regular = (
             indices is None
             and (groups == 1 or size == 1 << shift)

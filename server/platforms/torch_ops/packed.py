@@ -16,15 +16,18 @@ from server.platforms.torch_ops.kernels import TorchKernels
 
 def dequantize(matrix: PackedMatrix[Tensor]) -> Tensor:
     """Return the matrix as float32 [outputs, inputs]."""
-    packing, values, scales, zeros, indices = matrix
+    packing, values, scales, zeros, indices, global_scale = matrix
     if packing.layout in INPUT_MAJOR:
         values, scales, zeros = values.t(), scales.t(), None if zeros is None else zeros.t()
     if indices is None:
         indices = torch.arange(packing.width, device=values.device)
         indices = (indices + packing.skip) // packing.group_size
     groups = indices.clamp(0, scales.shape[1] - 1)  # the indices may not be loaded yet
-    if packing.layout == "fp8":
+    if packing.layout in ("fp8", "int8"):
         weights = values.float()
+    elif global_scale is not None:
+        weights = _e2m1(torch.stack((values & 15, values >> 4), 2).flatten(1))
+        scales = scales.float() * global_scale
     else:
         is_awq = packing.layout == "awq"
         nibbles = _nibbles(values, is_awq) if is_awq else _nibbles(values.t(), False).t()
@@ -36,6 +39,12 @@ def dequantize(matrix: PackedMatrix[Tensor]) -> Tensor:
             weights -= zero_points.index_select(1, groups)
     scales = scales.repeat_interleave(packing.block_height, 0)[: packing.height]
     return weights.mul_(scales.index_select(1, groups))
+
+
+def _e2m1(codes: Tensor) -> Tensor:
+    """Convert 4-bit floats: shifted into a float16, each is its value divided by 2 ** 14."""
+    codes = codes.to(torch.int16)
+    return ((codes & 8) << 12 | (codes & 7) << 9).view(torch.float16).float() * 2**14
 
 
 def _nibbles(words: Tensor, is_awq: bool) -> Tensor:

@@ -51,7 +51,10 @@ def test_any_batch_and_threads_give_the_same_right_bits(streams, kind, width, he
             assert torch.equal(three.matmul(x[:rows], None) + bias, y[:rows])
 
 
-@pytest.mark.parametrize("kind", ["awq-128", "gptq", "gptq-act-order", "w4a16-zeros", "fp8-by-row"])
+@pytest.mark.parametrize(
+    "kind",
+    ["awq-128", "gptq", "gptq-act-order", "w4a16-zeros", "fp8-by-row", "int8-by-row", "nvfp4"],
+)
 def test_wide_strips_give_each_row_the_bits_that_it_has_alone(streams, kind):
     """With AVX-512, one thread takes all of K from two rows on, and three threads split it."""
     part, weight = random_matrix(kind, 2312, 640, place)
@@ -111,6 +114,18 @@ def test_every_fp8_value(streams):
             torch.testing.assert_close(y, values.float().t()[:rows], atol=0, rtol=0, equal_nan=True)
 
 
+def test_every_nvfp4_scale(streams):
+    scales = torch.arange(256, dtype=torch.uint8).view(256, 1).view(torch.float8_e4m3fn)
+    ones = torch.full((256, 8), 0x22, dtype=torch.uint8)
+    part = PackedMatrix(
+        Packing("nvfp4", 256, 16, 1, 16), ones, scales, global_scale=torch.ones(1, 1)
+    )
+    weight = native_packed_kernels(streams[1]).weight([part])
+    for rows in (1, 2):
+        y = weight.matmul(torch.eye(16)[:rows], None)
+        torch.testing.assert_close(y[0], scales.float()[:, 0], atol=0, rtol=1e-6, equal_nan=True)
+
+
 @pytest.mark.parametrize("kind", ["gptq-act-order", "w4a16-act-order"])
 def test_indices_that_are_out_of_range_read_only_the_groups(streams, kind):
     part, _ = random_matrix(kind, 16, 128, place)
@@ -125,7 +140,9 @@ def test_torch_dequantizes_exactly(kind):
     assert torch.equal(dequantize(part), weight.float())
 
 
-@pytest.mark.parametrize("kind", ["awq", "gptq-act-order", "w4a16-zeros", "fp8-blocks"])
+@pytest.mark.parametrize(
+    "kind", ["awq", "gptq-act-order", "w4a16-zeros", "fp8-blocks", "int8-by-row", "nvfp4"]
+)
 def test_experts(streams, kind):
     config = ExpertsConfig(count=5, top_k=2, width=136, normalizes=True)
     gate_up, first = random_stack(kind, 10, 136, 576, place)

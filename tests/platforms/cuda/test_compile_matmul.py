@@ -48,7 +48,7 @@ def test_4_bit_matrices_of_any_size_share_their_kernels():
         pytest.param(
             kind, arch, marks=pytest.mark.exhaustive if (kind, arch) != ("awq-128", 90) else ()
         )
-        for kind in ("awq-128", "gptq-128", "w4a16", "fp8-blocks")
+        for kind in ("awq-128", "gptq-128", "w4a16", "fp8-blocks", "int8-by-row")
         for arch in SHARED_MEMORY
     ],
 )

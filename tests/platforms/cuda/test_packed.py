@@ -12,7 +12,7 @@ from tests.support.experts import mixture
 from tests.support.packed import KINDS, random_matrix, random_stack
 
 AMPERE = (8, 0)  # any GPU can run its way of reading FP8
-REGULAR = ["awq-128", "gptq-128", "w4a16", "fp8-blocks"]
+REGULAR = ["awq-128", "gptq-128", "w4a16", "fp8-blocks", "int8-by-row", "nvfp4"]
 
 
 def exhaustive(*values):
@@ -85,7 +85,10 @@ def test_only_matrices_of_one_format_share_a_launch():
     assert launches("awq", "awq-128") == launches("fp8-by-row", "fp8-blocks") == 2
 
 
-@pytest.mark.parametrize("kind", ["awq-128", "gptq-act-order", *exhaustive("w4a16", "fp8-blocks")])
+@pytest.mark.parametrize(
+    "kind",
+    ["awq-128", "gptq-act-order", "nvfp4", *exhaustive("w4a16", "fp8-blocks", "int8-by-row")],
+)
 def test_many_tokens_dequantize_a_few_outputs_at_a_time(target, place, kind):
     assert_multiplies(target, place, kind, 257, (160, 32, 64), 128, multiply_in_little_scratch)
 
@@ -93,7 +96,7 @@ def test_many_tokens_dequantize_a_few_outputs_at_a_time(target, place, kind):
 @pytest.mark.parametrize("tokens", [70, *exhaustive(300)])
 @pytest.mark.usefixtures("in_16_bits")
 def test_a_slice_that_begins_inside_a_group(target, place, tokens):
-    (_, values, scales, zeros, _), weight = random_matrix("awq-128", 32, 256, place)
+    (_, values, scales, zeros, *_), weight = random_matrix("awq-128", 32, 256, place)
     part = PackedMatrix(Packing("awq", 32, 160, 1, 128, skip=96), values[96:], scales, zeros)
     x = target.randn(tokens, 160)
     y = target.run(multiply, target.capability, x, [part])
@@ -134,7 +137,8 @@ def test_indices_that_are_out_of_range_read_only_the_groups(target, place):
 
 
 @pytest.mark.parametrize(
-    "kind", ["awq", "gptq-act-order", *exhaustive("w4a16-zeros"), "fp8-blocks"]
+    "kind",
+    ["awq", "gptq-act-order", *exhaustive("w4a16-zeros", "int8-by-row"), "fp8-blocks", "nvfp4"],
 )
 @pytest.mark.parametrize("sizes", [(2, 32), *exhaustive((2, 40), (260, 32))], ids=str)
 def test_experts(target, place, kind, sizes):

@@ -7,15 +7,17 @@ from tests.simulator.stand_ins import stands_in
 from tests.simulator.stand_ins.experts import multiply_by_experts
 
 
-def _dequantize(a, values, scales, zeros, indices, height, count=1):
+def _dequantize(a, values, scales, zeros, indices, global_scale, height, count=1):
     values = values.view(torch.float8_e4m3fn) if a.LAYOUT == "fp8" else values
+    scales = scales.view(torch.float8_e4m3fn) if a.LAYOUT == "nvfp4" else scales
     packing = Packing(a.LAYOUT, height, a.width, a.block_height, a.group_size, a.skip, a.ZERO_BIAS)
-    roles = [role if role is None else [role] for role in (values, scales, zeros, indices)]
+    tensors = values, scales, zeros, indices, global_scale
+    roles = [role if role is None else [role] for role in tensors]
     return torch.cat(list(map(dequantize, PackedStack(packing, roles).matrices(count))))
 
 
 def _fused_matrices(a):
-    names = "values", "scales", "zeros", "indices", "height"
+    names = "values", "scales", "zeros", "indices", "global", "height"
     parts = ([getattr(a, f"{name}_{index}") for name in names] for index in range(3))
     return [_dequantize(a, *part) for part in parts if part[-1]]
 
@@ -41,7 +43,7 @@ def dequantize_kernel(a):
 
 @stands_in("out_ptr")
 def packed_experts_kernel(a):
-    roles = a.values_ptr, a.scales_ptr, a.zeros_ptr, a.indices_ptr
+    roles = a.values_ptr, a.scales_ptr, a.zeros_ptr, a.indices_ptr, a.global_ptr
     weights = _dequantize(a, *roles, a.height, a.EXPERTS * a.out_ptr.shape[1] // a.height)
     products = multiply_by_experts(a, a.x_ptr, weights.chunk(a.EXPERTS), a.choices_per_row)
     for choices, product in products:

@@ -5,7 +5,7 @@
 
 #include <math.h>
 
-#include "simd.h"
+#include "float8.h"
 
 // The types that a file may hold, besides those of `enum dtype`.
 enum stored_dtype { FLOAT64 = 3, FLOAT8, INT32 };
@@ -22,17 +22,8 @@ struct view {
     struct dimension dimensions[];
 };
 
-typedef uint8_t bvec __attribute__((vector_size(LANES)));
-
 // Inlining these recursive functions would only make the file slow to compile.
 #define NO_INLINE static __attribute__((noinline))
-
-// Shifting e4m3's bits into a float16 gives the value divided by 256, for subnormals too.
-INLINE vec from_float8(bvec bytes) {
-    const hvec bits = __builtin_convertvector(bytes, hvec), magnitude = bits & 0x7f;
-    const hvec nan = (hvec)(magnitude == 0x7f) & 0x7e00;
-    return from_float16((bits & 0x80) << 8 | magnitude << 7 | nan) * 256.0f;
-}
 
 // Load LANES adjacent floats of any stored type.
 INLINE vec load_stored(const char *source, i64 dtype) {
@@ -41,11 +32,7 @@ INLINE vec load_stored(const char *source, i64 dtype) {
         memcpy(&wide, source, sizeof wide);
         return __builtin_convertvector(wide, vec);
     }
-    if (dtype == FLOAT8) {
-        bvec bytes;
-        memcpy(&bytes, source, sizeof bytes);
-        return from_float8(bytes);
-    }
+    if (dtype == FLOAT8) return load_float8(source);
     return load(source, 0, LANES, dtype);
 }
 
@@ -61,6 +48,8 @@ NO_INLINE void copy_elements(char *target, i64 target_step, const char *source, 
             memcpy(target, source, 2);
         } else if (size == 4) {
             memcpy(target, source, 4);
+        } else if (size == 1) {
+            *target = *source;
         } else {
             memcpy(target, source, size);
         }
@@ -108,9 +97,28 @@ NO_INLINE void convert_from(const struct view *target, char *to, const struct vi
     }
 }
 
+// Copy a matrix that is stored by columns. Taking a few columns at a time keeps their cache lines
+// until every element has been used.
+static void copy_transposed(const struct view *target, const struct view *source) {
+    enum { COLUMNS = 32 };
+    const struct dimension rows = in_bytes(target, 0), columns = in_bytes(target, 1);
+    const i64 size = target->itemsize, step = in_bytes(source, 1).stride;
+    for (i64 column = 0; column < columns.size; column += COLUMNS) {
+        for (i64 row = 0; row < rows.size; row++) {
+            copy_elements(target->data + row * rows.stride + column * columns.stride,
+                          columns.stride, source->data + row * size + column * step, step,
+                          min(columns.size - column, COLUMNS), size);
+        }
+    }
+}
+
 // Copy a view to another of the same shape. If the types differ, cast through float32.
 EXPORT void convert(const struct view *target, const struct view *source) {
-    convert_from(target, target->data, source, source->data, 0);
+    if (target->dtype == source->dtype && source->rank == 2 && source->dimensions[0].stride == 1) {
+        copy_transposed(target, source);
+    } else {
+        convert_from(target, target->data, source, source->data, 0);
+    }
 }
 
 NO_INLINE void update_min_max(const struct view *view, const char *from, i64 dimension,

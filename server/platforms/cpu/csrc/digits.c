@@ -1,4 +1,4 @@
-// Quantize the activations of a 4-bit matmul, for VNNI's integer dot products.
+// Quantize the activations of an integer matmul, for VNNI's integer dot products.
 //
 // Each K block is scaled to 16-bit or 24-bit integers, stored as two or three planes of signed
 // base-256 digits. Within eight inputs the even ones come first, to match a word's low nibbles.

@@ -1,4 +1,4 @@
-// The 4-bit matmul with VNNI's integer dot products, where a weight needs only a mask and a shift.
+// The matmul with VNNI's integer dot products, for all weights but FP8 and act-order.
 //
 // digits.c prepares the activations. Integer sums are exact in any order, so all code paths agree.
 

@@ -119,7 +119,7 @@ static void gemm(const struct packed *mat, struct activations x, struct range in
     const i64 passes =
         ceil_div(outputs.stop - outputs.first, PASS_VECTORS * LANES) * ceil_div(x.rows, pass_rows);
     const i64 x_block = block_bytes(k_block, x.digits);
-    uvec quads[TILE_QUADS];
+    uvec unpacked[TILE_QUADS];
     struct group groups[TILE_VECTORS];
     struct pass pass = {
         .totals_width = totals_width, .x_bytes = row_bytes(mat, x), .k_block = k_block};
@@ -131,7 +131,7 @@ static void gemm(const struct packed *mat, struct activations x, struct range in
             const int fused =
                 is_input_major(mat) && x.rows >= FIRST_ROWS && n + TILE_OUTPUTS <= outputs.stop;
             load_groups(groups, mat, group, n);
-            if (!fused) unpack_tile(quads, mat, n, (struct range){k, k + k_block});
+            uvec *quads = fused ? unpacked : unpack_block(unpacked, mat, n, k);
             prefetch_next_group(mat, group, n);
             for (i64 row = 0, rows; row < x.rows; row += rows) {
                 const int unpacks = fused && !row;

@@ -91,35 +91,40 @@ INLINE void gemv_input_major(const struct packed *mat, const char *x, struct ran
     }
 }
 
-// Multiply one row by whole tiles of an output-major layout, one vector of outputs at a time.
-static void gemv_output_major(struct packed mat, const char *row, struct range outputs,
-                              float *totals, int digits) {
-    const i64 k_block = mat.k_block, row_words = mat.width / 8;
-    const i64 scale_bytes = mat.groups * itemsize(mat.scale_dtype);
+// Multiply one row by whole tiles of an output-major layout, one vector of outputs at a time. The
+// arguments from `layout` on are compile-time constants where that matters.
+INLINE void gemv_output_major(struct packed mat, const char *row, struct range outputs,
+                              float *totals, int layout, i64 k_block, int digits) {
+    const i64 step = 1 + is_8_bit(layout), row_words = mat.width / 8 * step;
+    const vec zero = fixed_zero(&mat);
+    const i64 scale_bytes = mat.groups * scale_size(&mat);
     for (i64 n = outputs.first; n < outputs.stop; n += LANES) {
         const char *x = row, *ahead = mat.values + 4 * (n + LANES) * row_words;
         prefetch_bytes(mat.scales + (n + LANES) * scale_bytes, LANES * scale_bytes);
-        uvec words[LANES];
+        uvec words[2 * LANES];
         vec scales[LANES];
         i64 group = 0, group_left = mat.group_size - mat.skip, loaded = 0;
-        for (i64 at = 0; at < row_words; at += LANES) {
-            UNROLL for (int i = 0; i < LANES; i++, ahead += CACHE_LINE)
-                __builtin_prefetch(ahead, 0, 2);
-            transposed_words(words, &mat, n, at, row_words);
-            for (i64 word = 0; word < min(LANES, row_words - at);
+        for (i64 at = 0; at < row_words; at += step * LANES) {  // MAX_K_BLOCK inputs
+            for (i64 part = 0; part < step && at + part * LANES < row_words; part++) {
+                UNROLL for (int i = 0; i < LANES; i++, ahead += CACHE_LINE)
+                    __builtin_prefetch(ahead, 0, 2);
+                transposed_words(words + part * LANES, &mat, n, at + part * LANES, row_words);
+            }
+            for (i64 word = 0; word < min(step * LANES, row_words - at);
                  x += block_bytes(k_block, digits)) {
                 if (group == loaded) load_scales(scales, &mat, group, n), loaded += LANES;
                 ivec sums[2][MAX_DIGITS] = {0};
-                for (i64 q = 0; q < k_block / 4; q += 2, word++) {
+                for (i64 q = 0; q < k_block / 4; q += 2, word += step) {
                     UNROLL for (int i = 0; i < 2 * MAX_DIGITS; i++) {
                         const int d = i / 2, odd = i % 2;
                         if (d == 2 && digits == 2) break;
-                        dot(&sums[odd][d], nibbles_of(words[word], odd),
+                        dot(&sums[odd][d], integer_quad(words + word, odd, layout),
                             broadcast(x + d * k_block, q + odd));
                     }
                 }
                 UNROLL for (int d = 0; d < MAX_DIGITS; d++) sums[0][d] += sums[1][d];
-                const struct group params = {load_zeros(&mat, group, n), scales[group % LANES]};
+                const struct group params = {layout == W4A16 ? load_zeros(&mat, group, n) : zero,
+                                             scales[group % LANES]};
                 const struct scale_vectors inputs = load_block_scale(x, k_block, digits);
                 float *total = totals + n - outputs.first;
                 digits == 2 ? add_block(total, sums[0], 1, inputs, params, 2)
@@ -130,10 +135,34 @@ static void gemv_output_major(struct packed mat, const char *row, struct range o
     }
 }
 
+static __attribute__((noinline)) void gemv_w4a16(const struct packed *mat, struct activations x,
+                                                 struct range outputs, float *totals) {
+    gemv_output_major(*mat, x.x, outputs, totals, W4A16, mat->k_block, x.digits);
+}
+
+// NVFP4's K blocks are so short that the loop within one must be unrolled.
+static __attribute__((noinline)) void gemv_nvfp4(const struct packed *mat, struct activations x,
+                                                 struct range outputs, float *totals) {
+    if (mat->k_block == NVFP4_GROUP && x.digits == 2) {
+        gemv_output_major(*mat, x.x, outputs, totals, NVFP4, NVFP4_GROUP, 2);
+    } else {
+        gemv_output_major(*mat, x.x, outputs, totals, NVFP4, mat->k_block, x.digits);
+    }
+}
+
+static __attribute__((noinline)) void gemv_int8(const struct packed *mat, struct activations x,
+                                                struct range outputs, float *totals) {
+    gemv_output_major(*mat, x.x, outputs, totals, INT8, mat->k_block, x.digits);
+}
+
 void gemv_digits(const struct packed *restrict mat, struct activations x, struct range inputs,
                  struct range outputs, float *totals) {
     if (mat->layout == W4A16) {
-        gemv_output_major(*mat, x.x, outputs, totals, x.digits);
+        gemv_w4a16(mat, x, outputs, totals);
+    } else if (mat->layout == NVFP4) {
+        gemv_nvfp4(mat, x, outputs, totals);
+    } else if (mat->layout == INT8) {
+        gemv_int8(mat, x, outputs, totals);
     } else if (mat->layout == AWQ) {
         x.digits == 2 ? gemv_input_major(mat, x.x, inputs, outputs, totals, 1, 2)
                       : gemv_input_major(mat, x.x, inputs, outputs, totals, 1, 3);

@@ -1,4 +1,4 @@
-// Matmuls by 4-bit and FP8 weights, read in the layout that their files store.
+// Matmuls by 4-bit and 8-bit weights, read in the layout that their files store.
 //
 // Each lane of a vector is one output. A lane sums one K block of inputs times unscaled weights,
 // and then scales that sum. K blocks add up to K splits, and K splits to the result, in order.
@@ -17,15 +17,18 @@ enum layout {
     GPTQ,   // words [inputs / 8, outputs]
     W4A16,  // words [outputs, inputs / 8]
     FP8,    // bytes [outputs, inputs]
+    INT8,   // signed bytes [outputs, inputs]
+    NVFP4,  // like W4A16, but the values are e2m1 floats and the scales are FP8
 };
 
 enum { TILE_VECTORS = 8, TILE_OUTPUTS = TILE_VECTORS * LANES, MAX_K_BLOCK = 128, MAX_STRIP = 8192 };
 
 struct packed {
     const char *values;
-    const char *scales;    // [groups, outputs] if input-major, else [outputs, groups]
-    const char *zeros;     // oriented like `scales`, eight outputs per word; NULL means 8
-    const int32_t *g_idx;  // each input's group with act-order; otherwise NULL
+    const char *scales;        // [groups, outputs] if input-major, else [outputs, groups]
+    const char *zeros;         // oriented like `scales`, eight outputs per word; or NULL
+    const int32_t *g_idx;      // each input's group with act-order; otherwise NULL
+    const char *global_scale;  // NVFP4's float32 factor for the whole matrix; otherwise NULL
     i64 layout;
     i64 height, width;  // outputs and inputs
     i64 scale_dtype;
@@ -63,6 +66,12 @@ INLINE i64 row_bytes(const struct packed *mat, struct activations x) {
 }
 
 INLINE int is_input_major(const struct packed *mat) { return mat->layout <= GPTQ; }
+
+INLINE int is_8_bit(i64 layout) { return layout == FP8 || layout == INT8; }
+
+INLINE i64 scale_size(const struct packed *mat) {
+    return mat->layout == NVFP4 ? 1 : itemsize(mat->scale_dtype);
+}
 
 // Return the address of input k and output n in an input-major layout.
 INLINE const char *values_at(const struct packed *mat, i64 k, i64 n) {

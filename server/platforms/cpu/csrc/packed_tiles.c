@@ -13,8 +13,8 @@ enum {
     GEMV_DEPTH = 32,  // inputs per sweep: few, so that prefetch runs only a little ahead
 };
 
-// Code that a build cannot reach is left out: with VNNI, 4-bit weights come here only in act-order.
-enum { WIDENS_INT4 = !HAS_BF16_DOT };
+// Code that a build cannot reach is left out: with VNNI, integers come here only in act-order.
+enum { WIDENS_INTEGERS = !HAS_BF16_DOT };
 
 // Broadcast four bytes of x: one float32, or a pair of bfloat16.
 INLINE vec broadcast(const char *x, i64 step) { return splat_bits(x + 4 * step); }
@@ -24,9 +24,10 @@ INLINE vec broadcast(const char *x, i64 step) { return splat_bits(x + 4 * step);
 INLINE void multiply_quads(vec sums[TILE_VECTORS], const char *x, i64 input_stride,
                            const uvec *quads, i64 quad_stride, i64 quad_step,
                            const uvec zeros[TILE_VECTORS], i64 count, struct prefetcher *next,
-                           int fp8, int bf16_dot) {
+                           int layout, int bf16_dot) {
     // An FP8 quad holds consecutive inputs, so it needs no partner, and its chains of sums are
     // short.
+    const int fp8 = layout == FP8;
     const int taken = fp8 ? 1 : 2, steps = taken * (bf16_dot ? 2 : 4), size = bf16_dot ? 2 : 4;
     for (i64 q = 0; q < count; q += taken, quads += taken * quad_step, x += 4 * taken * size) {
         // Prefetch as many bytes as this iteration multiplies.
@@ -39,7 +40,8 @@ INLINE void multiply_quads(vec sums[TILE_VECTORS], const char *x, i64 input_stri
             }
             UNROLL for (int step = 0; step < steps; step++) {
                 const vec input = broadcast(x + j * input_stride * size, step);
-                sums[j] = accumulate(sums[j], input, operand(pair, step, fp8, bf16_dot), bf16_dot);
+                sums[j] =
+                    accumulate(sums[j], input, operand(pair, step, layout, bf16_dot), bf16_dot);
             }
         }
     }
@@ -76,7 +78,7 @@ static void gemv_input_major(const struct packed *mat, const char *x, struct ran
             vec sums[TILE_VECTORS];
             UNROLL for (int j = 0; j < TILE_VECTORS; j++) sums[j] = partial_sums[first + j];
             multiply_quads(sums, x + 4 * k, 0, quads, 1, TILE_VECTORS, zeros + first, depth / 4,
-                           &next, 0, 0);
+                           &next, W4A16, 0);
             UNROLL for (int j = 0; j < TILE_VECTORS; j++) partial_sums[first + j] = sums[j];
         }
         // Runs that are not aligned reach into more lines than the loop has prefetched.
@@ -91,18 +93,20 @@ static void gemv_input_major(const struct packed *mat, const char *x, struct ran
 // prefetch as many weights from `ahead` on.
 static __attribute__((noinline)) void sum_blocks(vec out[TILE_VECTORS], const char *x,
                                                  const uvec *quads, const uvec zeros[TILE_VECTORS],
-                                                 i64 k_block, const char *ahead, int fp8,
+                                                 i64 k_block, const char *ahead, int layout,
                                                  int bf16_dot) {
     struct prefetcher next = {.run = ahead, .bytes = INT64_MAX};
     vec sums[TILE_VECTORS];
     UNROLL for (int j = 0; j < TILE_VECTORS; j++) sums[j] = (vec){0};
     const i64 count = k_block / 4;
     if (HAS_BF16_DOT && bf16_dot) {
-        multiply_quads(sums, x, k_block, quads, count, 1, zeros, count, &next, 1, 1);
-    } else if (fp8 || !WIDENS_INT4) {
-        multiply_quads(sums, x, k_block, quads, count, 1, zeros, count, &next, 1, 0);
+        multiply_quads(sums, x, k_block, quads, count, 1, zeros, count, &next, FP8, 1);
+    } else if (layout == FP8 || !WIDENS_INTEGERS) {
+        multiply_quads(sums, x, k_block, quads, count, 1, zeros, count, &next, FP8, 0);
+    } else if (HAS_INT4_TABLE && layout == INT8) {
+        multiply_quads(sums, x, k_block, quads, count, 1, zeros, count, &next, INT8, 0);
     } else {
-        multiply_quads(sums, x, k_block, quads, count, 1, zeros, count, &next, 0, 0);
+        multiply_quads(sums, x, k_block, quads, count, 1, zeros, count, &next, W4A16, 0);
     }
     UNROLL for (int j = 0; j < TILE_VECTORS; j++) out[j] = sums[j];
 }
@@ -111,10 +115,10 @@ static __attribute__((noinline)) void sum_blocks(vec out[TILE_VECTORS], const ch
 // consecutive K blocks provide the independent sums that hide the FMA's latency.
 static void gemv_output_major(const struct packed *mat, struct activations x, struct range outputs,
                               float *totals) {
-    const int fp8 = mat->layout == FP8;
+    const int half = !is_8_bit(mat->layout);
     const i64 k_block = mat->k_block, sweep = TILE_VECTORS * k_block, size = itemsize(x.dtype);
-    const i64 full_width = mat->width / sweep * sweep, stride = fp8 ? mat->width : mat->width / 2;
-    const i64 scale_bytes = mat->block_height > 1 ? 0 : mat->groups * itemsize(mat->scale_dtype);
+    const i64 full_width = mat->width / sweep * sweep, stride = mat->width >> half;
+    const i64 scale_bytes = mat->block_height > 1 ? 0 : mat->groups * scale_size(mat);
     uvec quads[TILE_QUADS], zeros[TILE_VECTORS] = {0};
     char tail[4 * TILE_VECTORS * MAX_K_BLOCK] = {0};
     memcpy(tail, x.x + full_width * size, (mat->width - full_width) * size);
@@ -135,7 +139,7 @@ static void gemv_output_major(const struct packed *mat, struct activations x, st
                 if (!(group_left -= k_block)) group++, group_left = mat->group_size;
             }
             sum_blocks(sums, k < full_width ? x.x + k * size : tail, quads, zeros, k_block,
-                       ahead + LANES * (fp8 ? k : k / 2), fp8, size == 2);
+                       ahead + LANES * (k >> half), mat->layout, size == 2);
             NO_UNROLL for (i64 j = 0; j < blocks; j++)
                 add_scaled(totals + n - outputs.first, sums[j], scales[j]);
         }
@@ -195,14 +199,14 @@ static __attribute__((noinline)) void multiply_pass(struct pass *pass, i64 rows,
     HAS_BF16_DOT &&bf16_dot ? dispatch_rows(pass, rows, 1) : dispatch_rows(pass, rows, 0);
 }
 
-INLINE void widen_quads(vec *operands, const uvec *quads, i64 count, uvec zeros, int fp8,
+INLINE void widen_quads(vec *operands, const uvec *quads, i64 count, uvec zeros, int layout,
                         int bf16_dot) {
     const int steps = bf16_dot ? 4 : 8;
     for (i64 q = 0; q < count; q += 2, quads += 2 * TILE_VECTORS) {
         const uvec pair[2] = {subtract_zeros(quads[0], zeros),
                               subtract_zeros(quads[TILE_VECTORS], zeros)};
         UNROLL for (int step = 0; step < steps; step++, operands += PASS_VECTORS) {
-            *operands = operand(pair, step, fp8, bf16_dot);
+            *operands = operand(pair, step, layout, bf16_dot);
         }
     }
 }
@@ -213,11 +217,13 @@ static void widen_block(vec *operands, const uvec *quads, const struct packed *m
     const i64 count = mat->k_block / 4;
     NO_UNROLL for (i64 j = 0; j < PASS_VECTORS; j++, quads++) {
         if (HAS_BF16_DOT && bf16_dot) {
-            widen_quads(operands + j, quads, count, (uvec){0}, 1, 1);
-        } else if (mat->layout == FP8 || !WIDENS_INT4) {
-            widen_quads(operands + j, quads, count, (uvec){0}, 1, 0);
+            widen_quads(operands + j, quads, count, (uvec){0}, FP8, 1);
+        } else if (mat->layout == FP8 || !WIDENS_INTEGERS) {
+            widen_quads(operands + j, quads, count, (uvec){0}, FP8, 0);
+        } else if (HAS_INT4_TABLE && mat->layout == INT8) {
+            widen_quads(operands + j, quads, count, zero_bytes(groups[j].zero), INT8, 0);
         } else {
-            widen_quads(operands + j, quads, count, zero_bytes(groups[j].zero), 0, 0);
+            widen_quads(operands + j, quads, count, zero_bytes(groups[j].zero), W4A16, 0);
         }
     }
 }
@@ -236,7 +242,7 @@ static void widen_act_order(vec *restrict operands, const uvec *quads, const str
             const uvec pair[2] = {quads[q * TILE_VECTORS + j], quads[(q + 1) * TILE_VECTORS + j]};
             vec weights[8];
             UNROLL for (int i = 0; i < 8; i++) {
-                weights[i] = (widen(pair, i, 0) - groups[i][j].zero) * groups[i][j].scale;
+                weights[i] = (widen(pair, i, W4A16) - groups[i][j].zero) * groups[i][j].scale;
             }
 #if defined(__AVX512BF16__)
             if (bf16_dot) {
@@ -259,7 +265,7 @@ static void gemm(const struct packed *mat, struct activations x, struct range in
     const i64 k_block = mat->k_block, size = itemsize(x.dtype);
     const i64 row_passes = ceil_div(x.rows, PASS_ROWS), pass_rows = ceil_div(x.rows, row_passes);
     const i64 passes = ceil_div(outputs.stop - outputs.first, PASS_VECTORS * LANES) * row_passes;
-    uvec quads[TILE_QUADS] = {0};
+    uvec unpacked[TILE_QUADS] = {0}, *quads = unpacked;
     vec operands[MAX_K_BLOCK * PASS_VECTORS];
     struct group groups[TILE_VECTORS], table[mat->g_idx ? mat->groups : 1][TILE_VECTORS];
     if (mat->g_idx) {
@@ -276,7 +282,7 @@ static void gemm(const struct packed *mat, struct activations x, struct range in
         pass.lines = ceil_div(pass.next.lines, passes);
         for (i64 n = outputs.first; n < outputs.stop; n += PASS_VECTORS * LANES) {
             const i64 j = (n - outputs.first) / LANES % TILE_VECTORS;
-            if (!j) unpack_tile(quads, mat, n, (struct range){k, k + k_block});
+            if (!j) quads = unpack_block(unpacked, mat, n, k);
             if (mat->g_idx) {
                 widen_act_order(operands, quads + j, mat, k, table[0] + j, bf16_dot);
             } else {
@@ -298,7 +304,7 @@ void multiply_floats(const struct packed *restrict mat, struct activations x, st
                      struct range outputs, float *sums, i64 sums_width) {
     if (x.rows > 1 || mat->g_idx) {
         gemm(mat, x, inputs, outputs, sums, sums_width);
-    } else if (WIDENS_INT4 && is_input_major(mat)) {
+    } else if (WIDENS_INTEGERS && is_input_major(mat)) {
         gemv_input_major(mat, x.x, inputs, outputs, sums);
     } else {
         gemv_output_major(mat, x, outputs, sums);

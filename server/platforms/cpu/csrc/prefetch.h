@@ -34,7 +34,7 @@ INLINE struct prefetcher prefetch_after(const struct packed *mat, i64 k, i64 dep
                              k + depth < mat->width ? depth / row_inputs : 0,
                              row_inputs * count / 2, row_inputs * mat->height / 2);
     }
-    const int half = mat->layout == W4A16;
+    const int half = !is_8_bit(mat->layout);
     return prefetch_runs(mat->values + ((outputs.stop * mat->width + k * count) >> half),
                          outputs.stop < mat->height, depth * count >> half, 0);
 }
@@ -58,7 +58,7 @@ INLINE void prefetch_bytes(const char *first, i64 bytes) {
 
 // Prefetch the scales and zero points that a tile needs after those of `group`.
 INLINE void prefetch_next_group(const struct packed *mat, i64 group, i64 output) {
-    const i64 size = itemsize(mat->scale_dtype);
+    const i64 size = scale_size(mat);
     const i64 at = is_input_major(mat)
                        ? (group + 1) * mat->height + output
                        : (output + TILE_OUTPUTS) * mat->groups + group * TILE_OUTPUTS;

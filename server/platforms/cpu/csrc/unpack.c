@@ -2,6 +2,8 @@
 
 #include "unpack.h"
 
+#include "float8.h"
+
 // Copy `count` runs of `bytes` that are `stride` apart to rows of `width` bytes, padded with zeros.
 static __attribute__((noinline)) void copy_padded(void *out, i64 width, const char *source,
                                                   i64 stride, i64 count, i64 bytes) {
@@ -63,28 +65,29 @@ static void unpack_input_major(uvec *restrict quads, const struct packed *mat, i
     }
 }
 
-// Swap the two middle bytes of each lane.
-INLINE uvec fp8_quad(uvec bytes) {
-#if defined(__AVX2__)
-    return SHUFFLE_BYTES(bytes, lane_ids() % 4 * 0x04040404 + 0x03010200);
-#else
-    return (bytes & 0xff0000ff) | (bytes >> 8 & 0xff00) | (bytes << 8 & 0xff0000);
-#endif
+INLINE void integer_quads(uvec *quads, i64 step, const uvec words[LANES], int layout) {
+    UNROLL for (int i = 0; i < LANES; i += 1 + is_8_bit(layout), quads += 2 * step) {
+        quads[0] = integer_quad(words + i, 0, layout);
+        quads[step] = integer_quad(words + i, 1, layout);
+    }
 }
 
 void unpack_vector(uvec *restrict quads, i64 step, const struct packed *mat, i64 output,
                    struct range inputs) {
-    const int fp8 = mat->layout == FP8, shift = fp8 ? 2 : 3;  // from inputs to words
+    const int shift = is_8_bit(mat->layout) ? 2 : 3;  // from inputs to words
     for (i64 at = inputs.first >> shift; at < inputs.stop >> shift; at += LANES) {
         uvec words[LANES];
         transposed_words(words, mat, output, at, mat->width >> shift);
-        if (fp8) {
-            UNROLL for (int i = 0; i < LANES; i++, quads += step) *quads = fp8_quad(words[i]);
+        if (mat->layout == FP8) {
+            UNROLL for (int i = 0; i < LANES; i++) quads[i * step] = swap_middle(words[i]);
+        } else if (mat->layout == W4A16) {
+            integer_quads(quads, step, words, W4A16);
+        } else if (mat->layout == INT8) {
+            integer_quads(quads, step, words, INT8);
         } else {
-            UNROLL for (int i = 0; i < LANES; i++, quads += 2 * step) {
-                quads[0] = nibbles_of(words[i], 0), quads[step] = nibbles_of(words[i], 1);
-            }
+            integer_quads(quads, step, words, NVFP4);
         }
+        quads += (LANES << shift) / 4 * step;
     }
 }
 
@@ -98,7 +101,7 @@ void unpack_tile(uvec *quads, const struct packed *mat, i64 output, struct range
     }
 }
 
-// Gather `count` elements of 2 or 4 bytes that are `step` bytes apart, and zero the rest of
+// Gather `count` elements of 1, 2 or 4 bytes that are `step` bytes apart, and zero the rest of
 // `total`.
 static __attribute__((noinline)) const char *gather(char *restrict out, const char *source,
                                                     i64 step, i64 size, i64 count, i64 total) {
@@ -106,6 +109,8 @@ static __attribute__((noinline)) const char *gather(char *restrict out, const ch
         _Pragma("GCC unroll 4") for (i64 i = 0; i < count; i++) {
             memcpy(out + 2 * i, source + i * step, 2);
         }
+    } else if (size == 1) {
+        _Pragma("GCC unroll 4") for (i64 i = 0; i < count; i++) out[i] = source[i * step];
     } else {
         for (i64 i = 0; i < count; i++) memcpy(out + 4 * i, source + i * step, 4);
     }
@@ -113,7 +118,13 @@ static __attribute__((noinline)) const char *gather(char *restrict out, const ch
     return out;
 }
 
-// Return the scale of an FP8 block, which all lanes of a vector share.
+// Load LANES adjacent scales.
+INLINE vec adjacent_scales(const struct packed *mat, const char *source) {
+    if (mat->layout != NVFP4) return load(source, 0, LANES, mat->scale_dtype);
+    return load_float8(source) * (splat_bits(mat->global_scale) * 0.5f);
+}
+
+// Return the scale of an 8-bit block, which all lanes of a vector share.
 static __attribute__((noinline)) vec block_scale(const struct packed *mat, i64 group, i64 output) {
     const uint32_t block = (uint32_t)min(output, mat->height - 1) / (uint32_t)mat->block_height;
     return splat(load(mat->scales, block * mat->groups + group, 1, mat->scale_dtype)[0]);
@@ -123,11 +134,12 @@ void load_groups(struct group groups[restrict TILE_VECTORS], const struct packed
                  i64 output) {
     if (mat->block_height > 1) {
         for (i64 j = 0; j < TILE_VECTORS; j++) {
-            groups[j] = (struct group){.scale = block_scale(mat, group, output + j * LANES)};
+            groups[j] =
+                (struct group){fixed_zero(mat), block_scale(mat, group, output + j * LANES)};
         }
         return;
     }
-    const i64 count = min(mat->height - output, TILE_OUTPUTS), size = itemsize(mat->scale_dtype);
+    const i64 count = min(mat->height - output, TILE_OUTPUTS), size = scale_size(mat);
     const i64 step = is_input_major(mat) ? 1 : mat->groups;  // between outputs
     const i64 first = is_input_major(mat) ? group * mat->height : group;
     const int in_place = step == 1 && count == TILE_OUTPUTS;
@@ -135,7 +147,8 @@ void load_groups(struct group groups[restrict TILE_VECTORS], const struct packed
     const char *scales = mat->scales + (first + output * step) * size;
     if (!in_place) scales = gather(buffer, scales, step * size, size, count, TILE_OUTPUTS);
     for (i64 j = 0; j < TILE_VECTORS; j++) {
-        groups[j] = (struct group){splat(8), load(scales, j * LANES, LANES, mat->scale_dtype)};
+        groups[j] =
+            (struct group){fixed_zero(mat), adjacent_scales(mat, scales + j * LANES * size)};
     }
     if (!mat->zeros) return;
     const char *zeros =
@@ -149,7 +162,7 @@ void load_groups(struct group groups[restrict TILE_VECTORS], const struct packed
 
 void load_scales(vec scales[restrict LANES], const struct packed *mat, i64 first_group,
                  i64 output) {
-    const i64 count = min(mat->groups - first_group, LANES), size = itemsize(mat->scale_dtype);
+    const i64 count = min(mat->groups - first_group, LANES), size = scale_size(mat);
     if (mat->block_height > 1) {
         for (i64 i = 0; i < count; i++) scales[i] = block_scale(mat, first_group + i, output);
         return;
@@ -165,7 +178,7 @@ void load_scales(vec scales[restrict LANES], const struct packed *mat, i64 first
         source = (const char *)edge, stride = sizeof(uvec);
     }
     NO_UNROLL for (int i = 0; i < LANES; i++, source += stride) {
-        square[i] = (uvec)load(source, 0, LANES, mat->scale_dtype);
+        square[i] = (uvec)adjacent_scales(mat, source);
     }
     transpose(square);
     memcpy(scales, square, sizeof square);

@@ -4,6 +4,9 @@
 // Eight inputs make two quads. For 4-bit weights, those hold inputs 0, 2, 4, 6 and 1, 3, 5, 7, like
 // the low and the high nibbles of a word. For FP8, they hold 0, 2, 1, 3 and 4, 6, 5, 7, so that
 // each pair of inputs is either the low bytes or the high bytes of a lane's two 16-bit halves.
+//
+// INT8 and NVFP4 become unsigned integers with a fixed zero point, in the order of 4-bit weights,
+// so the same loops multiply them. Twice an e2m1 value is an integer, and its scale is halved.
 
 #pragma once
 
@@ -11,6 +14,7 @@
 
 #define NO_UNROLL _Pragma("GCC unroll 1")
 
+enum { INT4_ZERO = 8, INT8_ZERO = 128, NVFP4_ZERO = 12, NVFP4_GROUP = 16 };
 enum { TILE_QUADS = MAX_K_BLOCK / 4 * TILE_VECTORS };
 
 // The zero points and scales of one group, for a vector of outputs.
@@ -18,7 +22,7 @@ struct group {
     vec zero, scale;
 };
 
-// Unpack at most one K block of a tile. `quads` is [quad, vector].
+// Unpack at most MAX_K_BLOCK inputs of a tile. `quads` is [quad, vector].
 void unpack_tile(uvec *quads, const struct packed *mat, i64 output, struct range inputs);
 
 // Unpack a vector of outputs from an output-major layout, to quads that are `step` apart. It may
@@ -91,6 +95,50 @@ INLINE uvec awq_lanes(const uvec bytes[4], int j) {
 }
 #endif
 
+// Swap the two middle bytes of each lane.
+INLINE uvec swap_middle(uvec bytes) {
+#if defined(__AVX2__)
+    return SHUFFLE_BYTES(bytes, lane_ids() % 4 * 0x04040404 + 0x03010200);
+#else
+    return (bytes & 0xff0000ff) | (bytes >> 8 & 0xff00) | (bytes << 8 & 0xff0000);
+#endif
+}
+
+// Convert the e2m1 value in each byte to twice that value plus NVFP4_ZERO.
+INLINE uvec e2m1_integers(uvec nibbles) {
+    static const uint8_t table[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+#if defined(__AVX512F__)
+    return SHUFFLE_BYTES(_mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)table)), nibbles);
+#elif defined(__AVX2__)
+    return SHUFFLE_BYTES(_mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)table)),
+                         nibbles);
+#else
+    uint8_t bytes[sizeof nibbles];
+    memcpy(bytes, &nibbles, sizeof bytes);
+    NO_UNROLL for (size_t i = 0; i < sizeof bytes; i++) bytes[i] = table[bytes[i]];
+    return load_words((const char *)bytes);
+#endif
+}
+
+// Return the quad of the even or the odd inputs of eight, from an output-major layout other than
+// FP8. The eight are one word, or two for INT8.
+INLINE uvec integer_quad(const uvec *words, int odd, int layout) {
+    if (layout == INT8) {
+        const uvec low = swap_middle(words[0]), high = swap_middle(words[1]);
+        return (odd ? low >> 16 | (high & 0xffff0000) : (low & 0xffff) | high << 16) ^ 0x80808080;
+    }
+    const uvec nibbles = nibbles_of(words[0], odd);
+    return layout == NVFP4 ? e2m1_integers(nibbles) : nibbles;
+}
+
+// Return the quads of the K block at input k. An output-major layout is transposed MAX_K_BLOCK
+// inputs at a time, so its caller must take one tile's K blocks in order, from input 0.
+INLINE uvec *unpack_block(uvec quads[TILE_QUADS], const struct packed *mat, i64 output, i64 k) {
+    const i64 depth = is_input_major(mat) ? mat->k_block : MAX_K_BLOCK, done = k & (depth - 1);
+    if (!done) unpack_tile(quads, mat, output, (struct range){k, min(k + depth, mat->width)});
+    return quads + done / 4 * TILE_VECTORS;
+}
+
 // Interleave the low or the high halves of a and b.
 INLINE uvec interleave(uvec a, uvec b, int half) {
 #if defined(__AVX512F__)
@@ -141,9 +189,14 @@ INLINE vec zero_points(const struct packed *mat, const uint32_t words[2], i64 ou
     return __builtin_convertvector((ivec)zeros, vec);
 }
 
+// Return the zero point of a matrix that stores none.
+INLINE vec fixed_zero(const struct packed *mat) {
+    return splat(mat->layout == INT8 ? INT8_ZERO : mat->layout == NVFP4 ? NVFP4_ZERO : INT4_ZERO);
+}
+
 // Load one group's zero points for a vector of an output-major layout.
 INLINE vec load_zeros(const struct packed *mat, i64 group, i64 output) {
-    if (!mat->zeros) return splat(8);
+    if (!mat->zeros) return fixed_zero(mat);
     const i64 last = min(output + LANES, mat->height) - 1;
     const uint32_t words[2] = {word_at(mat->zeros, (output >> 3) * mat->groups + group),
                                word_at(mat->zeros, (last >> 3) * mat->groups + group)};

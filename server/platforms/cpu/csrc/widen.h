@@ -4,20 +4,23 @@
 
 #include "unpack.h"
 
+// Only AVX-512 widens 4-bit integers in another way than INT8's.
+enum { HAS_INT4_TABLE = LANES == 16 };
+
 // Spread zero points to every byte of their lanes.
 INLINE uvec zero_bytes(vec zeros) {
     return (uvec) __builtin_convertvector(zeros, ivec) * 0x01010101;
 }
 
-// Subtract the result of `zero_bytes` from a 4-bit quad, which leaves signed bytes.
+// Subtract the result of `zero_bytes` from a quad of integers, which leaves signed bytes.
 INLINE uvec subtract_zeros(uvec quad, uvec zeros) {
     typedef int8_t bytes __attribute__((vector_size(sizeof(vec))));
     return (uvec)((bytes)quad - (bytes)zeros);
 }
 
-// Convert input `step` of the eight in two quads to float32.
-INLINE vec widen(const uvec quads[2], int step, int fp8) {
-    if (fp8) {
+// Convert input `step` of the eight in two quads to float32. W4A16 stands for all 4-bit layouts.
+INLINE vec widen(const uvec quads[2], int step, int layout) {
+    if (layout == FP8) {
         const int shift = (step / 2 % 2 + step % 2 * 2) * 8;
         const uvec bits = (uvec)((ivec)(quads[step / 4] << (24 - shift)) >> 4) & 0x87f00000;
         const ivec is_nan = (bits & 0x07f00000) == 0x07f00000;
@@ -25,11 +28,12 @@ INLINE vec widen(const uvec quads[2], int step, int fp8) {
     }
     const int shift = step / 2 * 8;
 #if defined(__AVX512F__)
-    const vec table = __builtin_convertvector(lane_ids(), vec);
-    return _mm512_permutex2var_ps(table, (__m512i)(quads[step % 2] >> shift), table - 16);
-#else
-    return __builtin_convertvector((ivec)(quads[step % 2] << (24 - shift)) >> 24, vec);
+    if (layout != INT8) {
+        const vec table = __builtin_convertvector(lane_ids(), vec);
+        return _mm512_permutex2var_ps(table, (__m512i)(quads[step % 2] >> shift), table - 16);
+    }
 #endif
+    return __builtin_convertvector((ivec)(quads[step % 2] << (24 - shift)) >> 24, vec);
 }
 
 #if defined(__AVX512BF16__)
@@ -56,10 +60,10 @@ INLINE vec widen_pair(uvec quad, int step) {
 #endif
 
 // Return the weight operand of one multiply. Two quads have eight steps, or four with `bf16_dot`.
-INLINE vec operand(const uvec quads[2], int step, int fp8, int bf16_dot) {
+INLINE vec operand(const uvec quads[2], int step, int layout, int bf16_dot) {
 #if defined(__AVX512BF16__)
     if (bf16_dot) return widen_pair(quads[step / 2], step % 2);
 #endif
     (void)bf16_dot;
-    return widen(quads, step, fp8);
+    return widen(quads, step, layout);
 }

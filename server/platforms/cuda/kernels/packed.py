@@ -1,4 +1,4 @@
-"""Kernels for 4-bit and FP8 weights in their files' layouts. `cuda/packed.py` launches them.
+"""Kernels for 4-bit and 8-bit weights in their files' layouts. `cuda/packed.py` launches them.
 
 Sizes are runtime arguments, so that a model's matrices share their variants. The dense kernels take
 up to three matrices, such as q, k and v, which differ only in height, and number their tiles of
@@ -18,9 +18,9 @@ _SIZES = ["groups", "group_size", "group_shift", "skip", "block_height"]
 @kernel(do_not_specialize=["tokens", "split_tiles", *_SIZES])
 def packed_matmul_kernel(
     x_ptr, out_ptr, partial_ptr, tokens, out_width, split_tiles,
-    values_0, scales_0, zeros_0, indices_0, height_0,
-    values_1, scales_1, zeros_1, indices_1, height_1,
-    values_2, scales_2, zeros_2, indices_2, height_2,
+    values_0, scales_0, zeros_0, indices_0, global_0, height_0,
+    values_1, scales_1, zeros_1, indices_1, global_1, height_1,
+    values_2, scales_2, zeros_2, indices_2, global_2, height_2,
     width, groups, group_size, group_shift, skip, block_height,
     LAYOUT: tl.constexpr, ZERO_BIAS: tl.constexpr, REGULAR: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
@@ -41,6 +41,8 @@ def packed_matmul_kernel(
         first_n, start, tl.minimum(start + split_tiles * BLOCK_K, width),
         LAYOUT, ZERO_BIAS, REGULAR, BLOCK_M, BLOCK_N, BLOCK_K,
     )  # fmt: skip
+    if global_0 is not None:
+        acc *= tl.load(_select(part, global_0, global_1, global_2))
     columns = tl.arange(0, BLOCK_N)[None, :]
     mask = (rows < tokens)[:, None] & (first_n + columns < height)
     if tl.num_programs(2) == 1:
@@ -66,9 +68,9 @@ def sum_splits_kernel(
 @kernel(do_not_specialize=["first_tile", *_SIZES])
 def dequantize_kernel(
     out_ptr, first_tile, out_height,
-    values_0, scales_0, zeros_0, indices_0, height_0,
-    values_1, scales_1, zeros_1, indices_1, height_1,
-    values_2, scales_2, zeros_2, indices_2, height_2,
+    values_0, scales_0, zeros_0, indices_0, global_0, height_0,
+    values_1, scales_1, zeros_1, indices_1, global_1, height_1,
+    values_2, scales_2, zeros_2, indices_2, global_2, height_2,
     width, groups, group_size, group_shift, skip, block_height,
     LAYOUT: tl.constexpr, ZERO_BIAS: tl.constexpr, REGULAR: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
@@ -84,6 +86,8 @@ def dequantize_kernel(
         (height, width, groups, group_size, group_shift, skip, block_height), first_n, first,
         LAYOUT, ZERO_BIAS, REGULAR, BLOCK_N, BLOCK_K,
     )  # fmt: skip
+    if global_0 is not None:
+        weights *= tl.load(_select(part, global_0, global_1, global_2))
     k, n = (first + tl.arange(0, BLOCK_K))[:, None], tl.arange(0, BLOCK_N)[None, :]
     column = first_column - origin + n
     offsets = k * out_height + column if LAYOUT == "awq" or LAYOUT == "gptq" else column * width + k
@@ -93,7 +97,7 @@ def dequantize_kernel(
 @kernel(do_not_specialize=["tokens", "choices_per_row", *_SIZES])
 def packed_experts_kernel(
     x_ptr, out_ptr, table_ptr, tokens, choices_per_row,
-    values_ptr, scales_ptr, zeros_ptr, indices_ptr, height,
+    values_ptr, scales_ptr, zeros_ptr, indices_ptr, global_ptr, height,
     width, groups, group_size, group_shift, skip, block_height,
     LAYOUT: tl.constexpr, ZERO_BIAS: tl.constexpr, REGULAR: tl.constexpr, EXPERTS: tl.constexpr,
     BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
@@ -106,7 +110,7 @@ def packed_experts_kernel(
     if expert >= EXPERTS:
         return
     matrix = expert * parts + part
-    values_ptr += matrix * height * width // (1 if LAYOUT == "fp8" else 8)
+    values_ptr += matrix * height * width // _values_per_element(LAYOUT)
     scales_ptr += matrix * tl.cdiv(height, block_height) * groups
     acc = multiply(
         x_ptr + (choices // choices_per_row).to(tl.int64) * width, has_row, values_ptr, scales_ptr,
@@ -115,9 +119,16 @@ def packed_experts_kernel(
         (height, width, groups, group_size, group_shift, skip, block_height), first_n, 0, width,
         LAYOUT, ZERO_BIAS, REGULAR, BLOCK_M, BLOCK_N, BLOCK_K,
     )  # fmt: skip
+    if global_ptr is not None:
+        acc *= tl.load(global_ptr + matrix)
     columns = (first_n + tl.arange(0, BLOCK_N))[None, :]
     out_ptrs = out_ptr + (choices.to(tl.int64)[:, None] * parts + part) * height + columns
     tl.store(out_ptrs, acc, mask=has_row[:, None] & (columns < height))
+
+
+@triton.constexpr_function
+def _values_per_element(layout):
+    return {"fp8": 1, "int8": 1, "nvfp4": 2}.get(layout, 8)
 
 
 @triton.jit

@@ -1,7 +1,9 @@
-"""Device functions that read 4-bit and FP8 weights in their files' layouts, for `packed.py`.
+"""Device functions that read 4-bit and 8-bit weights in their files' layouts, for `packed.py`.
 
 `server/layers/quantization/packed.py` describes the layouts. A matrix is *regular* if it has no
 act-order, 32 divides its height, and each tile of BLOCK_K inputs is whole and lies in one group.
+NVFP4's groups are smaller than a tile, so there it must be made of whole groups. Its weights are
+returned without their global scale, which leaves them exact in every 16-bit type.
 `sizes` is a matrix's (height, width, groups, group_size, group_shift, skip, block_height), and
 `group_shift` stands for a division by the size of a regular matrix's groups.
 """
@@ -17,7 +19,12 @@ def multiply(
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """Multiply the rows at `x_ptrs` by a tile of outputs, over the inputs `start` to `stop`."""
-    if REGULAR:
+    if REGULAR and LAYOUT == "nvfp4":
+        acc = _multiply_nvfp4(
+            x_ptrs, has_row, values_ptr, scales_ptr, sizes, first_n, start, stop,
+            BLOCK_M, BLOCK_N, BLOCK_K,
+        )  # fmt: skip
+    elif REGULAR:
         acc = _multiply_regular(
             x_ptrs, has_row, values_ptr, scales_ptr, zeros_ptr, sizes, first_n, start, stop,
             LAYOUT, ZERO_BIAS, BLOCK_M, BLOCK_N, BLOCK_K,
@@ -67,7 +74,7 @@ def _multiply_regular(
         else:
             w_ptrs = values_ptr + n[:, None] * width + k[None, :]
     # With few rows, scaling a tile's product takes fewer instructions than scaling its weights.
-    SCALES_PRODUCT: tl.constexpr = BLOCK_M <= 32 or LAYOUT == "fp8"
+    SCALES_PRODUCT: tl.constexpr = BLOCK_M <= 32 or LAYOUT == "fp8" or LAYOUT == "int8"
     scale_n = tl.reshape(n, [BLOCK_N]) if SCALES_PRODUCT else n
 
     # Scales and zero points are loaded one tile ahead, since Triton does not pipeline small loads.
@@ -90,6 +97,8 @@ def _multiply_regular(
             x = _deinterleave(x, 2)
         elif LAYOUT == "fp8":
             w = _widen_fp8(tl.load(w_ptrs + first, mask=has_output)).to(dtype)
+        elif LAYOUT == "int8":
+            w = tl.load(w_ptrs + first, mask=has_output).to(tl.float32).to(dtype)
         else:
             shifts = 4 * tl.arange(0, 4)
             if LAYOUT == "awq":
@@ -111,6 +120,35 @@ def _multiply_regular(
     if LAYOUT == "awq":
         acc = tl.permute(tl.reshape(acc, [4, BLOCK_N // 8, 2, BLOCK_M]), 1, 0, 2, 3)
     return tl.trans(tl.reshape(acc, [BLOCK_N, BLOCK_M]))
+
+
+@triton.jit
+def _multiply_nvfp4(
+    x_ptrs, has_row, values_ptr, scales_ptr, sizes, first_n, start, stop,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    """Compute W xᵀ like `_multiply_regular`, with each weight scaled by its group."""
+    height, width = sizes[0], sizes[1]
+    n, k = (first_n + tl.arange(0, BLOCK_N))[:, None], tl.arange(0, BLOCK_K)[None, :]
+    w_ptrs = values_ptr + n * (width // 32 * 16) + tl.arange(0, BLOCK_K // 2)[None, :]
+    scale_ptrs = scales_ptr + n * (width // 32 * 2) + tl.arange(0, BLOCK_K // 16)[None, :]
+    acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
+    for tile in range(start // BLOCK_K, stop // BLOCK_K):
+        x = tl.load(x_ptrs[:, None] + k + tile * BLOCK_K, mask=has_row[:, None], other=0.0)
+        pairs = tl.load(w_ptrs + tile * (BLOCK_K // 2), mask=n < height, other=0)
+        scales = tl.load(scale_ptrs + tile * (BLOCK_K // 16), mask=n < height, other=0.0)
+        w = tl.join(_widen_e2m1(pairs), _widen_e2m1(pairs >> 4))
+        w = tl.reshape(w, [BLOCK_N, BLOCK_K // 16, 16]) * _widen_fp8(scales)[:, :, None]
+        acc = tl.dot(tl.reshape(w, [BLOCK_N, BLOCK_K]).to(x.dtype), tl.trans(x), acc)
+    return tl.trans(acc)
+
+
+@triton.jit
+def _widen_e2m1(codes):
+    """Convert the low four bits of each byte to float32, through float16's larger bias."""
+    codes = codes.to(tl.uint16)
+    bits = ((codes & 8) << 12 | (codes & 7) << 9).to(tl.uint16)
+    return bits.to(tl.float16, bitcast=True).to(tl.float32) * 16384
 
 
 @triton.jit
@@ -175,19 +213,22 @@ def dequantize_tile(
     height, width, groups, group_size, group_shift, skip, _ = sizes
     n = (first_n + tl.arange(0, BLOCK_N))[None, :]
     k = tl.minimum(first + tl.arange(0, BLOCK_K), width - 1)[:, None]
-    if REGULAR:
+    if REGULAR and LAYOUT != "nvfp4":
         group = (first + skip) >> group_shift
     elif indices_ptr is None:
         group = (k + skip) // group_size
     else:  # the indices may not be loaded yet, so clamp them
         group = tl.minimum(tl.maximum(tl.load(indices_ptr + k), 0), groups - 1)
     values = _load_values(values_ptr, first, first_n, height, width, LAYOUT, BLOCK_K, BLOCK_N)
-    if LAYOUT != "fp8":
+    if LAYOUT == "awq" or LAYOUT == "gptq" or LAYOUT == "w4a16":
         word_n = (first_n + 8 * tl.arange(0, BLOCK_N // 8))[None, :]
         words = _load_zero_words(zeros_ptr, group, word_n, sizes, LAYOUT)[:, :, None]
         zeros = _zero_points(words, tl.arange(0, 8)[None, None, :], LAYOUT, ZERO_BIAS)
         values -= tl.reshape(zeros, [zeros.shape[0], BLOCK_N])
-    return values.to(tl.float32) * _load_scales(scales_ptr, group, n, sizes, LAYOUT).to(tl.float32)
+    scales = _load_scales(scales_ptr, group, n, sizes, LAYOUT)
+    if LAYOUT == "nvfp4":
+        scales = _widen_fp8(scales)
+    return values.to(tl.float32) * scales.to(tl.float32)
 
 
 @triton.jit
@@ -201,6 +242,15 @@ def _load_values(
         values = _widen_fp8(
             tl.load(ptr + n * width + k, mask=(k < width) & (n < height), other=0.0)
         )
+    elif LAYOUT == "int8":
+        values = tl.load(ptr + n * width + k, mask=(k < width) & (n < height), other=0)
+    elif LAYOUT == "nvfp4":
+        byte = (first // 2 + tl.arange(0, BLOCK_K // 2))[:, None]
+        pairs = tl.load(
+            ptr + n * (width // 2) + byte, mask=(byte < width // 2) & (n < height), other=0
+        )
+        codes = pairs[:, None, :].to(tl.int32) >> 4 * tl.arange(0, 2)[None, :, None]
+        values = _widen_e2m1(tl.reshape(codes, [BLOCK_K, BLOCK_N]))
     elif LAYOUT == "awq":
         word = (first_n // 8 + tl.arange(0, BLOCK_N // 8))[None, :]
         words = tl.load(
@@ -242,10 +292,12 @@ def _decode_fp8_pairs(words):
 @triton.jit
 def _load_scales(ptr, group, n, sizes, LAYOUT: tl.constexpr):
     height, groups, block_height = sizes[0], sizes[2], sizes[-1]
-    if LAYOUT == "fp8":
+    if LAYOUT == "fp8" or LAYOUT == "int8":
         offsets = n // block_height * groups + group
+    elif LAYOUT == "w4a16" or LAYOUT == "nvfp4":
+        offsets = n * groups + group
     else:
-        offsets = n * groups + group if LAYOUT == "w4a16" else group * height + n
+        offsets = group * height + n
     return tl.load(ptr + offsets, mask=n < height, other=0.0)
 
 
