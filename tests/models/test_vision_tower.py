@@ -12,7 +12,6 @@ from msgspec.structs import replace
 from launcher.checkpoint.configs.config import read_config
 from launcher.loading.compile_only import find_kernels
 from server.core.protocol import Pixels
-from server.errors import LaunchError
 from server.layers.quantization.method import QuantMethod
 from server.layers.weights import Weights
 from server.models.vision import VisionTower, encoder_bytes, vision_parameters
@@ -123,12 +122,12 @@ def test_on_the_simulated_gpu(dtype):
 
 @pytest.fixture(scope="module")
 def quantized(tmp_path_factory):
-    """Return the plan of a model whose tower has 4-bit weights, and the tower they stand for."""
+    """Return a model in which only the tower has 4-bit weights, and the tower they stand for."""
     model = tiny_vision_model(hidden_size=32, intermediate_size=48)
     folder = save_vision_model(model, tmp_path_factory.mktemp("quantized"))
     layers = ("qkv.weight", "attn.proj.weight", "fc1.weight", "fc2.weight")
-    model.load_state_dict(to_int4(folder, Scheme("awq", 16), suffixes=(*layers, "_proj.weight")))
-    return engine.plan_for(folder), model.model.visual
+    model.load_state_dict(to_int4(folder, Scheme("awq", 16), suffixes=layers))
+    return folder, model.model.visual
 
 
 def load_tower(plan, **config):
@@ -139,8 +138,8 @@ def load_tower(plan, **config):
 
 
 def test_a_quantized_tower_stays_packed(quantized):
-    (plan, visual), pixels = quantized, image(5, 7)
-    tower = load_tower(plan)
+    (folder, visual), pixels = quantized, image(5, 7)
+    tower = load_tower(engine.plan_for(folder))
     assert "Packed" in type(tower.blocks[0].qkv.weight).__name__
     features, _ = encode(tower, pixels)
     assert_close(features, expected_features(pixels, visual), "float32")
@@ -148,7 +147,8 @@ def test_a_quantized_tower_stays_packed(quantized):
 
 
 def test_no_image_loads_a_variant_of_a_quantized_towers_kernels(quantized):
-    (plan, visual), config = quantized, CUDA | {"cuda_graph_max_bs": 0}
+    (folder, visual), config = quantized, CUDA | {"cuda_graph_max_bs": 0}
+    plan = engine.plan_for(folder, dtype="float16")
     offline = find_kernels(plan, replace(engine.CONFIG, **config), None, 90).variants
     images = [image(1, 1), image(1, 5), image(3, 7), image(9, 9), image(17, 16)]
     expected = [expected_features(pixels, visual) for pixels in images]
@@ -156,7 +156,7 @@ def test_no_image_loads_a_variant_of_a_quantized_towers_kernels(quantized):
         tower = load_tower(plan, **config)
         assert gpu.variants == set(offline)
         for pixels, features in zip(images, expected, strict=True):
-            assert_close(encode(tower, pixels)[0].cpu(), features, "float32")
+            assert_close(encode(tower, pixels)[0].cpu(), features, "float16")
         assert gpu.variants == set(offline)
 
 
@@ -232,5 +232,4 @@ def test_a_head_size_past_the_kernels_limit_is_refused(tmp_path):
 
     tower = {"hidden_size": 520, "num_heads": 2, "out_hidden_size": 4096}
     Qwen3VLConfig(vision_config=tower).save_pretrained(tmp_path)
-    with pytest.raises(LaunchError, match="more than 256 dimensions"):
-        read_config(tmp_path / "config.json", {})
+    assert "more than 256 dimensions" in read_config(tmp_path / "config.json", {}).tower_error
