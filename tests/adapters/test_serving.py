@@ -57,7 +57,9 @@ def test_two_ranks_give_pefts_logprobs(server, models):
 
 
 @SLOW
-@pytest.mark.parametrize("mode", ["serial", "overlap", "stream"])
+@pytest.mark.parametrize(
+    "mode", ["serial", "overlap", pytest.param("stream", marks=pytest.mark.exhaustive)]
+)
 def test_every_mode(tiny_folder, tuned, models, mode):
     with ServerProcess(tiny_folder, "--startup-weight-load-mode", mode, *listed(tuned)) as server:
         assert_serves(server.wait_ready(), models, logprob_start_len=0)
@@ -65,7 +67,7 @@ def test_every_mode(tiny_folder, tuned, models, mode):
 
 
 @SLOW
-@pytest.mark.parametrize("place", ["cpu", "simulator"])
+@pytest.mark.parametrize("place", [pytest.param("cpu", marks=pytest.mark.exhaustive), "simulator"])
 def test_a_hybrid_on_two_ranks_loads_one_among_running_requests(tmp_path, place):
     base = tiny_hybrid()
     flags, env = (simulator.FLAGS, simulator.environment()) if place == "simulator" else ((), None)

@@ -20,7 +20,7 @@ def test_the_container_is_as_bare_as_it_claims(container):
     assert output.split() == ["1", str(UID), "homeless", "nameless", "64M"]
 
 
-@pytest.mark.parametrize("tp_size", [1, 2])
+@pytest.mark.parametrize("tp_size", [1, pytest.param(2, marks=pytest.mark.exhaustive)])
 def test_it_serves_and_stops_on_sigterm(container, public_folder, tp_size):
     flags = ("--device", "cpu", "--tp-size", tp_size)
     with serving(container, public_folder, *flags) as (server, front):

@@ -156,8 +156,8 @@ def test_an_update_is_in_place_unless_it_is_packed_another_way(tmp_path):
     ("build", "scheme", "mode"),
     [
         (sparse, AWQ, "stream"),
-        pytest.param(dense, ACT_ORDER, "overlap", marks=pytest.mark.slow),
-        pytest.param(dense, SCHEMES["w4a16"], "serial", marks=pytest.mark.slow),
+        pytest.param(dense, ACT_ORDER, "overlap", marks=pytest.mark.exhaustive),
+        pytest.param(dense, SCHEMES["w4a16"], "serial", marks=pytest.mark.exhaustive),
     ],
     ids=["awq", "gptq", "w4a16"],
 )

@@ -1,6 +1,7 @@
 """The fault matrix: real processes, held inside each phase and then struck.
 
-`make test` meets each fault and each phase, and CI runs the rest of their pairs.
+`make test` meets each fault and each phase. CI adds the faults that strike a server that is
+serving or has two ranks, and `make test-slow` runs the rest of the pairs.
 """
 
 import os
@@ -25,11 +26,13 @@ SHRINKS += [("commit", "overlap"), ("verify", "overlap")]
 BODY = {"input_ids": [1, 2, 3], "sampling_params": {"max_new_tokens": 4}}
 
 
-def slow_but(cases, *quick):
+def tiers(cases, quick, slow=()):
+    """Mark each case that is neither quick nor slow as exhaustive."""
+    marks = dict.fromkeys(quick, ()) | dict.fromkeys(slow, pytest.mark.slow)
     return [
         pytest.param(
             *(case if isinstance(case, tuple) else [case]),
-            marks=() if case in quick else pytest.mark.slow,
+            marks=marks.get(case, pytest.mark.exhaustive),
         )
         for case in cases
     ]
@@ -85,7 +88,9 @@ def is_waiting(server):
     return metrics(server.http)["requests_queued"] == 1
 
 
-@pytest.mark.parametrize(("phase", "rank"), slow_but(VICTIMS, ("import", 0), ("verify", 1)))
+@pytest.mark.parametrize(
+    ("phase", "rank"), tiers(VICTIMS, [("import", 0), ("verify", 1)], slow=[("serving", 0)])
+)
 def test_a_rank_is_killed(held, phase, rank):
     with held(phase, rank=rank) as scene:
         scene.ranks[rank].kill()
@@ -93,7 +98,9 @@ def test_a_rank_is_killed(held, phase, rank):
         scene.ends_with(1, f"Rank {rank} was killed by SIGKILL {during}")
 
 
-@pytest.mark.parametrize(("phase", "rank"), slow_but(VICTIMS, ("allocate", 0), ("serving", 0)))
+@pytest.mark.parametrize(
+    ("phase", "rank"), tiers(VICTIMS, [("allocate", 0), ("serving", 0)], slow=[("serving", 1)])
+)
 def test_a_rank_freezes(held, phase, rank):
     with held(phase, rank=rank) as scene:
         scene.ranks[rank].suspend()
@@ -108,7 +115,7 @@ def test_a_rank_freezes(held, phase, rank):
         scene.ends_with(1, timeout, during, f"rank {rank} is stopped")
 
 
-@pytest.mark.parametrize("phase", slow_but(PHASES, "capture"))
+@pytest.mark.parametrize("phase", tiers(PHASES, ["capture"], slow=["serving"]))
 def test_the_front_is_killed(held, phase):
     with held(phase) as scene:
         scene.ranks[0].suspend()  # so it cannot be the rank that notices
@@ -117,7 +124,7 @@ def test_the_front_is_killed(held, phase):
         assert scene.reply is None or isinstance(scene.reply.exception(), httpx.TransportError)
 
 
-@pytest.mark.parametrize("phase", slow_but(PHASES, "resolve", "commit", "detach"))
+@pytest.mark.parametrize("phase", tiers(PHASES, ["resolve", "commit", "detach"], slow=["serving"]))
 def test_sigterm(held, phase):
     with held(phase) as scene:
         scene.server.process.send_signal(signal.SIGTERM)
@@ -125,7 +132,8 @@ def test_sigterm(held, phase):
 
 
 @pytest.mark.parametrize(
-    ("phase", "rank"), slow_but([("commit", 0), ("commit", 1), ("verify", 0)], ("commit", 0))
+    ("phase", "rank"),
+    tiers([("commit", 0), ("commit", 1), ("verify", 0)], [("commit", 0)], slow=[("commit", 1)]),
 )
 def test_a_read_fails(held, phase, rank):
     with held(phase, "--startup-weight-load-mode", "overlap", rank=rank) as scene:
@@ -135,7 +143,7 @@ def test_a_read_fails(held, phase, rank):
 
 
 @pytest.mark.parametrize(
-    ("phase", "mode"), slow_but(SHRINKS, ("verify", "stream"), ("commit", "overlap"))
+    ("phase", "mode"), tiers(SHRINKS, [("verify", "stream"), ("commit", "overlap")])
 )
 def test_a_file_shrinks(held, phase, mode):
     with held(phase, "--startup-weight-load-mode", mode) as scene:
@@ -144,7 +152,7 @@ def test_a_file_shrinks(held, phase, mode):
         scene.ends_with(1, "Rank 0", "during", "model.safetensors", "changed")
 
 
-@pytest.mark.parametrize("tp_size", slow_but([1, 2], 1))
+@pytest.mark.parametrize("tp_size", tiers([1, 2], [1], slow=[2]))
 def test_a_write_to_a_mapped_file_stops_the_server_before_a_token_is_sent(
     tiny_folder, tmp_path, tp_size
 ):
@@ -165,10 +173,10 @@ def test_a_write_to_a_mapped_file_stops_the_server_before_a_token_is_sent(
         scene.ends_with(1, "model.safetensors changed")
 
 
-@pytest.mark.parametrize("tp_size", slow_but([1, 2], 1))
+@pytest.mark.parametrize("tp_size", tiers([1, 2], [1]))
 def test_overlap_outlives_a_write_from_the_moment_that_it_is_ready(tiny_folder, tmp_path, tp_size):
     folder = copy_checkpoint(tiny_folder, tmp_path / "model")
     with ServerProcess(folder, "--startup-weight-load-mode", "overlap", "--tp", tp_size) as server:
-        before = server.wait_ready().generate([1, 2, 3])
+        before = server.wait_ready(interval=0.02).generate([1, 2, 3])
         (folder / "model.safetensors").write_bytes(b"gone")
         assert server.wait_settled().generate([1, 2, 3])["output_ids"] == before["output_ids"]

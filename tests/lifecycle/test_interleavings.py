@@ -190,7 +190,9 @@ def run(layout, examples, catalog, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize(("name", "examples"), [("one", 3), ("several", 6)])
+@pytest.mark.parametrize(
+    ("name", "examples"), [pytest.param("one", 3, marks=pytest.mark.exhaustive), ("several", 6)]
+)
 def test_every_reply_is_exact_or_a_clear_error(name, examples, catalog, tmp_path):
     run(LAYOUTS[name], examples, catalog, tmp_path)
 

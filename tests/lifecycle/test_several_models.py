@@ -258,7 +258,7 @@ def test_a_first_model_that_cannot_load_ends_only_a_server_with_no_other(models,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tp_size", [1, 2])
+@pytest.mark.parametrize("tp_size", [1, pytest.param(2, marks=pytest.mark.exhaustive)])
 def test_models_come_and_go_on_the_simulator_while_another_runs(models, folders, tp_size):
     flags = [*models_flags(folders, 2), *simulator.FLAGS, "--tp", tp_size]
     with ServerProcess(*flags, env=simulator.environment()) as server, ThreadPoolExecutor() as pool:

@@ -55,8 +55,8 @@ def test_experts_and_a_window_through_an_update_and_a_sleep(tmp_path):
     ("family", "mode"),
     [
         ("qwen3_5_text", "stream"),
-        pytest.param("qwen3_5_moe_text", "serial", marks=pytest.mark.slow),
-        pytest.param("qwen3_next", "overlap", marks=pytest.mark.slow),
+        pytest.param("qwen3_5_moe_text", "serial", marks=pytest.mark.exhaustive),
+        pytest.param("qwen3_next", "overlap", marks=pytest.mark.exhaustive),
     ],
 )
 def test_hybrids_forget_their_snapshots_at_an_update_and_a_sleep(tmp_path, family, mode):
@@ -102,6 +102,7 @@ def test_fp8_slices_that_cut_through_scale_blocks_from_a_pickle(tmp_path):
         assert_server_matches(server.wait_ready(), lambda tokens: engine.forward(alone, tokens))
 
 
+@pytest.mark.exhaustive
 def test_smollm2_on_three_ranks(smollm2_folder):
     from transformers import AutoModelForCausalLM
 

@@ -201,8 +201,14 @@ def test_fp8(model, tmp_path):
     torch.testing.assert_close(ours, expected, atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("layout", ["awq", "gptq", "w4a16"])
+@pytest.mark.parametrize(
+    ("layout", "ranks"),
+    [
+        *((layout, 1) for layout in ("awq", "gptq", "w4a16")),
+        pytest.param("gptq", 2, marks=pytest.mark.slow),
+        *(pytest.param(layout, 2, marks=pytest.mark.exhaustive) for layout in ("awq", "w4a16")),
+    ],
+)
 def test_4_bit_projections(tmp_path, layout, ranks):
     model = tiny_hybrid(linear_key_head_dim=16, linear_value_head_dim=16, intermediate_size=128)
     suffixes = "proj.weight", "proj_qkv.weight", "proj_z.weight"

@@ -14,7 +14,7 @@ from tests.support.models import save_model, tiny_model
 from tests.support.nodes import Group, assert_all_fail, begin_request, hub_variables, wait_for_phase
 from tests.support.process import wait_for
 
-SLOW = pytest.mark.slow
+SLOW, EXHAUSTIVE = pytest.mark.slow, pytest.mark.exhaustive
 
 
 def test_another_checkpoint_is_refused(tiny_folder, tmp_path):
@@ -26,7 +26,7 @@ def test_another_checkpoint_is_refused(tiny_folder, tmp_path):
         assert_all_fail(nodes, r"Node 1 \(.*\) does not match node 0: the checkpoint's tensor", 60)
 
 
-@SLOW
+@EXHAUSTIVE
 def test_so_is_one_that_is_still_on_the_hub(tiny_folder, tmp_path):
     with FakeHub() as hub, Group() as group:
         hub.publish(save_model(tiny_model(seed=1), tmp_path / "other"))
@@ -35,7 +35,7 @@ def test_so_is_one_that_is_still_on_the_hub(tiny_folder, tmp_path):
 
 
 @SLOW
-@pytest.mark.parametrize("what", ["setting", "version", "adapter"])
+@pytest.mark.parametrize("what", ["setting", "version", pytest.param("adapter", marks=EXHAUSTIVE)])
 def test_other_differences_are_refused(what, tiny, tiny_folder, tmp_path):
     ours, theirs, env = [], [], {}
     if what == "setting":
@@ -54,7 +54,7 @@ def test_other_differences_are_refused(what, tiny, tiny_folder, tmp_path):
 
 
 @SLOW
-@pytest.mark.parametrize("impatient", [0, 1])
+@pytest.mark.parametrize("impatient", [0, pytest.param(1, marks=EXHAUSTIVE)])
 def test_a_node_that_never_comes_is_named(impatient, tiny_folder, tmp_path):
     gate = Gate(tmp_path)
     with Group(4) as group:
@@ -95,8 +95,8 @@ def test_a_second_claim_to_a_rank_harms_only_itself(tiny_folder):
     [
         (0, signal.SIGKILL, True),
         (1, signal.SIGKILL, True),
-        (1, signal.SIGKILL, False),
-        (0, signal.SIGSTOP, False),
+        pytest.param(1, signal.SIGKILL, False, marks=EXHAUSTIVE),
+        pytest.param(0, signal.SIGSTOP, False, marks=EXHAUSTIVE),
         (1, signal.SIGSTOP, True),
     ],
 )
@@ -112,7 +112,7 @@ def test_a_dead_or_frozen_node_ends_the_other(victim, how, is_busy, tiny_folder)
             assert "Node 1" in reply.result().text
 
 
-@SLOW
+@EXHAUSTIVE
 def test_every_survivor_names_the_node_that_died(tiny_folder):
     with Group(4) as group, ThreadPoolExecutor() as pool:
         nodes = group.start_all(tiny_folder)
@@ -153,7 +153,10 @@ def test_a_failed_load_on_one_node_ends_the_start(tiny_folder, tmp_path):
 
 
 @SLOW
-@pytest.mark.parametrize("signalled", [(0,), (1,), (0, 1)])
+@pytest.mark.parametrize(
+    "signalled",
+    [pytest.param((0,), marks=EXHAUSTIVE), (1,), pytest.param((0, 1), marks=EXHAUSTIVE)],
+)
 def test_a_stop_during_the_start(signalled, tiny_folder):
     with Group(4) as group:
         nodes = [group.start(n, tiny_folder) for n in (0, 1)]

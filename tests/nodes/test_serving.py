@@ -31,6 +31,7 @@ from tests.support.process import ServerProcess, wait_for
 from tests.support.serving import ADMIN_FLAGS, PROMPT, admin, is_from, metric_value, update
 from tests.support.speculation import ReferenceMtp, answers
 
+EXHAUSTIVE = pytest.mark.exhaustive
 MODE = "--startup-weight-load-mode"
 
 
@@ -95,7 +96,9 @@ def test_no_code_that_unpickles_is_near_the_network():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("first", "mode"), [(0, "overlap"), (1, "stream"), (1, "serial")])
+@pytest.mark.parametrize(
+    ("first", "mode"), [(0, "overlap"), (1, "stream"), pytest.param(1, "serial", marks=EXHAUSTIVE)]
+)
 def test_the_first_to_come_commits_while_it_waits(first, mode, tiny, tiny_folder):
     with Group() as group:
         nodes = {first: (early := group.start(first, tiny_folder, MODE, mode))}
@@ -109,7 +112,7 @@ def test_the_first_to_come_commits_while_it_waits(first, mode, tiny, tiny_folder
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("nnodes", [2, 4])
+@pytest.mark.parametrize("nnodes", [2, pytest.param(4, marks=EXHAUSTIVE)])
 def test_four_ranks_with_pickles_on_some(nnodes, tiny, tiny_folder, tmp_path):
     to_pickle(pickled := copy_checkpoint(tiny_folder, tmp_path / "pickled"))
     with Group(nnodes, tp_size=4) as group:
@@ -169,7 +172,7 @@ def test_an_update_that_one_node_cannot_make_changes_nothing(tiny, tiny_folder, 
         assert_is(other, leader)
 
 
-@pytest.mark.slow
+@EXHAUSTIVE
 def test_an_update_under_load_never_serves_a_mix(tiny, tiny_folder, tmp_path):
     folder = save_model(other := tiny_model(seed=1), tmp_path)
     with Group() as group, ThreadPoolExecutor() as pool:
@@ -221,7 +224,7 @@ def test_adapters(tiny, tiny_folder, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("honours_ranges", [True, False])
+@pytest.mark.parametrize("honours_ranges", [True, pytest.param(False, marks=EXHAUSTIVE)])
 def test_one_node_reads_the_hub_and_one_a_folder(honours_ranges, tiny, tiny_folder, tmp_path):
     with FakeHub() as hub, Group() as group:
         hub.publish(tiny_folder)
@@ -241,7 +244,7 @@ def test_another_nodes_download_does_not_run_out_the_timeout(tiny, tiny_folder, 
         leader = group.start(0, NAME, env=hub_variables(hub, tmp_path) | gate.env)
         wait_for_phase(leader, "import")
         follower = group.start(1, tiny_folder, "--startup-timeout", 15)
-        wait_for(lambda: (follower.startup() or {}).get("elapsed_s", 0) > 17)
+        wait_for(lambda: (follower.startup() or {}).get("elapsed_s", 0) > 17, interval=0.5)
         gate.open()
         assert_is(tiny, leader.wait_ready())
 
@@ -251,8 +254,8 @@ def test_another_nodes_download_does_not_run_out_the_timeout(tiny, tiny_folder, 
     "algorithm",
     [
         "STANDALONE",
-        pytest.param("NGRAM", marks=pytest.mark.exhaustive),
-        pytest.param("NEXTN", marks=pytest.mark.exhaustive),
+        pytest.param("NGRAM", marks=EXHAUSTIVE),
+        pytest.param("NEXTN", marks=EXHAUSTIVE),
     ],
 )
 def test_speculation_changes_no_answer(algorithm, tiny_folder, tmp_path):

@@ -76,7 +76,7 @@ def test_an_idle_model_is_released_on_every_node_and_compared_again(tiny, tiny_f
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("lacking", [0, 1])
+@pytest.mark.parametrize("lacking", [pytest.param(0, marks=pytest.mark.exhaustive), 1])
 def test_a_group_starts_though_a_node_lacks_the_first_model(lacking, tiny, tiny_folder, tmp_path):
     with Group() as group:
         early = group.start(lacking, *models_flags({"a": tmp_path / "none", "b": tiny_folder}))

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from tests.support.models import reference_logprobs
-from tests.support.process import ServerProcess, free_port, wait_for
+from tests.support.process import STARTUP_POLL_SECONDS, ServerProcess, free_port, wait_for
 from tests.support.scripted import metrics
 from tests.support.serving import assert_server_matches
 
@@ -46,7 +46,7 @@ def phases(report):
 
 
 def wait_for_phase(node, name, state="done"):
-    wait_for(lambda: phases(node.startup()).get(name) == state, 120)
+    wait_for(lambda: phases(node.startup()).get(name) == state, 120, STARTUP_POLL_SECONDS)
 
 
 def assert_all_fail(nodes, cause, within=20):

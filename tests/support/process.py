@@ -1,5 +1,6 @@
 """The real command in a real process, on a loopback port."""
 
+import functools
 import os
 import socket
 import subprocess
@@ -12,6 +13,11 @@ import httpx
 import psutil
 
 COMMAND = [sys.executable, "-m", "launcher"]
+# Each poll of /startup costs the client and the server about 3 ms of CPU time, and a start on a
+# busy machine takes seconds.
+STARTUP_POLL_SECONDS = 0.1
+# Loading the certificate authorities takes 35 ms, so all clients share one context.
+_tls_context = functools.cache(functools.partial(httpx.create_ssl_context, trust_env=False))
 
 
 def free_port():
@@ -31,12 +37,12 @@ def run_command(*args, env=None, timeout=120):
     )
 
 
-def wait_for(condition, timeout=60):
+def wait_for(condition, timeout=60, interval=0.02):
     """Poll until `condition` gives something true, and return that."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, "timed out waiting"
-        time.sleep(0.02)
+        time.sleep(interval)
     return value
 
 
@@ -46,7 +52,9 @@ class ServerProcess:
     def __init__(self, *args, env=None, command=COMMAND, **popen):
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
-        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+        self.http = httpx.Client(
+            base_url=self.url, timeout=120, trust_env=False, verify=_tls_context()
+        )
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(
             [*command, "--port", str(self.port), *map(str, args)],
@@ -84,8 +92,8 @@ class ServerProcess:
         except httpx.TransportError:
             return None
 
-    def wait_ready(self):
-        wait_for(lambda: (self.startup() or {}).get("state") == "ready", 120)
+    def wait_ready(self, interval=STARTUP_POLL_SECONDS):
+        wait_for(lambda: (self.startup() or {}).get("state") == "ready", 120, interval)
         return self
 
     def wait_settled(self):

@@ -47,7 +47,7 @@ class Ring(TorchKernels):
         return Graph(replay, frozenset())
 
 
-@pytest.mark.parametrize("through_fp8", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.parametrize("through_fp8", [pytest.param(False, marks=pytest.mark.exhaustive), True])
 def test_sums_in_another_order_pass(smollm2_folder, through_fp8):
     plan = engine.plan_for(smollm2_folder)
     ring = Ring(plan.config.hidden_size, through_fp8)

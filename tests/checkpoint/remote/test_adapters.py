@@ -8,7 +8,7 @@ from tests.support.serving import ADMIN_FLAGS
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("is_cached", [False, True])
+@pytest.mark.parametrize("is_cached", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 def test_a_model_and_its_adapters_from_a_bucket(bucket, tiny, tiny_folder, tmp_path, is_cached):
     tuned = tune_all(tiny, tmp_path)
     urls = {name: bucket.upload(each.folder, name) for name, each in tuned.items()}

@@ -74,7 +74,14 @@ def test_a_life_from_a_bucket(bucket, tiny, folder, other, other_folder, tp_size
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mode", ["serial", "overlap", "stream"])
+@pytest.mark.parametrize(
+    "mode",
+    [
+        pytest.param("serial", marks=pytest.mark.exhaustive),
+        pytest.param("overlap", marks=pytest.mark.exhaustive),
+        "stream",
+    ],
+)
 def test_each_mode_starts_from_the_hub_and_fills_its_cache(hub, tiny, folder, resolve, mode):
     hub.publish(folder)
     with ServerProcess(NAME, "--startup-weight-load-mode", mode) as server:

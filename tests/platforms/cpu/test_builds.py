@@ -106,9 +106,13 @@ def test_pip_builds_every_instruction_set_from_the_sdist(sdist, tmp_path, tiny_f
 @pytest.mark.slow
 @pytest.mark.skipif("avx2" not in setup.INSTRUCTION_SETS, reason="needs several instruction sets")
 def test_an_old_compiler_builds_the_instruction_sets_that_it_knows(sdist, tmp_path, capfd):
-    compiler = tmp_path / "cc"
+    # This checks which builds are kept. CI's install compiles the sources, so skip their contents.
+    compiler, empty = tmp_path / "cc", tmp_path / "empty.c"
+    empty.touch()
     compiler.write_text(
-        f'#!/bin/sh\ncase "$*" in *-mavx512f*) exit 1; esac\nexec gcc "$@" {QUICK}\n'
+        '#!/bin/sh\ncase "$*" in *-mavx512f*) exit 1; esac\n'
+        f'for word; do shift; case "$word" in *.c) word={empty}; esac; set -- "$@" "$word"; done\n'
+        'exec gcc "$@"\n'
     )
     compiler.chmod(0o755)
     install(sdist, tmp_path, CC=str(compiler))

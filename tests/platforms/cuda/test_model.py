@@ -190,8 +190,8 @@ def test_sampling_draws_what_the_cpu_does(gpu, folder, sampling):
     [
         ("stream", 1, "fp8 offload"),
         pytest.param("overlap", 1, "", marks=SLOW),
-        pytest.param("serial", 1, "offload", marks=SLOW),
-        pytest.param("stream", 2, "fp8", marks=SLOW),
+        pytest.param("serial", 1, "offload", marks=pytest.mark.exhaustive),
+        pytest.param("stream", 2, "fp8", marks=pytest.mark.exhaustive),
         pytest.param("stream", 2, "fp8 experts", marks=SLOW),
         pytest.param(
             "overlap", 1, "interpreter", marks=[pytest.mark.exhaustive, pytest.mark.timeout(600)]
