@@ -18,11 +18,12 @@ from launcher.worker.loaded_model import resident_bytes
 from launcher.worker.weights.storage import lay_out
 from server.core.protocol import Pixels, PromptImage, Sampling
 from server.errors import LaunchError, UnavailableError
-from tests.support import editing, engine, vision
+from tests.support import editing, engine, nodes, vision
 from tests.support.fake_hub import NAME
 from tests.support.faults.forked import Faults, generate, on_a_loop, only_model, two_ranks, until
 from tests.support.models import reference_logprobs
 from tests.support.process import run_command
+from tests.support.serving import ADMIN_FLAGS, admin
 
 SIDE, PATCH = 2 * vision.TOKEN_PIXELS, vision.TOWER["patch_size"]
 RGB = torch.randint(256, (SIDE, SIDE, 3), generator=torch.Generator().manual_seed(0)).byte()
@@ -241,6 +242,41 @@ async def test_every_mode_and_format(old, folder, faults, tmp_path, settings):
         editing.write_sums(folder, "text.safetensors", "tower.safetensors")
     async with started(folder, faults, cache_dir=tmp_path / "cache", **settings) as model:
         await assert_sees_as(model, old[0])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("is_tower_quantized", [False, True])
+@on_a_loop
+async def test_a_quantized_checkpoint(old, folder, faults, is_tower_quantized):
+    with editing.edit_tensors(folder) as tensors:
+        names = [name for name in tensors if ".visual." in name]
+        plain = [name for name in names if not is_tower_quantized or "patch_embed" in name]
+        kept = {name: tensors.pop(name) for name in plain}
+    restored = editing.to_fp8(folder, "fp8", "channel") | kept
+    with editing.edit_tensors(folder) as tensors:
+        tensors |= kept
+    reference = copy.deepcopy(old[0])
+    reference.load_state_dict(restored)
+    async with started(folder, faults) as model:
+        await assert_sees_as(model, reference)
+        await send(model, tensors)
+        await assert_sees_as(model, reference)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("is_same", [True, False])
+def test_each_node_loads_its_own_tower_and_they_must_agree(old, new, is_same):
+    with nodes.Group() as group:
+        leader = group.start(0, "--model-path", old[1], *ADMIN_FLAGS)
+        follower = group.start(1, "--model-path", (old if is_same else new)[1])
+        leader.wait_ready()
+        nodes.wait_for_phase(leader, "tower.verify", "done" if is_same else "failed")
+        assert nodes.phases(follower.startup())["tower.commit"] == "done"
+        assert len(leader.generate(TEXT, ignore_eos=True)["output_ids"]) == 8
+        assert ("does not match node 0" in leader.log) != is_same
+        assert admin(leader, "/release_memory_occupation").status_code == 200
+        assert admin(leader, "/resume_memory_occupation").status_code == 200
+        nodes.wait_for_phase(leader, "tower.verify", "done" if is_same else "failed")
 
 
 @pytest.mark.exhaustive
