@@ -1,12 +1,13 @@
 """Sizes and allocates the KV pool and the recurrent states. Sizes are computed, not profiled."""
 
 from bisect import bisect_right
+from pkgutil import resolve_name
 
 from launcher.checkpoint.plan import LoadPlan
 from launcher.host import RUNTIME_BYTES, format_bytes
 from launcher.ipc.messages import RankConfig
 from server.core.buffer import ITEMSIZE, Buffer
-from server.core.config import PAGE_SIZE
+from server.core.config import MAX_IMAGE_TOKENS, PAGE_SIZE
 from server.core.device import Device, KVBudget, KVBudgetRequest
 from server.engine.batch import RESERVED_PAGES, RESERVED_STATES
 from server.engine.runner import request_state_bytes
@@ -14,6 +15,7 @@ from server.errors import LaunchError
 from server.layers.caches import KVCacheSpec, StateSpec
 from server.models.spec import ModelSpec
 
+_ENCODER_BYTES = "server.models.vision:encoder_bytes"
 _RESERVED_TOKENS = RESERVED_PAGES * PAGE_SIZE
 _STATES_PER_REQUEST = 3  # its running state, and saved states of its prompt and of its reply
 _MIN_STATES, _SPARE_STATES = 16, 32
@@ -114,7 +116,7 @@ def size_pool(
 
 
 def working_bytes(plan: LoadPlan, config: RankConfig, context: int) -> int:
-    """Estimate generously one step's activations, and the sampler's copies of its logits."""
+    """Estimate generously one step's activations, the sampler's copies of logits, and images."""
     model, tokens = plan.config, config.chunked_prefill_size + config.max_running_requests
     if config.disable_chunked_prefill:
         tokens += context
@@ -126,7 +128,17 @@ def working_bytes(plan: LoadPlan, config: RankConfig, context: int) -> int:
         width += 6 * net.channels // config.tp_size
     activations = tokens * width * ITEMSIZE[plan.dtype]
     logits_rows = config.max_running_requests + config.draft_tokens
-    return activations + logits_rows * model.vocab_size * 8 * 4
+    return activations + logits_rows * model.vocab_size * 8 * 4 + _image_bytes(plan, context)
+
+
+def _image_bytes(plan: LoadPlan, context: int) -> int:
+    """Bound the memory of encoded images. Together they have no more tokens than the largest."""
+    if plan.config.vision is None:
+        return 0
+    nbytes: int = resolve_name(_ENCODER_BYTES)(
+        plan.config, min(MAX_IMAGE_TOKENS, context), plan.dtype
+    )
+    return nbytes
 
 
 def fit_context(plan: LoadPlan, config: RankConfig, kv_tokens: int) -> int:

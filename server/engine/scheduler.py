@@ -319,10 +319,10 @@ class Scheduler:
         )
 
     def _waits_for_image(self, sequence: Sequence, pages: int) -> bool:
-        """Return True if a running sequence will complete those pages once it has its images."""
+        """Return True if a running sequence with images has yet to compute those same pages."""
         return (self._prefix_cache and bool(sequence.request.images)) and any(
-            other.has_images_left
-            and other.num_scheduled < pages * PAGE_SIZE <= len(other.tokens)
+            other.request.images
+            and other.num_computed < pages * PAGE_SIZE <= len(other.request.prompt)
             and other.prefix_hash(pages) == sequence.prefix_hash(pages)
             for other in self._running.values()
         )
