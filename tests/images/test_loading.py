@@ -254,7 +254,7 @@ async def test_a_quantized_checkpoint(old, folder, faults, is_tower_quantized):
         kept = {name: tensors.pop(name) for name in plain}
     restored = editing.to_fp8(folder, "fp8", "channel") | kept
     with editing.edit_tensors(folder) as tensors:
-        tensors |= kept
+        tensors.update(kept)
     reference = copy.deepcopy(old[0])
     reference.load_state_dict(restored)
     async with started(folder, faults) as model:
