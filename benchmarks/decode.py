@@ -1,7 +1,7 @@
 """Measures prefill and decode over HTTP, beside llama.cpp, OpenVINO GenAI and the machine's limits.
 
-The limits are a bare read loop for decode, and torch's float32 matmul for prefill. A 4-bit variant,
-such as qwen3-1.7b-awq, runs beside its bfloat16 model and llama.cpp's Q4_0.
+The limits are a bare read loop for decode, and torch's float32 matmul for prefill. A quantized
+variant, such as qwen3-1.7b-awq, runs beside its bfloat16 model and llama.cpp's Q4_0.
 """
 
 import argparse
