@@ -19,7 +19,7 @@ from benchmarks.harness import LAUNCH_SERVER, Process, latin_square, machine, pr
 from launcher import Settings
 from launcher.checkpoint.resolve import resolve
 from launcher.wiring import checkpoint_options
-from server.layers.lora.targets import find_targets
+from server.layers.lora.targets import ON_REQUEST, find_targets
 
 ADMIN = {"Authorization": "Bearer benchmark"}
 
@@ -27,7 +27,8 @@ ADMIN = {"Authorization": "Bearer benchmark"}
 def save_adapter(folder, spec, rank, seed, deviation=0.01):
     """As PEFT saves one for `all-linear`: on every linear layer but the head."""
     generator, tensors = torch.Generator().manual_seed(seed), {}
-    for module in (each for own in find_targets(spec).values() for each in own):
+    modules = (module for fused in find_targets(spec).values() for module in fused)
+    for module in (module for module in modules if module.kind not in ON_REQUEST):
         if module.kind != "lm_head":
             height, width = module.shape
             for matrix, shape in {"A": (rank, width), "B": (height, rank)}.items():

@@ -205,9 +205,10 @@ def _lora_options(settings: Settings) -> LoraOptions:
     names = model_names(settings)
     return LoraOptions(
         paths=adapters.listed(settings, names)[names[0]],
-        slots=settings.max_loras_per_batch or adapters.DEFAULT_SLOTS,
+        slots=settings.max_loras_per_batch,
         max_rank=settings.max_lora_rank,
         kinds=adapters.target_kinds(settings),
+        saved=adapters.saved_modules(settings),
         max_loaded=settings.max_loaded_loras,
     )
 

@@ -10,9 +10,10 @@ from server.frontend.text.options import ChatOptions
 
 class LoraOptions(Struct, frozen=True, kw_only=True):
     paths: dict[str, str]  # the adapters to load at the start, by name
-    slots: int
+    slots: int | None  # None derives it from what the slots hold
     max_rank: int | None  # None derives it from those adapters
-    kinds: tuple[str, ...]  # the modules that adapters may change; empty means all
+    kinds: tuple[str, ...]  # the modules that adapters may change; empty means "all"
+    saved: tuple[str, ...]  # the modules that adapters may replace
     max_loaded: int | None
 
 

@@ -52,6 +52,7 @@ class LoraCapacity(Struct, frozen=True):
     slots: int
     max_rank: int
     kinds: tuple[str, ...]  # the modules that an adapter may change, such as `q_proj`
+    saved: tuple[str, ...] = ()  # the modules that it may replace: `embed_tokens` and `lm_head`
 
 
 class AdaptedModule(Struct, frozen=True):
@@ -65,6 +66,8 @@ class AdapterPlan(Struct, frozen=True):
     name: str
     file: WeightFile
     modules: dict[str, AdaptedModule]  # keyed by the module's name in the model
+    saved: dict[str, StoredTensor]  # the whole matrices that replace the base model's
+    changes_vision: bool  # Those changes are not applied, so the adapter takes no images.
 
 
 class FileRange(Struct, frozen=True, array_like=True):

@@ -77,7 +77,9 @@ def sample_adapter(plan: AdapterPlan) -> Facts:
     with as_launch_error(), open(plan.file.path, "rb", buffering=0) as file:
         spans = _spans(0, plan.file.size, _ADAPTER_SAMPLES)
         parts = [os.pread(file.fileno(), stop - start, start) for start, stop in spans]
-    return {f"the adapter {plan.name}": _digest([msgpack.encode(plan.modules), *parts])}
+    return {
+        f"the adapter {plan.name}": _digest([msgpack.encode((plan.modules, plan.saved)), *parts])
+    }
 
 
 def describe_mismatch(

@@ -26,6 +26,7 @@ class ModelAdapters(Adapters):
         super().__init__({source.name: Adapter(source.id, source.path) for source in sources})
         self._model, self._max_loaded = model, options.max_loaded
         self._last_id = len(sources)
+        model.engine.text_only_adapters = self.loader.text_only_ids
 
     async def load(self, name: str, path: str, *, in_place: bool) -> None:
         await self._model.run_operation(partial(self._load, name, path, in_place))

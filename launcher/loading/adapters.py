@@ -35,6 +35,7 @@ class AdapterLoader:
         self._samples: dict[int, Facts] = {}
         self._listed_ids = frozenset(self.sources)
         self.rejected: dict[int, str] = {}  # the adapters that a load has dropped, with the reason
+        self.text_only_ids: set[int] = set()  # the adapters that change the vision tower
 
     @property
     def ids(self) -> tuple[int, ...]:
@@ -53,6 +54,7 @@ class AdapterLoader:
             del self.sources[id]
             self._unread.pop(id, None)
             self._samples.pop(id, None)
+            self.text_only_ids.discard(id)
 
     async def resolve(self, snapshot: Snapshot) -> None:
         """Open the adapters that the next load must read, and size the slots from them."""
@@ -79,7 +81,7 @@ class AdapterLoader:
         open_folder = partial(AdapterFolder, refresh=True)
         folder = await in_thread(open_folder, source.name, source.path, base.snapshot)
         assert self.capacity is not None
-        folder.check_fits(self.capacity)
+        folder.fit(self.capacity)
         self.sources[source.id] = source
         await self._read({source.id: folder}, base.plan, progress)
 
@@ -115,6 +117,8 @@ class AdapterLoader:
     ) -> None:
         try:
             plans = {id: await in_thread(folder.fetch, progress) for id, folder in folders.items()}
+            self.text_only_ids.difference_update(plans)
+            self.text_only_ids.update(id for id, plan in plans.items() if plan.changes_vision)
             await self._ranks.call(messages.ReadAdapters(plans, base.config, base.dtype), progress)
             for id, plan in plans.items():
                 self._samples[id] = await in_thread(self._cluster.sample_adapter, plan)

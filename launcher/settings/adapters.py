@@ -9,8 +9,13 @@ from server.errors import UsageError
 if TYPE_CHECKING:
     from launcher.settings.fields import Settings
 
-_TUNING = ("max_loras_per_batch", "max_lora_rank", "max_loaded_loras", "lora_target_modules")
-DEFAULT_SLOTS = 8
+_TUNING = (
+    "max_loras_per_batch",
+    "max_lora_rank",
+    "max_loaded_loras",
+    "lora_target_modules",
+    "lora_modules_to_save",
+)
 _FORMS = 'NAME=PATH, PATH or {"name": NAME, "path": PATH}'
 # SGLang's names for the layers that it fuses.
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
@@ -61,10 +66,13 @@ def entries_by_model(settings: "Settings", models: tuple[str, ...]) -> dict[str,
 
 
 def target_kinds(settings: "Settings") -> tuple[str, ...]:
-    """Return the modules that --lora-target-modules names. An empty result means all of them."""
+    """Return the modules that --lora-target-modules names."""
     words = as_tuple(settings.lora_target_modules)
-    kinds = (kind for word in words for kind in _FUSED.get(word, (word,)))
-    return () if "all" in words else tuple(kinds)
+    return tuple(kind for word in words for kind in _FUSED.get(word, (word,)))
+
+
+def saved_modules(settings: "Settings") -> tuple[str, ...]:
+    return as_tuple(settings.lora_modules_to_save)
 
 
 def _read_entry(entry: str) -> tuple[str, str]:

@@ -99,13 +99,20 @@ class AdapterSettings:
     enable_lora: bool = setting(
         False, bool, "Reserve memory for adapters that are loaded later. --lora-paths implies it.")
     max_loras_per_batch: int | None = setting(
-        None, int, "How many adapters can share a batch. By default, 8.", low=1, high=256)
+        None, int,
+        "How many adapters can share a batch. By default, 8, or fewer if adapters are large.",
+        low=1, high=256)
     max_lora_rank: int | None = setting(
         None, int, "The highest adapter rank. By default, 16 or the highest in --lora-paths.",
         low=1, high=1024)
     lora_target_modules: str | tuple[str, ...] | None = setting(
-        None, str, "The modules that adapters may change, such as q_proj. By default, all.",
-        many=True)
+        None, str,
+        "The modules that adapters may change, such as q_proj, embed_tokens or experts. By "
+        "default, all: the linear layers, and whatever --lora-paths needs.", many=True)
+    lora_modules_to_save: str | tuple[str, ...] | None = setting(
+        None, str,
+        "Reserve memory for adapters that replace embed_tokens or lm_head. By default, only "
+        "what --lora-paths needs.", many=True)
     max_loaded_loras: int | None = setting(
         None, int, "Refuse to load more than this many adapters into host memory.", low=1)
 

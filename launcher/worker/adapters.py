@@ -7,44 +7,31 @@ from contextlib import contextmanager
 from dataclasses import replace
 from io import BufferedReader
 from itertools import chain
-from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec import msgpack
-from numpy.typing import NDArray
 
 from launcher.checkpoint.plan import AdapterPlan, LoadPlan, LoraCapacity, StoredTensor
 from launcher.checkpoint.sources.folder import stat_file
 from launcher.worker.weights.arrays import from_numpy, to_numpy
 from server.core.buffer import Buffer, BufferOps, memory_of
 from server.core.device import Device
-from server.core.kernels import Kernels
 from server.engine.adapters import AdapterCache
 from server.engine.batch import CANARY_PAGE, Row
 from server.engine.inputs import build_forward_batch
 from server.engine.runner import ModelRunner
 from server.errors import LaunchError
-from server.layers.lora.slots import AdapterWeights, LoraSlots, Matrices, Targets
-from server.layers.lora.targets import find_targets
+from server.layers.lora.slots import AdapterSlotShape, AdapterWeights, Matrices
+from server.layers.lora.targets import EXPERTS, Module, find_targets, kind_of, separate_experts
 from server.models.spec import ModelSpec
 
 
-class AdapterSlotShape(NamedTuple):
-    targets: Targets
-    slots: int
-    max_rank: int
-    dtype: str
-
-    def nbytes(self) -> int:
-        return LoraSlots.nbytes(*self)
-
-    def allocate(self, device: Device, kernels: Kernels) -> LoraSlots:
-        return LoraSlots(*self, device, kernels)
-
-
 def adapter_slot_shape(plan: LoadPlan, lora: LoraCapacity, device: Device) -> AdapterSlotShape:
-    targets = find_targets(plan.spec(device.group.rank), lora.kinds)
-    return AdapterSlotShape(targets, lora.slots, lora.max_rank, plan.dtype)
+    spec = plan.spec(device.group.rank)
+    start, stop = spec.vocabulary
+    saved = dict.fromkeys(lora.saved, (stop - start, spec.config.hidden_size))
+    targets = find_targets(spec, lora.kinds)
+    return AdapterSlotShape(targets, saved, lora.slots, lora.max_rank, plan.dtype)
 
 
 class AdapterStore:
@@ -117,29 +104,91 @@ def _gives_finite_logits(ids: Sequence[int], runner: ModelRunner) -> bool:
 
 def _read(plan: AdapterPlan, spec: ModelSpec, dtype: str, ops: BufferOps) -> AdapterWeights:
     """Read this rank's shard of an adapter, scaled and cast."""
-    weights = {}
     with _explaining_read_errors(plan):
         _check_unchanged(plan)
         # With plain reads, a file that is truncated meanwhile gives an error and not SIGBUS.
         with open(plan.file.path, "rb") as file:
-            for module in chain.from_iterable(find_targets(spec).values()):
-                if stored := plan.modules.get(module.name):
-                    a, b = (_read_matrix(file, tensor, ops) for tensor in (stored.a, stored.b))
-                    with np.errstate(all="ignore"):  # `_cast` names a matrix that is not finite
-                        b = np.concatenate([b[slice(*rows)] for rows in module.rows]) * stored.scale
-                    weights[module.name] = Matrices(
-                        _cast(plan, stored.a.name, a[:, slice(*module.columns)], dtype, ops),
-                        _cast(plan, stored.b.name, b.T, dtype, ops),
-                    )
+            weights = _ShardReader(plan, file, dtype, ops).read(spec)
         _check_unchanged(plan)
     return weights
 
 
+class _ShardReader:
+    def __init__(self, plan: AdapterPlan, file: BufferedReader, dtype: str, ops: BufferOps) -> None:
+        self._plan, self._file, self._dtype, self._ops = plan, file, dtype, ops
+
+    def read(self, spec: ModelSpec) -> AdapterWeights:
+        low_rank, has_experts = {}, EXPERTS in map(kind_of, self._plan.modules)
+        for module in chain.from_iterable(find_targets(spec).values()):
+            if module.name in self._plan.modules:
+                low_rank[module.name] = self._matrices(module)
+            elif has_experts and module.kind == EXPERTS and (stack := self._stack(module)):
+                low_rank[module.name] = stack
+        whole = {  # A tied matrix is read once.
+            tensor: self._cast(tensor.name, self._rows(tensor, *spec.vocabulary))
+            for tensor in set(self._plan.saved.values())
+        }
+        saved = {name: whole[tensor] for name, tensor in self._plan.saved.items()}
+        return AdapterWeights(low_rank, saved)
+
+    def _matrices(self, module: Module) -> Matrices:
+        stored, ops = self._plan.modules[module.name], self._ops
+        a, b = (to_numpy(ops, self._rows(t, 0, t.shape[0])) for t in (stored.a, stored.b))
+        with np.errstate(all="ignore"):  # `_cast` names a matrix that is not finite
+            b = np.concatenate([b[slice(*rows)] for rows in module.rows]) * stored.scale
+        # PEFT stacks A's rows by expert and then by rank, and B's columns the other way round.
+        a = a[:, slice(*module.columns)].reshape(module.experts, stored.rank, -1)
+        b = b.reshape(-1, stored.rank, module.experts).T
+        return Matrices(
+            self._cast(stored.a.name, from_numpy(ops, a)),
+            self._cast(stored.b.name, from_numpy(ops, b)),
+        )
+
+    def _stack(self, module: Module) -> Matrices | None:
+        """Stack experts that were saved one by one. Return None if the adapter has none of them.
+
+        Gate and up become one matrix: their ranks add up, and B is block-diagonal.
+        """
+        stored = self._plan.modules
+        experts = [separate_experts(module, expert) for expert in range(module.experts)]
+        ranks = (sum(stored[p.name].rank for p in parts if p.name in stored) for parts in experts)
+        if not (rank := max(ranks)):
+            return None
+        a = self._ops.empty((module.experts, rank, module.width), self._dtype).fill_(0)
+        b = self._ops.empty((module.experts, rank, module.height), self._dtype).fill_(0)
+        for expert, parts in enumerate(experts):
+            first = 0
+            for index, part in enumerate(parts):
+                if part.name in stored:
+                    matrices = self._matrices(part)
+                    rows = slice(first, first := first + stored[part.name].rank)
+                    columns = slice(index * part.height, (index + 1) * part.height)
+                    a[expert, rows].copy_(matrices.a[0])
+                    b[expert, rows, columns].copy_(matrices.b[0])
+        return Matrices(a, b)
+
+    def _rows(self, tensor: StoredTensor, start: int, stop: int) -> Buffer:
+        values = self._ops.empty((stop - start, tensor.shape[1]), tensor.dtype)
+        self._file.seek(tensor.offset + start * tensor.shape[1] * values.itemsize)
+        if self._file.readinto(memory := memory_of(values)) < len(memory):
+            raise OSError("the file ends too soon")
+        return values
+
+    def _cast(self, name: str, values: Buffer) -> Buffer:
+        cast = self._ops.empty(values.shape, self._dtype).copy_(values)
+        if not self._ops.is_finite(cast):
+            raise LaunchError(
+                f"The adapter {self._plan.name}: {name} in {self._plan.file.path} holds values "
+                f"that are not finite (NaN or infinity) in {self._dtype}. Export it again."
+            )
+        return cast
+
+
 def _content_digest(plan: AdapterPlan) -> bytes:
-    """Hash the file, and the scales that come from the adapter's config."""
+    """Hash the file, the scales from the adapter's config, and which whole matrices apply."""
     with _explaining_read_errors(plan), open(plan.file.path, "rb") as file:
         content = hashlib.file_digest(file, "sha256").digest()
-    return hashlib.sha256(content + msgpack.encode(plan.modules)).digest()[:16]
+    return hashlib.sha256(content + msgpack.encode((plan.modules, plan.saved))).digest()[:16]
 
 
 @contextmanager
@@ -153,24 +202,6 @@ def _explaining_read_errors(plan: AdapterPlan) -> Iterator[None]:
         ) from error
 
 
-def _read_matrix(file: BufferedReader, tensor: StoredTensor, ops: BufferOps) -> NDArray[Any]:
-    values = ops.empty(tensor.shape, tensor.dtype)
-    file.seek(tensor.offset)
-    if file.readinto(memory := memory_of(values)) < len(memory):
-        raise OSError("the file ends too soon")
-    return to_numpy(ops, values)
-
-
 def _check_unchanged(plan: AdapterPlan) -> None:
     if stat_file(plan.file.path) != plan.file:
         raise OSError("it has changed since its header was read")
-
-
-def _cast(plan: AdapterPlan, name: str, values: NDArray[Any], dtype: str, ops: BufferOps) -> Buffer:
-    cast = ops.empty(values.shape, dtype).copy_(from_numpy(ops, values))
-    if not ops.is_finite(cast):
-        raise LaunchError(
-            f"The adapter {plan.name}: {name} in {plan.file.path} holds values that are not finite "
-            f"(NaN or infinity) in {dtype}. Export it again."
-        )
-    return cast

@@ -32,9 +32,9 @@ from server.layers.weights import Weights
 from server.models.decoder import Decoder
 
 if TYPE_CHECKING:
-    from launcher.worker.adapters import AdapterSlotShape
     from launcher.worker.speculation import Speculation
     from launcher.worker.tower import LoadedTower
+    from server.layers.lora.slots import AdapterSlotShape
     from server.models.vision import VisionTower
 
 _LOADED_TOWER = "launcher.worker.tower:LoadedTower"

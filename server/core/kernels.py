@@ -54,7 +54,40 @@ class LoraWeights(NamedTuple, Generic[B]):
     host_edges: tuple[int, ...]
 
 
-AddLora = Callable[[B, B, LoraWeights[B]], None]  # (x, y, weights): y += x Aᵀ B
+class ExpertsLora(NamedTuple, Generic[B]):
+    """LoRA on one layer's routed experts, for one step.
+
+    Both weights have one part. Their A and B have an entry for each expert of each adapter slot.
+    """
+
+    adapter_slots: B | None  # each token's; None if no token has an adapter
+    gate_up: LoraWeights[B]
+    down: LoraWeights[B]
+
+
+class SavedMatrices(NamedTuple, Generic[B]):
+    """The embeddings, or the heads, that adapters have in place of the base model's."""
+
+    matrices: B  # [adapter slots, this rank's vocabulary, hidden size]
+    is_present: B  # int32 [adapter slots]; the matrix is stale where this is 0
+
+
+class LoraKernels(Protocol[B]):
+    """The adapters' operations for one step. Each changes only rows of y that have an adapter."""
+
+    def add(self, x: B, y: B, weights: LoraWeights[B]) -> None:
+        """Add x Aᵀ B to y."""
+
+    def add_embedding(self, input_ids: B, y: B, weights: LoraWeights[B], vocab_start: int) -> None:
+        """Add each token's column of A, times B. Skip ids outside A's part of the vocabulary."""
+
+    def replace_embedding(
+        self, input_ids: B, y: B, saved: SavedMatrices[B], vocab_start: int
+    ) -> None:
+        """Look each token up in its adapter's embedding. Skip ids outside the matrices."""
+
+    def replace_logits(self, x: B, y: B, saved: SavedMatrices[B]) -> None:
+        """Set y to x Wᵀ, where W is the head of the row's adapter."""
 
 
 class PagedAttention(Protocol[B]):
@@ -72,7 +105,7 @@ class PagedAttention(Protocol[B]):
 
 
 class RoutedExperts(Protocol[B]):
-    def __call__(self, x: B, logits: B, shared: B | None) -> B:
+    def __call__(self, x: B, logits: B, shared: B | None, lora: ExpertsLora[B] | None = None) -> B:
         """Run each row through its top-k experts, weighted by the softmax of the router's logits.
 
         `shared` is the shared expert's output, and is gated by the sigmoid of one extra logit.
@@ -142,7 +175,7 @@ class Kernels(ABC, Generic[B]):
         """Prepare to encode one image, given the tower's learned position embeddings."""
 
     @abstractmethod
-    def lora(self, adapter_slots: B) -> AddLora[B]:
+    def lora(self, adapter_slots: B) -> LoraKernels[B]:
         """Prepare LoRA for one step, given each row's adapter slot: from 1, or 0 for none."""
 
     @abstractmethod

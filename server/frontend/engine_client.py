@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import TYPE_CHECKING, Any
 
 from server.core.protocol import (
@@ -16,6 +16,7 @@ from server.core.protocol import (
     Submit,
 )
 from server.errors import UnavailableError
+from server.frontend.errors import InvalidRequestError
 from server.frontend.lifecycle import Admission
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ class EngineClient:
         self.stats = EngineStats()
         self.weight_version = "0"  # changes only while the engine is idle
         self.refused_adapters: dict[int, str] = {}  # why each was dropped while requests were held
+        self.text_only_adapters: Container[int] = ()  # They change the vision tower.
         self.on_idle: Callable[[], None] = lambda: None
         self.on_stats: Callable[[EngineStats], None] | None = None
         self._send = send
@@ -55,6 +57,12 @@ class EngineClient:
         `callback` is called later with each output, up to the one that finishes the sequence.
         """
         message = Submit(id=next(self._ids), prompt=prompt, sampling=sampling, **options)
+        if message.images and message.adapter in self.text_only_adapters:
+            raise InvalidRequestError(
+                "model",
+                "This adapter changes the vision tower, which is served unchanged, so it takes no "
+                "images. Merge it into its base model (PEFT's merge_and_unload), and serve that.",
+            )
         self._callbacks[message.id] = callback
         if self._admission is Admission.REFUSE or message.adapter in self.refused_adapters:
             reason = self.refused_adapters.get(message.adapter, self._refusal)

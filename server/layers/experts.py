@@ -39,11 +39,12 @@ class MixtureOfExperts:
         if config.experts.shared_width:
             self.shared = GatedMlp(config, weights.under("shared."), all_reduce=False)
         self.experts = weights.quantization.experts(weights.under("experts."), config.experts)
-        self._group = weights.device.group
+        self._group, self._lora, self._prefix = weights.device.group, weights.lora, weights.prefix
 
     def __call__(self, x: Buffer) -> Buffer:
         shared = None if self.shared is None else self.shared(x)
-        return self._group.all_reduce(self.experts(x, self.router(x), shared))
+        lora = self._lora.for_experts(self._prefix) if self._lora else None
+        return self._group.all_reduce(self.experts(x, self.router(x), shared, lora))
 
 
 # A fused tensor is cut into the same pieces as separate tensors are, so that a checkpoint of either

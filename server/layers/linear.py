@@ -33,7 +33,7 @@ class Linear:
         reduce_group: ProcessGroup | None = None,
         add_lora: Callable[[Buffer, Buffer], None] | None = None,
     ) -> None:
-        """`add_lora(x, y)` adds the adapters' term to this rank's output, before the all-reduce."""
+        """`add_lora(x, y)` applies the adapters to this rank's output, before the all-reduce."""
         self.weight, self.bias = weight, bias
         self._reduce_group, self._add_lora = reduce_group, add_lora
 

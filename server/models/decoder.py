@@ -100,4 +100,6 @@ class Decoder:
     def _inputs(self, batch: ForwardBatch) -> tuple[Buffer | None, Buffer]:
         """Return the first layer's `x` and `residual`."""
         embedded = self._kernels.embedding(batch.input_ids, self.embed, self._vocab_start)
+        if self.lora:
+            self.lora.adapt_embedding(batch.input_ids, embedded, self._vocab_start)
         return None, self._group.all_reduce(embedded)

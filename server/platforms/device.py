@@ -22,7 +22,9 @@ _OPTIONAL_PARTS = {
     # For adapters.
     "torch_lora": "server.platforms.torch_ops.lora:TorchLora",
     "native_lora": "server.platforms.cpu.lora:NativeLora",
-    "triton_lora": "server.platforms.cuda.kernels.lora:add_lora",
+    "native_expert_lora": "server.platforms.cpu.lora:NativeExpertLora",
+    "triton_lora": "server.platforms.cuda.kernels.lora:TritonLora",
+    "triton_expert_lora": "server.platforms.cuda.kernels.lora_experts:add_expert_lora",
     # For a quantized checkpoint.
     "torch_packed": "server.platforms.torch_ops.packed:TorchPackedKernels",
     "native_packed": "server.platforms.cpu.packed:NativePackedKernels",

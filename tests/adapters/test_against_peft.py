@@ -9,7 +9,7 @@ from server.errors import LaunchError
 from server.platforms.cpu.buffer import HostBuffer
 from tests.simulator import CUDA, Simulator
 from tests.support import engine
-from tests.support.adapters import RECIPES, assert_scores, generate, load, requests_for, tune_all
+from tests.support.adapters import RECIPES, assert_as_peft, generate, load, requests_for, tune_all
 from tests.support.editing import to_fp8
 from tests.support.int4 import to_int4
 from tests.support.library_formats import library_quantized
@@ -18,16 +18,6 @@ from tests.support.packed import SCHEMES
 
 pytestmark = pytest.mark.usefixtures("inference_mode")
 SLOW = pytest.mark.slow
-
-
-def assert_as_peft(loaded, base, tuned, tolerance=2e-4):
-    models = [base, *(each.model for each in tuned.values())]
-    requests = requests_for([*range(len(models)), 1, len(tuned), 0])
-    for request, outputs in zip(requests, generate(loaded, requests), strict=True):
-        scores = [score.logprob for o in outputs for score in o.prompt_logprobs or ()]
-        scores += [o.logprobs.logprob for o in outputs]
-        tokens = [o.token for o in outputs]
-        assert_scores(models[request.adapter], request.prompt, tokens, scores, tolerance)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +82,7 @@ def test_an_adapter_of_a_multimodal_model_serves_its_text_model(tmp_path):
     assert_as_peft(load(folder, tuned), base, tuned, 1e-3)
 
 
-def test_a_mixture_takes_adapters_on_all_but_its_routed_experts(tmp_path):
+def test_a_mixture_takes_adapters_on_its_shared_expert_alone(tmp_path):
     with torch.inference_mode(False):
         folder = save_model(base := tiny_moe("qwen2_moe"), tmp_path / "base")
     base.config.model_type = ""  # or PEFT takes any `up_proj` for the routed experts'

@@ -12,7 +12,6 @@ from launcher import Settings
 from launcher.checkpoint.adapters.base_name import check_base_name
 from launcher.checkpoint.adapters.folder import open_listed
 from launcher.checkpoint.resolve import resolve
-from launcher.tasks.progress import Progress
 from launcher.wiring import checkpoint_options, run_without_ranks
 from server.errors import LaunchError
 from tests.support.adapters import tune
@@ -47,10 +46,9 @@ def edit_config(folder, **keys):
     ("config", "cause"),
     [
         ({"use_dora": True}, "use_dora, for DoRA"),
-        ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
+        ({"modules_to_save": ["norm"]}, "norm.weight, which is not a LoRA matrix"),
         ({"lora_bias": True}, "lora_bias"),
         ({"trainable_token_indices": [3]}, "trainable_token_indices"),
-        ({"target_modules": ["embed_tokens"]}, "changes the embedding"),
         ({"init_lora_weights": "pissa"}, "pissa, which changes the base"),
     ],
 )
@@ -114,18 +112,6 @@ def test_the_name_of_the_base(tiny_folder, caplog, named, served, outcome):
     assert len(caplog.messages) == (outcome == "warned")
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_a_saved_head_must_be_the_served_one(tuned, tmp_path, read, dtype):
-    folder = copy_checkpoint(tuned["head"].folder, tmp_path / "adapter")
-    tensors = {name: tensor.to(dtype) for name, tensor in load_file(folder / WEIGHTS).items()}
-    save_file(tensors, folder / WEIGHTS)
-    read(folder)[0][0].fetch(Progress())
-    tensors["base_model.model.lm_head.base_layer.weight"][100, 7] += 0.01
-    save_file(tensors, folder / WEIGHTS)
-    with pytest.raises(LaunchError, match=r"The adapter mine: .* differs from the served model's"):
-        read(folder)[0][0].fetch(Progress())
-
-
 @pytest.mark.parametrize(
     ("keys", "cause"),
     [
@@ -169,13 +155,13 @@ def test_missing_and_cut_files(folder, tiny_folder, read):
 
 
 def test_the_names_that_trainers_leave_are_seen_through(folder, read):
-    clean = read(folder)[0][0].modules.keys()
+    clean = read(folder)[0][0].contents.modules.keys()
     tensors = {
         "module._orig_mod." + name.replace(".weight", ".default.weight"): tensor
         for name, tensor in load_file(folder / WEIGHTS).items()
     }
     save_file(tensors, folder / WEIGHTS)
-    assert read(folder)[0][0].modules.keys() == clean
+    assert read(folder)[0][0].contents.modules.keys() == clean
 
 
 def test_the_slots_follow_the_adapters_unless_the_flags_say_otherwise(tuned, read):

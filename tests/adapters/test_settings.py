@@ -22,7 +22,7 @@ def test_sglangs_line():
     flags = "--lora-target-modules", "gate_up_proj", "o_proj", "--lora-backend", "csgmv"
     (lora,) = lora_of("--lora-paths", "owner/a", as_json, *flags)
     assert lora.paths == {"owner/a": "owner/a", "b": "/y"}
-    assert (lora.slots, lora.kinds) == (8, ("gate_proj", "up_proj", "o_proj"))
+    assert (lora.slots, lora.kinds) == (None, ("gate_proj", "up_proj", "o_proj"))
 
 
 def test_each_of_several_models_gets_its_own():

@@ -32,6 +32,23 @@ RECIPES = {
     },
     "head": {"r": 2, "target_modules": r"lm_head|.*\.1\.self_attn\.(k|o)_proj"},
 }
+SEVEN = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+BOTH = ["embed_tokens", "lm_head"]
+VOCABULARY_RECIPES = {
+    "both": {"target_modules": ["q_proj"], "modules_to_save": BOTH},
+    "head": {"r": 17, "target_modules": ["embed_tokens"], "modules_to_save": ["lm_head"]},
+    "embedding": {"r": 3, "target_modules": ["lm_head"], "modules_to_save": ["embed_tokens"]},
+    "low-rank": {"r": 2, "target_modules": BOTH},
+}
+EXPERT_RECIPES = {
+    "seven": {"r": 3, "target_modules": SEVEN},
+    "linear": {"r": 16, "target_modules": "all-linear", "rank_pattern": {"gate.weight": 2}},
+    "down": {
+        "target_modules": ["o_proj"],
+        "target_parameters": ["1.mlp.experts.down_proj"],
+        "rank_pattern": {"experts.down_proj": 5},
+    },
+}
 
 
 class Tuned(NamedTuple):
@@ -43,11 +60,13 @@ def tune(base, folder, seed=0, **config):
     from peft import LoraConfig, get_peft_model
 
     with warnings.catch_warnings(action="ignore"), torch.inference_mode(False), torch.no_grad():
-        model = get_peft_model(copy.deepcopy(base), LoraConfig(**config)).eval()
+        model = get_peft_model(copy.deepcopy(base), LoraConfig(**copy.deepcopy(config))).eval()
         generator = torch.Generator().manual_seed(seed)
         for name, parameter in model.named_parameters():
             if "lora_" in name:
                 parameter.normal_(0, 0.1, generator=generator)
+            elif "modules_to_save" in name:
+                parameter.add_(torch.randn(parameter.shape, generator=generator), alpha=0.1)
         model.save_pretrained(folder)
     return Tuned(model, Path(folder))
 
@@ -97,6 +116,16 @@ def generate(loaded, requests, **options):
     return engine.generate(
         loaded, *requests, adapter_slots=slots, **{"chunked_prefill_size": 16} | options
     )
+
+
+def assert_as_peft(loaded, base, tuned, tolerance=2e-4):
+    models = [base, *(each.model for each in tuned.values())]
+    requests = requests_for([*range(len(models)), 1, len(tuned), 0])
+    for request, outputs in zip(requests, generate(loaded, requests), strict=True):
+        scores = [score.logprob for o in outputs for score in o.prompt_logprobs or ()]
+        scores += [o.logprobs.logprob for o in outputs]
+        tokens = [o.token for o in outputs]
+        assert_scores(models[request.adapter], request.prompt, tokens, scores, tolerance)
 
 
 def random_slots(randn, int32, width, heights, ranks):

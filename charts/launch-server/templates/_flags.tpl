@@ -128,6 +128,7 @@ A switch that is off has no values. `table` is the content of files/flags.json.
   "--max-lora-rank" $adapters
   "--max-loaded-loras" $adapters
   "--lora-target-modules" $adapters
+  "--lora-modules-to-save" $adapters
   "--max-loaded-models" (list "--models")
   "--speculative-num-draft-tokens" (list "--speculative-algorithm" "--speculative-draft-model-path" "--draft-model-idx")
 -}}

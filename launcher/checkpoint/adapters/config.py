@@ -17,9 +17,7 @@ MERGE = "Merge the adapter into its base model (PEFT's merge_and_unload), and se
 # Keys that make an adapter more than a low-rank product, and the feature that each turns on.
 _UNSUPPORTED = {
     "use_dora": "DoRA",
-    "modules_to_save": "whole modules in place of the base model's",
     "trainable_token_indices": "new rows of the embedding",
-    "target_parameters": "changes to parameters outside linear layers, such as routed experts",
     "lora_bias": "a bias in B",
     "layer_replication": "more layers than the base model has",
     "alora_invocation_tokens": "activated LoRA",
@@ -44,6 +42,19 @@ class AdapterConfig(Struct, frozen=True):
     target_modules: list[str] | str = ""
     exclude_modules: list[str] | str = ""
     layers_to_transform: list[int] | int | None = None
+    target_parameters: list[str] = []
+    modules_to_save: list[str] = []
+    ensure_weight_tying: bool = False
+
+    def pattern_key(self, module: str) -> str:
+        """Return the name by which PEFT looks up a linear layer's rank and alpha."""
+        weight = f"{module}.weight"
+        is_parameter = any(f".{weight}".endswith(f".{name}") for name in self.target_parameters)
+        return weight if is_parameter else module
+
+    def saves(self, module: str) -> bool:
+        """Return True if `modules_to_save` names the embedding or the head."""
+        return any(name.rpartition(".")[2] == module for name in self.modules_to_save)
 
     def rank(self, module: str) -> int:
         """Return the rank of a module, given its name in the model that PEFT wrapped."""

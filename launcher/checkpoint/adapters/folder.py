@@ -1,68 +1,83 @@
-"""Finds an adapter, and checks its config and header against the base model."""
+"""Finds an adapter and checks it against the base model, and sizes the adapter slots."""
 
+import os
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from math import prod
 
 from launcher.checkpoint.adapters.base_name import check_base_name
-from launcher.checkpoint.adapters.config import MERGE, read_adapter_config
-from launcher.checkpoint.adapters.head_copy import check_head_copy
+from launcher.checkpoint.adapters.config import read_adapter_config
+from launcher.checkpoint.adapters.contents import AdapterContents, target_modules
+from launcher.checkpoint.adapters.copies import Comparison, compare_copy
 from launcher.checkpoint.checkpoint import as_launch_error
-from launcher.checkpoint.formats.names import TensorNames
 from launcher.checkpoint.formats.safetensors import read_header
-from launcher.checkpoint.plan import AdaptedModule, AdapterPlan, LoraCapacity, StoredTensor
+from launcher.checkpoint.plan import AdapterPlan, LoraCapacity, RemoteFile, StoredTensor
 from launcher.checkpoint.snapshot import Snapshot
 from launcher.checkpoint.sources.locate import open_repository
 from launcher.host import format_bytes
 from launcher.tasks.progress import Progress
+from server.core.buffer import ITEMSIZE
 from server.errors import LaunchError
-from server.layers.lora.targets import Module, find_targets
-from server.layers.quantization.method import FLOATS
-from server.models.spec import ModelSpec
+from server.layers.lora.targets import EMBEDDING, EXPERTS, HEAD, ON_REQUEST
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_PEFT_PREFIX = "base_model.model."
-_MATRIX = re.compile(r"(.+)\.lora_([AB])(?:\.\w+)?\.weight")  # a raw state dict adds a name
 _DEFAULT_MAX_RANK = 16
-_RANK_LIMIT = 1024  # the limit of --max-lora-rank
+_DEFAULT_SLOTS, _FEWEST_DEFAULT_SLOTS = 8, 2
+_MLP = ("gate_proj", "up_proj", "down_proj")  # PEFT applies these names to routed experts too
+_NEEDS_ROOM = {"different": "differs from", "incomparable": "cannot be compared with"}
 
 
 class AdapterFolder:
-    """An adapter that fits its base model. Creating one blocks, and reads no weight."""
+    """An adapter that fits its base model. Creating one blocks, and reads no weight.
+
+    `fit` must be called before `fetch`.
+    """
 
     def __init__(self, name: str, path: str, base: Snapshot, *, refresh: bool = False) -> None:
         """With `refresh`, ask the hub or the store for its current version, as an update does."""
         self.name, self._base = name, base
-        self._head_copy: StoredTensor | None = None
-        self.modules: dict[str, AdaptedModule] = {}  # keyed by the module's name in the model
+        self._comparisons: dict[StoredTensor, Comparison] = {}
+        self._room: tuple[str, ...] = ()  # the whole matrices that the adapter slots hold
         with self._naming_errors():
             self._open(path, refresh)
-            self._plan(read_header(self._file, partial(self._repository.head, _WEIGHTS)))
-
-    @property
-    def _kinds(self) -> set[str]:
-        return {name.rpartition(".")[2] for name in self.modules}
-
-    @property
-    def rank(self) -> int:
-        return max(module.rank for module in self.modules.values())
+            tensors = read_header(self._file, partial(self._repository.head, _WEIGHTS))
+            self.contents = AdapterContents(tensors, self._config, base)
+            check_base_name(self._config.base_model_name_or_path, base)
 
     def describe(self) -> str:
-        kinds = ", ".join(sorted(self._kinds))
-        return f"{self.name}: rank {self.rank} on {kinds} ({format_bytes(self._file.size)})"
+        contents = self.contents
+        parts = [f"rank {contents.rank} on {', '.join(sorted(contents.kinds))}"] * bool(
+            contents.rank
+        )
+        parts += [f"its own {module}" for module in sorted(self.replaced_modules())]
+        return f"{self.name}: {', and '.join(parts)} ({format_bytes(self._file.size)})"
 
-    def check_fits(self, capacity: LoraCapacity) -> None:
-        if self.rank > capacity.max_rank:
+    def replaced_modules(self) -> set[str]:
+        """Return the whole matrices that are known to need room. This may read both models'."""
+        with self._naming_errors():
+            copies = (name for name in self.contents.copies if self._compare(name) in _NEEDS_ROOM)
+            return {*self.contents.saved, *copies}
+
+    def fit(self, capacity: LoraCapacity) -> None:
+        """Refuse adapter slots that cannot hold this adapter, or else plan for them."""
+        contents, self._room = self.contents, capacity.saved
+        if contents.rank > capacity.max_rank:
             raise LaunchError(
-                f"The adapter {self.name} has the rank {self.rank}, and the slots hold "
-                f"{capacity.max_rank}. Start the server with --max-lora-rank {self.rank}."
+                f"The adapter {self.name} has the rank {contents.rank}, and the slots hold "
+                f"{capacity.max_rank}. Start the server with --max-lora-rank {contents.rank}."
             )
-        if others := self._kinds - {*capacity.kinds}:
+        if others := sorted(contents.kinds - {*capacity.kinds}):
             raise LaunchError(
-                f"The adapter {self.name} changes {', '.join(sorted(others))}, which "
-                "--lora-target-modules leaves out."
+                f"The adapter {self.name} changes {', '.join(others)}, which --lora-target-modules "
+                f"leaves out. Start the server with --lora-target-modules "
+                f"{' '.join(['all', *(kind for kind in ON_REQUEST if kind in contents.kinds)])}."
+            )
+        if others := sorted(contents.saved.keys() - capacity.saved):
+            raise LaunchError(
+                f"The adapter {self.name} has its own {' and '.join(others)}, and the slots have "
+                f"no room for that. {_how_to_make_room(contents.saved)}"
             )
 
     def fetch(self, progress: Progress) -> AdapterPlan:
@@ -72,12 +87,11 @@ class AdapterFolder:
             if self._repository.is_remote:
                 self._repository.fetch([_WEIGHTS], progress)
                 self._file = self._repository.stat(_WEIGHTS)
-        if self._head_copy:
-            with self._naming_errors():
-                served = self._base.weights.checkpoints[0]
-                check_head_copy(self._file, self._head_copy, served, progress)
+        with self._naming_errors():
+            saved = self.contents.saved | self._copies_to_apply(progress)
+            changes_vision = not all(map(self._is_zero_lora, self.contents.vision))
         self._repository.make_current(replace=True)
-        return AdapterPlan(self.name, self._file, self.modules)
+        return AdapterPlan(self.name, self._file, self.contents.modules, saved, changes_vision)
 
     def release(self) -> None:
         """Free the file, if it was downloaded into memory."""
@@ -111,98 +125,96 @@ class AdapterFolder:
             )
         self._file = repository.stat(_WEIGHTS)
 
-    def _plan(self, tensors: list[StoredTensor]) -> None:
-        targets = _target_modules(self._base)
-        names, pairs = TensorNames(), defaultdict[str, dict[str, StoredTensor]](dict)
-        for tensor in tensors:
-            if names.why_unused(tensor.name):
-                continue
-            if matrix := _MATRIX.fullmatch(tensor.name.removeprefix(_PEFT_PREFIX)):
-                pairs[matrix[1]][matrix[2]] = tensor
-            else:
-                self._check_other_tensor(tensor, targets.get("lm_head"))
-        if not pairs:
-            raise LaunchError(f"{self._file.path} has no LoRA matrices. Save the adapter again.")
-        for stored, pair in pairs.items():
-            if (module := targets.get(name := names.canonical(stored))) is None:
-                if ".experts." in name:
-                    raise LaunchError(f"It changes a routed expert, {stored}. {MERGE}")
-                raise self._wrong_base_error(f"It changes {stored}, which the model lacks")
-            self.modules[name] = self._plan_module(stored, pair, module)
-        self._check_base(targets)
-
-    def _plan_module(
-        self, stored: str, pair: dict[str, StoredTensor], module: Module
-    ) -> AdaptedModule:
-        if missing := {"A", "B"} - pair.keys():
-            raise LaunchError(f"{self._file.path} lacks lora_{missing.pop()} for {stored}.")
-        a, b, rank = pair["A"], pair["B"], self._config.rank(stored)
-        if a.dtype not in FLOATS or b.dtype not in FLOATS:
-            raise LaunchError(f"{stored} is stored as {a.dtype} and {b.dtype}, not as floats.")
-        if 0 in a.shape + b.shape:
-            raise LaunchError(
-                f"{stored} is empty, as in ZeRO-3 or FSDP shards that were never gathered. "
-                "Gather the weights, and save the adapter again."
-            )
-        if rank > _RANK_LIMIT:
-            raise LaunchError(f"{stored} has the rank {rank}, past {_RANK_LIMIT}. {MERGE}")
-        if (shape := b.shape[:1] + a.shape[1:]) != module.shape:
-            raise self._wrong_base_error(f"Its {stored} is {list(shape)}, not {list(module.shape)}")
-        if a.shape[:1] + b.shape[1:] != (rank, rank):
-            raise LaunchError(
-                f"{_CONFIG} gives {stored} the rank {rank}, but its matrices are {list(a.shape)} "
-                f"and {list(b.shape)}. The files are of different saves: copy the adapter again."
-            )
-        return AdaptedModule(a, b, rank, self._config.scale(stored))
-
-    def _check_other_tensor(self, tensor: StoredTensor, head: Module | None) -> None:
-        """Refuse a tensor that is not a LoRA matrix, except the frozen head that PEFT saves."""
-        if head and tensor.name.endswith("lm_head.base_layer.weight") and tensor.dtype in FLOATS:
-            if tensor.shape != head.shape:
-                raise self._wrong_base_error(
-                    f"Its head is {list(tensor.shape)}, not {list(head.shape)}"
+    def _copies_to_apply(self, progress: Progress) -> dict[str, StoredTensor]:
+        """Apply the copies if there is room, as PEFT does. Otherwise they must be the base's."""
+        copies = self.contents.copies
+        applied = {name: copy for name, copy in copies.items() if name in self._room}
+        for name in sorted(copies.keys() - applied.keys()):
+            if problem := _NEEDS_ROOM.get(self._compare(name, progress)):
+                raise LaunchError(
+                    f"Its {copies[name].name} {problem} the served model's, and the slots have no "
+                    f"room for it. {_how_to_make_room([*self.contents.saved, *copies])} Or, if it "
+                    "was not trained, save the adapter with save_embedding_layers=False."
                 )
-            self._head_copy = tensor
-        elif "embed" in tensor.name:
-            raise LaunchError(f"It changes the embedding ({tensor.name}). {MERGE}")
-        else:
-            raise LaunchError(f"It has {tensor.name}, which is not a LoRA matrix. {MERGE}")
+            # A tied matrix is applied in both of its places, or in neither.
+            applied = {other: copy for other, copy in applied.items() if copy != copies[name]}
+        return applied
 
-    def _check_base(self, targets: dict[str, Module]) -> None:
-        """Detect a wrong base model whose shapes fit: one with fewer layers, or another name."""
-        kinds = self._kinds.intersection(self._config.targets_in_every_layer())
-        last = [name for name, module in targets.items() if module.kind in kinds - {"lm_head"}][-1:]
-        if last and last[0] not in self.modules:
-            raise self._wrong_base_error(f"Its layers end before {last[0]}")
-        check_base_name(self._config.base_model_name_or_path, self._base)
+    def _compare(self, module: str, progress: Progress | None = None) -> Comparison:
+        copy, served = self.contents.copies[module], self._base.weights.checkpoints[0]
+        if copy not in self._comparisons or (progress and self._comparisons[copy] == "unchecked"):
+            is_remote = isinstance(self._file, RemoteFile)
+            self._comparisons[copy] = compare_copy(
+                module, copy, self._read, served, progress, is_remote=is_remote
+            )
+        return self._comparisons[copy]
 
-    def _wrong_base_error(self, symptom: str) -> LaunchError:
-        named = self._config.base_model_name_or_path
-        return LaunchError(
-            f"{symptom}, so it is for another base model than {self._base.options.model_path}. "
-            f"Serve it on {named or 'the model that it was trained on'}."
-        )
+    def _is_zero_lora(self, tensor: StoredTensor) -> bool:
+        """Recognize a B that is as PEFT made it, because the training had no images."""
+        if ".lora_" not in tensor.name:
+            return False
+        size = prod(tensor.shape) * ITEMSIZE[tensor.dtype]
+        return self._read(tensor.offset, tensor.offset + size) == bytes(size)
+
+    def _read(self, start: int, stop: int) -> bytes | None:
+        if isinstance(self._file, RemoteFile):
+            return self._repository.peek(_WEIGHTS, start, stop)
+        with open(self._file.path, "rb", buffering=0) as file:
+            return os.pread(file.fileno(), stop - start, start)
 
 
 def open_listed(
     base: Snapshot, paths: Iterable[tuple[str, str]], capacity: LoraCapacity | None = None
 ) -> tuple[list[AdapterFolder], LoraCapacity]:
     """Open the adapters, and size the adapter slots for them unless `capacity` is given."""
-    options = base.options.lora
-    assert options is not None
-    kinds = tuple(dict.fromkeys(module.kind for module in _target_modules(base).values()))
-    if unknown := [kind for kind in options.kinds if kind not in kinds]:
-        raise LaunchError(
-            f"--lora-target-modules names {unknown[0]}, but the model has only {', '.join(kinds)}."
-        )
     folders = [AdapterFolder(name, path, base) for name, path in paths]
-    max_rank = options.max_rank or max([_DEFAULT_MAX_RANK, *(folder.rank for folder in folders)])
-    capacity = capacity or LoraCapacity(options.slots, max_rank, options.kinds or kinds)
+    capacity = capacity or _size_slots(base, folders)
     for folder in folders:
-        folder.check_fits(capacity)
+        folder.fit(capacity)
     return folders, capacity
 
 
-def _target_modules(base: Snapshot) -> dict[str, Module]:
-    groups = find_targets(ModelSpec(base.config)).values()
-    return {module.name: module for group in groups for module in group}
+def _size_slots(base: Snapshot, folders: list[AdapterFolder]) -> LoraCapacity:
+    """Reserve what is large only if a flag names it, or if a listed adapter needs it."""
+    options = base.options.lora
+    assert options is not None
+    present = tuple(dict.fromkeys(module.kind for module in target_modules(base).values()))
+    needed = {kind for folder in folders for kind in folder.contents.kinds}
+    kinds = _choose_kinds(options.kinds or ("all",), present, needed)
+    replaceable = [name for name in (EMBEDDING, HEAD) if name in present]
+    if unknown := [name for name in options.saved if name not in replaceable]:
+        raise LaunchError(
+            f"--lora-modules-to-save names {unknown[0]}, but an adapter of this model can replace "
+            f"only {' and '.join(replaceable)}."
+        )
+    saved = set(options.saved).union(*(folder.replaced_modules() for folder in folders))
+    slots = _DEFAULT_SLOTS
+    if saved or EXPERTS in kinds:  # Each slot then takes gigabytes.
+        slots = min(max(len(folders), _FEWEST_DEFAULT_SLOTS), _DEFAULT_SLOTS)
+    max_rank = max([_DEFAULT_MAX_RANK, *(folder.contents.rank for folder in folders)])
+    return LoraCapacity(
+        options.slots or slots, options.max_rank or max_rank, kinds, tuple(sorted(saved))
+    )
+
+
+def _choose_kinds(
+    named: tuple[str, ...], present: tuple[str, ...], needed: set[str]
+) -> tuple[str, ...]:
+    chosen = set()
+    for kind in named:
+        if kind == "all":
+            chosen |= needed | set(present).difference(ON_REQUEST)
+        elif kind in _MLP and EXPERTS in present and (EXPERTS in needed or kind not in present):
+            chosen |= {kind, EXPERTS}
+        elif kind in present:
+            chosen.add(kind)
+        else:
+            known = ", ".join(sorted(present, key=ON_REQUEST.__contains__))
+            raise LaunchError(
+                f"--lora-target-modules names {kind}, but the model has only {known}."
+            )
+    return tuple(kind for kind in present if kind in chosen)
+
+
+def _how_to_make_room(modules: Iterable[str]) -> str:
+    return f"Start the server with --lora-modules-to-save {' '.join(sorted(modules))}."

@@ -1,1 +1,1 @@
-"""LoRA adapters: the linear layers that they can target, and the device memory that holds them."""
+"""LoRA adapters: the layers that they can target, and the device memory that holds them."""

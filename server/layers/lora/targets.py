@@ -1,11 +1,14 @@
-"""The linear layers that adapters can target, under PEFT's names. Does not import torch."""
+"""The layers that adapters can target, under PEFT's names. Does not import torch."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import groupby
 from typing import NamedTuple, Protocol
 
 from server.core.config import ModelConfig
 from server.layers.parameters import ParameterSpec, Part, Span
+
+EMBEDDING, HEAD, EXPERTS = "embed_tokens", "lm_head", "experts"
+ON_REQUEST = (EMBEDDING, EXPERTS)  # these kinds are large, so adapter slots omit them by default
 
 
 class Adaptable(Protocol):
@@ -24,11 +27,16 @@ class Module(NamedTuple):
     shape: tuple[int, ...]
     rows: tuple[Span, ...]
     columns: Span
+    experts: int = 1  # how many such matrices are stacked
 
     @property
     def kind(self) -> str:
-        """Return the last component of the name, such as `q_proj`."""
-        return self.name.rpartition(".")[2]
+        return kind_of(self.name)
+
+    @property
+    def rank_factor(self) -> int:
+        """Return 2 for the experts' gate and up, which PEFT fuses at twice the adapter's rank."""
+        return 2 if self.name.endswith(".gate_up_proj") else 1
 
     @property
     def height(self) -> int:
@@ -39,19 +47,52 @@ class Module(NamedTuple):
         return self.columns[1] - self.columns[0]
 
 
-def find_targets(spec: Adaptable, kinds: tuple[str, ...] = ()) -> dict[str, list[Module]]:
-    """Map each linear layer to the modules that it fuses. `kinds`, if given, filters the layers."""
+def kind_of(name: str) -> str:
+    """Return "experts" for a routed expert, or else the name's last component, such as `q_proj`."""
+    return EXPERTS if ".experts." in name else name.rpartition(".")[2]
+
+
+def find_targets(spec: Adaptable, kinds: Collection[str] | None = None) -> dict[str, list[Module]]:
+    """Map each layer to the modules that it fuses. `kinds`, if given, filters the layers."""
     config, targets = spec.config, {}
     for parameter in spec.parameters():
         if parameter.kind == "linear":
             targets[parameter.name.removesuffix(".weight")] = _modules(parameter.parts)
-        elif parameter.kind == "embedding" and config.head == "tokens" and config.tied_head:
-            targets["embed"] = _modules((parameter.parts[0]._replace(name="lm_head"),))
+        elif parameter.kind == "experts":
+            assert config.experts is not None
+            targets[parameter.name] = [_stacked_experts(parameter.parts, config.experts.count)]
+        elif parameter.kind == "embedding":
+            # A lookup is a linear layer whose input is one-hot, so its matrix is transposed.
+            table = parameter.parts[0]
+            tokens, hidden = table.spans
+            targets[EMBEDDING] = [Module(EMBEDDING, table.shape[::-1], (hidden,), tokens)]
+            if config.head == "tokens" and config.tied_head:
+                targets["embed"] = _modules((table._replace(name=HEAD),))
     return {
         name: modules
         for name, modules in targets.items()
-        if not kinds or any(module.kind in kinds for module in modules)
+        if kinds is None or any(module.kind in kinds for module in modules)
     }
+
+
+def separate_experts(module: Module, expert: int) -> list[Module]:
+    """Return one expert's own modules, as transformers 4 has them: gate and up, or down."""
+    prefix, _, fused = module.name.rpartition(".")
+    names = ("gate_proj", "up_proj") if fused == "gate_up_proj" else (fused,)
+    shape = module.shape[0] // len(names), module.shape[1]
+    return [
+        Module(f"{prefix}.{expert}.{name}", shape, module.rows[:1], module.columns)
+        for name in names
+    ]
+
+
+def _stacked_experts(parts: tuple[Part, ...], count: int) -> Module:
+    first, fused = parts[0], len(parts) // count
+    (height, width), ((start, stop), columns) = first.shape, first.spans
+    prefix = first.name.partition(".experts.")[0]
+    name = f"{prefix}.experts.{'gate_up_proj' if fused == 2 else 'down_proj'}"
+    rows = tuple((i * height + start, i * height + stop) for i in range(fused))
+    return Module(name, (fused * height, width), rows, columns, count)
 
 
 def _modules(parts: tuple[Part, ...]) -> list[Module]:

@@ -2,9 +2,10 @@
 
 from server.core.buffer import Buffer, dtype_name
 from server.core.config import ExpertsConfig
-from server.core.kernels import Blocks, split_matrices
+from server.core.kernels import Blocks, ExpertsLora, split_matrices
 from server.platforms.cpu.buffer import dtype_code
 from server.platforms.cpu.stream import AddressTable, Argument, Stream
+from server.platforms.device import import_optional
 
 
 class NativeExperts:
@@ -13,16 +14,25 @@ class NativeExperts:
         self.gate_up = AddressTable(split_matrices(gate_up, 2 * config.count))
         self.down = AddressTable(split_matrices(down, config.count))
 
-    def __call__(self, x: Buffer, logits: Buffer, shared: Buffer | None) -> Buffer:
+    def __call__(
+        self, x: Buffer, logits: Buffer, shared: Buffer | None, lora: ExpertsLora | None = None
+    ) -> Buffer:
         stream, top_k, (rows, width) = self._stream, self._config.top_k, x.shape
         routing = self._route(logits)
         sorted_x = stream.empty(rows * top_k, width, dtype=dtype_name(x))
         stream.launch("dispatch", rows, *routing, sorted_x, x, width * x.itemsize)
         gate_up = self._multiply(routing, sorted_x, self.gate_up)
+        adapters = None
+        if lora and lora.adapter_slots is not None:
+            arguments = stream, lora.adapter_slots, routing, top_k
+            adapters = import_optional("native_expert_lora")(*arguments)
+            adapters.add(sorted_x, gate_up, lora.gate_up)
         inner_width = gate_up.shape[1] // 2
         inner = stream.empty(rows * top_k, inner_width, dtype=dtype_name(x))
         stream.launch("silu_mul", rows, inner, dtype_code(x), gate_up, inner_width, top_k)
         results, out = self._multiply(routing, inner, self.down), stream.empty(rows, width)
+        if lora and adapters:
+            adapters.add(inner, results, lora.down)
         stream.launch("combine", rows, *routing, out, results, width, shared, logits)
         return out
 

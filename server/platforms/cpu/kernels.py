@@ -11,7 +11,7 @@ from server.core.buffer import Buffer, dtype_name
 from server.core.config import ExpertsConfig, VisionConfig
 from server.core.forward_batch import ForwardBatch
 from server.core.kernels import (
-    AddLora,
+    LoraKernels,
     Blocks,
     HybridKernels,
     Kernels,
@@ -114,9 +114,9 @@ class NativeKernels(Kernels):
         )
         return image
 
-    def lora(self, adapter_slots: Buffer) -> AddLora:
-        add_lora: AddLora = import_optional("native_lora")(self._stream, adapter_slots)
-        return add_lora
+    def lora(self, adapter_slots: Buffer) -> LoraKernels:
+        lora: LoraKernels = import_optional("native_lora")(self._stream, adapter_slots)
+        return lora
 
     def is_finite(self, matrix: Buffer) -> bool:
         """Multiply by zeros, which gives NaN for a bad weight. No other scan is as fast."""

@@ -191,6 +191,9 @@ class _PackedMlps:
     def run(self, x: Tensor, routing: Routing) -> tuple[Tensor, int]:
         return self.down.matmul(silu_mul(self.gate_up.matmul(x, routing)), routing), 0
 
+    def multiply(self, name: str, x: Tensor, routing: Routing) -> Tensor:
+        return (self.gate_up if name == "gate_up" else self.down).matmul(x, routing)
+
 
 class _ExpertStack:
     """`parts` matrices for each expert in turn: gate and up, or down."""

@@ -1,13 +1,11 @@
 """`Kernels` for CUDA, implemented by the Triton kernels. cuBLAS runs the dense matmuls."""
 
-from functools import partial
-
 import torch
 from torch import Tensor
 
 from server.core.config import ExpertsConfig
 from server.core.forward_batch import ForwardBatch
-from server.core.kernels import AddLora, Blocks, HybridKernels, Norm, Rope, RoutedExperts
+from server.core.kernels import Blocks, HybridKernels, LoraKernels, Norm, Rope, RoutedExperts
 from server.platforms.cuda.kernels import fused
 from server.platforms.cuda.kernels.attention import DecodeAttention, Heads, PrefillAttention
 from server.platforms.device import import_optional
@@ -35,8 +33,9 @@ class TritonKernels(TorchKernels):
         hybrid: HybridKernels[Tensor] = import_optional("triton_hybrid")(self._capability)
         return hybrid
 
-    def lora(self, adapter_slots: Tensor) -> AddLora[Tensor]:
-        return partial(import_optional("triton_lora"), adapter_slots)
+    def lora(self, adapter_slots: Tensor) -> LoraKernels[Tensor]:
+        lora: LoraKernels[Tensor] = import_optional("triton_lora")(adapter_slots)
+        return lora
 
     def experts(
         self, config: ExpertsConfig, gate_up: Blocks[Tensor], down: Blocks[Tensor]

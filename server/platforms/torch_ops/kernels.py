@@ -9,7 +9,7 @@ from torch.nn.functional import linear, silu
 from server.core.config import ExpertsConfig, VisionConfig
 from server.core.forward_batch import ForwardBatch
 from server.core.kernels import (
-    AddLora,
+    LoraKernels,
     Blocks,
     HybridKernels,
     Kernels,
@@ -77,9 +77,9 @@ class TorchKernels(Kernels[Tensor]):
         )
         return image
 
-    def lora(self, adapter_slots: Tensor) -> AddLora[Tensor]:
-        add_lora: AddLora[Tensor] = import_optional("torch_lora")(adapter_slots)
-        return add_lora
+    def lora(self, adapter_slots: Tensor) -> LoraKernels[Tensor]:
+        lora: LoraKernels[Tensor] = import_optional("torch_lora")(adapter_slots)
+        return lora
 
     def is_finite(self, matrix: Tensor) -> bool:
         return bool(torch.stack(torch.aminmax(matrix)).isfinite().all())

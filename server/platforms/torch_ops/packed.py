@@ -86,6 +86,8 @@ class _TorchPackedExperts(TorchExperts):
         self.gate_ups = [_TorchPackedWeight(halves[i : i + 2]) for i in range(0, len(halves), 2)]
         self.downs = [_TorchPackedWeight([matrix]) for matrix in down.matrices(config.count)]
 
-    def _expert(self, index: int, x: Tensor) -> Tensor:
-        inner = self._kernels.silu_mul(self.gate_ups[index].matmul(x, None))
-        return self.downs[index].matmul(inner, None)
+    def _gate_up(self, index: int, x: Tensor) -> Tensor:
+        return self.gate_ups[index].matmul(x, None)
+
+    def _down(self, index: int, x: Tensor) -> Tensor:
+        return self.downs[index].matmul(x, None)

@@ -275,8 +275,8 @@ def test_lora(kernels, dtype, width, heights):
     weights = random_slots(lambda *shape: randn(*shape, dtype=dtype), int32, width, heights, ranks)
     x, y = matmul_input(kernels, len(slots), width), randn(len(slots), sum(heights))
     expected, alone = adapted(slots, x, y, weights), y.clone()
-    kernels.lora(slots)(x, y, weights)
+    kernels.lora(slots).add(x, y, weights)
     assert_close(y, expected)
     for row in range(len(slots)):
-        kernels.lora(slots[row : row + 1])(x[row : row + 1], alone[row : row + 1], weights)
+        kernels.lora(slots[row : row + 1]).add(x[row : row + 1], alone[row : row + 1], weights)
     assert torch.equal(y, alone)

@@ -16,8 +16,11 @@ import triton.language as tl
 from torch import Tensor
 
 from server.core.config import ExpertsConfig
+from server.core.kernels import ExpertsLora
 from server.platforms.cuda.kernels import ROW_RANGES, cdiv, next_power_of_2
+from server.platforms.cuda.kernels.fused import silu_mul
 from server.platforms.cuda.launch import kernel
+from server.platforms.device import import_optional
 
 
 class Tile(NamedTuple):
@@ -63,13 +66,22 @@ class ExpertMlps(Protocol):
     def run(self, x: Tensor, routing: Routing) -> tuple[Tensor, int]:
         """Run each choice's expert on its row of `x`. Return the results' tensor and offset."""
 
+    def multiply(self, name: str, x: Tensor, routing: Routing) -> Tensor:
+        """Multiply by "gate_up" or "down" alone. The next call may overwrite the result."""
+
 
 class TritonExperts:
     def __init__(self, config: ExpertsConfig, mlps: ExpertMlps) -> None:
         self._config, self.mlps = config, mlps
         self._blocks = next_power_of_2(config.count), next_power_of_2(config.top_k)
 
-    def __call__(self, x: Tensor, logits: Tensor, shared: Tensor | None) -> Tensor:
+    def __call__(
+        self,
+        x: Tensor,
+        logits: Tensor,
+        shared: Tensor | None,
+        lora: ExpertsLora[Tensor] | None = None,
+    ) -> Tensor:
         count, top_k, (block_e, block_k) = self._config.count, self._config.top_k, self._blocks
         (tokens, hidden), logits = x.shape, logits.contiguous()
         free = _align(count + (count + 2 * top_k) * tokens)
@@ -81,13 +93,27 @@ class TritonExperts:
         _group_kernel[(count,)](
             table, tokens, EXPERTS=count, TOP_K=top_k, BLOCK=_GROUP_BLOCK, num_warps=4
         )
-        results = self.mlps.run(x.contiguous(), Routing(table, tokens, tokens * top_k, free))
+        x, routing = x.contiguous(), Routing(table, tokens, tokens * top_k, free)
+        results = self.mlps.run(x, routing) if lora is None else self._run_adapted(x, routing, lora)
         out = x.new_empty(tokens, hidden)
         _combine_kernel[tokens, cdiv(hidden, _COMBINE_BLOCK)](
             *results, table, shared, logits, out, tokens, EXPERTS=count, TOP_K=top_k, SIZE=hidden,
             BLOCK=_COMBINE_BLOCK, num_warps=4,
         )  # fmt: skip
         return out
+
+    def _run_adapted(
+        self, x: Tensor, routing: Routing, lora: ExpertsLora[Tensor]
+    ) -> tuple[Tensor, int]:
+        """Keep the activation apart from the first matmul, since LoRA comes between them."""
+        slots, add_lora = lora.adapter_slots, import_optional("triton_expert_lora")
+        gate_up = self.mlps.multiply("gate_up", x, routing)
+        if slots is not None:
+            add_lora(slots, routing, x, gate_up, lora.gate_up)
+        results = self.mlps.multiply("down", inner := silu_mul(gate_up), routing)
+        if slots is not None:
+            add_lora(slots, routing, inner, results, lora.down)
+        return results, 0
 
 
 class UnquantizedMlps:
@@ -98,24 +124,40 @@ class UnquantizedMlps:
         self._itemsize, self._block_e = down.itemsize, next_power_of_2(count)
 
     def scratch_words(self, choices: int) -> int:
-        return self._words(choices * self._width) + self._words(choices * self._hidden)
+        width = self._width  # `multiply` needs room for the gate and up of each choice
+        return self._words(choices * width) + self._words(choices * max(self._hidden, width))
 
     def run(self, x: Tensor, routing: Routing) -> tuple[Tensor, int]:
         table, tokens, choices, inner = routing
         results = inner + self._words(choices * self._width)
-        count, hidden, width = self._count, self._hidden, self._width
-        for name, operands, outputs, inputs, per_row in (
-            ("gate_up", (x, 0, self.gate_up, table, inner), width, hidden, choices // tokens),
-            ("down", (table, inner, self.down, table, results), hidden, width, 1),
-        ):
-            tile = _FLOAT32_TILE if self._itemsize == 4 else TILES[name, routing.phase]
-            _expert_matmul_kernel[(routing.tiles(count, tile.rows) * cdiv(outputs, tile.outputs),)](
-                *operands, tokens, EXPERTS=count, HEIGHT=outputs, WIDTH=inputs, PER_ROW=per_row,
-                GATED=name == "gate_up", BLOCK_E=self._block_e, BLOCK_M=tile.rows,
-                BLOCK_N=tile.outputs, BLOCK_K=tile.inputs, num_warps=tile.warps,
-                num_stages=tile.stages,
-            )  # fmt: skip
+        self._launch((x, 0, self.gate_up, table, inner), routing, choices // tokens, gated=True)
+        self._launch((table, inner, self.down, table, results), routing, 1, gated=False)
         return table, results
+
+    def multiply(self, name: str, x: Tensor, routing: Routing) -> Tensor:
+        table, _, choices, free = routing
+        weights = self.gate_up if name == "gate_up" else self.down
+        self._launch((x, 0, weights, table, free), routing, choices // len(x), gated=False)
+        size = choices * (len(weights) // self._count)
+        return table[free:].view(x.dtype)[:size].view(choices, -1)
+
+    def _launch(
+        self,
+        operands: tuple[Tensor, int, Tensor, Tensor, int],
+        routing: Routing,
+        per_row: int,
+        *,
+        gated: bool,
+    ) -> None:
+        """`operands` are x and its offset, the weights, and the table and the output's offset."""
+        count, (height, inputs) = self._count, operands[2].shape
+        outputs, name = height // count // (1 + gated), "gate_up" if gated else "down"
+        tile = _FLOAT32_TILE if self._itemsize == 4 else TILES[name, routing.phase]
+        _expert_matmul_kernel[(routing.tiles(count, tile.rows) * cdiv(outputs, tile.outputs),)](
+            *operands, routing.tokens, EXPERTS=count, HEIGHT=outputs, WIDTH=inputs, PER_ROW=per_row,
+            GATED=gated, BLOCK_E=self._block_e, BLOCK_M=tile.rows, BLOCK_N=tile.outputs,
+            BLOCK_K=tile.inputs, num_warps=tile.warps, num_stages=tile.stages,
+        )  # fmt: skip
 
     def _words(self, elements: int) -> int:
         return _align(cdiv(elements * self._itemsize, 4))

@@ -10,12 +10,33 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from server.core.kernels import LoraWeights
-from server.platforms.cuda.kernels import cdiv
+from server.core.kernels import LoraWeights, SavedMatrices
+from server.platforms.cuda.kernels import cdiv, lora_vocabulary
 from server.platforms.cuda.launch import kernel
 
 _ROWS, _RANKS, _COLUMNS, _DEPTH = 32, 16, 256, 128  # tile sizes
 _SPLITS = 8  # split K; otherwise a decode step would read each A on one multiprocessor
+
+
+class TritonLora:
+    def __init__(self, adapter_slots: Tensor) -> None:
+        self._adapter_slots = adapter_slots
+
+    def add(self, x: Tensor, y: Tensor, weights: LoraWeights[Tensor]) -> None:
+        add_lora(self._adapter_slots, x, y, weights)
+
+    def add_embedding(
+        self, input_ids: Tensor, y: Tensor, weights: LoraWeights[Tensor], vocab_start: int
+    ) -> None:
+        lora_vocabulary.add_embedding(self._adapter_slots, input_ids, y, weights, vocab_start)
+
+    def replace_embedding(
+        self, input_ids: Tensor, y: Tensor, saved: SavedMatrices[Tensor], vocab_start: int
+    ) -> None:
+        lora_vocabulary.replace_embedding(self._adapter_slots, input_ids, y, saved, vocab_start)
+
+    def replace_logits(self, x: Tensor, y: Tensor, saved: SavedMatrices[Tensor]) -> None:
+        lora_vocabulary.replace_logits(self._adapter_slots, x, y, saved)
 
 
 def add_lora(adapter_slots: Tensor, x: Tensor, y: Tensor, weights: LoraWeights[Tensor]) -> None:
