@@ -15,8 +15,9 @@ from launcher.checkpoint.resolve import resolve
 from launcher.tasks.progress import Progress
 from launcher.wiring import checkpoint_options
 from launcher.worker.adapters import AdapterStore
-from server.core.kernels import LoraWeights
+from server.core.kernels import ExpertsLora, LoraWeights, SavedMatrices
 from tests.support import engine
+from tests.support.experts import mixture
 from tests.support.models import reference_logprobs
 
 # Between them: every module, ranks that fill no vector, and each of PEFT's ways to scale.
@@ -147,3 +148,47 @@ def adapted(slots, x, y, weights):
             rank = int(weights.ranks[slot - 1, part])
             y[row, start:stop] += a[slot - 1, part, :rank] @ x[row] @ b[slot - 1, :rank, start:stop]
     return y
+
+
+def random_expert_lora(randn, int32, slots, down, ranks):
+    """`down` is [experts, hidden, width], and `ranks` has each slot's for gate_up and for down."""
+    (count, hidden, width), layers = down.shape, []
+    for index, sizes in enumerate([(hidden, [2 * width]), (width, [hidden])]):
+        by_slot = [[pair[index]] for pair in ranks]
+        weights = random_slots(randn, int32, *sizes, [r for r in by_slot for _ in range(count)])
+        layers.append(weights._replace(b=weights.b / 2, ranks=int32(by_slot)))
+    return ExpertsLora(int32(slots), *layers)
+
+
+def adapted_mixture(x, logits, shared, gate_up, down, top_k, normalizes, lora):
+    """Merge each adapter into the experts, and take each row from its own adapter's mixture."""
+    out = mixture(x, logits, shared, gate_up, down, top_k, normalizes)
+    for slot in range(len(lora.down.ranks)):
+        merged, entries = [], slice(slot * len(down), (slot + 1) * len(down))
+        for base, (a, b, ranks, *_) in ((gate_up, lora.gate_up), (down, lora.down)):
+            rank = int(ranks[slot, 0])
+            merged.append(base + b[entries, :rank].double().mT @ a[entries, 0, :rank].double())
+        rows = lora.adapter_slots.cpu() == slot + 1
+        out[rows] = mixture(x, logits, shared, *merged, top_k, normalizes)[rows]
+    return out
+
+
+def random_saved(randn, int32, height, width):
+    """The second of three slots has no matrix, and holds NaN as stale values might."""
+    matrices = randn(3, height, width).div_(width**0.5)
+    matrices[1] = torch.nan
+    return SavedMatrices(matrices, int32([1, 0, 1]))
+
+
+def replaced(slots, x, y, matrices):
+    """Compute x Wᵀ for the rows whose slots have a matrix in `random_saved`, in float64."""
+    x, y, matrices = (each.cpu().double().clone() for each in (x, y, matrices))
+    for row, slot in enumerate(slots.tolist()):
+        if slot in (1, 3) and x[row].any():
+            y[row] = matrices[slot - 1] @ x[row]
+    return y
+
+
+def one_hot(input_ids, vocab_start, vocab_size):
+    """Return the input of which a lookup is the product. Another rank's token gives zeros."""
+    return (input_ids.cpu()[:, None] == torch.arange(vocab_size) + vocab_start).double()

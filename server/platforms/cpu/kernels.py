@@ -11,10 +11,10 @@ from server.core.buffer import Buffer, dtype_name
 from server.core.config import ExpertsConfig, VisionConfig
 from server.core.forward_batch import ForwardBatch
 from server.core.kernels import (
-    LoraKernels,
     Blocks,
     HybridKernels,
     Kernels,
+    LoraKernels,
     Norm,
     PagedAttention,
     Rope,

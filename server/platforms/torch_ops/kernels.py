@@ -9,10 +9,10 @@ from torch.nn.functional import linear, silu
 from server.core.config import ExpertsConfig, VisionConfig
 from server.core.forward_batch import ForwardBatch
 from server.core.kernels import (
-    LoraKernels,
     Blocks,
     HybridKernels,
     Kernels,
+    LoraKernels,
     Norm,
     PagedAttention,
     Rope,

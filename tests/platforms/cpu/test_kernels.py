@@ -1,5 +1,6 @@
 """Each C kernel against plain torch, at each instruction set, on odd sizes and addresses."""
 
+from functools import partial
 from itertools import accumulate, pairwise
 
 import pytest
@@ -11,6 +12,7 @@ from server.core.kernels import Norm, Rope
 from server.engine.batch import Row
 from server.platforms.cpu import library
 from server.platforms.torch_ops.attention import rope_cos_sin
+from tests.support import adapters
 from tests.support.adapters import adapted, random_slots
 from tests.support.cpu_kernels import KERNELS_FOLDER, native_kernels, unaligned
 from tests.support.engine import forward_batch
@@ -280,3 +282,19 @@ def test_lora(kernels, dtype, width, heights):
     for row in range(len(slots)):
         kernels.lora(slots[row : row + 1]).add(x[row : row + 1], alone[row : row + 1], weights)
     assert torch.equal(y, alone)
+
+
+def test_an_adapters_embedding_and_head(kernels, dtype):
+    int32, values = partial(torch.tensor, dtype=torch.int32), partial(randn, dtype=dtype)
+    slots, ids = int32([1, 0, 2, 3, *[1] * 18, 3]), int32([5, 6, 7, 41, 4, 42, *range(5, 22)])
+    lora, saved = kernels.lora(slots), adapters.random_saved(values, int32, 37, 77)
+    x, y = adapters.one_hot(ids, 5, 37), randn(len(slots), 77)
+    weights = random_slots(values, int32, 37, [77], [[17], [3], [0]])
+    expected = adapted(slots, x, adapters.replaced(slots, x, y, saved.matrices.mT), weights)
+    lora.replace_embedding(ids, y, saved, 5)
+    lora.add_embedding(ids, y, weights, 5)
+    assert_close(y, expected)
+    x, y = matmul_input(kernels, len(slots), 77), randn(len(slots), 37)
+    expected = adapters.replaced(slots, x, y, saved.matrices)
+    lora.replace_logits(x, y, saved)
+    assert_close(y, expected)

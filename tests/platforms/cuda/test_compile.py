@@ -5,11 +5,12 @@ import re
 import pytest
 import torch
 
-from server.core.kernels import LoraWeights
+from server.core.kernels import ExpertsLora, LoraWeights, SavedMatrices
 from server.platforms.cuda.kernels.fused import add_rms_norm, rope_and_store, silu_mul
-from server.platforms.cuda.kernels.lora import add_lora
+from server.platforms.cuda.kernels.lora import TritonLora, add_lora
 from tests.support.cuda_compile import compile_for, variants_of
 from tests.support.triton_attention import decode_attention, prefill_attention
+from tests.support.triton_experts import routed_experts
 
 
 def launch_layer(arch=90, dtype=torch.bfloat16, head_dim=128, batch=1, tokens=1, width=1, window=0):
@@ -35,6 +36,24 @@ def launch_lora(tokens=1, width=4096, edges=(0, 4096, 5120, 6144)):
     a, b = x.new_empty(8, parts, 64, width), x.new_empty(8, 64, edges[-1])
     weights = LoraWeights(a, b, ranks.view(8, 3), on_device, edges)
     add_lora(slots, x, x.new_empty(tokens, edges[-1]), weights)
+
+
+def launch_large_adapters(tokens, dtype):
+    """Adapt the embedding, the head and the experts of Qwen3-30B-A3B, with two slots of rank 16."""
+    x, tables = torch.empty(tokens, 2048, dtype=dtype), torch.empty(3 * tokens + 8).int()[tokens:]
+    slots, ids, ranks, is_present = tables.split([tokens, tokens, 6, 2])
+
+    def weights(entries, rank, width, height):
+        a, b = x.new_empty(entries, 1, rank, width), x.new_empty(entries, rank, height)
+        return LoraWeights(a, b, ranks.view(2, 3), ranks, (0, height))
+
+    kernels, saved = TritonLora(slots), SavedMatrices(x.new_empty(2, 151936, 2048), is_present)
+    kernels.replace_embedding(ids, x, saved, 0)
+    kernels.add_embedding(ids, x, weights(2, 16, 151936, 2048), 0)
+    kernels.replace_logits(x, x.new_empty(tokens, 151936), saved)
+    lora = ExpertsLora(slots, weights(256, 32, 2048, 1536), weights(256, 16, 768, 2048))
+    experts = x.new_empty(128, 1536, 2048), x.new_empty(128, 2048, 768)
+    routed_experts(x, x.new_empty(tokens, 128), None, *experts, 8, True, lora)
 
 
 def ptx_of_layer(arch, *args, **kwargs):
@@ -99,3 +118,25 @@ def test_adapters_compile_once_for_all_layers_with_wide_loads():
     for binary in compile_for(90, variants):
         assert "mma" in binary.asm["ptx"]
         assert not re.search(r"(ld|st)\.global\.[bu]16", binary.asm["ptx"])
+
+
+@pytest.mark.parametrize(
+    ("arch", "dtype"),
+    [
+        (90, torch.bfloat16),
+        pytest.param(80, torch.bfloat16, marks=pytest.mark.exhaustive),
+        pytest.param(89, torch.float16, marks=pytest.mark.exhaustive),
+        pytest.param(89, torch.float32, marks=pytest.mark.exhaustive),
+    ],
+    ids=str,
+)
+def test_large_adapters_compile_once_for_any_step(arch, dtype):
+    variants = variants_of(launch_large_adapters, 1, dtype)
+    assert variants_of(launch_large_adapters, 7, dtype) == variants
+    # CI has time only for the adapters' own kernels.
+    own = r"_(replace_\w+|add_embedding|\w+_experts)_kernel"
+    chosen = [variant for variant in variants if re.fullmatch(own, variant.name)]
+    assert len(chosen) == 7
+    if arch != 90:
+        chosen = variants + variants_of(launch_large_adapters, 1024, dtype)
+    compile_for(arch, chosen)
