@@ -135,7 +135,9 @@ def test_large_adapters_compile_once_for_any_step(arch, dtype):
     assert variants_of(launch_large_adapters, 7, dtype) == variants
     # CI has time only for the adapters' own kernels.
     own = r"_(replace_\w+|add_embedding|\w+_experts)_kernel"
-    chosen = [variant for variant in variants if re.fullmatch(own, variant.name)]
+    chosen = [
+        variant for variant in variants if re.fullmatch(own, variant.kernel.function.__name__)
+    ]
     assert len(chosen) == 7
     if arch != 90:
         chosen = variants + variants_of(launch_large_adapters, 1024, dtype)
