@@ -33,7 +33,7 @@ def phases(server):
     return {phase["name"]: phase for phase in (server.startup() or {"phases": []})["phases"]}
 
 
-@pytest.mark.parametrize("tp_size", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("tp_size", [1, pytest.param(2, marks=pytest.mark.exhaustive)])
 def test_a_life_from_a_bucket(bucket, tiny, folder, other, other_folder, tp_size, tmp_path):
     gate = Gate(tmp_path, "import")
     shards, proxy = shard(folder, 4), bucket.proxy
