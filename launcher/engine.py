@@ -1,5 +1,7 @@
 """`Engine`, the public Python API that generates without a port or the caller's event loop."""
 
+import binascii
+import io
 import os
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
@@ -86,6 +88,11 @@ class Engine:
         """
         items, is_single = _take_prompts(prompts, parameters)
         self._check_keywords(_GENERATE, parameters)
+        images = _encode_images(parameters.pop("image_data", None))
+        if isinstance(images, list) and (is_single or not images):  # not one entry for each prompt
+            images = [images] * len(items)
+        if images is not None:
+            parameters["image_data"] = images
         bodies = _prompt_bodies(items, parameters | {"sampling_params": sampling_params}, is_single)
         replies = self._call_each(_GENERATE, bodies, is_single, progress_bar, return_errors)
         if is_single:
@@ -258,6 +265,17 @@ def _take_prompts(prompts: Any, parameters: dict[str, Any]) -> tuple[list[Any], 
     if isinstance(items, list) and not (items and isinstance(items[0], Integral)):
         return items, False
     return [items], True
+
+
+def _encode_images(value: Any) -> Any:
+    """Write each file's bytes and each Pillow image in `image_data` as base64."""
+    if isinstance(value, list | tuple):
+        return [_encode_images(item) for item in value]
+    if hasattr(value, "getexif"):
+        image = value.convert("RGB") if value.mode in ("CMYK", "YCbCr", "HSV", "F") else value
+        image.save(file := io.BytesIO(), "PNG", compress_level=1, exif=value.getexif())
+        value = file.getvalue()
+    return binascii.b2a_base64(value).decode() if isinstance(value, bytes) else value
 
 
 def _prompt_bodies(prompts: list[Any], parameters: Params, is_single: bool) -> list[Params]:

@@ -31,7 +31,7 @@ from launcher.settings.option import flag
 from launcher.tasks.retries import RETRIES
 from launcher.version import __version__
 from server.errors import LaunchError
-from server.frontend.text.options import ChatOptions
+from server.frontend.text.options import ChatOptions, ImageOptions
 from server.http.options import HttpOptions, TlsFiles
 from server.platforms import choose_platform
 
@@ -297,6 +297,9 @@ def http_options(settings: Settings) -> HttpOptions:
     tls = None
     if settings.ssl_certfile:
         tls = TlsFiles(settings.ssl_certfile, settings.ssl_keyfile, settings.ssl_ca_certs)
+    images = ImageOptions(allowed_hosts=serving.media_hosts(settings))
+    if (limit := serving.image_limit(settings)) is not None:
+        images = replace(images, max_per_prompt=limit)
     return HttpOptions(
         version=__version__,
         api_key=settings.api_key,
@@ -311,6 +314,7 @@ def http_options(settings: Settings) -> HttpOptions:
         allowed_origins=fields.allowed_origins(settings),
         access_log=not settings.disable_access_log,
         node_rank=settings.node_rank,
+        images=images,
         tls=tls,
         root_path=(settings.root_path or "").removesuffix("/"),
     )

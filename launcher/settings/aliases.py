@@ -59,6 +59,9 @@ def read_value(setting: str, spelling: str, option: Option, text: str, where: st
     word = SYNONYMS.get(setting, {}).get(text.lower(), text)
     if word is None:
         return None
+    if setting == "limit_mm_per_prompt" and "=" in word:  # vLLM's older image=4,video=0
+        pairs = (pair.partition("=") for pair in word.split(","))
+        word = "{" + ",".join(f'"{kind.strip()}": {count}' for kind, _, count in pairs) + "}"
     value = from_text(_expand_size(word) if setting in TOKEN_COUNTS else word, option, where)
     return not value if spelling in OPPOSITES else value
 

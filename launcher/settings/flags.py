@@ -11,7 +11,7 @@ from typing import Any
 
 from launcher.settings.aliases import read_value, spellings
 from launcher.settings.fields import options
-from launcher.settings.option import Option, check_value, flag
+from launcher.settings.option import Option, check_value, flag, from_text
 from server.errors import UsageError
 
 # vLLM's short flags.
@@ -79,6 +79,12 @@ class _CommandLine:
         if name == "config":
             self.values[name] = self._take_values(typed, Option(str))[0] if text is None else text
             check_value(typed, Option(str), self.values[name])
+            return
+        if name.startswith("limit_mm_per_prompt."):  # as in vLLM's --limit-mm-per-prompt.video 0
+            name, _, kind = name.partition(".")
+            text = self._take_values(typed, Option(int))[0] if text is None else text
+            count = from_text(text, Option(int, low=0), typed)
+            self.values[name] = self.values.get(name, {}) | {kind: count}
             return
         positive = name.removeprefix("no_")
         if name not in self._settings and self._is_switch(positive) and text is None:

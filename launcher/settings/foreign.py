@@ -54,7 +54,6 @@ FOREIGN = (
     Foreign("override_generation_config preferred_sampling_params", "",
             "Put the values in the model's generation_config.json."),
     Foreign("rope_theta", "", """Use --hf-overrides '{"rope_theta": ...}'."""),
-    Foreign("limit_mm_per_prompt", ANY),
     Foreign("hf_token", "", "Set the variable HF_TOKEN."),
     # Adapters
     Foreign("max_cpu_loras", ANY),

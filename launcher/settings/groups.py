@@ -245,6 +245,10 @@ class ServingSettings:
     allowed_origins: str | tuple[str, ...] | None = setting(
         None, str, "The origins that browsers may call from (CORS), or *. It may be a JSON list.",
         many=True)
+    allowed_media_domains: str | tuple[str, ...] | None = setting(
+        None, str, "The hosts from which the server may fetch images. By default, none.", many=True)
+    limit_mm_per_prompt: Mapping[str, object] | None = setting(
+        None, dict, 'The most images in a prompt, as {"image": 4}. By default, 999.')
     ssl_certfile: str | None = setting(
         None, str, "Serve only HTTPS, with the certificate and its chain in this PEM file.")
     ssl_keyfile: str | None = setting(

@@ -34,6 +34,8 @@ _MAY_DIFFER = frozenset(
         "reasoning_parser",
         "allow_special_tokens_in_messages",
         "allowed_origins",
+        "allowed_media_domains",
+        "limit_mm_per_prompt",
         "ssl_certfile",
         "ssl_keyfile",
         "ssl_ca_certs",

@@ -1,10 +1,10 @@
-"""Checks the settings for TLS, a proxy's path prefix and traces."""
+"""Checks the settings for TLS, a proxy's path prefix, images and traces."""
 
 import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from launcher.settings.option import flag
+from launcher.settings.option import as_tuple, flag
 from server.errors import UsageError
 
 if TYPE_CHECKING:
@@ -15,6 +15,8 @@ def check(settings: "Settings") -> None:
     for name in ("ssl_keyfile", "ssl_ca_certs"):
         if getattr(settings, name) and not settings.ssl_certfile:
             raise UsageError(f"{flag(name)} needs --ssl-certfile.")
+    media_hosts(settings)
+    image_limit(settings)
     # The path goes into the page at /docs, so it may hold nothing that needs escaping.
     if (path := settings.root_path) and not re.fullmatch(r"(/[\w~-][\w.~-]*)*/?", path, re.ASCII):
         raise UsageError(
@@ -28,6 +30,33 @@ def check(settings: "Settings") -> None:
             "http://collector:4318. gRPC is not supported. Give any credentials in "
             "OTEL_EXPORTER_OTLP_HEADERS."
         )
+
+
+def media_hosts(settings: "Settings") -> frozenset[str]:
+    """Return the hosts of --allowed-media-domains, in the form that a parsed URL has them."""
+    hosts = " ".join(as_tuple(settings.allowed_media_domains)).lower().replace(",", " ").split()
+    for host in hosts:
+        if not re.fullmatch(r"[\w-]+(\.[\w-]+)*|\[[0-9a-f:.]+\]", host, re.ASCII):
+            raise UsageError(  # The value is not quoted, since a URL may hold a secret.
+                "--allowed-media-domains takes exact hosts in ASCII, such as images.example or "
+                "[fd00::1], with no scheme, port or wildcard."
+            )
+    return frozenset(host.strip("[]") for host in hosts)
+
+
+def image_limit(settings: "Settings") -> int | None:
+    """Return the count of images in --limit-mm-per-prompt. Video and audio are always refused."""
+    limit = None
+    for kind, value in (settings.limit_mm_per_prompt or {}).items():
+        # vLLM's longer form adds sizes, which only tell it how much memory to reserve.
+        count = value.get("count") if isinstance(value, Mapping) else value
+        if kind not in ("image", "video", "audio") or type(count) is not int or count < 0:
+            raise UsageError(
+                '--limit-mm-per-prompt takes counts such as {"image": 4, "video": 0}, '
+                f"not {kind!r}: {value!r}."
+            )
+        limit = count if kind == "image" else limit
+    return limit
 
 
 def wants_traces(settings: "Settings", environment: Mapping[str, str]) -> bool:

@@ -15,6 +15,10 @@ class TextError(Exception):
     """A text or a chat cannot be tokenized. The message is written for the client."""
 
 
+class ImageError(Exception):
+    """An image cannot be used. The message continues a sentence that starts with its name."""
+
+
 def overflow_message(context_length: int, excess: str) -> str:
     """Describe a context overflow in the phrases that clients match before they compact a chat."""
     return f"{_OVERFLOW}: {excess}. This model's maximum context length is {context_length} tokens."

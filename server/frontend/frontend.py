@@ -15,7 +15,7 @@ from server.frontend.lifecycle import ModelLifecycle, ServedModel
 from server.frontend.metrics import RequestMetrics
 from server.frontend.offload import TextThreads
 from server.frontend.request import GenerationRequest
-from server.frontend.tokenization import AsyncTokenizer
+from server.frontend.tokenization import AsyncTokenizer, ImageSupport
 
 _RECENT_TOKEN_S = 1
 _HEALTH_TIMEOUT_S = 20
@@ -30,13 +30,19 @@ class Frontend:
     """
 
     def __init__(
-        self, lifecycle: ModelLifecycle, max_sequences: int, threads: TextThreads, rids: RidRegistry
+        self,
+        lifecycle: ModelLifecycle,
+        max_sequences: int,
+        threads: TextThreads,
+        rids: RidRegistry,
+        images: ImageSupport,
     ) -> None:
         self.admission = AdmissionControl(max_sequences)
         self.metrics = RequestMetrics()
         self.lifecycle = lifecycle
         self._threads = threads
         self._rids = rids
+        self._images = images
         self._generations: set[Generation] = set()
         self._adapter = self._name_in_replies = ""
 
@@ -87,7 +93,7 @@ class Frontend:
 
     async def tokenizer(self) -> AsyncTokenizer:
         """Return the tokenizer for a request that only tokenizes, and so needs no weights."""
-        return AsyncTokenizer(await self._latest_model(), self._threads)
+        return AsyncTokenizer(await self._latest_model(), self._threads, self._images)
 
     async def check_health(self, model: ServedModel) -> None:
         """Raise `UnavailableError` unless the engine can produce a token or an embedding."""
@@ -114,7 +120,8 @@ class Frontend:
     async def _submit(self, generation: Generation, job: PoolingJob | None) -> None:
         async with self.lifecycle.use() as model:
             named = replace(model, name=self._name_in_replies) if self._adapter else model
-            await generation.submit(named, AsyncTokenizer(model, self._threads), job)
+            tokenizer = AsyncTokenizer(model, self._threads, self._images)
+            await generation.submit(named, tokenizer, job)
 
     def _hold_adapters(
         self, requests: Sequence[GenerationRequest]

@@ -5,6 +5,8 @@ from server.frontend.frontend import Frontend
 from server.frontend.generation import RidRegistry
 from server.frontend.lifecycle import Lifecycle
 from server.frontend.offload import TextThreads
+from server.frontend.text.options import ImageOptions
+from server.frontend.tokenization import ImageSupport
 
 DEFAULT_NAME = "default"  # SGLang's clients send this to mean the base model.
 
@@ -13,11 +15,15 @@ class Frontends:
     """Each model has its own queue, so a flood of requests for one cannot starve another."""
 
     def __init__(
-        self, lifecycle: Lifecycle, max_sequences: int, other_names: tuple[str, ...] = ()
+        self,
+        lifecycle: Lifecycle,
+        max_sequences: int,
+        image_options: ImageOptions,
+        other_names: tuple[str, ...] = (),
     ) -> None:
-        threads, rids = TextThreads(), RidRegistry()
+        threads, rids, images = TextThreads(), RidRegistry(), ImageSupport(image_options)
         self.by_name = {
-            name: Frontend(model, max_sequences, threads, rids)
+            name: Frontend(model, max_sequences, threads, rids, images)
             for name, model in lifecycle.models.items()
         }
         self.first = next(iter(self.by_name.values()))

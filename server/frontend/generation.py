@@ -84,6 +84,7 @@ class Generation:
         self._admission = admission
         self._metrics = metrics
         self._arrived_at = time.monotonic()
+        self._tokenizer: AsyncTokenizer | None = None
         self._is_submitted = False
         self._early_aborts: dict[str | None, str] = {}  # messages by rid, to replay after `submit`
         self._text_bytes = 0
@@ -102,6 +103,7 @@ class Generation:
         self, model: ServedModel, tokenizer: AsyncTokenizer, job: PoolingJob | None
     ) -> None:
         """Bind the batch to `model` and submit it, but only if every request is valid."""
+        self._tokenizer = tokenizer
         requests = await job.prepare(self._requests, model, tokenizer) if job else self._requests
         batch, slicer = await tokenize_requests(requests, model, tokenizer), TimeSlicer()
         for tokenized in batch:
@@ -118,6 +120,7 @@ class Generation:
                 self.sequences.append(sequence)
                 sequence.submit(prompt)
                 await slicer.yield_if_due()
+            tokenized.images = ()  # The engine has the pixels now.
         self._is_submitted = True
         for rid, message in self._early_aborts.items():
             self.abort(rid, message)
@@ -157,6 +160,8 @@ class Generation:
         for sequence in self.sequences:
             sequence.abort("The request has ended.")
         self._admission.release(self._unfinished)  # Only unsubmitted sequences are left.
+        if self._tokenizer is not None:
+            self._tokenizer.release_images()
         # Each sequence refers back to this object. Break the cycle to free them without the GC.
         self.sequences.clear()
         self._updated.clear()

@@ -7,17 +7,18 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct, structs
 
-from server.core.protocol import END_THINK, Grammar, Sampling, ThinkingBudget
+from server.core.protocol import END_THINK, Grammar, PromptImage, Sampling, ThinkingBudget
 from server.frontend import limits
 from server.frontend.errors import InvalidRequestError, overflow_message
 from server.frontend.grammar.constraint import Constraint
 from server.frontend.grammar.limits import CHARS as GRAMMAR_CHARS
 from server.frontend.lifecycle import ServedModel
 from server.frontend.offload import TimeSlicer
-from server.frontend.request import Chat, GenerationRequest, Pair, SamplingParams
+from server.frontend.request import Chat, GenerationRequest, ImageSource, Pair, SamplingParams
 from server.frontend.tokenization import AsyncTokenizer, attribute_errors, check_token_ids
 
 if TYPE_CHECKING:
+    from server.frontend.images.loader import PlacedImage
     from server.frontend.parsers.reply import ReplyFormat
 
 _MAX_TEMPERATURE = 1e6  # samples as uniformly as any higher value, and is finite in float32
@@ -41,6 +42,7 @@ class TokenizedRequest(Struct):
     sampling: Sampling
     thinking_budget: ThinkingBudget | None = None
     grammar: Grammar | None = None
+    images: tuple[PromptImage, ...] = ()
 
 
 async def tokenize_requests(
@@ -54,10 +56,11 @@ async def tokenize_requests(
     what = "logit biases, stop token ids and stop string characters, over all its sequences"
     limits.check(entries, limits.SAMPLING_ENTRIES, what, None)
     batch: list[TokenizedRequest] = []
+    placed: list[tuple[Sequence[PlacedImage], int]] = []  # each prompt's images, and its `n`
     prompt_tokens, slicer = 0, TimeSlicer()
     for index, original in enumerate(requests):
         with attribute_errors(original.prompt_param, index if len(requests) > 1 else None):
-            request, prompt, reply_format = await _encode(original, model, tokenizer)
+            request, prompt, images, reply_format = await _encode(original, model, tokenizer)
             _check_prompt(request, prompt, model)
             echo = await _echo(request, prompt, tokenizer) if request.echo else ""
             # Resolve shared parameters only once, because logit_bias can be large.
@@ -67,12 +70,18 @@ async def tokenize_requests(
         prompt_tokens += request.params.n * len(prompt)
         what = "prompt tokens, with each prompt counted n times"
         limits.check(prompt_tokens, limits.PROMPT_TOKENS, what, request.prompt_param)
+        placed.append((images, request.params.n))
         token_ids = array("i", prompt)
         batch.append(
             TokenizedRequest(model, request, token_ids, echo, reply_format, sampling, budget)
         )
         await slicer.yield_if_due()
     _set_output_lengths(batch, model.context_length)
+    if any(images for images, _ in placed):
+        with attribute_errors(requests[0].prompt_param):
+            decoded = await tokenizer.decode_images(placed)
+        for tokenized, prompt_images in zip(batch, decoded, strict=True):
+            tokenized.images = prompt_images
     await _compile_grammars(batch, model)
     return batch
 
@@ -106,10 +115,11 @@ def _sampling_entries(params: SamplingParams) -> int:
 
 async def _encode(
     request: GenerationRequest, model: ServedModel, tokenizer: AsyncTokenizer
-) -> tuple[GenerationRequest, list[int], "ReplyFormat | None"]:
+) -> tuple[GenerationRequest, list[int], list["PlacedImage"], "ReplyFormat | None"]:
     """Encode and truncate the prompt. Return the request too, as tools can add a constraint."""
     source, params, keep = request.prompt, request.params, request.keep_last_tokens
     reply_format = None
+    sources: Sequence[ImageSource | None] = request.images
     if isinstance(source, Chat):
         source = await fit_chat(source, params, tokenizer)
         rendered = await tokenizer.render(source)
@@ -120,19 +130,26 @@ async def _encode(
                 params = structs.replace(params, constraint=plan.constraint)
                 request = structs.replace(request, params=params)
         prompt = await tokenizer.encode_prompt(rendered, will_truncate=keep is not None)
+        sources = rendered.images
     elif isinstance(source, str | Pair):
         prompt = await tokenizer.encode_prompt(source, will_truncate=keep is not None)
     else:
         prompt = source
+    prompt, images = await tokenizer.expand_images(prompt, sources)
     # A classifier scores the last token that is not padding.
     while model.task and len(prompt) > 1 and prompt[-1] == model.task.pad_token_id:
         prompt.pop()
     if keep == -1:
         keep = max(1, model.context_length - _reserved_length(params))
     if keep is not None and len(prompt) > keep:
-        prompt = prompt[-keep:]
+        cut = len(prompt) - keep
+        cut = max(
+            [cut, *(image.stop for image in images if image.start < cut)]
+        )  # never half of one
+        prompt = prompt[cut:]
+        images = [image._replace(start=image.start - cut) for image in images if image.start >= cut]
         request = structs.replace(request, prompt=prompt)  # Echo only the tokens that are kept.
-    return request, prompt, reply_format
+    return request, prompt, images, reply_format
 
 
 async def fit_chat(chat: Chat, params: SamplingParams, tokenizer: AsyncTokenizer) -> Chat:
@@ -146,9 +163,8 @@ async def fit_chat(chat: Chat, params: SamplingParams, tokenizer: AsyncTokenizer
     starts = [index for index, role in enumerate(roles) if role in ("user", "assistant")]
     low, high, probe = 0, len(starts) - 1, 0  # Most chats fit, so try the whole one first.
     while low < high:
-        rendered = await tokenizer.render(_drop_turns(chat, starts[probe]) if probe else chat)
-        prompt = await tokenizer.encode_prompt(rendered, will_truncate=True)
-        low, high = (low, probe) if len(prompt) + reply_tokens <= context else (probe + 1, high)
+        length = await tokenizer.count_tokens(_drop_turns(chat, starts[probe]) if probe else chat)
+        low, high = (low, probe) if length + reply_tokens <= context else (probe + 1, high)
         probe = (low + high) // 2
     return _drop_turns(chat, starts[low]) if low else chat
 

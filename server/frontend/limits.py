@@ -3,7 +3,7 @@
 from server.frontend.errors import InvalidRequestError
 
 # The body
-BODY_BYTES = 16 * 2**20
+BODY_BYTES = 64 * 2**20
 JSON_VALUES = 2**21
 JSON_OBJECTS = 2**18  # strings, keys, arrays and objects, which cost far more than numbers
 
@@ -30,7 +30,20 @@ TEXT_BYTES = 4 * 2**20
 TEXT_TOKENS = 2**20
 DETOKENIZED_BYTES = 16 * 2**20
 
+# One image
+IMAGE_BYTES = 20 * 2**20
+IMAGE_PIXELS = 2**26
+IMAGE_ASPECT_RATIO = 200  # as in Qwen's processor
+FETCH_REDIRECTS = 5
+
+# All of a request's images
+FETCH_SECONDS = 30
+DECODED_PIXELS = 2**29
+RESIZED_PIXELS = 2**28  # A context of 262,144 tokens holds this many.
+HELD_PIXELS = 2**29  # over all unfinished requests; a request past it waits
+
 # One rendering of the chat template
+TEMPLATE_CHARS = 16 * 2**20
 TEMPLATE_SECONDS = 5
 TEMPLATE_MEMORY_BYTES = 384 * 2**20
 

@@ -1,12 +1,18 @@
 """A request as protocol-independent data, which routes build without knowing the model."""
 
-from collections.abc import Mapping, Sequence
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
 from server.core.config import Pooling
 from server.frontend.grammar.constraint import Constraint
+
+# A client cannot guess a mark, and no template filter changes digits.
+_MARK_PREFIX = f"{int.from_bytes(os.urandom(8)):020}"
+IMAGE_MARK = re.compile(f"({_MARK_PREFIX}[0-9]{{6}})")
 
 
 class SamplingParams(Struct, frozen=True, kw_only=True):
@@ -43,13 +49,46 @@ class NamedTool(Struct, frozen=True):
 ToolChoice = Literal["auto", "none", "required"] | NamedTool
 
 
+class ImageSource(Struct, frozen=True):
+    number: int  # within its prompt, counting from 1
+    url: str  # an HTTP URL, a data URL, or bare base64
+
+    @property
+    def mark(self) -> str:
+        """Return the text that stands for the image in a message's content."""
+        return f"{_MARK_PREFIX}{self.number:06}"
+
+    def __repr__(self) -> str:
+        return f"<image {self.number}>"  # This keeps the image out of logs.
+
+
+class ImageUrl(NamedTuple):
+    """An image among the texts of a message, before `join_content` numbers it."""
+
+    url: str
+
+
+def join_content(parts: Iterable[str | ImageUrl], images: list[ImageSource]) -> str:
+    """Join a message's parts, and append its images to `images`. A newline separates two texts."""
+    pieces, follows_text = [], False
+    for part in parts:
+        if isinstance(part, str):
+            pieces += ["\n", part] if follows_text else [part]
+        else:
+            images.append(ImageSource(len(images) + 1, part.url))
+            pieces.append(images[-1].mark)
+        follows_text = isinstance(part, str)
+    return "".join(pieces)
+
+
 class Chat(Struct, frozen=True):
     """A conversation, with messages and tools as plain JSON values in transformers' format.
 
     A message has a `role` (system, user, assistant or tool) and a string `content`. An assistant
     message may add `reasoning_content` and `tool_calls`. Each call is
     `{"id", "type": "function", "function": {"name", "arguments"}}`, where `arguments` is an object
-    or its JSON text. A tool message names its call in `tool_call_id`.
+    or its JSON text. A tool message names its call in `tool_call_id`. The content of a user or tool
+    message has the mark of each of its `images`.
 
     A tool is `{"type": "function", "function": {"name", "description", "parameters", "strict"}}`,
     in which only `name` is required.
@@ -69,6 +108,7 @@ class Chat(Struct, frozen=True):
     # describes them instead, so finding a tool does not change the start of the prompt.
     deferred_tools: frozenset[str] = frozenset()
     may_drop_turns: bool = False  # drops the oldest turns of a chat that is too long
+    images: Sequence[ImageSource] = ()
 
     @property
     def offered_tools(self) -> Sequence[Mapping[str, Any]]:
@@ -104,6 +144,7 @@ class GenerationRequest(Struct, frozen=True, kw_only=True):
     rid: str
     prompt: str | list[int] | Chat | Pair
     params: SamplingParams
+    images: Sequence[ImageSource] = ()  # for the image tokens of a prompt that is not a chat
     prompt_param: str = "prompt"  # the key to name in an error about the prompt
     logprobs: int | None = None  # the number of alternatives; None reports no logprobs
     prompt_logprobs_from: int | None = None  # the first prompt position to report

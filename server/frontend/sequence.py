@@ -109,6 +109,7 @@ class SequenceState:
             priority=request.priority,
             pooling=request.pooling,
             adapter=request.adapter_id,
+            images=self._tokenized.images,
         )
 
     @property

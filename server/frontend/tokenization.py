@@ -1,27 +1,31 @@
 """Converts texts and chats to token ids and back, within the limits and off the event loop."""
 
-from collections.abc import Callable, Collection, Iterator
+import asyncio
+import pkgutil
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import msgspec
 
-from server.core.protocol import ThinkingBudget
+from server.core.protocol import PromptImage, ThinkingBudget
 from server.frontend import limits, thinking
 from server.frontend.errors import InvalidRequestError, TextError, overflow_message
 from server.frontend.grammar.constraint import Constraint
 from server.frontend.lifecycle import ServedModel
 from server.frontend.offload import INLINE_SIZE, TextThreads
-from server.frontend.request import Chat, Pair
-from server.frontend.text.options import has_think_tags
+from server.frontend.request import Chat, ImageSource, Pair
+from server.frontend.text.options import ImageOptions, has_think_tags
 from server.frontend.text.rendering import RenderedChat, render_chat, render_if_quick
 
 if TYPE_CHECKING:
+    from server.frontend.images.loader import ImageLoader, PlacedImage, RequestImages
     from server.frontend.parsers.plan import ReplyPlan
 
 _Text = str | Pair | RenderedChat
 
 _BYTES_PER_TOKEN = 8  # more than the average of any language
+_IMAGE_LOADER = "server.frontend.images.loader:ImageLoader"
 _PIECE_CHARS = 2**16
 _TOKENS_PER_CUT = 8  # an upper bound on the tokens that cutting a text in two can add
 
@@ -48,18 +52,37 @@ def attribute_errors(param: str | None, index: int | None = None) -> Iterator[No
         raise InvalidRequestError(culprit, f"{location}{error}") from None
 
 
+class ImageSupport:
+    """Holds the server's image loader, which is imported when the first image arrives."""
+
+    def __init__(self, options: ImageOptions) -> None:
+        self.options = options
+        self._loader: ImageLoader | None = None
+
+    async def loader(self) -> "ImageLoader":
+        if self._loader is None:
+            loader_class = await asyncio.to_thread(pkgutil.resolve_name, _IMAGE_LOADER)
+            self._loader = self._loader or loader_class(
+                self.options
+            )  # Another may have been first.
+        return self._loader
+
+
 class AsyncTokenizer:
-    """The tokenizer and chat template of one model snapshot.
+    """The tokenizer, chat template and image processor of one model snapshot, for one request.
 
     `tokenize`, `tokenize_chat` and `detokenize` serve routes, and raise `InvalidRequestError`.
     The other methods raise `TextError`, since only their caller knows the parameter at fault.
     """
 
-    def __init__(self, model: ServedModel, threads: TextThreads) -> None:
+    def __init__(self, model: ServedModel, threads: TextThreads, images: ImageSupport) -> None:
         self.context_length = model.context_length
         self._tokenizer = model.tokenizer
         self._vocab_size = model.vocab_size
         self._threads = threads
+        self._model = model
+        self._image_support = images
+        self._images: RequestImages | None = None
         self._max_bytes = max(limits.TEXT_BYTES, _BYTES_PER_TOKEN * model.context_length)
 
     async def tokenize(self, text: str, *, add_special_tokens: bool) -> list[int]:
@@ -71,7 +94,9 @@ class AsyncTokenizer:
         """Return the prompt that generation would use for the chat, even if it is too long."""
         with attribute_errors("messages"):
             self._require_vocabulary()
-            return await self.encode_text(await self.render(chat), add_special_tokens=False)
+            rendered = await self.render(chat)
+            token_ids = await self.encode_text(rendered, add_special_tokens=False)
+            return (await self.expand_images(token_ids, rendered.images))[0]
 
     async def detokenize(self, token_ids: list[int], *, skip_special_tokens: bool) -> str:
         with attribute_errors("tokens"):
@@ -105,7 +130,63 @@ class AsyncTokenizer:
             raise TextError(overflow_message(context, f"it has more than {max_tokens} tokens"))
         return token_ids
 
+    async def count_tokens(self, chat: Chat) -> int:
+        rendered = await self.render(chat)
+        token_ids = await self.encode_prompt(rendered, will_truncate=True)
+        if self._images is None or not rendered.images:
+            return len(token_ids)
+        return (await self._images.place(token_ids, rendered.images))[1]
+
+    async def expand_images(
+        self, token_ids: list[int], sources: Sequence[ImageSource | None]
+    ) -> tuple[list[int], list["PlacedImage"]]:
+        """Give each image all of its tokens. This reads only the files' headers."""
+        if not any(sources):
+            return token_ids, []
+        images = await self._begin_images(sum(source is not None for source in sources))
+        found, length = await images.place(token_ids, sources)
+        if length > (max_tokens := max(limits.TEXT_TOKENS, self.context_length)):
+            excess = f"it has more than the limit of {max_tokens:,} tokens"
+            raise TextError(overflow_message(self.context_length, excess))
+        return images.expand(token_ids, found)
+
+    async def decode_images(
+        self, prompts: Sequence[tuple[Sequence["PlacedImage"], int]]
+    ) -> list[tuple[PromptImage, ...]]:
+        """Decode the images of prompts, each given with its `n`. Call `release_images` later."""
+        assert self._images is not None
+        return await self._images.decode(prompts)
+
+    def release_images(self) -> None:
+        if self._images is not None:
+            self._images.close()
+
     async def render(self, chat: Chat) -> RenderedChat:
+        if not chat.images:
+            return await self._render(chat)
+        images = await self._begin_images(len(chat.images))
+        rendered = await self._render(chat)
+        size = INLINE_SIZE + len(rendered.text)
+        return await self._threads.run(size, images.replace_marks, chat, rendered)
+
+    async def _begin_images(self, count: int) -> "RequestImages":
+        if cause := self._model.vision_error:
+            raise TextError(f"This model cannot take images: {cause}")
+        if self._model.vision is None:
+            raise TextError(
+                "This model takes only text, and the request has an image. Images need a model "
+                "with a vision tower, served without --language-model-only."
+            )
+        if count > (limit := self._image_support.options.max_per_prompt):
+            raise TextError(
+                f"The prompt has more than the limit of {limit:,} images. Send fewer, or raise "
+                "--limit-mm-per-prompt."
+            )
+        if self._images is None:
+            self._images = (await self._image_support.loader()).begin_request(self._model)
+        return self._images
+
+    async def _render(self, chat: Chat) -> RenderedChat:
         if chat.involves_tools:
             size = await self._threads.run(INLINE_SIZE + 1, _json_size, chat)
         else:

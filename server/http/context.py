@@ -20,7 +20,9 @@ class ServerContext:
         self.lifecycle = lifecycle
         self.options = options
         self.tracer = tracer
-        self.frontends = Frontends(lifecycle, max_sequences, options.other_model_names)
+        self.frontends = Frontends(
+            lifecycle, max_sequences, options.images, options.other_model_names
+        )
         self.created_at = int(time.time())
         # The gateway keeps these two counts for /metrics.
         self.responses_by_status = Counter[int]()

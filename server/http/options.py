@@ -1,8 +1,10 @@
 """The settings that the HTTP server needs. The launcher's wiring fills them in."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from server.frontend.text.options import ImageOptions
 
 
 class TlsFiles(NamedTuple):
@@ -26,5 +28,6 @@ class HttpOptions:
     enable_admin_routes: bool = False  # If True, the admin routes need no key.
     access_log: bool = True
     node_rank: int = 0  # Nodes other than 0 answer only probes.
+    images: ImageOptions = field(default_factory=ImageOptions)
     tls: TlsFiles | None = None
     root_path: str = ""  # with no slash at its end

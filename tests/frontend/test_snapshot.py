@@ -15,6 +15,8 @@ from server.frontend.offload import TextThreads
 from server.frontend.pooling import EmbeddingJob, RerankJob, embedding_of, relevance_of
 from server.frontend.request import Chat, GenerationRequest, SamplingParams
 from server.frontend.text.chat_template import ChatTemplate
+from server.frontend.text.options import ImageOptions
+from server.frontend.tokenization import ImageSupport
 from tests.support.pooling import QWEN_TEMPLATE, LocalServer, save_embedder, write_modules
 from tests.support.process import ServerProcess, wait_for
 
@@ -43,7 +45,9 @@ def run(server, prompt, job=None, *, before, after):
     async def generate():
         lifecycle = SimpleNamespace(current_model=before, adapters=None, use=use)
         request = GenerationRequest(rid="a", prompt=prompt, params=SamplingParams(max_new_tokens=4))
-        frontend = Frontend(lifecycle, 8, TextThreads(), RidRegistry())
+        frontend = Frontend(
+            lifecycle, 8, TextThreads(), RidRegistry(), ImageSupport(ImageOptions())
+        )
         async with frontend.generate([request], "a", job) as batch:
             return (await batch.result())[0]
 

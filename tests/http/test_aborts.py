@@ -5,6 +5,7 @@ import pytest
 from server.frontend.errors import InvalidRequestError
 from server.frontend.frontends import Frontends
 from server.frontend.request import GenerationRequest, SamplingParams
+from server.frontend.text.options import ImageOptions
 from tests.support.process import wait_for
 from tests.support.scripted import error_of
 
@@ -54,7 +55,7 @@ def test_a_rid_is_refused_while_it_is_in_use(server):
 def test_models_share_their_rids(start):
     server = start()
     server.lifecycle.models["other"] = server.lifecycle
-    frontends = Frontends(server.lifecycle, 8)
+    frontends = Frontends(server.lifecycle, 8, ImageOptions())
     requests = [GenerationRequest(rid="a", prompt=[1], params=SamplingParams())]
 
     async def generate_twice():

@@ -175,7 +175,7 @@ def test_neutral_values_pass(server, client):
         ({"messages": [{"role": "user", "content": "a" * 9000}]}, "messages"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]},
-            "messages[0].content[0].image_url",
+            "messages[0].content[0].image_url.url",
         ),
     ],
 )

@@ -177,7 +177,9 @@ class ScriptedLifecycle:
 class ScriptedServer:
     """Runs its own event loop on a thread; `call` runs something there."""
 
-    def __init__(self, tokenizer, *, name="tiny", ready=True, load_app=True, **options):
+    def __init__(
+        self, tokenizer, *, name="tiny", ready=True, load_app=True, vision=None, **options
+    ):
         self.tokenizer = tokenizer
         self.engine = ScriptedEngine([EOS])
         model = ServedModel(
@@ -187,6 +189,7 @@ class ScriptedServer:
             VOCAB_SIZE,
             CONTEXT_LENGTH,
             {"model_path": "x"},
+            vision=vision,
         )
         self.lifecycle = ScriptedLifecycle(model)
         defaults = {

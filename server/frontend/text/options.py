@@ -1,4 +1,4 @@
-"""The settings for chats. The launcher imports this module early, so it must stay light."""
+"""The settings for chats and images. The launcher imports this early, so it must stay light."""
 
 from msgspec import Struct
 
@@ -13,6 +13,11 @@ class ChatOptions(Struct, frozen=True, kw_only=True):
         if self.reasoning_parser is None:
             return "qwen3" if has_think_tags(template_source) else None
         return None if self.reasoning_parser == "none" else self.reasoning_parser
+
+
+class ImageOptions(Struct, frozen=True, kw_only=True):
+    allowed_hosts: frozenset[str] = frozenset()  # in lower-case ASCII; IPv6 has no brackets
+    max_per_prompt: int = 999
 
 
 def has_think_tags(template_source: str) -> bool:

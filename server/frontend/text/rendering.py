@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct, structs
 
 from server.frontend.errors import TextError
-from server.frontend.request import Chat
+from server.frontend.request import Chat, ImageSource
 from server.frontend.text import dropped_messages, roles
 
 if TYPE_CHECKING:  # /health needs this module, and must not wait for the tokenizer's libraries.
@@ -28,6 +28,8 @@ class RenderedChat(Struct):
     text: str
     template: "ChatTemplate"
     escaper: "Escaper | None"  # set if the text has escapes, and must then be used to encode it
+    # For each image token in the text: its image, or None if a trusted message only spells it.
+    images: Sequence[ImageSource | None] = ()
 
 
 def render_chat(tokenizer: "Tokenizer", chat: Chat) -> RenderedChat:

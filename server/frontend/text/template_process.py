@@ -45,8 +45,8 @@ def _render_in_child(source: str, variables: dict[str, Any]) -> tuple[str, str]:
         return "failed", f"it needs more than the limit of {limits.TEMPLATE_MEMORY_BYTES:,} bytes"
     except Exception as error:
         return "refused" if isinstance(error, TextError) else "failed", str(error)[:1000]
-    if len(text) > limits.BODY_BYTES:
-        return "failed", f"it writes more than the limit of {limits.BODY_BYTES:,} characters"
+    if len(text) > limits.TEMPLATE_CHARS:
+        return "failed", f"it writes more than the limit of {limits.TEMPLATE_CHARS:,} characters"
     return "rendered", text
 
 

@@ -20,7 +20,7 @@ from server.frontend.events import (
     ToolArgumentsDelta,
     ToolCallStarted,
 )
-from server.frontend.request import Chat, GenerationRequest, NamedTool
+from server.frontend.request import Chat, GenerationRequest, ImageSource, NamedTool
 from server.frontend.sequence import SequenceState
 from server.frontend.text.tokenizer import Tokenizer
 from server.http.bodies.encoding import lazy
@@ -134,8 +134,9 @@ class ChatFields(Body):
             allowed = {tool.function.name for tool in choice.allowed_tools.tools}
             tools = [tool for tool in tools if tool.function.name in allowed]
             choice = choice.allowed_tools.mode
+        images: list[ImageSource] = []
         return Chat(
-            [turn for message in messages if (turn := message.for_template())],
+            [turn for message in messages if (turn := message.for_template(images))],
             self.add_generation_prompt,
             self.chat_template_kwargs,
             tools=[tool.for_template() for tool in tools],
@@ -143,6 +144,7 @@ class ChatFields(Body):
             parallel_tool_calls=self.parallel_tool_calls,
             thinking=None if self.reasoning_effort is None else self.reasoning_effort != "none",
             continue_final_message=self.continue_final_message,
+            images=images,
         )
 
 

@@ -1,11 +1,13 @@
 """The messages of a Chat Completions request, for `chat` and /tokenize."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
+from server.frontend.errors import InvalidRequestError
+from server.frontend.request import ImageSource, ImageUrl, join_content
 from server.http.bodies.schemas import (
     Items,
     LenientBody,
@@ -17,7 +19,18 @@ from server.http.bodies.schemas import (
 _BILLING_LINE = re.compile(r"\s*+x-anthropic-billing-header:(?:(?: *+\w++=[^;\s]*+;?)++|.*)\s*")
 
 
-def without_billing_line(system_texts: Iterable[str]) -> list[str]:
+def parts_for_role(
+    role: str, parts: Sequence[str | ImageUrl], param: str
+) -> Sequence[str | ImageUrl]:
+    """Refuse an image in a role that models are not trained to see one in, and clean the texts."""
+    texts = [part for part in parts if isinstance(part, str)]
+    if len(texts) < len(parts) and role not in ("user", "tool"):
+        message = f"Only a user's message or a tool's result can have an image, not the {role}'s."
+        raise InvalidRequestError(param, message)
+    return _without_billing_line(texts) if role == "system" else parts
+
+
+def _without_billing_line(system_texts: Iterable[str]) -> list[str]:
     """Remove Claude Code's billing line, which changes between runs and so defeats the cache."""
     kept = []
     for text in system_texts:
@@ -46,6 +59,19 @@ class TextPart(LenientBody):
     )
 
 
+class ImageLocation(LenientBody):
+    url: str = Field(description="A base64 data URL, or a URL on an allowed host.")
+
+
+class ImagePart(LenientBody):
+    type: Literal["image_url"]
+    image_url: ImageLocation | str
+
+    @property
+    def image(self) -> ImageUrl:
+        return ImageUrl(self.image_url if isinstance(self.image_url, str) else self.image_url.url)
+
+
 class CalledFunction(LenientBody):
     name: str
     arguments: str | dict[str, Any] = "{}"
@@ -63,7 +89,7 @@ class ChatToolCall(LenientBody):
 
 class ChatMessage(LenientBody):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Items[TextPart | RefusalPart] | None = Field(
+    content: str | Items[TextPart | RefusalPart | ImagePart] | None = Field(
         default=None, description="Optional only in an assistant's message."
     )
     name: str | None = None
@@ -74,14 +100,21 @@ class ChatMessage(LenientBody):
 
     unsupported: ClassVar[Unsupported] = dict.fromkeys(("function_call", "audio", "images"), ([],))
 
-    def for_template(self) -> dict[str, Any] | None:
-        """Return the message in transformers' form, or None if it is only a billing line."""
+    def for_template(self, images: list[ImageSource]) -> dict[str, Any] | None:
+        """Return the message in transformers' form, or None if it is only a billing line.
+
+        The message's images are appended to `images`.
+        """
         role = "system" if self.role == "developer" else self.role  # OpenAI's newer name
         content = self.content or ""
-        parts = [content] if isinstance(content, str) else [part.text for part in content]
-        if role == "system" and not (parts := without_billing_line(parts)):
+        parts: Sequence[str | ImageUrl] = (
+            [content]
+            if isinstance(content, str)
+            else [part.image if isinstance(part, ImagePart) else part.text for part in content]
+        )
+        if not (parts := parts_for_role(role, parts, "messages")) and role == "system":
             return None
-        message: dict[str, Any] = {"role": role, "content": "\n".join(parts)}
+        message: dict[str, Any] = {"role": role, "content": join_content(parts, images)}
         reasoning = self.reasoning if self.reasoning_content is None else self.reasoning_content
         texts = {
             "name": self.name,

@@ -1,7 +1,7 @@
 """Turns a history of typed items into a chat, for the Responses and Messages requests."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
@@ -10,11 +10,18 @@ from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag
 from server.frontend import limits
 from server.frontend.errors import InvalidRequestError
 from server.frontend.json_values import dump_json, json_depth
-from server.frontend.request import Chat, GenerationRequest, SamplingParams
+from server.frontend.request import (
+    Chat,
+    GenerationRequest,
+    ImageSource,
+    ImageUrl,
+    SamplingParams,
+    join_content,
+)
 from server.http.bodies.replies import Formatter, PendingReply
 from server.http.context import ServerContext
 from server.http.protocols.chat import TemplateVariables
-from server.http.protocols.chat_messages import without_billing_line
+from server.http.protocols.chat_messages import parts_for_role
 from server.http.protocols.hosted_tools import HOSTED, hosted_family
 from server.http.protocols.openai import OpenAIRequest
 
@@ -103,13 +110,13 @@ def describe_tool(definition: Mapping[str, Any]) -> str:
 @dataclass(slots=True)
 class _Turn:
     role: str
-    texts: list[str] = field(default_factory=list)
+    parts: list[str | ImageUrl] = field(default_factory=list)
     thoughts: list[str] = field(default_factory=list)
     calls: list[dict[str, Any]] = field(default_factory=list)
     tool_call_id: str | None = None
 
-    def message(self) -> dict[str, Any]:
-        message: dict[str, Any] = {"role": self.role, "content": "\n".join(self.texts)}
+    def message(self, images: list[ImageSource]) -> dict[str, Any]:
+        message: dict[str, Any] = {"role": self.role, "content": join_content(self.parts, images)}
         if self.thoughts:
             message["reasoning_content"] = "\n".join(self.thoughts)
         if self.calls:
@@ -123,14 +130,14 @@ class Conversation:
     """Merges consecutive items of a role into one turn, since templates want roles to alternate."""
 
     def __init__(self, param: str, deferred_tools: Mapping[str, Any] | None = None) -> None:
+        self.images: list[ImageSource] = []  # filled by `messages`
         self._param = param
         self._undescribed_tools = dict(deferred_tools or {})
         self._turns: list[_Turn] = []
 
-    def add_text(self, role: str, texts: Iterable[str]) -> None:
-        if role == "system" and not (texts := without_billing_line(texts)):
-            return
-        self._turn(role).texts += texts
+    def add_content(self, role: str, parts: Sequence[str | ImageUrl]) -> None:
+        if (parts := parts_for_role(role, parts, self._param)) or role != "system":
+            self._turn(role).parts += parts
 
     def add_reasoning(self, texts: list[str]) -> None:
         if any(texts):  # Reasoning that another server has encrypted has no text.
@@ -140,8 +147,8 @@ class Conversation:
         call = {"id": call_id, **function_tool(name=name, arguments=arguments)}
         self._turn("assistant").calls.append(call)
 
-    def add_result(self, call_id: str, texts: list[str]) -> None:
-        self._turns.append(_Turn("tool", texts, tool_call_id=call_id))
+    def add_result(self, call_id: str, parts: Sequence[str | ImageUrl]) -> None:
+        self._turns.append(_Turn("tool", list(parts), tool_call_id=call_id))
 
     def describe_tool(self, name: str) -> str:
         """Return a deferred tool's definition when it is first found, and otherwise its name."""
@@ -152,7 +159,7 @@ class Conversation:
         if not self._turns:
             raise InvalidRequestError(self._param, "There is no message to answer.")
         limits.check(len(self._turns), limits.MESSAGES, "messages", self._param, "Shorten it")
-        return [turn.message() for turn in self._turns]
+        return [turn.message(self.images) for turn in self._turns]
 
     def _turn(self, role: str) -> _Turn:
         if not self._turns or self._turns[-1].role != role:

@@ -4,7 +4,8 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+from itertools import starmap
+from typing import Annotated, Any, ClassVar, Self, TypeVar, cast
 
 from msgspec import UNSET, Struct, UnsetType
 from pydantic import Field, model_validator
@@ -12,7 +13,7 @@ from pydantic import Field, model_validator
 from server.frontend import limits
 from server.frontend.errors import InvalidRequestError
 from server.frontend.events import Finished, FinishReason, SequenceEvent, Started, TextDelta, Tokens
-from server.frontend.request import GenerationRequest, SamplingParams
+from server.frontend.request import GenerationRequest, ImageSource, SamplingParams
 from server.frontend.sequence import SequenceState
 from server.frontend.text.tokenizer import Tokenizer
 from server.http.bodies.encoding import GrowingArray, lazy, one_at_a_time
@@ -22,6 +23,7 @@ from server.http.bodies.schemas import (
     Batch,
     CacheSalt,
     Count,
+    Items,
     LenientBody,
     ModelName,
     Priority,
@@ -100,6 +102,9 @@ class GenerateRequest(LenientBody):
     model: ModelName = None
     text: str | Batch[str] | None = None
     input_ids: PromptIds | Batch[PromptIds] | None = None
+    image_data: str | Items[str | Items[str] | None] = Field(
+        default=[], description="Base64 or URLs, one for each image token of the prompt."
+    )
     sampling_params: GenerateSamplingParams | Batch[GenerateSamplingParams] = Field(
         default_factory=GenerateSamplingParams
     )
@@ -128,7 +133,7 @@ class GenerateRequest(LenientBody):
 
     unsupported: ClassVar[Unsupported] = dict.fromkeys(
         (
-            *("lora_id", "image_data", "video_data", "audio_data", "input_embeds"),
+            *("lora_id", "video_data", "audio_data", "input_embeds"),
             *("custom_logit_processor", "session_params"),
             *("return_hidden_states", "return_routed_experts", "return_entropy"),
         ),
@@ -230,11 +235,13 @@ def _generation_requests(
     salts = _per_prompt("cache_salt", request.cache_salt, count)
     extra_keys = _per_prompt("extra_key", request.extra_key, count)
     adapters: list[str | None] = _per_prompt("lora_path", request.lora_path, count)
+    images = _images_per_prompt(request.image_data, count, is_batch)
     scores_prompt = request.return_logprob and request.logprob_start_len >= 0
     return [
         GenerationRequest(
             rid=rids[index],
             prompt=prompt,
+            images=images[index],
             prompt_param=param,
             params=params[index],
             logprobs=request.top_logprobs_num if request.return_logprob else None,
@@ -246,6 +253,23 @@ def _generation_requests(
         )
         for index, prompt in enumerate(prompts)
     ]
+
+
+def _images_per_prompt(
+    image_data: str | list[str | list[str] | None], count: int, is_batch: bool
+) -> list[list[ImageSource]]:
+    """Read a list as one prompt's images or, in a batch, as one entry for each prompt."""
+    entries: list[str | list[str] | None]
+    if not image_data:
+        entries = [None] * count
+    elif isinstance(image_data, str):
+        entries = [image_data] * count
+    elif not is_batch and all(isinstance(entry, str) for entry in image_data):
+        entries = [cast("list[str]", image_data)]
+    else:
+        entries = _per_prompt("image_data", image_data, count)
+    urls = ([entry] if isinstance(entry, str) else entry or [] for entry in entries)
+    return [list(starmap(ImageSource, enumerate(prompt_urls, 1))) for prompt_urls in urls]
 
 
 def _per_prompt(param: str, value: _Item | list[_Item], count: int) -> list[_Item]:

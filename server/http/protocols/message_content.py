@@ -2,6 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
+from server.frontend.request import ImageUrl
 from server.http.bodies.schemas import Items, LenientBody
 from server.http.protocols.conversation import (
     Conversation,
@@ -19,7 +20,32 @@ class TextBlockParam(Cacheable):
     text: str
 
     def add_to(self, conversation: Conversation, role: str) -> None:
-        conversation.add_text(role, [self.text])
+        conversation.add_content(role, [self.text])
+
+
+class Base64Source(LenientBody):
+    type: Literal["base64"]
+    data: str
+
+
+class UrlSource(LenientBody):
+    type: Literal["url"]
+    url: str
+
+
+class ImageBlockParam(Cacheable):
+    type: Literal["image"]
+    source: Annotated[
+        Annotated[Base64Source, tag("base64")] | Annotated[UrlSource, tag("url")],
+        by_type("base64 and url sources"),
+    ]
+
+    @property
+    def image(self) -> ImageUrl:
+        return ImageUrl(self.source.url if isinstance(self.source, UrlSource) else self.source.data)
+
+    def add_to(self, conversation: Conversation, role: str) -> None:
+        conversation.add_content(role, [self.image])
 
 
 class PlainTextSource(LenientBody):
@@ -51,7 +77,7 @@ class DocumentBlockParam(Cacheable):
         return "\n".join(["<document>", *header, *body, "</document>"])
 
     def add_to(self, conversation: Conversation, role: str) -> None:
-        conversation.add_text(role, [self.text])
+        conversation.add_content(role, [self.text])
 
 
 def texts_of(content: str | list[TextBlockParam]) -> list[str]:
@@ -86,8 +112,9 @@ class ToolReferenceBlockParam(Cacheable):
 _ResultBlock = Annotated[
     Annotated[TextBlockParam, tag("text")]
     | Annotated[DocumentBlockParam, tag("document")]
+    | Annotated[ImageBlockParam, tag("image")]
     | Annotated[ToolReferenceBlockParam, tag("tool_reference")],
-    by_type("text, document and tool_reference blocks"),
+    by_type("text, image, document and tool_reference blocks"),
 ]
 
 
@@ -98,23 +125,27 @@ class ToolResultBlockParam(Cacheable):
     is_error: bool = False
 
     def add_to(self, conversation: Conversation, role: str) -> None:
-        texts = ["Error:"] * self.is_error  # Chat templates have no field for `is_error`.
+        # Chat templates have no field for `is_error`.
+        parts: list[str | ImageUrl] = ["Error:"] if self.is_error else []
         for block in [self.content] if isinstance(self.content, str) else self.content:
             if isinstance(block, ToolReferenceBlockParam):
-                texts.append(conversation.describe_tool(block.tool_name))
+                parts.append(conversation.describe_tool(block.tool_name))
+            elif isinstance(block, ImageBlockParam):
+                parts.append(block.image)
             else:
-                texts.append(block if isinstance(block, str) else block.text)
-        conversation.add_result(self.tool_use_id, texts)
+                parts.append(block if isinstance(block, str) else block.text)
+        conversation.add_result(self.tool_use_id, parts)
 
 
 _Block = Annotated[
     Annotated[TextBlockParam, tag("text")]
     | Annotated[DocumentBlockParam, tag("document")]
+    | Annotated[ImageBlockParam, tag("image")]
     | Annotated[ThinkingBlockParam, tag("thinking")]
     | Annotated[ThinkingBlockParam, tag("redacted_thinking")]
     | Annotated[ToolUseBlockParam, tag("tool_use")]
     | Annotated[ToolResultBlockParam, tag("tool_result")],
-    by_type("text, document, thinking, tool_use and tool_result blocks"),
+    by_type("text, image, document, thinking, tool_use and tool_result blocks"),
 ]
 
 

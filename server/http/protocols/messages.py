@@ -115,10 +115,10 @@ class MessagesRequest(ConversationRequest):
         }
         conversation = Conversation(self.prompt_param, deferred)
         if self.system:
-            conversation.add_text("system", texts_of(self.system))
+            conversation.add_content("system", texts_of(self.system))
         for message in self.messages:
             if isinstance(message.content, str):
-                conversation.add_text(message.role, [message.content])
+                conversation.add_content(message.role, [message.content])
             else:
                 for block in message.content:
                     block.add_to(conversation, message.role)
@@ -135,6 +135,7 @@ class MessagesRequest(ConversationRequest):
             parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
             thinking=self.thinking.type != "disabled",
             continue_final_message=is_prefill,
+            images=conversation.images,
         )
 
     def to_sampling(self) -> SamplingParams:

@@ -1,10 +1,11 @@
 """The items of a Responses request's `input`. Each adds itself to a conversation."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from server.http.bodies.schemas import Items, LenientBody
+from server.frontend.request import ImageUrl
+from server.http.bodies.schemas import Items, LenientBody, Unsupported
 from server.http.protocols.conversation import Conversation, by_type, describe_tool, tag
 from server.http.protocols.responses.custom_input import INPUT_KEY
 from server.http.protocols.responses.tools import TOOL_SEARCH, WithTools, flatten, qualified_name
@@ -15,18 +16,29 @@ class InputText(LenientBody):
     text: str
 
 
-def _texts(content: str | list[InputText]) -> list[str]:
-    return [content] if isinstance(content, str) else [part.text for part in content]
+class InputImage(LenientBody):
+    type: Literal["input_image"]
+    image_url: str = Field(description="A base64 data URL, or a URL on an allowed host.")
+
+    unsupported: ClassVar[Unsupported] = {"file_id": ()}
+
+
+def _parts(content: str | list[InputText | InputImage]) -> list[str | ImageUrl]:
+    if isinstance(content, str):
+        return [content]
+    return [
+        part.text if isinstance(part, InputText) else ImageUrl(part.image_url) for part in content
+    ]
 
 
 class InputMessage(LenientBody):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | Items[InputText] = ""
+    content: str | Items[InputText | InputImage] = ""
 
     def add_to(self, conversation: Conversation) -> None:
         role = "system" if self.role == "developer" else self.role
-        conversation.add_text(role, _texts(self.content))
+        conversation.add_content(role, _parts(self.content))
 
 
 class InputReasoning(LenientBody):
@@ -35,7 +47,7 @@ class InputReasoning(LenientBody):
     summary: Items[InputText] = Field(default=[])
 
     def add_to(self, conversation: Conversation) -> None:
-        conversation.add_reasoning(_texts(self.content or self.summary))
+        conversation.add_reasoning([part.text for part in self.content or self.summary])
 
 
 class _InputCall(LenientBody):
@@ -67,10 +79,10 @@ class InputCustomCall(_InputCall):
 class InputCallOutput(LenientBody):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
-    output: str | Items[InputText]
+    output: str | Items[InputText | InputImage]
 
     def add_to(self, conversation: Conversation) -> None:
-        conversation.add_result(self.call_id, _texts(self.output))
+        conversation.add_result(self.call_id, _parts(self.output))
 
 
 class InputSearchCall(LenientBody):

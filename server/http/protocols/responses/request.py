@@ -113,10 +113,10 @@ class ResponsesRequest(ConversationRequest, WithTools):
     def to_chat(self) -> Chat:
         conversation = Conversation(self.prompt_param)
         if self.instructions:
-            conversation.add_text("system", [self.instructions])
+            conversation.add_content("system", [self.instructions])
         items = [] if isinstance(self.input, str) else self.input
         if isinstance(self.input, str):
-            conversation.add_text("user", [self.input])
+            conversation.add_content("user", [self.input])
         listed = list(flatten(self.tools))
         found: dict[str, CallableTool] = {}  # the tools that the client's searches returned
         for item in items:
@@ -142,6 +142,7 @@ class ResponsesRequest(ConversationRequest, WithTools):
             parallel_tool_calls=self.parallel_tool_calls,
             thinking=None if effort is None else effort != "none",
             may_drop_turns=self.truncation == "auto",
+            images=conversation.images,
         )
 
     def to_sampling(self) -> SamplingParams:
