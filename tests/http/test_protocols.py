@@ -285,7 +285,9 @@ def user(part):
         ({"tools": [{"type": "web_search"}, {"type": "functon"}]}, "tools[1]"),
         ({"tool_choice": {"type": "file_search"}}, "tool_choice"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0]"),
-        ({"input": user({"type": "input_image", "image_url": "x"})}, "input[0].content[0].type"),
+        ({"input": user({"type": "input_image", "image_url": "x"})}, "input"),
+({"input": user({"type": "input_image", "file_id": "x"})}, "input[0].content[0].file_id"),
+({"input": user({"type": "input_file", "file_data": "x"})}, "input[0].content[0].type"),
         ({"input": [{"type": "reasoning"}]}, "input"),
         ({"text": {"format": {"type": "json_schema", "name": "a"}}}, "text.format.schema"),
     ],
@@ -298,7 +300,8 @@ def test_responses_refuses_what_would_change_the_answer(server, body, param):
 @pytest.mark.parametrize(
     ("body", "said"),
     [
-        ({"messages": user({"type": "image", "source": {}})}, "messages[0].content[0]: This"),
+        ({"messages": user({"type": "image", "source": {}})}, "content[0].source: This"),
+({"messages": user({"type": "image", "source": {"type": "url", "url": "x"}})}, "only text"),
         ({"messages": user({"type": "text", "text": 1})}, "messages[0].content[0].text: "),
         ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools[0]: This"),
         ({"mcp_servers": [{"name": "a"}]}, "mcp_servers"),

@@ -37,11 +37,8 @@ class _Keys(Struct):
     rescale_factor: _Positive = 1 / 255
     do_normalize: bool = True
     image_mean: float | _Channels = (0.48145466, 0.4578275, 0.40821073)
-    image_std: _Positive | tuple[_Positive, _Positive, _Positive] = (
-        0.26862954,
-        0.26130258,
-        0.27577711,
-    )
+    # msgspec 0.23 crashes in the garbage collector on a union of a bounded float and a tuple.
+    image_std: float | _Channels = (0.26862954, 0.26130258, 0.27577711)
 
 
 class Preprocessor(Struct, frozen=True, kw_only=True):
@@ -89,6 +86,8 @@ def read_preprocessor(content: Mapping[str, Any], tower: VisionConfig) -> Prepro
     max_pixels = keys.max_pixels or keys.size.longest_edge or keys.size.max_pixels
     mean = _per_channel(keys.image_mean if keys.do_normalize else 0.0)
     std = _per_channel(keys.image_std if keys.do_normalize else 1.0)
+    if min(std) <= 0:
+        raise TextError(f"{problem} has an image_std that is not positive. {_REMEDY}")
     factor = keys.rescale_factor if keys.do_rescale else 1.0
     return Preprocessor(
         token_pixels=tower.token_pixels,
