@@ -30,6 +30,11 @@ TEXT_BYTES = 4 * 2**20
 TEXT_TOKENS = 2**20
 DETOKENIZED_BYTES = 16 * 2**20
 
+# One rendering of the chat template
+TEMPLATE_CHARS = 16 * 2**20
+TEMPLATE_SECONDS = 5
+TEMPLATE_MEMORY_BYTES = 384 * 2**20
+
 # One image
 IMAGE_BYTES = 20 * 2**20
 IMAGE_PIXELS = 2**26
@@ -41,11 +46,6 @@ FETCH_SECONDS = 30
 DECODED_PIXELS = 2**29
 RESIZED_PIXELS = 2**28  # A context of 262,144 tokens holds this many.
 HELD_PIXELS = 2**29  # over all unfinished requests; a request past it waits
-
-# One rendering of the chat template
-TEMPLATE_CHARS = 16 * 2**20
-TEMPLATE_SECONDS = 5
-TEMPLATE_MEMORY_BYTES = 384 * 2**20
 
 # Totals over all of a request's sequences: each prompt counts `n` times
 PROMPT_TOKENS = 2**24

@@ -196,6 +196,9 @@ class AsyncTokenizer:
             is_small = size <= INLINE_SIZE and has_only_flags
             if is_small and (rendered := render_if_quick(self._tokenizer, chat)):
                 return rendered
+        if size > limits.TEMPLATE_CHARS:
+            excess = f"its text is past the limit of {limits.TEMPLATE_CHARS:,} characters"
+            raise TextError(overflow_message(self.context_length, excess))
         return await self._threads.run(size + INLINE_SIZE, render_chat, self._tokenizer, chat)
 
     async def plan_reply(

@@ -35,7 +35,7 @@ from tests.support.scripted import CONTEXT_LENGTH, VOCAB_SIZE, error_of, send_ra
         ({"text": "a", "stream": "yes"}, "stream"),
         ({"text": "a", "lora_path": "adapter"}, "lora_path"),
         ({"text": "a", "image_data": "cat.png"}, "text"),
-({"text": "a", "video_data": "cat.mp4"}, "video_data"),
+        ({"text": "a", "video_data": "cat.mp4"}, "video_data"),
         ({"text": "a", "top_logprobs_num": 1}, "top_logprobs_num"),
         ({"text": "a", "return_logprob": True, "top_logprobs_num": 129}, "top_logprobs_num"),
         ({"text": "a", "return_logprob": True, "logprob_start_len": 2}, "logprob_start_len"),

@@ -196,6 +196,11 @@ def test_dropping_old_turns_counts_their_images(server):
     assert shown(server).count("[16x16]") == 24
 
 
+def test_the_room_in_a_body_for_images_is_not_room_for_text(server):
+    message = error_of(chat(server, text_part("a" * limits.TEMPLATE_CHARS)), 400)["message"]
+    assert "is too long: its text is past the limit of 16,777,216 characters" in message
+
+
 def test_an_overflow_is_refused_before_decoding(server, no_decoding):
     message = error_of(chat(server, *[part_of(LARGE)] * 40), 400)["message"]
     assert "maximum context length is 8192 tokens" in message

@@ -60,7 +60,7 @@ def refusal(line):
             f"serve --enable-auto-tool-choice {MODEL} --language-model-only --no-enforce-eager "
             """--limit-mm-per-prompt '{"image": 0}' --enable-chunked-prefill True """
             "--no-enable-log-requests --api-key=--a_b",
-            {"api_key": "--a_b", "language_model_only": True},
+            {"api_key": "--a_b", "language_model_only": True, "limit_mm_per_prompt": {"image": 0}},
         ),
         (
             f"serve {MODEL} --served-model-name a b --gpu-memory-utilization 0.9 "
@@ -126,6 +126,7 @@ def test_a_vllm_config_file_carries_over(tmp_path):
         model_path=MODEL,
         context_length=8192,
         disable_radix_cache=True,
+        limit_mm_per_prompt={"image": 0},
         served_model_name=("a", "1.0"),
     )
     assert read(f"serve --config {path}") == meant

@@ -23,6 +23,17 @@ class InputImage(LenientBody):
     unsupported: ClassVar[Unsupported] = {"file_id": ()}
 
 
+_Part = Annotated[
+    Annotated[InputText, tag("input_text")]
+    | Annotated[InputText, tag("output_text")]
+    | Annotated[InputText, tag("text")]
+    | Annotated[InputText, tag("reasoning_text")]
+    | Annotated[InputText, tag("summary_text")]
+    | Annotated[InputImage, tag("input_image")],
+    by_type("text and input_image parts"),
+]
+
+
 def _parts(content: str | list[InputText | InputImage]) -> list[str | ImageUrl]:
     if isinstance(content, str):
         return [content]
@@ -34,7 +45,7 @@ def _parts(content: str | list[InputText | InputImage]) -> list[str | ImageUrl]:
 class InputMessage(LenientBody):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | Items[InputText | InputImage] = ""
+    content: str | Items[_Part] = ""
 
     def add_to(self, conversation: Conversation) -> None:
         role = "system" if self.role == "developer" else self.role
@@ -79,7 +90,7 @@ class InputCustomCall(_InputCall):
 class InputCallOutput(LenientBody):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
-    output: str | Items[InputText | InputImage]
+    output: str | Items[_Part]
 
     def add_to(self, conversation: Conversation) -> None:
         conversation.add_result(self.call_id, _parts(self.output))
