@@ -46,7 +46,9 @@ def image_chat(rng, side, tokens):
 
 def row(measure, ours, baseline, theirs):
     medians = [f"{statistics.median(times):.2f} s" for times in (ours, theirs)]
-    return [measure, medians[0], baseline, medians[1], f"{ratio(ours, theirs):.2f}"]
+    ratios = sorted(a / b for a, b in zip(ours, theirs, strict=True))
+    spread = f"{ratios[0]:.2f} to {ratios[-1]:.2f}"
+    return [measure, medians[0], baseline, medians[1], f"{ratio(ours, theirs):.2f}", spread]
 
 
 def measure_answers(args, folder):
@@ -136,7 +138,7 @@ def main():
     folder = model_folder(args.model)
     rows = [result for name in args.run for result in measures[name](args, folder)]
     print(machine())
-    print_table([args.model, "launch-server", "Baseline", "Its time", "Ratio"], rows)
+    print_table([args.model, "launch-server", "Baseline", "Its time", "Ratio", "By round"], rows)
 
 
 if __name__ == "__main__":
