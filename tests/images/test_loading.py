@@ -311,6 +311,7 @@ async def test_updates_from_disk(old, new, folder, faults, patient, tmp_path):
         await updating
 
 
+@pytest.mark.exhaustive
 @on_a_loop
 async def test_a_failure_on_one_rank_fails_only_images(old, faults, patient):
     async with started(old[1], faults) as model:
@@ -373,7 +374,8 @@ async def test_storage_is_handed_over_without_its_tower(old, new, folder, faults
 # Remote stores
 
 
-@pytest.mark.parametrize("is_cached", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("is_cached", [True, False])
 @on_a_loop
 async def test_a_buckets_tower_is_fetched_after_ready(
     old, faults, patient, bucket, resolve, tmp_path, is_cached
@@ -405,6 +407,7 @@ async def test_a_buckets_pickle_is_downloaded_once(old, folder, faults, patient,
         assert model.versions.resolved.snapshot.weights.missing_bytes  # The memory is free again.
 
 
+@pytest.mark.exhaustive
 @on_a_loop
 async def test_the_hubs_cache_gets_the_towers_shard_later(
     old, folder, faults, patient, hub, resolve, monkeypatch
