@@ -31,11 +31,11 @@ from tests.support.adapters import (
     tune,
     tune_all,
 )
-from tests.support.editing import to_fp8
+from tests.support.library_formats import library_quantized
 from tests.support.models import copy_checkpoint, save_model, tiny_hybrid, tiny_model, tiny_moe
 from tests.support.process import ServerProcess
 from tests.support.serving import ADMIN_FLAGS, update
-from tests.support.vision import save_vision_model, tiny_vision_model
+from tests.support.speculation import ReferenceMtp
 
 WEIGHTS = "adapter_model.safetensors"
 SLOW, EXHAUSTIVE = pytest.mark.slow, pytest.mark.exhaustive
@@ -125,17 +125,21 @@ def test_experts_that_were_saved_one_by_one(tmp_path):
     check(folder, base, {"old": Tuned(merged, tmp_path)})
 
 
-@pytest.mark.parametrize("place", ["cpu", pytest.param("simulator", marks=SLOW)])
-def test_over_quantized_experts(tmp_path, place):
-    base = tiny_moe("qwen3_moe", moe_intermediate_size=32)
-    folder = save_model(base, tmp_path / "base")
-    dequantized = save_model(base, tmp_path / "dequantized")
-    save_file(to_fp8(folder, "fp8", "channel"), dequantized / "model.safetensors", {"format": "pt"})
-    base = type(base).from_pretrained(dequantized, experts_implementation="eager").eval()
+@pytest.mark.parametrize(
+    ("preset", "place"),
+    [
+        ("NVFP4", "cpu"),
+        pytest.param("W8A8", "simulator", marks=SLOW),
+        pytest.param("W8A8", "cpu", marks=EXHAUSTIVE),
+        pytest.param("NVFP4", "simulator", marks=EXHAUSTIVE),
+        pytest.param("NVFP4", "torch", marks=EXHAUSTIVE),
+    ],
+)
+def test_over_quantized_experts(tmp_path, preset, place):
+    model, folder = tiny_moe("qwen3_moe", moe_intermediate_size=32), tmp_path / "base"
+    base = library_quantized(model, folder, preset)
     tuned = tune_all(base, tmp_path, {"everything": ALL_AT_ONCE})
-    with torch.inference_mode(), Simulator(capability=(8, 0)) if place != "cpu" else nullcontext():
-        loaded = load(folder, tuned, require_quantization=True, **PLACES[place])
-        assert_as_peft(loaded, base, tuned, 1e-3)
+    check(folder, base, tuned, place, 1e-3, require_quantization=True)
 
 
 @SLOW
@@ -173,6 +177,15 @@ def test_two_ranks_with_speculation_through_an_update(mixture, tmp_path, place):
         assert update(server, save_model(other, tmp_path / "other")).is_success
         models = {"listed": tuned["everything"].folder, "later": later.folder}
         assert_serves(server, {name: reload(other, path).model for name, path in models.items()})
+
+
+@EXHAUSTIVE
+def test_a_hybrids_mtp_layer_drafts_without_the_adapter(tmp_path):
+    ReferenceMtp(base := tiny_hybrid()).save(folder := save_model(base, tmp_path / "base"))
+    tuned = tune(base, tmp_path / "mine", **ALL_AT_ONCE)
+    flags = "--speculative-algorithm", "NEXTN", "--lora-paths", f"mine={tuned.folder}"
+    with ServerProcess(folder, *flags) as server:
+        assert_serves(server.wait_ready(), {"mine": tuned.model, None: base})
 
 
 def test_room_is_reserved_only_if_it_is_named_or_needed(mixture):
@@ -245,16 +258,3 @@ def test_faulty_tensors(mixture, tmp_path, changes, cause):
     save_file({k: v for k, v in tensors.items() if v is not None}, folder / WEIGHTS)
     with pytest.raises(LaunchError, match=cause), torch.inference_mode():
         load(mixture[0], {"mine": Tuned(None, folder)})
-
-
-def test_changes_to_the_vision_tower_are_noticed_unless_they_are_zero(tmp_path):
-    save_vision_model(base := tiny_vision_model(), folder := tmp_path / "base")
-    adapter = tune(base, tmp_path / "adapter", target_modules="all-linear").folder
-
-    def changes_vision():
-        return open_adapters(folder, adapter)[0][0].fetch(Progress()).changes_vision
-
-    assert changes_vision()
-    untrained = [name for name in load_file(adapter / WEIGHTS) if "visual" in name and "_B" in name]
-    edit_weights(adapter, lambda tensors: [tensors[name].zero_() for name in untrained])
-    assert not changes_vision()

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from launcher import Settings
 from launcher.checkpoint.adapters.folder import open_listed
@@ -101,6 +102,20 @@ def test_an_adapter_is_known_by_its_content(start, tiny, tmp_path):
         _, expected = ask(engine, 0, lora_path="x")
     with start(lora_paths={"x": two, "y": one}) as engine:
         assert [ask(engine, 0, lora_path=name)[0] for name in (None, "x")] == [0, 0]
+        assert ask(engine, 0, lora_path="y") == (416, expected)
+
+
+@pytest.mark.exhaustive
+def test_an_adapters_own_embedding_is_part_of_its_content(start, tiny, tmp_path):
+    one = tune(tiny, tmp_path / "one", modules_to_save=["embed_tokens"]).folder
+    two = copy_checkpoint(one, tmp_path / "two")
+    tensors = load_file(file := two / "adapter_model.safetensors")
+    tensors["base_model.model.model.embed_tokens.weight"].neg_()
+    save_file(tensors, file)
+    with start(lora_paths={"x": one}) as engine:
+        _, expected = ask(engine, 0, lora_path="x")
+    with start(lora_paths={"x": two, "y": one}) as engine:
+        assert ask(engine, 0, lora_path="x")[0] == 0
         assert ask(engine, 0, lora_path="y") == (416, expected)
 
 
