@@ -28,7 +28,7 @@ from pathlib import Path
 from benchmarks.checkpoints import model_folder
 from benchmarks.harness import Process, machine, print_table, request
 from launcher.ipc.channel import Channel
-from launcher.ipc.messages import Deframer, FromRank
+from launcher.ipc.messages import FromRank
 from server.core.protocol import (
     EngineStats,
     Output,
@@ -37,7 +37,7 @@ from server.core.protocol import (
     TokenLogprobs,
     step_results,
 )
-from server.framing import frame
+from server.framing import Deframer, frame
 from server.frontend import limits
 from server.frontend.engine_client import EngineClient
 from server.frontend.lifecycle import ServedModel

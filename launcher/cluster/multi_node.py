@@ -15,11 +15,11 @@ from launcher.cluster.interface import Cluster, Facts, Node
 from launcher.cluster.messages import Envelope, ToFollower
 from launcher.cluster.ranks import MultiNodeRankGroup
 from launcher.ipc import relay_messages as relay
-from launcher.ipc.messages import Deframer, Join, NodeConfig
+from launcher.ipc.messages import Join, NodeConfig
 from launcher.tasks.progress import Progress
 from launcher.tasks.timeline import Deadline
 from server.errors import LaunchError
-from server.framing import frame
+from server.framing import Deframer, frame
 
 logger = logging.getLogger(__name__)
 

@@ -5,9 +5,9 @@ import socket
 import threading
 from typing import Protocol
 
-from launcher.ipc.messages import Deframer, FromRank, ModelMessage, ToRank, for_model
+from launcher.ipc.messages import FromRank, ModelMessage, ToRank, for_model
 from server.core.protocol import StepResult
-from server.framing import frame
+from server.framing import Deframer, frame
 
 
 class Sender(Protocol):

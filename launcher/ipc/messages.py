@@ -6,17 +6,15 @@ of commands and batches, and enter the same collectives. Each rank answers the f
 With several nodes, a `LocalTask` comes from each node's own front, through that node's first rank.
 """
 
-from collections.abc import Iterator
 from typing import Any, Generic, Literal, TypeVar
 
-from msgspec import Struct, msgpack
+from msgspec import Struct
 
 from launcher.checkpoint.plan import AdapterPlan, LoadPlan, LoraCapacity, StoredTensor
 from launcher.ipc.prefix_messages import PrefixStoreConfig, PrefixTask, PrefixTransfer
 from server.core.config import DType, ModelConfig
 from server.core.protocol import Abort, FlushCache, StepResult, Submit
 from server.engine.batch import EncodeSlice, SchedulerOutput
-from server.framing import LENGTH
 from server.frontend.training import FromFile, FromGroup, GroupOptions, SentTensor
 
 LEADER_MAILBOX = "front/leader"
@@ -353,22 +351,3 @@ def for_model(model_index: int, message: Any) -> Any:
 
 ToRank = ModelMessage | Cancel | ModelEnvelope[ModelMessage]
 FromRank = Done | Advanced | DeviceMemory | Failed | StepResult | ModelEnvelope[StepResult]
-
-
-class Deframer:
-    """Splits a stream of bytes into messages of one type."""
-
-    def __init__(self, kind: Any) -> None:
-        self._decoder = msgpack.Decoder(kind)
-        self._buffer = bytearray()
-
-    def feed(self, data: bytes) -> Iterator[Any]:
-        self._buffer += data
-        while len(self._buffer) >= LENGTH.size:
-            end = LENGTH.size + LENGTH.unpack_from(self._buffer)[0]
-            if len(self._buffer) < end:
-                return
-            with memoryview(self._buffer) as view:  # A prompt's logprobs are slow to copy.
-                message = self._decoder.decode(view[LENGTH.size : end])
-            del self._buffer[:end]
-            yield message

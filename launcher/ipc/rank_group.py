@@ -16,7 +16,7 @@ from launcher.tasks.progress import Progress
 from launcher.tasks.timeline import Span, Timeline
 from server.core.protocol import Abort, FlushCache, StepResult, Submit
 from server.errors import LaunchError
-from server.framing import frame
+from server.framing import Deframer, frame
 from server.frontend.engine_client import EngineClient
 from server.frontend.lifecycle import RankMemory
 
@@ -50,7 +50,7 @@ class _Connection(asyncio.Protocol):
         self, report: Callable[[messages.FromRank], None], lost: Callable[[], None]
     ) -> None:
         self._report, self._lost = report, lost
-        self._deframer = messages.Deframer(messages.FromRank)
+        self._deframer = Deframer(messages.FromRank)
 
     def data_received(self, data: bytes) -> None:
         for message in self._deframer.feed(data):

@@ -6,7 +6,7 @@ from launcher.ipc import messages
 from launcher.ipc.rank_group import RankGroup
 from launcher.ipc.spawn import RankProcess
 from launcher.worker.memory import MemoryReporter
-from server.framing import frame
+from server.framing import Deframer, frame
 from server.http.metrics import _rank_memory
 from server.platforms.device import DeviceOptions, open_device
 
@@ -25,7 +25,7 @@ def test_a_change_in_device_memory_reaches_the_metrics_but_not_the_watchdog(simu
 
     group = RankGroup([RankProcess(SimpleNamespace(pid="self"), None)], 0, first_rank=2)
     last_report = group.last_report
-    (received,) = messages.Deframer(messages.FromRank).feed(frame(after))
+    (received,) = Deframer(messages.FromRank).feed(frame(after))
     group._receive(2, received)
     assert group.last_report == last_report
     samples = [sample for family in _rank_memory(group.memory()) for sample in family.samples]
