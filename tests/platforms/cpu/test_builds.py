@@ -54,7 +54,8 @@ def test_the_kernels_tests_pass_under_address_sanitizer(tmp_path):
     environment = os.environ | {
         "KERNELS_UNDER_TEST": str(tmp_path),
         "LD_PRELOAD": runtime,
-        "ASAN_OPTIONS": "detect_leaks=0",  # Python leaks by design
+        # Python leaks by design, and one test expects an allocation to fail.
+        "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1",
     }
     tests = [
         Path(__file__).with_name(f"test_{name}.py") for name in ("kernels", "packed", "buffer")
