@@ -177,8 +177,11 @@ static void add_part(const struct add_lora *args, i64 group, i64 part) {
 
     const char *lora_a =
         args->lora_a + (adapter_slot * args->parts + part) * args->max_rank * args->width * size;
-    const struct matmul operands = {
-        .y = xa, .x = args->x, .x_dtype = args->x_dtype, .width = args->width, .dtype = args->dtype};
+    const struct matmul operands = {.y = xa,
+                                    .x = args->x,
+                                    .x_dtype = args->x_dtype,
+                                    .width = args->width,
+                                    .dtype = args->dtype};
     multiply_rows(operands, rows, region.count, true, xa_width, lora_a, rank);
     const char *lora_b = args->lora_b + adapter_slot * args->max_rank * args->height * size;
     UNROLL for (i64 dtype = FLOAT32; dtype <= FLOAT16; dtype++) {
@@ -238,11 +241,13 @@ static void add_embedding_run(const struct launch *launch, i64 first, i64 stop) 
         const i64 token = adapted_token(&lookup, row), slot = lookup.adapter_slots[row] - 1;
         const i64 rank = token < 0 ? 0 : args.ranks[slot * args.ranks_width];
         for (i64 r = slot * args.max_rank; r < slot * args.max_rank + rank; r++) {
-            const vec a = splat(load(args.lora_a, r * lookup.vocab_size + token, 1, lookup.dtype)[0]);
+            const vec a =
+                splat(load(args.lora_a, r * lookup.vocab_size + token, 1, lookup.dtype)[0]);
             for (i64 i = 0; i < lookup.width; i += LANES) {
                 const i64 count = lookup.width - i, at = row * lookup.width + i;
                 const vec b = load(args.lora_b, r * lookup.width + i, count, lookup.dtype);
-                store(lookup.y, at, count, FLOAT32, fmadd(a, b, load(lookup.y, at, count, FLOAT32)));
+                store(lookup.y, at, count, FLOAT32,
+                      fmadd(a, b, load(lookup.y, at, count, FLOAT32)));
             }
         }
     }
