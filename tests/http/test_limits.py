@@ -14,7 +14,7 @@ from server.frontend.errors import InvalidRequestError
 from server.frontend.text.chat_template import ChatTemplate
 from server.frontend.text.tokenizer import Tokenizer
 from server.http.bodies import decoding, encoding, validation
-from server.http.protocols.generate import GenerateRequest
+from server.http.protocols.generate.request import GenerateRequest
 from tests.support.scripted import CONTEXT_LENGTH, error_of, events
 
 SCORING = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 128}

@@ -109,6 +109,17 @@ def split_prompts(
     return cast("list[str | list[int]]", value), True
 
 
+def text_or_input_ids(
+    text: str | list[str] | None, input_ids: list[int] | list[list[int]] | None
+) -> tuple[str, list[str | list[int]], bool]:
+    """Return the key that holds the prompts, the prompts, and whether they are a batch."""
+    if text is not None and input_ids is None:
+        return "text", *split_prompts(text)
+    if input_ids is not None and text is None:
+        return "input_ids", *split_prompts(input_ids)
+    raise InvalidRequestError("text", "Give either text or input_ids.")
+
+
 class Body(BaseModel):
     """Types are exact, null means the default, and an unknown key is refused by name."""
 

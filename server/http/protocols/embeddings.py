@@ -19,9 +19,9 @@ from server.http.bodies.schemas import (
     Unsupported,
     example,
     split_prompts,
+    text_or_input_ids,
 )
 from server.http.context import ServerContext
-from server.http.protocols.generate import text_or_input_ids
 from server.http.protocols.pooling import PoolingFormatter, PoolingRequest, count_prompt_tokens
 
 
