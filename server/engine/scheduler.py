@@ -175,9 +175,9 @@ class Scheduler:
             else:
                 budget -= self._add_prefill(sequence, budget, decodes, chunks)
         while self._waiting and budget > 0:
-            if not ((first := self._next_waiting()) and self._admit(first, batch)):
+            if (admitted := self._admit_next(batch, is_encoding=is_encoding)) is None:
                 break
-            budget -= self._add_prefill(first, budget, decodes, chunks)
+            budget -= self._add_prefill(admitted, budget, decodes, chunks)
         if not (work := decodes + chunks):
             return batch if batch.new_requests else None
         if states := self.states:
@@ -262,12 +262,21 @@ class Scheduler:
         self._waiting.add(sequence)
         self._preemptions += 1
 
-    def _next_waiting(self) -> Sequence | None:
-        """Choose the next sequence. If the first waits for an adapter slot, skip all adapters."""
+    def _admit_next(self, batch: SchedulerOutput, *, is_encoding: bool) -> Sequence | None:
+        """Start the first waiting sequence, or one that may overtake it, and return that one."""
         first = self._waiting.first()
         if self.lacks_adapter_slot(first.request.adapter):
-            return self._waiting.first_without_adapter()
-        return first
+            other = self._waiting.first_without_adapter()
+        elif self._admit(first, batch):
+            return first
+        elif is_encoding and first.request.images:
+            # It may be waiting to share another sequence's image, whose encoding can take seconds.
+            other = self._waiting.first_without_images()
+        else:
+            return None
+        if other is None or self.lacks_adapter_slot(other.request.adapter):
+            return None
+        return other if self._admit(other, batch) else None
 
     def _admit(self, sequence: Sequence, batch: SchedulerOutput) -> bool:
         """Start a sequence if it fits. It shares cached full pages, and copies a partial match."""
@@ -279,8 +288,8 @@ class Scheduler:
             if (page := self.pool.lookup(sequence.prefix_hash(len(shared) + 1))) is None:
                 if self._is_in_flight(sequence, len(shared) + 1):
                     return False  # waiting for one step costs less than computing it again
-                if self._waits_for_image(sequence, len(shared) + 1):
-                    return False  # as when one prompt with an image is sampled many times
+                if self._shares_pending_image_pages(sequence, len(shared) + 1):
+                    return False  # so that the n samples of a prompt share its image's pages
                 break
             shared.append(page)
         if (states := self.states) is None:
@@ -318,8 +327,8 @@ class Scheduler:
             for other, row in work
         )
 
-    def _waits_for_image(self, sequence: Sequence, pages: int) -> bool:
-        """Return True if a running sequence with images has yet to compute those same pages."""
+    def _shares_pending_image_pages(self, sequence: Sequence, pages: int) -> bool:
+        """Return True if a running sequence with images will compute these first `pages` too."""
         return (self._prefix_cache and bool(sequence.request.images)) and any(
             other.request.images
             and other.num_computed < pages * PAGE_SIZE <= len(other.request.prompt)

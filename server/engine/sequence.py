@@ -51,7 +51,8 @@ class Sequence:
         self._random = Random(seed % 2**64)
         self._uniforms: deque[float] | None = None  # generated early for drafts, and not yet used
         self._hashes = [root]  # by number of pages
-        self._image_keys: list[int] = []  # the prompt up to its last image, as the cache sees it
+        # The prompt up to the end of its last image, with `image_keys` in place of image tokens.
+        self._image_keys: list[int] = []
         for image in request.images:
             self._image_keys += request.prompt[len(self._image_keys) : image.start]
             self._image_keys += image_keys(image.digest, image.stop - image.start)
@@ -278,6 +279,9 @@ class WaitingQueue:
 
     def first_without_adapter(self) -> Sequence | None:
         return next((sequence for sequence in self._sorted if not sequence.request.adapter), None)
+
+    def first_without_images(self) -> Sequence | None:
+        return next((sequence for sequence in self._sorted if not sequence.request.images), None)
 
     def add(self, sequence: Sequence) -> None:
         self._by_id[sequence.request.id] = sequence

@@ -1,6 +1,7 @@
 """From `Submit.images` to the logits: multimodal RoPE, chunks, graphs, caches and speculation."""
 
 import hashlib
+import random
 from collections import defaultdict
 from types import SimpleNamespace
 
@@ -195,6 +196,16 @@ def test_samples_of_one_prompt_share_its_encoding_and_its_pages(checkpoints):
     assert rank.encodings == 1 and min(outputs[id][0].cached_tokens for id in (1, 2, 3)) >= 48
 
 
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5"])
+def test_text_overtakes_the_samples_that_wait_for_an_image(checkpoints, family):
+    model, folder = checkpoints[family]
+    rank = Rank(load_with_tower(folder))
+    samples = [image_request(id, 3, (9, 9, 0), 3) for id in range(2)]
+    outputs = rank.run(*samples, engine.request(2, range(4), max_new_tokens=2))
+    assert list(outputs) == [2, 0, 1] and outputs[1][0].cached_tokens >= 64
+    assert_right(model, samples[1], outputs[1])
+
+
 def test_a_stream_gets_a_token_between_any_two_slices(checkpoints):
     model, folder = checkpoints["qwen3_vl"]
     rank, request = Rank(load_with_tower(folder)), image_request(1, (12, 12, 0), 1)
@@ -221,3 +232,37 @@ def test_an_abort_ends_the_encoding_and_features_keep_to_their_room(checkpoints)
     assert rank.encodings == 4 and 9 not in rank.outputs
     for request in requests:
         assert_right(model, request, rank.outputs[request.id])
+
+
+def random_request(id, rng):
+    """Draw from few parts, so that prompts often share a prefix or an image."""
+    images = [(1, 1, 0), (2, 7, 1), (5, 6, 2), (5, 6, 3), (6, 6, 4)]
+    parts = [rng.choice([0, 15, 20]), rng.choice(images), rng.choice([0, 1, 14])]
+    parts += rng.sample(images, rng.randint(0, 1))
+    options = {"max_new_tokens": rng.choice([1, 4, 20]), "frequency_penalty": rng.choice([0, 0.5])}
+    return replace(image_request(id, *parts, **options), priority=rng.randint(0, 1))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5"])
+def test_any_order_of_requests_aborts_and_flushes(checkpoints, family, seed):
+    (model, folder), rng = checkpoints[family], random.Random(seed)
+    drafts, device = {"draft_tokens": 4 * (seed % 4 // 2)}, engine.cpu(asynchronous=bool(seed % 2))
+    sizes = {"context_length": 144, "max_total_tokens": rng.choice([160, 400])}
+    loaded = load_with_tower(folder, on=device, **sizes, **drafts)
+    chunks = {"chunked_prefill_size": rng.choice([5, 64]), "disable_chunked_prefill": seed == 7}
+    rank, kept = Rank(loaded, **chunks, **drafts), {}
+    for id in range(24):
+        rank.stepper.handle(kept.setdefault(id, random_request(id, rng)))
+        for _ in range(rng.choice([0, 1, 3, 30])):
+            if rank.stepper.busy:
+                rank.stepper.step()
+        if rng.random() < 0.3:
+            rank.stepper.handle(Abort(kept.pop(rng.choice(list(kept)[-4:])).id))
+        if rng.random() < 0.15:
+            rank.stepper.handle(FlushCache())
+    outputs = rank.run()
+    assert rank.stats.kv_tokens_used == 0
+    for id, request in kept.items():
+        assert_right(model, request, outputs[id])
