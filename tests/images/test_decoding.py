@@ -7,7 +7,7 @@ from copy import deepcopy
 
 import numpy
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, PngImagePlugin
 from transformers import Qwen2VLImageProcessorPil
 
 from server.core.config import MAX_IMAGE_TOKENS
@@ -69,6 +69,15 @@ def test_every_exif_orientation(kind):
 
 def test_a_damaged_exif_block_is_ignored():
     assert decoded(file_of(noise(), exif=b"Exif\0\0junk")) == decoded(file_of(noise()))
+
+
+def test_a_png_may_have_large_metadata_and_imagemagicks_exif():
+    texts, exif = PngImagePlugin.PngInfo(), Image.Exif()
+    exif[0x0112] = 6
+    texts.add_itxt("XML:com.adobe.xmp", "<rdf:li>Photoshop's history</rdf:li>" * 10**5, zip=True)
+    texts.add_text("Raw profile type exif", f"\nexif\n32\n{exif.tobytes().hex()}", zip=True)
+    file = file_of(noise(), pnginfo=texts, icc_profile=bytes(2**21))
+    assert decoded(file) == decoded(file_of(noise(), exif=exif)) != decoded(file_of(noise()))
 
 
 def test_16_bit_grey_is_scaled_and_not_clipped():

@@ -22,6 +22,9 @@ from server.frontend.errors import ImageError
 from server.frontend.images.preprocessor import Preprocessor
 
 _TOO_MANY_PIXELS = "has more than the limit of {:,} pixels. Scale it down"
+_PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_PNG_METADATA = (b"iCCP", b"iTXt", b"zTXt")
+_PNG_EXIF_KEYWORD = b"Raw profile type exif"  # ImageMagick stores EXIF in a text chunk
 _TRANSPOSE_BY_ORIENTATION = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -68,8 +71,8 @@ def decode(file: bytes, preprocessor: Preprocessor) -> tuple[Pixels, bytes]:
 def _open(file: bytes) -> Image.Image:
     """Choose the format by the file's content, since clients often give the wrong media type."""
     image: Image.Image
-    if file.startswith(b"\x89PNG\r\n\x1a\n"):
-        image = PngImageFile(BytesIO(file))
+    if file.startswith(_PNG_SIGNATURE):
+        image = PngImageFile(BytesIO(_without_compressed_metadata(file)))
     elif file.startswith(b"\xff\xd8\xff"):
         image = JpegImageFile(BytesIO(file))
     elif file.startswith(b"RIFF") and file[8:12] == b"WEBP":
@@ -81,6 +84,19 @@ def _open(file: bytes) -> Image.Image:
         raise ImageError("is not a PNG, JPEG, WebP or GIF file")
     _check_size(*image.size)
     return image
+
+
+def _without_compressed_metadata(png: bytes) -> bytes:
+    """Remove colour profiles and texts. Pillow refuses a file if one inflates past 1 MiB."""
+    kept, copied, start = bytearray(), 0, len(_PNG_SIGNATURE)
+    while start + 8 <= len(png):
+        length, kind = struct.unpack_from(">I4s", png, start)
+        stop = start + length + 12  # A chunk also has a length, a kind and a checksum.
+        if kind in _PNG_METADATA and not png.startswith(_PNG_EXIF_KEYWORD, start + 8):
+            kept += png[copied:start]
+            copied = stop
+        start = stop
+    return bytes(kept) + png[copied:]
 
 
 def _check_size(width: int, height: int) -> None:
