@@ -75,6 +75,7 @@ class VersionHistory:
         if old and old.is_update:
             version = ModelVersion(snapshot, name, is_update=True, plain_reads=True)
             version.inherited = old.tokenizer or old.inherited
+            version.inherit_vision(old)
         else:
             version = ModelVersion(snapshot, name, is_update=False)
             version.mode, reason = choose_mode(options, snapshot.weights)
@@ -111,6 +112,7 @@ class VersionHistory:
         self._candidate_is_repair = serving is None
         if serving is not None:
             update.check_can_replace(serving)
+            update.inherit_vision(serving)
             if work.is_loaded:  # It will be written into the same storage.
                 update.allocation, update.footprint = serving.allocation, serving.footprint
         return update

@@ -1,7 +1,8 @@
 """One version of a model: its snapshot, and what this node has derived from that snapshot."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from msgspec import structs, to_builtins
 
@@ -44,6 +45,8 @@ class ModelVersion:
     plain_reads: bool = False
     tokenizer: LoadedTokenizer | None = None
     inherited: LoadedTokenizer | None = None  # an earlier version's, until `tokenizer` is loaded
+    inherited_preprocessor: Mapping[str, Any] | None = None  # for an update whose folder has none
+    inherited_tower_error: str | None = None  # why the model that it updates has no vision tower
     samples: Facts | None = None  # of the weights, for comparing nodes
     footprint: Footprint | None = None
     allocation: Allocation | None = None  # at its last load
@@ -62,6 +65,12 @@ class ModelVersion:
         """The proxy of the child that has loaded the vocabulary, if one did."""
         backend: object = self.tokenizer.tokenizer.backend if self.tokenizer else None
         return backend if isinstance(backend, TokenizerProxy) else None
+
+    @property
+    def preprocessor(self) -> Mapping[str, Any]:
+        """The image processor's keys. They are empty if no version has had any."""
+        tower = self.snapshot.tower
+        return (tower.preprocessor if tower else None) or self.inherited_preprocessor or {}
 
     def load_tokenizer(self, previous: "ModelVersion | None", use_proxy: bool = False) -> None:
         """Read the tokenizer, template and generation defaults, unless `previous` has the same.
@@ -85,6 +94,14 @@ class ModelVersion:
         if old and self.is_update and not snapshot.has_tokenizer:
             path = old.path
         self.tokenizer, self.inherited = LoadedTokenizer(tokenizer, path, digest), None
+
+    def inherit_vision(self, previous: "ModelVersion") -> None:
+        """Keep the preprocessor config, which a trainer seldom saves, and any tower's fault."""
+        self.inherited_preprocessor = previous.preprocessor
+        if self.snapshot.options.language_model_only:
+            self.inherited_tower_error = (
+                previous.snapshot.tower_error or previous.inherited_tower_error
+            )
 
     def release_downloads(self, *, keeps_files: bool = False) -> None:
         """Free the downloaded bytes that are held in memory. Another load fetches them again."""
@@ -145,7 +162,10 @@ class ModelVersion:
             info["dummy_weights"] = False
         vision = None
         if plan.config.vision and self.snapshot.tower and tower:
-            vision = ServedVision(plan.config.vision, self.snapshot.tower.preprocessor, tower)
+            vision = ServedVision(plan.config.vision, self.preprocessor, tower)
+        vision_error = self.snapshot.tower_error
+        if cause := self.inherited_tower_error:
+            vision_error = f"{cause} Then restart the server, as an update cannot add a tower."
         return ServedModel(
             name,
             engine,
@@ -156,5 +176,5 @@ class ModelVersion:
             self.snapshot.task,
             plan.config.hidden_size,
             vision=vision,
-            vision_error=self.snapshot.tower_error,
+            vision_error=vision_error,
         )

@@ -5,16 +5,13 @@ import json
 
 import anthropic
 import pytest
-import torch
 from PIL import Image
-from transformers import AutoTokenizer, Qwen2VLImageProcessorPil
 
 from launcher import Engine
+from tests.support.image_reference import FILES, Reference
 from tests.support.image_requests import (
     PLACEHOLDER,
     base64_of,
-    file_of,
-    noise,
     part_of,
     text_part,
     url_of,
@@ -23,40 +20,9 @@ from tests.support.openai_client import connect
 from tests.support.process import ServerProcess, run_command
 from tests.support.vision import (
     IMAGE_PAD,
-    reference_image_logprobs,
-    save_vision_model,
-    tiny_vision_model,
 )
 
-FILES = [
-    file_of(noise(61, 45)),
-    file_of(noise(7, 11, seed=1), "JPEG"),
-    file_of(noise(203, 131, "RGBA", seed=2), "WEBP"),
-]
 CALL = {"id": "1", "type": "function", "function": {"name": "look", "arguments": "{}"}}
-
-
-class Reference:
-    """transformers' model, tokenizer and image processor."""
-
-    def __init__(self, family, folder):
-        self.model = tiny_vision_model(family)
-        self.folder = save_vision_model(self.model, folder)
-        self.tokenizer = AutoTokenizer.from_pretrained(folder)
-        self.processor = Qwen2VLImageProcessorPil.from_pretrained(folder)
-
-    def score(self, text, files, output=()):
-        """Return the prompt's ids, and the log-probability of each token after its first."""
-        images = self.processor(
-            [Image.open(io.BytesIO(file)) for file in files], return_tensors="pt"
-        )
-        lengths = iter((images["image_grid_thw"].prod(-1) // 4).tolist())
-        prompt = []
-        for token in self.tokenizer.encode(text, add_special_tokens=False):
-            prompt += [token] * (next(lengths) if token == IMAGE_PAD else 1)
-        tokens = [*prompt, *output]
-        rows = reference_image_logprobs(self.model, tokens, **images)[:-1]
-        return prompt, rows.gather(1, torch.tensor(tokens[1:])[:, None])[:, 0].tolist()
 
 
 @pytest.fixture(

@@ -32,7 +32,7 @@ def library_quantized(model, folder, preset):
     with torch.inference_mode(False), torch.no_grad():
         original = load_file(file := save_model(model, folder) / "model.safetensors")
         layers = compress(tensors := dict(original), preset, folder)
-        restored = {name: _restore(layer) for name, layer in layers.items()}
+        restored = {name: restore(layer) for name, layer in layers.items()}
         reference = type(model).from_pretrained(
             None, config=model.config, state_dict=original | restored
         )
@@ -61,7 +61,7 @@ def _calibrate(layer):
     layer.weight_scale.data.copy_(scale)
 
 
-def _restore(layer):
+def restore(layer):
     """Dequantize to float32. The library's own decompression would round NVFP4 to bfloat16."""
     from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
     from compressed_tensors.quantization.lifecycle.forward import dequantize
