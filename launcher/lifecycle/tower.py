@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_HEAD_START = 0.25  # seconds that are left to the requests that waited for the load
-_MAX_HEAD_START = 2.0  # while those requests are still running
+_HEAD_START = 0.25  # seconds that the tower's load waits, so that the first requests go first
+_MAX_HEAD_START = 2.0  # the longest that it waits while requests are still running
 _HEAD_START_CHECK_SECONDS = 0.05
 
 
@@ -40,7 +40,8 @@ class ModelTower:
         self._error: str | None = None  # why image requests are refused
         self._read_error: str | None = None  # why the storage lacks the files' weights
         self._needs_check = False
-        # What a trainer has sent since the last update from files, and what of that is in place.
+        # The pieces that a trainer has sent since the last update from files, and those of them
+        # that the storage still holds. A release loses them.
         self._sent: set[PieceId] = set()
         self._in_place: set[PieceId] = set()
         self._is_all_sent = self._is_all_in_place = False

@@ -166,7 +166,7 @@ class Stepper:
     def encode(self, work: EncodeSlice) -> bool:
         assert self._loaded and self._loaded.vision_tower and self._encoder
         self._broadcast(work)
-        # With no step to wait for, a whole image would be queued ahead of the next request.
+        # Otherwise an idle GPU would queue all of an image's slices, and delay the next request.
         self._runner.device.synchronize()
         return self._encoder.run(self._loaded.vision_tower, work)
 

@@ -34,7 +34,8 @@ class LoadedTower:
         kernels = device.kernels(plan.dtype)
         weights = Weights(self.storage.resident, {}, quantization, device, kernels)
         self.model = VisionTower(plan.config, weights)
-        self._unchecked: tuple[list[Transfer], Reader] | None = None  # what a commit has written
+        # The transfers of the last commit from files, and their reader, until `verify` checks them.
+        self._unchecked: tuple[list[Transfer], Reader] | None = None
 
     def layout_of_update(self, plan: LoadPlan, *, is_partial: bool = False) -> list[Parameter]:
         """Lay out another tower's plan, and refuse it if it does not fit this storage."""

@@ -33,10 +33,10 @@ class StateSlots(Struct, frozen=True, array_like=True, gc=False):
 class ImageSpan(Struct, frozen=True, array_like=True, gc=False):
     """Consecutive tokens of a row, whose embeddings are features of an encoded image."""
 
-    offset: int  # in the row
+    offset: int  # of the span's first token, in the row
     count: int
     image_id: int
-    first: int  # among the image's tokens
+    first: int  # the index of that token among the image's tokens
 
 
 class RowImages(Struct, frozen=True, array_like=True, gc=False):
@@ -67,7 +67,7 @@ class Row(Struct, frozen=True, array_like=True, gc=False):
 
 
 class SchedulerOutput(Struct, frozen=True, tag=True):
-    rows: list[Row]  # rows of one token come first; none if its new requests all wait for images
+    rows: list[Row]  # Rows of one token come first. Empty if all requests wait for an image.
     new_requests: list[NewRequest] = []
     page_copies: list[tuple[int, int]] = []  # (source, target), copied in order before the rows run
     for_draft: bool = False  # the draft model runs this batch, and samples greedily

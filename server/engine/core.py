@@ -32,10 +32,10 @@ class Executor(Protocol):
     def launch_draft(self, batch: SchedulerOutput) -> StepOutputs: ...
 
     def start_requests(self, batch: SchedulerOutput) -> None:
-        """Run a batch that has no rows."""
+        """Register the new requests of a batch that has no rows."""
 
     def encode(self, work: EncodeSlice) -> bool:
-        """Return True if the image is now encoded."""
+        """Run one slice of an image's encoding. Return True if it was the last."""
 
 
 class EngineCore:

@@ -37,7 +37,7 @@ class ImageScheduler:
     """Rank 0's record of the images whose features the ranks hold. It has no tensors.
 
     Invariants:
-    - At most one image is being encoded. It and the encoded ones have at most `max_tokens`.
+    - At most one image is being encoded. With it, the images held have at most `max_tokens` tokens.
     - The next image of a running sequence is not dropped, so that sequence can always go on.
     """
 
@@ -45,7 +45,7 @@ class ImageScheduler:
         self._max_tokens, self._ids = max_tokens, itertools.count()
         self._encoded: OrderedDict[_Key, _Entry] = OrderedDict()  # least recently used first
         self._encoding: tuple[_Key, _Entry] | None = None
-        self._dropped: list[int] = []  # the ranks hear of these with the next slice
+        self._dropped: list[int] = []  # ids that the ranks free when the next image starts
 
     def ready_tokens(self, sequence: Sequence) -> int:
         """Count the sequence's next tokens, up to the first image that is not encoded."""
@@ -75,9 +75,10 @@ class ImageScheduler:
         if self._encoding is not None:
             return EncodeSlice(self._encoding[1].id)
         key = next((key for key in needed if key not in self._encoded), None)
-        if key is None or not self._make_room(
-            tokens := needed[key].stop - needed[key].start, needed
-        ):
+        if key is None:
+            return None
+        tokens = needed[key].stop - needed[key].start
+        if not self._make_room(tokens, needed):
             return None
         self._encoding = key, _Entry(image_id := next(self._ids), tokens)
         dropped, self._dropped = self._dropped, []
@@ -96,6 +97,7 @@ class ImageScheduler:
             self._encoding = None
 
     def _make_room(self, tokens: int, needed: dict[_Key, PromptImage]) -> bool:
+        """Evict features that are not needed next. Return True if `tokens` more now fit."""
         total = tokens + sum(entry.tokens for entry in self._encoded.values())
         for key in [key for key in self._encoded if key not in needed]:
             if total > min(_SPARE_TOKENS, self._max_tokens):

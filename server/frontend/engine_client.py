@@ -34,7 +34,7 @@ class EngineClient:
         self.stats = EngineStats()
         self.weight_version = "0"  # changes only while the engine is idle
         self.refused_adapters: dict[int, str] = {}  # why each was dropped while requests were held
-        self.text_only_adapters: Container[int] = ()  # They change the vision tower.
+        self.text_only_adapters: Container[int] = ()  # adapters that change the vision tower
         self.on_idle: Callable[[], None] = lambda: None
         self.on_stats: Callable[[EngineStats], None] | None = None
         self._send = send

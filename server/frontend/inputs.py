@@ -143,9 +143,8 @@ async def _encode(
         keep = max(1, model.context_length - _reserved_length(params))
     if keep is not None and len(prompt) > keep:
         cut = len(prompt) - keep
-        cut = max(
-            [cut, *(image.stop for image in images if image.start < cut)]
-        )  # never half of one
+        # An image that the cut would split is dropped whole.
+        cut = max([cut, *(image.stop for image in images if image.start < cut)])
         prompt = prompt[cut:]
         images = [image._replace(start=image.start - cut) for image in images if image.start >= cut]
         request = structs.replace(request, prompt=prompt)  # Echo only the tokens that are kept.

@@ -62,9 +62,8 @@ class ImageSupport:
     async def loader(self) -> "ImageLoader":
         if self._loader is None:
             loader_class = await asyncio.to_thread(pkgutil.resolve_name, _IMAGE_LOADER)
-            self._loader = self._loader or loader_class(
-                self.options
-            )  # Another may have been first.
+            # Another request may have made the loader during the import.
+            self._loader = self._loader or loader_class(self.options)
         return self._loader
 
 

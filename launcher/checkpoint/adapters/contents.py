@@ -51,7 +51,7 @@ class AdapterContents:
         # PEFT also saves the base model's own matrices, and loads them over the served ones.
         self.copies: dict[str, StoredTensor] = {}
         self.vision: list[StoredTensor] = []  # these change the vision tower, unless they are zero
-        for stored, pair in self._sort(tensors).items():
+        for stored, pair in self._classify(tensors).items():
             self._add_module(stored, pair)
         self._tie()
         if not (self.modules or self.saved):
@@ -63,8 +63,8 @@ class AdapterContents:
     def kinds(self) -> set[str]:
         return set(map(kind_of, self.modules))
 
-    def _sort(self, tensors: list[StoredTensor]) -> Mapping[str, _Pair]:
-        """Record the other tensors, and return the LoRA matrices by their modules' stored names."""
+    def _classify(self, tensors: list[StoredTensor]) -> Mapping[str, _Pair]:
+        """Return the LoRA matrices by stored module name. Record whole and vision tensors."""
         names, pairs = TensorNames(), defaultdict[str, _Pair](dict)
         for tensor in tensors:
             name = names.canonical(tensor.name)
@@ -163,7 +163,7 @@ class AdapterContents:
         if shape[::-1] in shapes:
             raise LaunchError(
                 f"Its {stored} has A and B the other way round, as some older versions of PEFT "
-                f"saved stacked experts. Use that version for the following. {MERGE}"
+                f"saved stacked experts. {MERGE} Use that version of PEFT to merge it."
             )
         expected = " or ".join(str(list(shape)) for shape in shapes)
         raise self._wrong_base_error(f"Its {stored} is {list(shape)}, not {expected}")

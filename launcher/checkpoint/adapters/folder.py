@@ -39,7 +39,7 @@ class AdapterFolder:
         """With `refresh`, ask the hub or the store for its current version, as an update does."""
         self.name, self._base = name, base
         self._comparisons: dict[StoredTensor, Comparison] = {}
-        self._room: tuple[str, ...] = ()  # the whole matrices that the adapter slots hold
+        self._replaceable: tuple[str, ...] = ()  # the whole matrices that the adapter slots hold
         with self._naming_errors():
             self._open(path, refresh)
             tensors = read_header(self._file, partial(self._repository.head, _WEIGHTS))
@@ -48,21 +48,20 @@ class AdapterFolder:
 
     def describe(self) -> str:
         contents = self.contents
-        parts = [f"rank {contents.rank} on {', '.join(sorted(contents.kinds))}"] * bool(
-            contents.rank
-        )
+        kinds = ", ".join(sorted(contents.kinds))
+        parts = [f"rank {contents.rank} on {kinds}"] if contents.rank else []
         parts += [f"its own {module}" for module in sorted(self.replaced_modules())]
         return f"{self.name}: {', and '.join(parts)} ({format_bytes(self._file.size)})"
 
     def replaced_modules(self) -> set[str]:
-        """Return the whole matrices that are known to need room. This may read both models'."""
+        """Return the whole matrices that need room. This may read the base's to compare them."""
         with self._naming_errors():
             copies = (name for name in self.contents.copies if self._compare(name) in _NEEDS_ROOM)
             return {*self.contents.saved, *copies}
 
     def fit(self, capacity: LoraCapacity) -> None:
         """Refuse adapter slots that cannot hold this adapter, or else plan for them."""
-        contents, self._room = self.contents, capacity.saved
+        contents, self._replaceable = self.contents, capacity.saved
         if contents.rank > capacity.max_rank:
             raise LaunchError(
                 f"The adapter {self.name} has the rank {contents.rank}, and the slots hold "
@@ -128,7 +127,7 @@ class AdapterFolder:
     def _copies_to_apply(self, progress: Progress) -> dict[str, StoredTensor]:
         """Apply the copies if there is room, as PEFT does. Otherwise they must be the base's."""
         copies = self.contents.copies
-        applied = {name: copy for name, copy in copies.items() if name in self._room}
+        applied = {name: copy for name, copy in copies.items() if name in self._replaceable}
         for name in sorted(copies.keys() - applied.keys()):
             if problem := _NEEDS_ROOM.get(self._compare(name, progress)):
                 raise LaunchError(
@@ -150,7 +149,7 @@ class AdapterFolder:
         return self._comparisons[copy]
 
     def _is_zero_lora(self, tensor: StoredTensor) -> bool:
-        """Recognize a B that is as PEFT made it, because the training had no images."""
+        """Return True for a LoRA B that is still zero, as after training without images."""
         if ".lora_" not in tensor.name:
             return False
         size = prod(tensor.shape) * ITEMSIZE[tensor.dtype]

@@ -66,7 +66,10 @@ class PixelBudget:
 
 
 class ImageLoader:
-    """What all of a server's requests share. Large images have one thread, to bound the memory."""
+    """Holds the pixel budget and the decoding threads that all of a server's requests share.
+
+    Large images are decoded on one thread, to bound the memory.
+    """
 
     def __init__(self, options: ImageOptions) -> None:
         self.options = options
@@ -142,7 +145,7 @@ class RequestImages:
         for file in files:
             is_large = max(file.file_pixels, file.resized_pixels) > _LARGE_PIXELS
             threads = loader.large_thread if is_large else loader.small_threads
-            with _naming(file.number):
+            with _naming_errors(file.number):
                 work = threads.submit(decoding.decode, file.content, self._preprocessor)
                 decoded[file] = await asyncio.wrap_future(work)
         self._files.clear()
@@ -160,7 +163,7 @@ class RequestImages:
         if image.url in self._files:
             return self._files[image.url]
         run, threads = asyncio.get_running_loop().run_in_executor, self._loader.small_threads
-        with _naming(image.number):
+        with _naming_errors(image.number):
             if sources.is_web_url(image.url):
                 content = await self._fetch(image.url)
             else:
@@ -195,7 +198,7 @@ def _prompt_image(start: int, pixels: Pixels, digest: bytes, side: int) -> Promp
 
 
 @contextmanager
-def _naming(number: int) -> Iterator[None]:
+def _naming_errors(number: int) -> Iterator[None]:
     try:
         yield
     except ImageError as error:

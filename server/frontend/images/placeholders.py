@@ -50,7 +50,7 @@ def _spell_images(chat: Chat, rendered: RenderedChat, count: int, image_token: s
 def find_spans(
     token_ids: list[int], image_token_id: int, lengths: Sequence[int | None]
 ) -> list[range]:
-    """Return the positions that stand for each image, whose length in tokens is given.
+    """Find each image's placeholder in the prompt. `lengths` has each image's number of tokens.
 
     Each image has one image token, or else each already has all of its tokens, as a processor on
     the client leaves them. A length of None skips an image token that is not an image.

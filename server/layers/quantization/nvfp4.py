@@ -35,7 +35,7 @@ class Nvfp4Method(FourBitMethod):
         divides = self.config.method == "compressed-tensors"
         suffix = "_global_scale" if divides else "_scale_2"
         scalar = take_typed(stored, name + suffix, FLOATS, (1,))
-        matrix = replace(scalar, shape=(1, 1), stride=(1, 1))  # as every role of the experts is
+        matrix = replace(scalar, shape=(1, 1), stride=(1, 1))  # the experts' kernels need 2-D
         global_scale = Piece(matrix, ((0, 1), (0, 1)), reciprocal=divides)
         four_bit = FourBit("nvfp4", global_scale=global_scale)
         return Piece(values, part.spans, Scale(scales, (1, NVFP4_GROUP)), four_bit=four_bit)
