@@ -245,6 +245,7 @@ def test_other_refusals(server, tmp_path):
         (chat(server, *[part_of(WIDE)] * 51), "limit of 50 images"),
         (chat(server, text_part("a"), before=[system]), "not the system's"),
         (chat(server, {"type": "video_url", "video_url": {"url": "a"}}), "video_url: This server"),
+        (chat(server, {"type": "image", "image": "a"}), "'text' or 'refusal' or 'image_url'"),
         (server.generate(text=["a", "b"], image_data=["a"]), "1 entries for 2 prompts"),
     ]:
         assert problem in error_of(response, 400)["message"]

@@ -58,8 +58,13 @@ def _explain(errors: Sequence[Mapping[str, Any]], content: object) -> InvalidReq
     error = max(
         errors, key=lambda error: (len(_path(error, content)), not error["type"].endswith("_type"))
     )
-    param = "".join(_path(error, content)).removeprefix(".") or None
-    return InvalidRequestError(param, f"{param}: {error['msg']}." if param else f"{error['msg']}.")
+    path, message = _path(error, content), error["msg"]
+    if error["type"] == "literal_error":  # Each member of a union lists only its own values.
+        literals = (other for other in errors if other["type"] == "literal_error")
+        values = (other["ctx"]["expected"] for other in literals if _path(other, content) == path)
+        message = f"Input should be {' or '.join(dict.fromkeys(values))}"
+    param = "".join(path).removeprefix(".") or None
+    return InvalidRequestError(param, f"{param}: {message}." if param else f"{message}.")
 
 
 def _path(error: Mapping[str, Any], content: Any) -> list[str]:
