@@ -14,6 +14,8 @@ from launcher.worker.stepper import Stepper
 from server.core.protocol import Abort, FlushCache, Pixels, PromptImage
 from server.engine.batch import EncodeSlice, SchedulerOutput
 from tests.support import engine
+from tests.support.models import tiny_hybrid
+from tests.support.speculation import ReferenceMtp
 from tests.support.vision import (
     FAMILIES,
     IMAGE_PAD,
@@ -170,6 +172,28 @@ def test_drafts_are_verified_at_the_shifted_positions(checkpoints, monkeypatch):
     monkeypatch.setattr(rank.stepper._core._drafter, "learn", lambda *_: None)
     assert_right(model, request, rank.run(request)[0])
     assert rank.stats.drafts.accepted > 8
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_an_mtp_layer_drafts_after_images(tmp_path, device, request, monkeypatch):
+    folder = save_vision_model(model := tiny_vision_model("qwen3_5"), tmp_path)
+    ReferenceMtp(tiny_hybrid("qwen3_5_text")).save(folder)
+    config = {"draft_tokens": 3, "cuda_graph_max_bs": 16}
+    if device == "cuda":
+        request.getfixturevalue("simulator")
+        config |= {"device": "cuda", "attention_backend": "triton"}
+    plan = engine.plan_for(folder, speculative_algorithm="NEXTN")
+    loaded = engine.load(plan, **config)
+    loaded.commit_tower(plan.tower, 1, engine.ignore_progress)
+    loaded.tower.verify()
+    rank = Rank(loaded, **config)
+    pacer = rank.stepper._core._drafter._pacer
+    monkeypatch.setattr(pacer, "plan", lambda _, wanted: [entry.max_tokens for entry in wanted])
+    outputs = rank.run(*(requests := mixed_requests()))
+    assert rank.stats.drafts.drafted > 20
+    for sent in requests:
+        assert_right(model, sent, outputs[sent.id])
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5"])
