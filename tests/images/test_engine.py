@@ -16,6 +16,7 @@ from server.engine.batch import EncodeSlice, SchedulerOutput
 from tests.support import engine
 from tests.support.models import tiny_hybrid
 from tests.support.speculation import ReferenceMtp
+from tests.support.cuda_targets import NEEDS_GPU
 from tests.support.vision import (
     FAMILIES,
     IMAGE_PAD,
@@ -134,12 +135,15 @@ def test_logprobs_equal_transformers_in_any_chunks(checkpoints, family):
             assert [out.logprobs for out in again[id]] == [out.logprobs for out in outputs[id]]
 
 
-@pytest.mark.parametrize("backend", ["torch_native", "simulator"])
+@pytest.mark.parametrize(
+    "backend", ["torch_native", "simulator", pytest.param("gpu", marks=NEEDS_GPU)]
+)
 def test_other_kernels(checkpoints, backend, request):
     model, folder = checkpoints["qwen3_vl"]
     config = {"attention_backend": backend}
     if backend == "simulator":
         request.getfixturevalue("simulator")
+    if backend != "torch_native":
         config = {"device": "cuda", "attention_backend": "triton"}
     outputs = Rank(load_with_tower(folder, **config)).run(*(requests := mixed_requests()[:3]))
     for each in requests:

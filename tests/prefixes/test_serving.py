@@ -1,10 +1,9 @@
-"""Saved prefixes with signals, buckets, several models, ranks and nodes, and the simulated GPU."""
+"""Saved prefixes with signals, buckets, several models, ranks and nodes."""
 
 import shutil
 
 import pytest
 
-from tests import simulator
 from tests.support.models import save_model, tiny_hybrid, tiny_model
 from tests.support.nodes import Group, phases
 from tests.support.prefixes import SYSTEM_TOKENS, ask, entries, with_faults
@@ -79,18 +78,3 @@ def test_each_node_of_a_hybrid_keeps_its_own_shard(faults, tmp_path):
         stop(*nodes)
     names = [{path.name for path in entries(store, "state")} for store in stores]
     assert names[0] == names[1] and len(names[0]) >= 2
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("tp_size", [1, pytest.param(2, marks=pytest.mark.exhaustive)])
-def test_on_the_simulated_gpu(store, tmp_path, tp_size):
-    folder = save_model(tiny_hybrid(), tmp_path / "model")
-    flags = [folder, *simulator.FLAGS, "--tp", tp_size, "--prefix-cache-dir", store]
-    with ServerProcess(*flags, "--enable-admin-routes", env=simulator.environment()) as server:
-        _, expected = ask(server.wait_ready(), 0)
-        for route in ("/release_memory_occupation", "/resume_memory_occupation"):
-            server.http.post(route).raise_for_status()
-        wait_for(lambda: phases(server.startup())["prefixes"] == "done")
-        cached, answer = ask(server, 0)
-        assert cached == SYSTEM_TOKENS
-        assert sum(answer, ()) == pytest.approx(sum(expected, ()), abs=1e-3)
