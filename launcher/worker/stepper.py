@@ -76,7 +76,9 @@ class Stepper:
                 module, context = resolve_name(_IMAGES), loaded.allocation.context_length
                 images = module.ImageScheduler(min(MAX_IMAGE_TOKENS, context))
                 chunk_flops = config.chunked_prefill_size * model.flops_per_token / config.tp_size
-                self._encoder = module.ImageEncoder(slice_flops=chunk_flops / 2)
+                self._encoder = module.ImageEncoder(
+                    loaded.runner.device, slice_flops=chunk_flops / 2
+                )
             scheduler = Scheduler(
                 loaded.allocation.kv_tokens // PAGE_SIZE,
                 max_running_requests=config.max_running_requests,
@@ -166,8 +168,6 @@ class Stepper:
     def encode(self, work: EncodeSlice) -> bool:
         assert self._loaded and self._loaded.vision_tower and self._encoder
         self._broadcast(work)
-        # Otherwise an idle GPU would queue all of an image's slices, and delay the next request.
-        self._runner.device.synchronize()
         return self._encoder.run(self._loaded.vision_tower, work)
 
     def sample(self, outputs: ForwardOutputs, masks: Mapping[int, list[bytes]]) -> StepOutputs:

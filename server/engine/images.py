@@ -14,6 +14,7 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, NamedTuple
 
 from server.core.buffer import Buffer
+from server.core.device import Device, ReadBack
 from server.core.protocol import PromptImage
 from server.engine.batch import EncodeSlice, ImageSpan
 
@@ -121,13 +122,16 @@ def _next_images(running: Iterable[Sequence]) -> dict[_Key, PromptImage]:
 class ImageEncoder:
     """Runs the slices on one rank. Every rank has the whole tower, and gets the same features."""
 
-    def __init__(self, slice_flops: float) -> None:
+    def __init__(self, device: Device, slice_flops: float) -> None:
         self.features: dict[int, Buffer] = {}  # by the image's id
-        self._slice_flops = slice_flops
+        self._device, self._slice_flops = device, slice_flops
+        self._last_slice: ReadBack | None = None  # arrives when the device has run that slice
         self._encoding: Generator[None, None, Buffer] | None = None
 
     def run(self, tower: VisionTower, work: EncodeSlice) -> bool:
         """Run one slice. Return True if it was the image's last."""
+        if self._last_slice is not None:  # A GPU would otherwise queue a whole image at once.
+            self._last_slice.wait()
         for image_id in work.dropped:
             self.features.pop(image_id, None)
         if work.pixels is not None:
@@ -137,6 +141,7 @@ class ImageEncoder:
             next(self._encoding)
         except StopIteration as end:
             self.features[work.image_id], self._encoding = end.value, None
+        self._last_slice = self._device.read_back([self._device.int_zeros(1)])
         return self._encoding is None
 
     def clear(self) -> None:

@@ -14,9 +14,9 @@ from launcher.worker.stepper import Stepper
 from server.core.protocol import Abort, FlushCache, Pixels, PromptImage
 from server.engine.batch import EncodeSlice, SchedulerOutput
 from tests.support import engine
+from tests.support.cuda_targets import NEEDS_GPU
 from tests.support.models import tiny_hybrid
 from tests.support.speculation import ReferenceMtp
-from tests.support.cuda_targets import NEEDS_GPU
 from tests.support.vision import (
     FAMILIES,
     IMAGE_PAD,

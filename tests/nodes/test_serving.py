@@ -249,15 +249,8 @@ def test_another_nodes_download_does_not_run_out_the_timeout(tiny, tiny_folder, 
         assert_is(tiny, leader.wait_ready())
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "algorithm",
-    [
-        "STANDALONE",
-        pytest.param("NGRAM", marks=EXHAUSTIVE),
-        pytest.param("NEXTN", marks=EXHAUSTIVE),
-    ],
-)
+@EXHAUSTIVE
+@pytest.mark.parametrize("algorithm", ["NGRAM", "STANDALONE", "NEXTN"])
 def test_speculation_changes_no_answer(algorithm, tiny_folder, tmp_path):
     ReferenceMtp(model := tiny_hybrid()).save(folder := save_model(model, tmp_path / "model"))
     drafts = tiny_folder, copy_checkpoint(tiny_folder, tmp_path / "draft")

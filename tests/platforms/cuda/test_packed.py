@@ -103,8 +103,9 @@ def test_a_slice_that_begins_inside_a_group(target, place, tokens):
     target.assert_close(y, x.cpu().double() @ weight[:, 96:].t())
 
 
-def test_ampere_reads_fp8_in_several_tiles(target, place):
-    part, weight = random_matrix("fp8-blocks", 32, 256, place)
+@pytest.mark.parametrize("kind", ["fp8-blocks", "nvfp4"])  # NVFP4's scales are FP8.
+def test_ampere_reads_fp8_in_several_tiles(target, place, kind):
+    part, weight = random_matrix(kind, 32, 256, place)
     x = target.randn(2, 256)
     target.assert_close(target.run(multiply, AMPERE, x, [part]), x.cpu().double() @ weight.t())
 
