@@ -6,6 +6,7 @@ Importing this module does not import FastAPI, so probes are answered early in a
 import asyncio
 import contextlib
 import socket
+from contextlib import suppress
 
 from server.frontend.lifecycle import Lifecycle
 from server.http.access_log import RequestTracer
@@ -56,7 +57,9 @@ class HttpServer:
             if not route.lazy:
                 while self._gateway.open_requests:
                     await asyncio.sleep(_IDLE_CHECK_SECONDS)
-                await get_handler(route)
+                # Descriptors may have run out. The route's first request then imports it.
+                with suppress(OSError):
+                    await get_handler(route)
 
     def stop_keeping_alive(self) -> None:
         """Send `Connection: close` with every later reply, so that clients reconnect."""

@@ -232,3 +232,13 @@ def test_probes_answer_when_descriptors_run_short(tiny_folder):
             with send_raw(server.port, "/generate", {"text": "a"}) as request:
                 assert answer(request)[0] == 200
         assert ("Traceback" in server.log, server.log.count("ulimit")) == (False, 1)
+
+
+def test_a_lack_of_descriptors_while_handlers_are_preloaded_ends_nothing(tiny_folder):
+    with ServerProcess(tiny_folder) as server:
+        front = psutil.Process(server.wait_ready(interval=0.02).process.pid)
+        soft, hard = front.rlimit(resource.RLIMIT_NOFILE)
+        front.rlimit(resource.RLIMIT_NOFILE, (3, hard))
+        time.sleep(2)  # Idle, it tries to import the handlers.
+        front.rlimit(resource.RLIMIT_NOFILE, (soft, hard))
+        assert server.generate("a")["output_ids"], server.log
