@@ -16,6 +16,8 @@ from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
+from tests.support.ports import reserve_port
+
 LAUNCH_SERVER = [sys.executable, "-m", "launcher"]
 
 
@@ -75,8 +77,7 @@ class Process:
     """A child process, timed from just before its exec. A server's command gets a `--port`."""
 
     def __init__(self, command, *, server=True, env=None, cwd=None, before_exec=None):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
+        self.port = reserve_port()
         self.log = tempfile.TemporaryFile()  # noqa: SIM115
         self.began = time.perf_counter()
         self.child = subprocess.Popen(

@@ -5,7 +5,6 @@ nodes start together. What is measured is their cost at the start, and not a net
 """
 
 import argparse
-import socket
 import statistics
 from contextlib import ExitStack
 
@@ -14,6 +13,7 @@ from benchmarks.page_cache import evict
 from benchmarks.quantized import model_folder
 from launcher.boot import rank_environment
 from server.platforms import choose_platform
+from tests.support.ports import reserve_port
 
 TARGET = 1.2
 NNODES = {"two ranks on one node": 1, "two nodes": 2}
@@ -23,8 +23,7 @@ def run_once(folder, nnodes):
     """The seconds to the first token, and whether the weights had left the page cache."""
     command = [*LAUNCH_SERVER, folder, "--device", "cpu", "--tp-size", 2]
     if nnodes > 1:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            command += ["--nnodes", 2, "--dist-init-addr", f"127.0.0.1:{probe.getsockname()[1]}"]
+        command += ["--nnodes", 2, "--dist-init-addr", f"127.0.0.1:{reserve_port()}"]
     # Each node would otherwise take every core for its one rank.
     threads = rank_environment(choose_platform("cpu"), 2, is_alone=True)["OMP_NUM_THREADS"]
     was_evicted = evict(list(folder.glob("*.safetensors")))

@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 
 from benchmarks.checkpoints import model_folder
 from benchmarks.harness import LAUNCH_SERVER, Process, latin_square, machine, print_table, ratio
-from tests.support.process import free_port
+from tests.support.ports import reserve_port
 from tests.support.sender import Sender
 
 BUCKET_BYTES = 512 << 20  # slime's default
@@ -65,7 +65,7 @@ def main():
     parser.add_argument("model", nargs="?", default="qwen3-1.7b")
     parser.add_argument("--rounds", type=int, default=6)
     args = parser.parse_args()
-    folder, port = model_folder(args.model), free_port()
+    folder, port = model_folder(args.model), reserve_port()
     context = multiprocessing.get_context("spawn")
     (receiver := context.Process(target=receive_for_ever, args=(folder, port), daemon=True)).start()
     tensors = load_tensors(folder)

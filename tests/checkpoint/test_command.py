@@ -8,7 +8,8 @@ from tests.support.editing import flip_last_byte, to_pickle, write_sums
 from tests.support.fake_hub import NAME
 from tests.support.gate import Gate
 from tests.support.models import reference_logprobs
-from tests.support.process import ServerProcess, free_port, run_command
+from tests.support.ports import reserve_port
+from tests.support.process import ServerProcess, run_command
 
 
 def test_a_pickle_on_the_hub_is_downloaded_checked_converted_and_served(
@@ -44,7 +45,7 @@ def test_disable_mmap_maps_no_weight_file(folder, tiny, tmp_path, load_format, d
 def test_one_flipped_byte_refuses_the_start(folder):
     write_sums(folder, "model.safetensors")
     flip_last_byte(folder / "model.safetensors")
-    result = run_command(folder, "--verify-checksums", "--port", free_port())
+    result = run_command(folder, "--verify-checksums", "--port", reserve_port())
     assert result.returncode == 1
     assert "model.safetensors is corrupt" in result.stderr
 

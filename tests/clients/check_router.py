@@ -8,7 +8,8 @@ from contextlib import ExitStack, suppress
 import httpx
 import pytest
 
-from tests.support.process import ServerProcess, free_port, wait_for
+from tests.support.ports import reserve_port
+from tests.support.process import ServerProcess, wait_for
 from tests.support.scripted import metrics
 
 GREEDY = {"temperature": 0, "max_new_tokens": 4, "ignore_eos": True}
@@ -24,11 +25,11 @@ def replicas(tiny_folder):
 
 @pytest.fixture(scope="module")
 def router(replicas):
-    port = free_port()
+    port = reserve_port()
     command = [
         *(os.environ["ROUTER_PYTHON"], "-m", "sglang_router.launch_router"),
         *("--host", "127.0.0.1", "--port", str(port)),
-        *("--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())),
+        *("--prometheus-host", "127.0.0.1", "--prometheus-port", str(reserve_port())),
         *("--policy", "power_of_two", "--worker-startup-check-interval", "1"),
         *("--worker-urls", *(replica.url for replica in replicas)),
     ]

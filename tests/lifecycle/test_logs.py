@@ -15,7 +15,8 @@ import psutil
 import pytest
 
 from launcher.logs import BACKLOG_LINES, logging_to_stderr
-from tests.support.process import COMMAND, free_port, wait_for
+from tests.support.ports import reserve_port
+from tests.support.process import COMMAND, wait_for
 
 
 class StalledStream:
@@ -55,7 +56,7 @@ def test_what_libraries_print_takes_the_same_way(monkeypatch):
 
 @pytest.mark.parametrize("blocking", [True, False])
 def test_a_full_pipe_stops_no_route_and_still_gets_the_last_error(tiny_folder, blocking):
-    port, (ours, theirs) = free_port(), os.pipe()
+    port, (ours, theirs) = reserve_port(), os.pipe()
     os.set_blocking(theirs, blocking)
     command = [*COMMAND, tiny_folder, "--port", str(port)]
     with (

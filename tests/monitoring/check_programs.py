@@ -13,7 +13,8 @@ import pytest
 import yaml
 
 from tests.support.certificates import Authority
-from tests.support.process import ServerProcess, free_port, wait_for
+from tests.support.ports import reserve_port
+from tests.support.process import ServerProcess, wait_for
 
 HERE = Path(__file__).parent
 FILES = HERE.parents[1] / "charts/launch-server/files"
@@ -54,7 +55,7 @@ def running(command, port, ready_path, env=None):
 @pytest.fixture(scope="module")
 def scraped(tiny_folder, tmp_path_factory):
     """Yield a server, and a Prometheus that scrapes it over TLS and evaluates the rules."""
-    folder, port = tmp_path_factory.mktemp("prometheus"), free_port()
+    folder, port = tmp_path_factory.mktemp("prometheus"), reserve_port()
     ca = Authority(folder)
     certfile, keyfile = ca.issue("server")
     flags = ("--models", f"tiny={tiny_folder}", "--idle-timeout", 3600)
@@ -124,7 +125,7 @@ def stored_spans(phoenix):
 
 @pytest.mark.timeout(420)
 def test_phoenix_receives_the_spans(tiny_folder, tmp_path):
-    port = free_port()
+    port = reserve_port()
     env = {
         "PHOENIX_HOST": "127.0.0.1",
         "PHOENIX_PORT": str(port),

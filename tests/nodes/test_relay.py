@@ -12,6 +12,7 @@ from launcher.ipc.messages import NodeConfig
 from launcher.worker.nodes.relay import _CONNECT_SECONDS, Relay
 from server.engine.batch import Row, SchedulerOutput
 from server.framing import frame, read_frame
+from tests.support.ports import reserve_port
 
 
 def start_relay(rank, host, port, listener=None):
@@ -32,8 +33,9 @@ def next_news(news, kind):
 
 @pytest.mark.slow
 def test_node_0_may_fail_before_it_answers_and_come_back_elsewhere(monkeypatch):
-    first = socket.create_server(("127.0.0.2", 0))
-    port, names, look_up = first.getsockname()[1], {"leader.test": "127.0.0.2"}, socket.getaddrinfo
+    port = reserve_port()
+    first = socket.create_server(("127.0.0.2", port))
+    names, look_up = {"leader.test": "127.0.0.2"}, socket.getaddrinfo
     monkeypatch.setattr(socket, "getaddrinfo", lambda host, *rest: look_up(names[host], *rest))
     _, front = start_relay(1, "leader.test", port)
     with front, front.makefile("rb") as news:

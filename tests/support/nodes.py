@@ -7,7 +7,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from tests.support.models import reference_logprobs
-from tests.support.process import STARTUP_POLL_SECONDS, ServerProcess, free_port, wait_for
+from tests.support.ports import reserve_port
+from tests.support.process import STARTUP_POLL_SECONDS, ServerProcess, wait_for
 from tests.support.scripted import metrics
 from tests.support.serving import assert_server_matches
 
@@ -20,7 +21,7 @@ class Group(ExitStack):
 
     def __init__(self, nnodes=2, tp_size=None, host="127.0.0.1"):
         super().__init__()
-        self.port, self._nnodes = free_port(), nnodes
+        self.port, self._nnodes = reserve_port(), nnodes
         self._flags = ("--nnodes", nnodes, "--tp-size", tp_size or nnodes)
         self._flags += ("--dist-init-addr", f"{host}:{self.port}")
 

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -12,17 +11,14 @@ from contextlib import suppress
 import httpx
 import psutil
 
+from tests.support.ports import reserve_port
+
 COMMAND = [sys.executable, "-m", "launcher"]
 # Each poll of /startup costs the client and the server about 3 ms of CPU time, and a start on a
 # busy machine takes seconds.
 STARTUP_POLL_SECONDS = 0.1
 # Loading the certificate authorities takes 35 ms, so all clients share one context.
 _tls_context = functools.cache(functools.partial(httpx.create_ssl_context, trust_env=False))
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def run_command(*args, env=None, timeout=120):
@@ -50,7 +46,7 @@ class ServerProcess:
     """Starts at once. As a context manager, it kills on exit whatever is still running."""
 
     def __init__(self, *args, env=None, command=COMMAND, **popen):
-        self.port = free_port()
+        self.port = reserve_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.http = httpx.Client(
             base_url=self.url, timeout=120, trust_env=False, verify=_tls_context()
@@ -67,11 +63,21 @@ class ServerProcess:
     def __enter__(self):
         return self
 
-    def __exit__(self, *exception):
+    def __exit__(self, error_type, *_):
+        if error_type is not None:
+            self._print_diagnosis()
         self.process.kill()
         self.process.wait()
         self.http.close()
         self._log.close()
+
+    def _print_diagnosis(self):
+        """Print what a failed test needs: the cause may be in a server that it never looked at."""
+        status = self.process.poll()
+        print(f"Server on port {self.port}, exit status {status}:\n{self.log[-4000:]}")
+        if status is None:
+            with suppress(httpx.HTTPError):
+                print(self.http.get("/startup", timeout=2).text)
 
     @property
     def log(self):

@@ -6,14 +6,14 @@ from datetime import timedelta
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from tests.support.process import free_port
+from tests.support.ports import reserve_port
 
 
 class Sender:
     """`post(path, body)` calls the server. It runs on a thread, as the server waits for us."""
 
     def __init__(self, post, ranks=1, backend="gloo"):
-        self._post, self._pool, port = post, ThreadPoolExecutor(1), free_port()
+        self._post, self._pool, port = post, ThreadPoolExecutor(1), reserve_port()
         self.name, timeout = f"group-{port}", timedelta(seconds=60)
         body = {"master_address": "127.0.0.1", "master_port": port, "backend": backend}
         body |= {"rank_offset": 1, "world_size": ranks + 1, "group_name": self.name}
