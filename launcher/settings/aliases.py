@@ -34,7 +34,7 @@ OPPOSITES = {"enable_prefix_caching"}  # aliases that are true when their settin
 # Other servers' words for a value. None means the default, as if the setting were not given.
 SYNONYMS: dict[str, Mapping[str, str | None]] = {
     "dtype": {"float": "float32"},
-    "runner": {"generate": "auto", "score": "pooling", "classify": "pooling"},
+    "runner": {"generate": "auto", "embed": "pooling", "score": "pooling", "classify": "pooling"},
     "load_format": {"runai_streamer": "auto"},
     "tool_call_parser": {"auto": None},
     "context_length": {"-1": None, "auto": None},

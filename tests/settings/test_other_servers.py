@@ -31,6 +31,8 @@ def refusal(line):
 @pytest.mark.parametrize(
     ("line", "meant"),
     [
+        (f"serve {MODEL} --task embed", {"runner": "pooling"}),
+        (f"serve {MODEL} --runner pooling --convert embed", {"runner": "pooling"}),
         (f"serve {MODEL} -tp 2 --dtype float", {"tp_size": 2, "dtype": "float32"}),
         (
             f"serve {MODEL} --enable-chunked-prefill --max_num_batched_tokens 1024 --seed=7",
