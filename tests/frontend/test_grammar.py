@@ -130,6 +130,20 @@ def test_a_slow_grammar_is_cut_off(byte_vocabulary, monkeypatch):
         compiler.compile(ebnf("root ::= " + '"a" ' * 10**5))
 
 
+def test_a_grammar_is_not_blamed_for_time_in_the_kernel(byte_vocabulary, monkeypatch):
+    translate = trial.translate
+
+    def translate_after_system_calls(*inputs):
+        while os.times().system < 0.4:
+            os.urandom(2**20)
+        return translate(*inputs)
+
+    monkeypatch.setattr(limits, "COMPILE_SECONDS", 0.2)
+    monkeypatch.setattr(trial, "translate", translate_after_system_calls)
+    with closing(Compiler(byte_vocabulary)) as compiler:
+        assert not compiler.compile(regex("a")).new_matcher().is_error()
+
+
 def test_a_trial_inherits_no_lock_from_the_compiling_threads(byte_vocabulary, monkeypatch):
     lock, translate = threading.Lock(), trial.translate
     monkeypatch.setattr(trial, "translate", lambda *inputs: lock.acquire() and translate(*inputs))

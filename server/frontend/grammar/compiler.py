@@ -20,7 +20,7 @@ class GrammarError(Exception):
 
 
 class TrialStalledError(Exception):
-    """The trial got no CPU time and was killed, which says nothing about the grammar."""
+    """The trial made no progress and was killed, which says nothing about the grammar."""
 
 
 class CompiledGrammar:

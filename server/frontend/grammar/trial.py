@@ -24,7 +24,7 @@ from server.frontend.grammar.fork import detach_from_parent, run_in_fork
 from server.frontend.grammar.translate import translate
 
 STACK_BYTES = 8 * 2**20
-_STALLED_S = 20  # of real time, for a trial that is stopped and so uses no CPU time
+_STALLED_S = 20  # of real time, for a trial that is stopped or stuck in the kernel
 _REFUSAL_CHARS = 1000
 
 
@@ -82,7 +82,7 @@ def _try_in_fork(constraint: Constraint, tokenizer: LLTokenizer) -> TrialResult:
         status, output = run_in_fork(partial(_trial, constraint, tokenizer), _STALLED_S)
     except OSError:  # It has timed out, or could not be forked.
         return TrialResult("stalled")
-    if status == -signal.SIGPROF:
+    if status == -signal.SIGVTALRM:
         reason = f"it takes more than the limit of {limits.COMPILE_SECONDS} s to compile"
     elif status < 0:
         reason = (
@@ -97,8 +97,10 @@ def _try_in_fork(constraint: Constraint, tokenizer: LLTokenizer) -> TrialResult:
 
 
 def _trial(constraint: Constraint, tokenizer: LLTokenizer) -> bytes:
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    signal.setitimer(signal.ITIMER_PROF, limits.COMPILE_SECONDS)
+    # Count only user time. When memory is short, the kernel can spend seconds on a fork's page
+    # faults, and the grammar is not to blame for those.
+    signal.signal(signal.SIGVTALRM, signal.SIG_DFL)
+    signal.setitimer(signal.ITIMER_VIRTUAL, limits.COMPILE_SECONDS)
     in_use = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
     _set_limit(resource.RLIMIT_DATA, in_use + limits.COMPILE_MEMORY_BYTES)
     _set_limit(resource.RLIMIT_STACK, STACK_BYTES)
