@@ -1,6 +1,7 @@
 """Tests run in parallel, so a server's port must stay its own until the server has bound it."""
 
 import socket
+from contextlib import ExitStack
 
 import pytest
 
@@ -25,3 +26,17 @@ def test_a_reserved_port_refuses_connections_until_a_server_binds_it():
         socket.create_connection(address)
     with socket.create_server(address), socket.create_connection(address) as client:
         assert client.getpeername() == address
+
+
+def test_a_child_that_holds_the_listener_does_not_keep_the_port_open(monkeypatch):
+    create_server = socket.create_server
+    with ExitStack() as copies:
+
+        def create_and_copy(address):
+            listener = create_server(address)
+            copies.enter_context(listener.dup())
+            return listener
+
+        monkeypatch.setattr(socket, "create_server", create_and_copy)
+        with pytest.raises(ConnectionRefusedError):
+            socket.create_connection(("127.0.0.1", reserve_port()))
