@@ -74,13 +74,22 @@ def test_attention_uses_hoppers_tensor_cores():
     assert "mma.sync" in ptx["_decode_kernel"]
 
 
-@pytest.mark.parametrize("arch", [pytest.param(80, marks=pytest.mark.exhaustive), 89, 90])
+@pytest.mark.parametrize("arch", [80, 89, 90])
 def test_attention_computes_on_one_tile_while_the_next_is_copied(arch):
     ptx = ptx_of_layer(arch)
     for name in ("_prefill_kernel", "_decode_kernel"):
         # Each wait says how many groups of copies may stay in flight. The last follows the loop.
         *waits, _ = map(int, re.findall(r"cp\.async\.wait_group\s+(\d+)", ptx[name]))
         assert min(waits) > 0, name
+
+
+@pytest.mark.parametrize("arch", [pytest.param(80, marks=pytest.mark.exhaustive), 89])
+@pytest.mark.parametrize(("heads", "kv_heads"), [(28, 4), (40, 8)], ids=["Qwen2.5-7B", "Qwen3-14B"])
+def test_prefill_spills_nothing_when_a_group_of_heads_is_not_a_power_of_two(arch, heads, kv_heads):
+    q, index = torch.empty(1, heads, 128, dtype=torch.bfloat16), torch.empty(2).int()
+    arguments = q, q.new_empty(16, 2 * kv_heads, 128), index[None], index[:1], 0, index, 1
+    variants = variants_of(prefill_attention, *arguments, divmod(arch, 10))
+    assert [binary.name for binary in compile_for(arch, variants)] == ["_prefill_kernel"]
 
 
 @pytest.mark.parametrize(

@@ -269,22 +269,29 @@ def _prefill_kernel(
     if first_row >= query_len * GROUP:
         return
     seq_len = tl.load(seq_lens_ptr + seq)
-    prefix_len = seq_len - query_len
+    prefix_len, first_query = seq_len - query_len, first_row // GROUP
     start = 0
     if WINDOW:
-        start = tl.maximum(prefix_len + first_row // GROUP + 1 - WINDOW, 0)
+        start = tl.maximum(prefix_len + first_query + 1 - WINDOW, 0)
     end = tl.minimum(prefix_len + tl.cdiv(first_row + BLOCK_M, GROUP), seq_len)
+
+    # Move the pointers to the tile's first token, so that the offsets within it fit in 32 bits.
+    # With 64-bit offsets, the kernel spills registers on sm_80 and sm_89.
+    first_token = (query_start + first_query).to(tl.int64)
+    out_stride = KV_HEADS * GROUP * HEAD_DIM
+    q_ptr += first_token * q_stride
+    out_ptr += first_token * out_stride
 
     rows = first_row + tl.arange(0, BLOCK_M)
     queries = rows // GROUP
-    tokens = (query_start + queries).to(tl.int64)
+    tokens = (queries - first_query)[:, None]
     dims = tl.arange(0, BLOCK_D)
     columns = (kv_head * GROUP + rows % GROUP)[:, None] * HEAD_DIM + dims[None, :]
     mask = (queries < query_len)[:, None] & (dims < HEAD_DIM)[None, :]
-    q = tl.load(q_ptr + tokens[:, None] * q_stride + columns, mask=mask, other=0.0)
+    q = tl.load(q_ptr + (tokens * q_stride + columns), mask=mask, other=0.0)
     out, _ = _attend(
         q, prefix_len + queries,
         cache_ptr + kv_head * HEAD_DIM, table_ptr + seq * table_stride, start, end,
         SCALE, KV_HEADS, HEAD_DIM, PAGE_SIZE, BLOCK_M, BLOCK_N, BLOCK_D, WINDOW,
     )  # fmt: skip
-    tl.store(out_ptr + tokens[:, None] * (KV_HEADS * GROUP * HEAD_DIM) + columns, out, mask=mask)
+    tl.store(out_ptr + (tokens * out_stride + columns), out, mask=mask)
