@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 from tests.support.adapters import tune
 from tests.support.editing import edit_tensors
+from tests.support.gate import Gate
 from tests.support.image_reference import FILES, Reference
 from tests.support.image_requests import PLACEHOLDER, base64_of
 from tests.support.library_formats import compress, restore
@@ -95,13 +96,14 @@ def test_two_ranks_through_an_update_and_a_release(family, tmp_path):
     [("qwen3_5", "NEXTN", 2), ("qwen3_vl", "STANDALONE", 1), ("qwen3_5", "STANDALONE", 2)],
 )
 def test_speculation(family, algorithm, tp_size, tmp_path):
-    reference = Reference(family, tmp_path)
+    reference, gate = Reference(family, folder := tmp_path / "model"), Gate(tmp_path)
+    gate.always_draft()
     flags = ["--speculative-algorithm", algorithm, "--tp-size", tp_size]
     if algorithm == "NEXTN":
-        ReferenceMtp(tiny_hybrid(f"{family}_text")).save(tmp_path)
+        ReferenceMtp(tiny_hybrid(f"{family}_text")).save(folder)
     else:
-        flags += ["--speculative-draft-model-path", tmp_path]
-    with ServerProcess(tmp_path, *FLAGS, *flags) as server:
+        flags += ["--speculative-draft-model-path", folder]
+    with ServerProcess(folder, *FLAGS, *flags, env=gate.env) as server:
         assert_all_cases(server.wait_ready(), reference)
         case = (*CASES[0][:2], {"temperature": 0, "max_new_tokens": 300})
         assert_right(reference, case, ask(server, reference, case))

@@ -36,6 +36,10 @@ class Gate:
     def fail_reads(self, path_contains=""):
         (self.folder / "fail-reads").write_text(path_contains)
 
+    def always_draft(self):
+        """Make a draft model run even at a loss. Call this before the start."""
+        (self.folder / "always-draft").touch()
+
     def fill_the_disk(self):
         (self.folder / "full").touch()
 

@@ -73,7 +73,7 @@ class Driver:
         env = {}
         if layout.has_draft:  # It is as large as the model, so the server would hardly ever use it.
             gate = Gate(root, armed=False)
-            (gate.folder / "always-draft").touch()
+            gate.always_draft()
             env = gate.env
         self._cleanup = ExitStack()  # The server ends first, which ends the threads' requests.
         self._threads = self._cleanup.enter_context(ThreadPoolExecutor(_MAX_IN_FLIGHT + 1))
