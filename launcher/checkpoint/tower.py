@@ -51,6 +51,13 @@ class TowerCheckpoint(Checkpoint):
         named = zip(self.selection.names, self.files, strict=True)
         return {name: file for name, file in named if name not in self._decoder_files}
 
+    def fetch(self, progress: Progress, *, verify_checksums: bool) -> None:
+        """Download what the decoder's download has left, and check it if asked to."""
+        self.locate_files()
+        self.download(progress)
+        if verify_checksums and self.own_files:
+            self.verify_checksums(progress)
+
     def verify_checksums(self, progress: Progress) -> None:
         """Check the files that the decoder's load has not checked."""
         with as_launch_error():

@@ -44,7 +44,7 @@ class ModelTower:
         # that the storage still holds. A release loses them.
         self._sent: set[PieceId] = set()
         self._in_place: set[PieceId] = set()
-        self._is_all_sent = self._is_all_in_place = False
+        self._total_pieces: int | None = None  # in the tower; known once a trainer has sent any
 
     @property
     def is_verified(self) -> bool:
@@ -64,7 +64,7 @@ class ModelTower:
         if reads_files:
             self.lose_sent_weights()
             if version.sent_id is None:
-                self._sent, self._is_all_sent = set(), False
+                self._sent = set()
         if reads_files or self._needs_check:
             self._needs_check, self._is_urgent = False, asyncio.Event()
             self._error = "It was unloaded before its vision tower was verified."
@@ -86,13 +86,12 @@ class ModelTower:
         """Record that a trainer is writing these pieces, of the `total` that the tower has."""
         self._sent |= pieces
         self._in_place |= pieces
-        self._is_all_sent = len(self._sent) == total
-        self._is_all_in_place = len(self._in_place) == total
+        self._total_pieces = total
         self._needs_check = True
 
     def lose_sent_weights(self) -> None:
         """Refuse images until the trainer has sent again all that it has sent of the tower."""
-        self._in_place, self._is_all_in_place = set(), False
+        self._in_place = set()
         self._needs_check |= bool(self._sent)
 
     async def _run(self, *, reads_files: bool) -> None:
@@ -111,7 +110,7 @@ class ModelTower:
 
     async def _read_files(self) -> None:
         self._read_error = "The files of its vision tower have not been read."
-        if self._is_all_sent:  # The trainer is to replace every one of their tensors.
+        if len(self._sent) == self._total_pieces:  # The trainer is to replace all of them.
             return
         self._model.timeline.forget(Operation.LOAD_TOWER)
         try:
@@ -126,7 +125,7 @@ class ModelTower:
                 f"Its vision tower lacks {len(missing)} of the tensors that a trainer had sent. "
                 "Send them again."
             )
-        if self._read_error is not None and not self._is_all_in_place:
+        if self._read_error is not None and len(self._in_place) != self._total_pieces:
             raise LaunchError(self._read_error)
 
     async def _give_way(self) -> bool:

@@ -67,10 +67,8 @@ async def _download(
 
     async def fetch_tower(progress: Progress) -> None:
         assert snapshot.tower is not None
-        await in_thread(snapshot.tower.locate_files)
-        await in_thread(snapshot.tower.download, progress)
-        if options.verify_checksums:
-            await in_thread(snapshot.tower.verify_checksums, progress)
+        fetch = partial(snapshot.tower.fetch, verify_checksums=options.verify_checksums)
+        await in_thread(fetch, progress)
 
     async def watch_for_stall() -> None:
         while True:

@@ -48,10 +48,8 @@ class TowerPhases:
 
     async def scan(self, progress: Progress) -> None:
         """Fetch an update's tower, and refuse it if verification would."""
-        await in_thread(self._tower.locate_files)
-        await in_thread(self._tower.download, progress)
-        if self._options.verify_checksums and self._tower.own_files:
-            await in_thread(self._tower.verify_checksums, progress)
+        fetch = partial(self._tower.fetch, verify_checksums=self._options.verify_checksums)
+        await in_thread(fetch, progress)
         assert self._tower.plan is not None
         await self._ranks.call(messages.Scan(self._tower.plan, is_tower=True), progress)
 

@@ -218,10 +218,8 @@ class ModelWorker:
 
     def _scan(self, task: messages.Scan, report: OnProgress) -> None:
         # There is nothing to compare the layout with while the model is released.
-        plan, loaded = (
-            task.plan,
-            self.loaded and (self.loaded.tower if task.is_tower else self.loaded),
-        )
+        loaded = self.loaded and (self.loaded.tower if task.is_tower else self.loaded)
+        plan = task.plan
         layout = loaded.layout_of_update(plan) if loaded else lay_out(plan, self._device)
         del loaded  # A scan that stalls must not keep the model's memory from being freed.
         scan(plan, layout, self._device.ops, self._spare_threads, report)

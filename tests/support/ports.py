@@ -10,8 +10,8 @@ def reserve_port():
     connection that closes first stays in TIME_WAIT instead. The kernel skips such a port when it
     chooses one, but a server that sets SO_REUSEADDR can still bind it.
 
-    The port is the client's. A listener's could go on accepting connections, because a child that
-    another thread is spawning holds every open socket until its exec.
+    Reserve the client's port, and not the listener's. A child that another thread is spawning holds
+    every open socket until its exec, so the listener may still be open after this returns.
     """
     with socket.create_server(("127.0.0.1", 0)) as listener, socket.socket() as client:
         client.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
